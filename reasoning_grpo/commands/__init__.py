@@ -1,0 +1,1 @@
+"""What each command does. `cli` imports one only when it is called."""

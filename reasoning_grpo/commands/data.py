@@ -1,0 +1,83 @@
+"""`prepare` and `verify-data`, and the inputs that every run needs."""
+
+import sys
+from pathlib import Path
+
+from reasoning_grpo.config import Config
+from reasoning_grpo.data.prepared import SPLITS, PreparedData
+from reasoning_grpo.data.sources import local_file
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.models.files import fetch_model
+
+
+def require_sources(config: Config) -> None:
+    """Refuse a wrong path at once, before any download."""
+    for source in filter(None, (config.data.train, config.data.eval)):
+        local_file(source)
+
+
+def ready_data(config: Config, model_folder: Path, afresh: bool = False) -> PreparedData:
+    from reasoning_grpo.data.preparation import locate_data, prepare_data
+    from reasoning_grpo.models.tokens import Tokens
+
+    tokens, data = Tokens(model_folder, config), locate_data(config, model_folder)
+    if tokens.context_length and config.max_sequence_length > tokens.context_length:
+        raise BadInput(
+            f"data.max_prompt_tokens + rollout.max_new_tokens is {config.max_sequence_length}, "
+            f"but the model holds {tokens.context_length} tokens. Lower one of them."
+        )
+    if afresh or not data.exists:
+        prepare_data(config, tokens, data)
+    data.require_intact()
+    if config.division == "closed" and (mismatches := data.pin_mismatches(config.data)):
+        raise BadInput("\n".join([*mismatches, "Give the benchmark's own data, or add division=open."]))
+    return data
+
+
+def describe_data(data: PreparedData, hashes: bool) -> str:
+    from reasoning_grpo.data.preparation import describe_dropped
+
+    manifest = data.manifest()
+    return "\n".join(
+        f"{split}: {manifest[split]['problems']:,} problems; rows dropped: {describe_dropped(manifest['dropped'][split])}"
+        + (f"; SHA-256 {manifest[split]['sha256']}" if hashes else "")
+        for split in SPLITS
+    )
+
+
+def prepare(config: Config, model_only: bool) -> int:
+    if not model_only:
+        require_sources(config)
+    model_folder = fetch_model(config.model)
+    print(f"Model: {model_folder}")
+    if not model_only:
+        data = ready_data(config, model_folder, afresh=True)
+        print(f"Data: {data.folder}\n{describe_data(data, hashes=True)}")
+    return 0
+
+
+def verify(config: Config) -> int:
+    from reasoning_grpo.data.preparation import locate_data
+
+    data = locate_data(config, fetch_model(config.model))
+    try:
+        if not data.exists:
+            raise BadInput(
+                "These problems are not prepared. Run `reasoning-grpo prepare` with the same arguments."
+            )
+        data.require_intact()
+    except BadInput as failure:
+        print(f"FAILED: {failure}", file=sys.stderr)
+        return 1
+    print(f"Data: {data.folder}\n{describe_data(data, hashes=True)}")
+    mismatches = data.pin_mismatches(config.data)
+    if mismatches and config.division == "closed":
+        print("FAILED:", *mismatches, sep="\n", file=sys.stderr)
+        return 1
+    if mismatches:
+        print("OK: intact. These are not the benchmark's pinned problems, which the open division allows.")
+    elif config.data.train_sha256 and config.data.eval_sha256:
+        print("OK: intact, and the hashes are those that the benchmark pins.")
+    else:
+        print("OK: intact. The benchmark pins no hash to compare with.")
+    return 0

@@ -1,0 +1,64 @@
+"""`evaluate`: a model's greedy accuracy on a benchmark's evaluation set."""
+
+import json
+import math
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from reasoning_grpo.commands.data import ready_data, require_sources
+from reasoning_grpo.commands.run import rank_arguments, require_engine, resolved
+from reasoning_grpo.config import Config, save_config
+from reasoning_grpo.models.files import fetch_model
+from reasoning_grpo.records import Verdict
+from reasoning_grpo.run_folder import RunFolder
+from reasoning_grpo.verifier import CONTRACT_VERSION
+
+Z_95 = 1.959964
+
+
+def evaluate(config: Config, as_json: bool) -> int:
+    RunFolder.require_unused(config)
+    require_engine(config)
+    require_sources(config)
+    model_folder = fetch_model(config.model)
+    data = ready_data(config, model_folder)
+
+    from reasoning_grpo import torchrun
+
+    torchrun.require_devices(config.system.ranks)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = RunFolder(Path(config.output_dir or scratch).expanduser().absolute())
+        folder.path.mkdir(parents=True, exist_ok=True)
+        save_config(resolved(config), folder.config)
+        torchrun.run_ranks(config.system.ranks, rank_arguments("evaluate", folder, model_folder, data))
+        with folder.evaluation(0).open("rb") as rows:
+            verdicts = Counter(json.loads(row)["verdict"] for row in rows)
+
+    correct, total = verdicts[Verdict.CORRECT], verdicts.total()
+    low, high = wilson_interval(correct, total)
+    sha256 = data.manifest()["eval"]["sha256"]
+    if config.data.eval_sha256 not in (None, sha256):
+        print(f"Note: these are not the evaluation problems that {config.benchmark} pins.", file=sys.stderr)
+    if as_json:
+        summary = {
+            "accuracy": correct / total,
+            "interval_95": [low, high],
+            "problems": total,
+            "verdicts": verdicts,
+        }
+        print(json.dumps(summary | {"eval_sha256": sha256, "verifier_version": CONTRACT_VERSION}))
+    else:
+        print(
+            f"Accuracy {correct / total:.3f} ({correct} of {total}), 95% confidence interval {low:.3f} to {high:.3f}"
+        )
+        print("Verdicts:", ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in Verdict))
+    return 0
+
+
+def wilson_interval(correct: int, total: int) -> tuple[float, float]:
+    """Unlike the normal approximation, it holds near an accuracy of 0 or 1."""
+    middle = correct + Z_95**2 / 2
+    reach = Z_95 * math.sqrt(correct * (total - correct) / total + Z_95**2 / 4)
+    return max(0.0, (middle - reach) / (total + Z_95**2)), min(1.0, (middle + reach) / (total + Z_95**2))

@@ -1,0 +1,1 @@
+"""Writing and checking MLPerf logs. Nothing here imports torch."""

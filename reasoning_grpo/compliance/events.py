@@ -1,0 +1,74 @@
+"""The only module that writes MLLOG events."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from mlperf_logging.mllog.mllog import MLLogger
+
+from reasoning_grpo import run_folder
+from reasoning_grpo.config.schema import KEYS, Config
+from reasoning_grpo.verifier import CONTRACT_VERSION
+
+
+class _Appender(logging.Handler):
+    """MLLogger reports a failed write only by logging it, so the failure is kept for its caller."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+        self.failure: OSError | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(record.getMessage() + "\n")
+        except OSError as error:
+            self.failure = error
+
+
+class EventLog:
+    def __init__(self, path: Path) -> None:
+        self._appender = _Appender(path)
+        logger = logging.Logger("mllog")
+        logger.addHandler(self._appender)
+        # Each event names the file that wrote it. root_dir, a pattern, keeps the host's paths out.
+        self._mllog = MLLogger(logger, root_dir=".*(?=/reasoning_grpo/)")
+
+    def point(self, key: str, value: Any, **metadata: Any) -> None:
+        self._write(self._mllog.event, key, value, metadata)
+
+    def start(self, name: str, **metadata: Any) -> None:
+        self._write(self._mllog.start, f"{name}_start", None, metadata)
+
+    def stop(self, name: str, **metadata: Any) -> None:
+        self._write(self._mllog.end, f"{name}_stop", None, metadata)
+
+    def describe_run(self, config: Config, config_filename: str) -> None:
+        settings = {key.log_name: config.value(name) for name, key in KEYS.items() if name != "output_dir"}
+        derived = {
+            "config_filename": config_filename,
+            "run_format_version": run_folder.FORMAT_VERSION,
+            "verifier_version": CONTRACT_VERSION,
+            "global_batch_size": config.samples_per_step,
+            "max_sequence_length": config.max_sequence_length,
+            "opt_name": "adamw",
+            "opt_learning_rate_decay_schedule": "constant",
+            "master_weight_precision": "fp32",
+        }
+        for key, value in (settings | derived).items():
+            self.point(key, value)
+
+    def describe_system(self, engine: str, device: str, precision: str, micro_batch_tokens: int) -> None:
+        self.point("generation_backend", engine)
+        self.point("device", device)
+        for part in ("linear", "attn", "comm"):
+            self.point(f"lowest_numerical_precision_in_{part}", precision)
+        for kind in ("tensor", "pipeline", "context", "expert"):
+            self.point(f"{kind}_parallelism", 1)
+        self.point("micro_batch_size", micro_batch_tokens, unit="tokens")
+
+    def _write(self, method: Any, key: str, value: Any, metadata: dict[str, Any]) -> None:
+        method(key, value, metadata, stack_offset=3)
+        if self._appender.failure:
+            raise self._appender.failure

@@ -1,0 +1,149 @@
+"""From a benchmark's name or file, a system file and key=value overrides to a checked Config."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from reasoning_grpo.config.schema import FORMAT_VERSION, KEYS, Config
+from reasoning_grpo.config.yaml_values import parse_override, read_yaml_values
+from reasoning_grpo.errors import BadInput
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds configs/ inside the package, and a checkout beside it.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
+
+
+def shipped(kind: str) -> dict[str, Path]:
+    return {path.stem: path for path in sorted((CONFIGS / kind).glob("*.yaml"))}
+
+
+def load_config(benchmark: str, overrides: Sequence[str] = ()) -> Config:
+    """Later layers win: the shipped benchmark, the given file, the `system=` file, the overrides."""
+    given = _read_layer(_find("benchmarks", benchmark))
+    changes = _parse_overrides(overrides)
+    base = shipped("benchmarks").get(str(given.get("benchmark")))
+    layers = [_read_layer(base)] if base else []
+    layers += [given, _read_system(changes.pop("system")) if "system" in changes else {}, changes]
+
+    values: dict[str, Any] = {}
+    for layer in layers:
+        if layer.get("model.name", values.get("model.name")) != values.get("model.name"):
+            values.pop("model.revision", None)  # it was a commit of the other model
+        values |= layer
+    config = build_config(values)
+    if config.division == "closed" and (violations := closed_division_violations(config)):
+        raise BadInput("\n".join([*violations.values(), "Add division=open to run with these changes."]))
+    return config
+
+
+def build_config(values: dict[str, Any]) -> Config:
+    nested: dict[str, Any] = {section: {} for section in SECTIONS}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (nested[section] if section else nested)[name] = value
+    try:
+        return Config.model_validate(nested)
+    except ValidationError as error:
+        raise BadInput("\n".join(map(_explain, error.errors()))) from error
+
+
+def closed_division_violations(config: Config) -> dict[str, str]:
+    """A message for each key that the closed division does not allow as it is."""
+    benchmarks = shipped("benchmarks")
+    if config.benchmark not in benchmarks:
+        return {"benchmark": f"benchmark: the closed division has only {', '.join(benchmarks)}."}
+    reference = build_config(_read_layer(benchmarks[config.benchmark]))
+    unpinned = not (reference.data.train_sha256 and reference.data.eval_sha256)
+    return {
+        name: f"{name} is fixed at {reference.value(name)!r} in the closed division, not {config.value(name)!r}."
+        for name, key in KEYS.items()
+        # With no hash to hold another source to, the source itself is fixed.
+        if (key.kind == "fixed" or (unpinned and name.startswith("data.")))
+        and config.value(name) != reference.value(name)
+    }
+
+
+def save_config(config: Config, path: Path) -> None:
+    text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=110)
+    path.write_text(text, encoding="utf-8")
+
+
+def _find(kind: str, name: str) -> Path:
+    known = shipped(kind)
+    if name in known:
+        return known[name]
+    if Path(name).expanduser().is_file():
+        return Path(name).expanduser()
+    raise BadInput(
+        f"{name!r} is neither a YAML file nor one of the {kind} ({', '.join(known)}).{_suggest(name, known)}"
+    )
+
+
+def _read_layer(path: Path) -> dict[str, Any]:
+    values = read_yaml_values(path)
+    version = str(values.get("format_version", FORMAT_VERSION))
+    if version != str(FORMAT_VERSION):
+        raise BadInput(
+            f"{path} has format_version {version}; this release reads {FORMAT_VERSION}. Upgrade it."
+        )
+    # A section whose lines are all commented out reads as null.
+    values = {key: value for key, value in values.items() if not (key in SECTIONS and value is None)}
+    for key in values:
+        _require_known(key, f"{path}: ")
+    return values
+
+
+def _read_system(name: str | None) -> dict[str, Any]:
+    path = _find("systems", name or "")
+    values = _read_layer(path)
+    for key in values:
+        if not key.startswith(("system.", "submission.", "format_version")):
+            raise BadInput(f"{path}: a system file holds only system.* and submission.* keys, not {key}.")
+    return values
+
+
+def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise BadInput(f"Expected key=value, such as max_steps=10, not {override!r}.")
+        if key in values:
+            raise BadInput(f"{key} is repeated. Keep one.")
+        if key != "system":
+            _require_known(key)
+        values[key] = parse_override(key, text, key in KEYS and "tuple" in str(KEYS[key].field.annotation))
+    return values
+
+
+def _require_known(key: str, place: str = "") -> None:
+    if key not in KEYS:
+        same_ending = [name for name in KEYS if name.rpartition(".")[2] == key.rpartition(".")[2]]
+        raise BadInput(
+            f"{place}{key} is not a config key.{_suggest(key, same_ending or KEYS, cutoff=0)} "
+            "`reasoning-grpo run --help` lists them all."
+        )
+
+
+def _suggest(word: str, options: Iterable[str], cutoff: float = 0.5) -> str:
+    nearest = difflib.get_close_matches(word, list(options), n=1, cutoff=cutoff)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def _explain(error: Any) -> str:
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    if error["type"] == "value_error":
+        return f"{error['ctx']['error']}."
+    if error["type"] == "missing" and key == ".".join(map(str, error["loc"])):
+        return f"{key} is missing. Set it, or start from a shipped benchmark with `benchmark: tiny`."
+    if error["type"] in ("missing", "too_long", "tuple_type"):
+        return f"{key}: {error['input']!r} is not a list of the right length. {KEYS[key].field.description}"
+    hint = ""
+    if error["type"] == "literal_error":
+        hint = _suggest(str(error["input"]), error["ctx"]["expected"].split("'")[1::2])
+    return f"{key}: {error['msg']}; got {error['input']!r}.{hint}"

@@ -1,0 +1,1 @@
+"""Problems: reading, generating, preparing and ordering them."""

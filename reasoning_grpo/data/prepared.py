@@ -1,0 +1,82 @@
+"""Prepared problems on disk, and the hashes that identify them."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from reasoning_grpo.config.schema import DataConfig
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.records import Problem
+
+FORMAT_VERSION = 1
+Split = Literal["train", "eval"]
+SPLITS: tuple[Split, ...] = ("train", "eval")
+_SPREADSHEET_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?")
+
+
+def problem_id(question: str) -> str:
+    """The same for two questions that differ only in case or spacing."""
+    return hashlib.sha256(" ".join(question.casefold().split()).encode()).hexdigest()[:20]
+
+
+def bare_answer(answer: str) -> str:
+    """Without what a spreadsheet may add to a number: 1,250 and 1250.0 identify the same problem as 1250."""
+    return answer.replace(",", "").removesuffix(".0") if _SPREADSHEET_NUMBER.fullmatch(answer) else answer
+
+
+def problems_sha256(problems: Iterable[Problem]) -> str:
+    digest = hashlib.sha256()
+    for problem in problems:
+        digest.update(json.dumps([problem.question, bare_answer(problem.answer)]).encode() + b"\n")
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    folder: Path
+
+    @property
+    def exists(self) -> bool:
+        return (self.folder / "manifest.json").exists()
+
+    def manifest(self) -> dict[str, Any]:
+        return json.loads((self.folder / "manifest.json").read_bytes())
+
+    def load(self, split: Split) -> list[Problem]:
+        with (self.folder / f"{split}.jsonl").open("rb") as file:
+            return [Problem(**json.loads(line)) for line in file]
+
+    def save(self, problems: dict[Split, list[Problem]], dropped: dict[str, dict[str, int]]) -> None:
+        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "dropped": dropped}
+        for split in SPLITS:
+            with (self.folder / f"{split}.jsonl").open("w", encoding="utf-8") as file:
+                file.writelines(
+                    json.dumps(asdict(problem), ensure_ascii=False) + "\n" for problem in problems[split]
+                )
+            manifest[split] = {"problems": len(problems[split]), "sha256": problems_sha256(problems[split])}
+        (self.folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
+
+    def require_intact(self) -> None:
+        try:
+            intact = all(
+                problems_sha256(self.load(split)) == self.manifest()[split]["sha256"] for split in SPLITS
+            )
+        except (OSError, ValueError, TypeError, KeyError):
+            intact = False
+        if not intact:
+            raise BadInput(
+                f"The problems in {self.folder} changed after they were prepared. Run `reasoning-grpo prepare` again."
+            )
+
+    def pin_mismatches(self, data: DataConfig) -> list[str]:
+        manifest = self.manifest()
+        pins = {"train": data.train_sha256, "eval": data.eval_sha256}
+        return [
+            f"data.{split}: the problems have SHA-256 {manifest[split]['sha256']}, but the benchmark pins {pin}."
+            for split, pin in pins.items()
+            if pin and pin != manifest[split]["sha256"]
+        ]

@@ -1,0 +1,110 @@
+"""Rows of JSON Lines, JSON and CSV files, with every value as it was written.
+
+The readers in `datasets` infer types, which turns 007 into 7, 2.50 into 2.5 and NA into nothing,
+and their errors name no row.
+"""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from reasoning_grpo.errors import BadInput
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+MAX_LINE_BYTES = 2**28  # a JSON array is read whole, and may be one line
+# Where a row is, as a message would say it, and its values.
+Row = tuple[str, dict[str, Any]]
+
+_decode_json = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None).decode
+
+
+def text_rows(path: Path) -> Iterator[Row]:
+    return _csv_rows(path) if path.suffix.lower() in (".csv", ".tsv") else _json_rows(path)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with path.open("rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
+            if len(line) == MAX_LINE_BYTES:
+                raise BadInput(
+                    f"{path}, line {number}: over 256 MiB. Save it as JSON Lines, a row to a line."
+                )
+            try:
+                yield line.decode("utf-8-sig")
+            except UnicodeDecodeError as error:
+                raise BadInput(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.") from error
+
+
+def _json_rows(path: Path) -> Iterator[Row]:
+    first = next((line for line in _lines(path) if line.strip()), "")
+    if first.lstrip().startswith("["):
+        if path.stat().st_size > MAX_LINE_BYTES:
+            raise BadInput(f"{path} is a JSON array of over 256 MiB. Save it as JSON Lines, a row to a line.")
+        rows = (
+            (f"row {number}", row) for number, row in enumerate(_parse(path, 1, "".join(_lines(path))), 1)
+        )
+    else:
+        numbered = enumerate(_lines(path), 1)
+        rows = (
+            (f"line {number}", _parse(path, number, line.rstrip()))
+            for number, line in numbered
+            if line.strip()
+        )
+    for place, row in rows:
+        if not isinstance(row, dict):
+            raise BadInput(f'{path}, {place}: a row must be an object, such as {{"answer": "4", ...}}.')
+        yield f"{path}, {place}", row
+
+
+def _parse(path: Path, first_line: int, text: str) -> Any:
+    try:
+        return _decode_json(text)
+    except json.JSONDecodeError as error:
+        raise BadInput(
+            f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}, column {error.colno}). "
+            "Write one object to a line, or one array of objects."
+        ) from error
+    except RecursionError as error:
+        raise BadInput(f"{path}, line {first_line}: nested too deeply to be a row.") from error
+
+
+def _csv_rows(path: Path) -> Iterator[Row]:
+    csv.field_size_limit(MAX_LINE_BYTES)
+    first = next((line for line in _lines(path) if line.strip()), "")
+    delimiter = max(",;\t", key=first.count)  # spreadsheets use all three
+    lines = chain.from_iterable(re.split(r"(?<=\r)(?!\n|$)", line) for line in _lines(path))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    header: list[str] = []
+    try:
+        for cells in reader:
+            place = f"{path}, line {reader.line_num}"
+            if not "".join(cells).strip():
+                continue
+            if not header:
+                header = cells
+                named = [name for name in header if name.strip()]
+                if len(set(named)) < len(named):
+                    raise BadInput(f"{place}: a column's name is repeated. Rename one.")
+            elif "".join(cells[len(header) :]).strip():
+                raise BadInput(
+                    f"{place}: {len(cells)} values under {len(header)} column names. The first row must name "
+                    f"the columns, and a value that holds {delimiter!r} must be in double quotes."
+                )
+            elif delimiter == ";" and (number := next(filter(_has_decimal_comma, cells), None)):
+                raise BadInput(
+                    f"{place}: the comma in {number} may be a decimal point. Write it without one."
+                )
+            else:
+                yield place, dict(zip(header, cells, strict=False))
+    except csv.Error as error:
+        raise BadInput(
+            f"{path}, line {reader.line_num}: not valid CSV ({error}). Check the quotes."
+        ) from error
+
+
+def _has_decimal_comma(cell: str) -> bool:
+    return bool(re.fullmatch(r"-?[\d.]+,\d+", cell.strip()))

@@ -1,0 +1,1 @@
+"""What the trainer and the engines share about a model: files, tokens and weight names."""

@@ -1,0 +1,64 @@
+"""Weights under their checkpoint names: the form that files, the trainer and engines agree on."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from reasoning_grpo.errors import RunFailed
+
+WeightStream = Iterable[tuple[str, Tensor]]
+
+
+def empty_model(folder: Path, **options: Any) -> Any:
+    """The model with its parameters on the meta device, where they take no memory."""
+    with init_empty_weights(include_buffers=False):
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(folder), dtype=torch.float32, **options
+        )
+    model.tie_weights()
+    return model
+
+
+def stored_tensors(model: Any) -> dict[str, Tensor]:
+    """Parameters and persistent buffers. A tied output projection is stored as the embedding."""
+    tensors = model.state_dict()
+    if model.config.tie_word_embeddings:
+        tensors.pop("lm_head.weight", None)
+    return tensors
+
+
+def holds_experts(name: str) -> bool:
+    return name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+
+
+def checkpoint_views(name: str, tensor: Tensor, first_expert: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """Transformers stacks a layer's experts in one tensor; checkpoints hold each matrix apart."""
+    if not holds_experts(name):
+        yield name, tensor
+        return
+    layer, _, stacked = name.rpartition(".")
+    matrices = ("gate_proj", "up_proj") if stacked == "gate_up_proj" else ("down_proj",)
+    for expert, rows in enumerate(tensor, first_expert):
+        for matrix, view in zip(matrices, rows.chunk(len(matrices)), strict=True):
+            yield f"{layer}.{expert}.{matrix}.weight", view
+
+
+def checkpoint_tensors(model: Any) -> dict[str, Tensor]:
+    return dict(view for item in stored_tensors(model).items() for view in checkpoint_views(*item))
+
+
+def require_complete(weights: WeightStream, expected: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    """Pass a stream on, and fail unless it names each expected tensor once. vLLM would only warn."""
+    waiting = set(expected)
+    for name, tensor in weights:
+        if name not in waiting:
+            raise RunFailed(f"The weight sync sent {name}, which the engine does not expect or already has.")
+        waiting.remove(name)
+        yield name, tensor
+    if waiting:
+        raise RunFailed(f"The weight sync left out {len(waiting)} tensors, such as {min(waiting)}.")

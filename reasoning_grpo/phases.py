@@ -1,0 +1,54 @@
+"""Where a step's time goes."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, get_args
+
+import torch
+
+Phase = Literal["generation", "verification", "selection", "training", "weight_sync", "evaluation"]
+
+
+class PhaseTimer:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._inside = False
+        self._seconds = dict.fromkeys(get_args(Phase), 0.0)
+        self._lap_start = time.perf_counter()
+
+    @contextmanager
+    def phase(self, name: Phase) -> Iterator[None]:
+        """The outermost phase gets the time, so generating during an evaluation counts once."""
+        if self._inside:
+            yield
+            return
+        self._inside, start = True, time.perf_counter()
+        try:
+            with torch.profiler.record_function(name):
+                yield
+            if self._device.type != "cpu":
+                torch.accelerator.synchronize()  # or queued kernels would count toward the next phase
+        finally:
+            self._inside = False
+            self._seconds[name] += time.perf_counter() - start
+
+    def lap(self) -> dict[str, float]:
+        """Seconds in each phase since the last lap, and the wall time, measured apart, as `step`."""
+        now = time.perf_counter()
+        lap = {**self._seconds, "step": now - self._lap_start}
+        self._seconds, self._lap_start = dict.fromkeys(self._seconds, 0.0), now
+        return lap
+
+
+@contextmanager
+def traced(path: Path | None) -> Iterator[None]:
+    """Write a torch.profiler trace of the block, if there is a path for it."""
+    if path is None:
+        yield
+        return
+    with torch.profiler.profile() as profiler:
+        yield
+    path.parent.mkdir(exist_ok=True)
+    profiler.export_chrome_trace(str(path))

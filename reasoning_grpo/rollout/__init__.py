@@ -1,0 +1,1 @@
+"""Engines, and the workers that turn problems into graded groups."""

@@ -1,0 +1,103 @@
+"""vLLM inside a torchrun rank. The only module that imports vllm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from vllm import LLM, SamplingParams
+from vllm.platforms import current_platform
+
+from reasoning_grpo.errors import RunFailed
+from reasoning_grpo.models.weights import WeightStream, checkpoint_tensors, empty_model, require_complete
+from reasoning_grpo.records import Completion, Request
+from reasoning_grpo.rollout.engine import EngineSetup
+
+
+def supports(device: torch.device) -> bool:
+    return bool(current_platform.device_type == device.type)
+
+
+class VllmEngine:
+    name = "vllm"
+
+    def __init__(self, setup: EngineSetup) -> None:
+        system = setup.system
+        self._on_cpu = setup.device.type == "cpu"
+        self._stop_ids = setup.stop_ids
+        self._weight_names = list(checkpoint_tensors(empty_model(setup.model_folder)))
+        self._asleep = False
+        for_device: dict[str, Any]
+        if self._on_cpu:
+            cache_bytes = int(system.engine_cpu_cache_gib * 2**30)
+            # A group shares its prompt in whole blocks, and the default block holds 128 tokens.
+            for_device = {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes, "block_size": 32}
+        else:
+            for_device = {"gpu_memory_utilization": system.engine_memory, "enable_sleep_mode": True}
+        self.llm = LLM(
+            str(setup.model_folder),
+            dtype=str(setup.dtype).removeprefix("torch."),
+            distributed_executor_backend="external_launcher",
+            max_model_len=setup.max_length,
+            max_num_seqs=system.engine_sequences,
+            enable_prefix_caching=True,
+            skip_tokenizer_init=True,
+            generation_config="vllm",  # the model's own may switch on top-k or top-p
+            logprobs_mode="processed_logprobs",  # the default ignores the temperature
+            seed=0,
+            **for_device,
+        )
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        if self._asleep:
+            raise RunFailed("vLLM was asked to generate after it slept and before it got new weights.")
+        # One request for each candidate: with n > 1, vLLM would count seeds up from the first.
+        sampling = [
+            SamplingParams(
+                seed=request.seed,
+                temperature=request.temperature,
+                max_tokens=request.max_new_tokens,
+                stop_token_ids=self._stop_ids,
+                logprobs=0,
+                detokenize=False,
+            )
+            for request in requests
+        ]
+        prompts = [{"prompt_token_ids": request.prompt_ids} for request in requests]
+        results = self.llm.generate(prompts, sampling, use_tqdm=False)
+        return [_completion(result.outputs[0]) for result in results]
+
+    def load_weights(self, weights: WeightStream) -> None:
+        waking = self._asleep and not self._on_cpu
+        if waking:
+            torch.accelerator.empty_cache()
+            self.llm.wake_up(tags=["weights"])
+        stream = require_complete(weights, self._weight_names)
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
+        if self._on_cpu:
+            self.llm.apply_model(_repack_cpu_weights)
+        if waking:
+            torch.accelerator.empty_cache()
+            self.llm.wake_up(tags=["kv_cache"])
+        if not self.llm.reset_prefix_cache():
+            raise RunFailed("vLLM could not reset its prefix cache, so it would mix old weights with new.")
+        self._asleep = False
+
+    def sleep(self) -> None:
+        if not self._on_cpu:  # the CPU backend has no sleep mode
+            self.llm.sleep(level=2)
+        self._asleep = True
+
+
+def _completion(output: Any) -> Completion:
+    token_ids = list(output.token_ids)
+    logprobs = [entry[token].logprob for token, entry in zip(token_ids, output.logprobs, strict=True)]
+    return Completion(token_ids, logprobs, finished=output.finish_reason == "stop")
+
+
+def _repack_cpu_weights(model: Any) -> None:
+    """CPU kernels keep packed copies of a tied head and of experts, which a reload leaves stale."""
+    if model.config.tie_word_embeddings:
+        model.lm_head.quant_method.process_weights_after_loading(model.lm_head)
+    for layer in model.modules():
+        if hasattr(layer, "w13_weight"):
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)

@@ -1,0 +1,1 @@
+"""The sharded policy and its update."""

@@ -1,0 +1,88 @@
+"""Which samples a step trains on, and which rank takes which in what micro-batch."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from reasoning_grpo.records import Completion, Group
+
+# The guard compares at least this many samples, even when none is trained on.
+GUARD_SAMPLES = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    prompt_ids: list[int]
+    completion: Completion
+    advantage: float = 0.0
+    in_loss: bool = False
+
+    @property
+    def input_ids(self) -> list[int]:
+        """The last token is only predicted, so it never enters the model."""
+        return self.prompt_ids + self.completion.token_ids[:-1]
+
+
+@dataclass(frozen=True)
+class StepSamples:
+    by_group: list[list[Sample]]
+    loss_tokens: int  # the loss's denominator, which counts skipped samples too
+    skipped: int
+
+
+def step_samples(groups: Sequence[Group], skip_zero_advantage: bool) -> StepSamples:
+    chosen = [
+        [
+            Sample(group.prompt_ids, group.candidates[index].completion, advantage, in_loss=True)
+            for index, advantage in zip(group.chosen, group.advantages, strict=True)
+        ]
+        for group in groups
+    ]
+    needed = [[sample for sample in group if sample.advantage or not skip_zero_advantage] for group in chosen]
+    loss_tokens = sum(len(sample.completion.token_ids) for group in chosen for sample in group)
+    skipped = sum(map(len, chosen)) - sum(map(len, needed))
+    if not any(needed):
+        watched = groups[0].candidates[:GUARD_SAMPLES]
+        needed = [[Sample(groups[0].prompt_ids, candidate.completion) for candidate in watched]]
+    return StepSamples([group for group in needed if group], loss_tokens, skipped)
+
+
+def plan_micro_batches(groups: list[list[Sample]], ranks: int, token_budget: int) -> list[list[list[Sample]]]:
+    """Micro-batches for each rank: equally many, since every one runs collectives. Some may be empty.
+
+    A group stays whole if it fits. Only a single sample can exceed the budget.
+    """
+    total = sum(map(_tokens, groups))
+    limit = min(token_budget, math.ceil(total / ranks))
+    pieces = sorted((piece for group in groups for piece in _split(group, limit)), key=_tokens, reverse=True)
+
+    batches: list[list[Sample]] = []
+    loads: list[tuple[int, int]] = []  # a heap of (tokens, batch number)
+
+    def add_round() -> None:
+        for _ in range(ranks):
+            heapq.heappush(loads, (0, len(batches)))
+            batches.append([])
+
+    for _ in range(min(math.ceil(total / (token_budget * ranks)), math.ceil(len(pieces) / ranks))):
+        add_round()
+    for piece in pieces:
+        if loads[0][0] and loads[0][0] + _tokens(piece) > token_budget:
+            add_round()
+        load, number = loads[0]
+        batches[number] += piece
+        heapq.heapreplace(loads, (load + _tokens(piece), number))
+    # Ranks wait for each other at every layer, so batches that run together should be alike.
+    by_size = [batches[number] for _, number in sorted(loads, reverse=True)]
+    return [by_size[rank::ranks] for rank in range(ranks)]
+
+
+def _tokens(group: list[Sample]) -> int:
+    return len(group[0].prompt_ids) + sum(len(sample.completion.token_ids) - 1 for sample in group)
+
+
+def _split(group: list[Sample], limit: int) -> list[list[Sample]]:
+    if len(group) == 1 or _tokens(group) <= limit:
+        return [group]
+    return _split(group[::2], limit) + _split(group[1::2], limit)

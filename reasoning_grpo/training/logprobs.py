@@ -1,0 +1,58 @@
+"""Log-probs of the sampled tokens, without ever holding a tokens × vocabulary matrix."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from reasoning_grpo.training.packing import to_device
+
+# Logits alive at once: 64 MiB of fp32 on a CPU, and 1 GiB elsewhere, where launches cost more.
+CPU_CHUNK_LOGITS = 2**24
+DEVICE_CHUNK_LOGITS = 2**28
+
+
+def target_logprobs(
+    hidden: Tensor,
+    projection: Tensor,
+    predictors: Tensor,
+    targets: Tensor,
+    temperature: float,
+    compiled: bool,
+) -> Tensor:
+    """log softmax(hidden[predictor] · projectionᵀ / temperature)[target], for sorted predictors."""
+    device = hidden.device
+    chunk_rows = max(
+        1, (CPU_CHUNK_LOGITS if device.type == "cpu" else DEVICE_CHUNK_LOGITS) // len(projection)
+    )
+    distinct, rows = predictors.unique_consecutive(return_inverse=True)
+    sizes = torch.bincount(rows // chunk_rows).tolist()
+    *earlier, last = zip(
+        hidden.index_select(0, to_device(distinct, device)).split(chunk_rows),
+        to_device(rows % chunk_rows, device).split(sizes),
+        to_device(targets, device).split(sizes),
+        strict=True,
+    )
+    compute = _compiled_chunk_logprobs() if compiled else _chunk_logprobs
+    # The backward pass recomputes each chunk's logits, except those of the last, where it begins.
+    parts = [
+        checkpoint(compute, *chunk, projection, temperature, use_reentrant=False, preserve_rng_state=False)
+        for chunk in earlier
+    ]
+    return torch.cat([*parts, compute(*last, projection, temperature)])
+
+
+def _chunk_logprobs(
+    hidden: Tensor, rows: Tensor, targets: Tensor, projection: Tensor, temperature: float
+) -> Tensor:
+    logits = hidden @ projection.T
+    if temperature != 1:
+        logits = logits.float() / temperature
+    return logits.log_softmax(-1, dtype=torch.float32)[rows, targets]
+
+
+@cache
+def _compiled_chunk_logprobs() -> Callable[..., Tensor]:
+    return torch.compile(_chunk_logprobs, dynamic=True)

@@ -1,0 +1,80 @@
+"""A micro-batch as one row of tokens with no padding.
+
+Samples are laid out as a prefix tree in depth-first order, so whatever they start with in common,
+their prompt above all, is computed once:
+
+    samples   a b c d        row      a b c d e f
+              a b c e        position 0 1 2 3 3 2
+              a b f          end      6 6 5 4 5 6
+
+Token q attends to token k exactly when k <= q < end[k], which is when k is on the path to q.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reasoning_grpo.algorithm.loss import token_advantages
+from reasoning_grpo.training.batching import Sample
+
+
+@dataclass(frozen=True)
+class Pack:
+    """All on the host, so that reading a value never waits for the device."""
+
+    # One value for each token in the row.
+    input_ids: Tensor
+    positions: Tensor
+    ends: Tensor
+    # One value for each completion token, in the order of the tokens that predict them.
+    predictors: Tensor
+    targets: Tensor
+    engine_logprobs: Tensor
+    advantages: Tensor
+    in_loss: Tensor
+
+
+def pack_samples(samples: Sequence[Sample]) -> Pack:
+    samples = sorted(samples, key=lambda sample: sample.input_ids)
+    sequences = [np.array(sample.input_ids) for sample in samples]
+    input_ids, positions, ends = np.empty((3, sum(map(len, sequences))), dtype=np.int64)
+    previous = path = np.empty(0, dtype=np.int64)  # the last sequence, and where in the row it lies
+    predictors = []
+    size = 0
+    for sample, sequence in zip(samples, sequences, strict=True):
+        shared = _common_length(previous, sequence)
+        new = np.arange(size, size + len(sequence) - shared)
+        input_ids[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
+        previous, path, size = sequence, np.concatenate([path[:shared], new]), size + len(new)
+        ends[path] = size
+        predictors.append(path[len(sample.prompt_ids) - 1 :])
+
+    completions = [sample.completion for sample in samples]
+    lengths = torch.tensor([len(completion.token_ids) for completion in completions])
+    sorted_predictors, order = torch.from_numpy(np.concatenate(predictors)).sort(stable=True)
+    return Pack(
+        input_ids=torch.from_numpy(input_ids[:size]),
+        positions=torch.from_numpy(positions[:size]),
+        ends=torch.from_numpy(ends[:size]),
+        predictors=sorted_predictors,
+        targets=torch.from_numpy(np.concatenate([one.token_ids for one in completions]))[order],
+        engine_logprobs=torch.from_numpy(np.concatenate([one.logprobs for one in completions])).float()[
+            order
+        ],
+        advantages=token_advantages(torch.tensor([sample.advantage for sample in samples]), lengths)[order],
+        in_loss=torch.tensor([sample.in_loss for sample in samples]).repeat_interleave(lengths)[order],
+    )
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy without making the host wait for the device."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length

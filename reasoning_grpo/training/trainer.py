@@ -1,0 +1,133 @@
+"""One step's update: accumulate the gradient over micro-batches, check it, and apply AdamW."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from reasoning_grpo.algorithm.loss import policy_loss
+from reasoning_grpo.config import Config
+from reasoning_grpo.job import Job
+from reasoning_grpo.records import Completion, Group
+from reasoning_grpo.training import guard
+from reasoning_grpo.training.batching import Sample, plan_micro_batches, step_samples
+from reasoning_grpo.training.packing import Pack, pack_samples, to_device
+from reasoning_grpo.training.policy import load_policy
+
+# Run forward and backward by a rank with no work, so that it joins the others' collectives.
+FILLER = Sample(prompt_ids=[0, 0], completion=Completion([0], [0.0], finished=True))
+
+
+@dataclass
+class MicroBatch:
+    pack: Pack
+    is_filler: bool
+    old_logprobs: Tensor | None = None
+    reference_logprobs: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """This rank's micro-batches, and the whole step's counts."""
+
+    micro_batches: list[MicroBatch]
+    loss_tokens: int
+    skipped_samples: int
+
+
+class Trainer:
+    def __init__(self, config: Config, model_folder: Path, job: Job) -> None:
+        self._config = config
+        self._job = job
+        self.micro_batch_tokens = config.system.micro_batch_tokens or (
+            512 if job.device.type == "cpu" else 8192
+        )
+        self._gap_limit = config.rollout.max_logprob_gap or guard.GAP_LIMITS[job.dtype]
+        self.policy = load_policy(model_folder, config, job)
+        self.reference = (
+            load_policy(model_folder, config, job).requires_grad_(False) if config.loss.kl_weight else None
+        )
+        adamw = config.optimizer
+        self.optimizer = torch.optim.AdamW(
+            self.policy.parameters(),
+            lr=adamw.learning_rate,
+            betas=(adamw.beta1, adamw.beta2),
+            eps=adamw.epsilon,
+            weight_decay=adamw.weight_decay,
+            fused=True,
+        )
+
+    def update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
+        """Train on the groups of the whole step, which every rank passes. Returns the step's metrics."""
+        adamw = self._config.optimizer
+        learning_rate = adamw.learning_rate * min(1, step / max(adamw.warmup_steps, 1))
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+        batch = self.make_batch(groups)
+        first = self._update_once(step, batch)
+        for _ in range(adamw.updates_per_step - 1):
+            self._update_once(step, batch)
+        return first | {
+            "learning_rate": learning_rate,
+            "loss_tokens": batch.loss_tokens,
+            "skipped_samples": batch.skipped_samples,
+            "micro_batches": len(batch.micro_batches),
+        }
+
+    def make_batch(self, groups: Sequence[Group]) -> StepBatch:
+        # Under a KL term, a sample with no advantage still has a gradient.
+        samples = step_samples(groups, self._config.system.skip_zero_advantage and self.reference is None)
+        own = plan_micro_batches(samples.by_group, self._job.ranks, self.micro_batch_tokens)[self._job.rank]
+        micro_batches = [
+            MicroBatch(pack_samples(members or [FILLER]), is_filler=not members) for members in own
+        ]
+        return StepBatch(micro_batches, samples.loss_tokens, samples.skipped)
+
+    def accumulate_gradient(self, batch: StepBatch) -> dict[str, float]:
+        """Leave the raw gradient of the step's loss in the parameters."""
+        device, settings = self._job.device, self._config.loss
+        totals = torch.zeros(2, device=device)  # loss and gap, read once after the loop
+        tokens = 0
+        for micro in batch.micro_batches:
+            if self.reference is not None and micro.reference_logprobs is None:
+                with torch.no_grad():
+                    micro.reference_logprobs = self.reference(micro.pack)
+            logprobs = self.policy(micro.pack)
+            if micro.old_logprobs is None:
+                micro.old_logprobs = logprobs.detach()  # the weights have not moved yet
+            engine_logprobs = to_device(micro.pack.engine_logprobs, device)
+            loss = policy_loss(
+                logprobs,
+                old_logprobs=micro.old_logprobs,
+                engine_logprobs=engine_logprobs,
+                advantages=to_device(micro.pack.advantages, device),
+                mask=to_device(micro.pack.in_loss, device),
+                total_tokens=max(batch.loss_tokens, 1),
+                clip_low=settings.clip_low,
+                clip_high=settings.clip_high,
+                importance_cap=settings.importance_cap,
+                kl_weight=settings.kl_weight,
+                reference_logprobs=micro.reference_logprobs,
+            )
+            (loss * self._job.ranks).backward()  # FSDP averages over the ranks, and we want their sum
+            if not micro.is_filler:
+                totals += torch.stack([loss.detach(), (micro.old_logprobs - engine_logprobs).abs().sum()])
+                tokens += len(logprobs)
+        totals = torch.cat([totals, totals.new_tensor([tokens])])
+        dist.all_reduce(totals)
+        total_loss, gap, tokens = totals.tolist()
+        return {"loss": total_loss, "logprob_gap": gap / tokens}
+
+    def _update_once(self, step: int, batch: StepBatch) -> dict[str, float]:
+        metrics = self.accumulate_gradient(batch)
+        norm: Any = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self._config.optimizer.clip_norm)
+        metrics["grad_norm"] = norm.full_tensor().item()
+        guard.require_agreement(step, metrics["logprob_gap"], self._gap_limit)
+        guard.require_finite(step, metrics["grad_norm"])
+        if batch.loss_tokens:  # with every group dropped, momentum alone must not move the weights
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return metrics

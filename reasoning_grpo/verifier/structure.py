@@ -1,0 +1,166 @@
+"""Comparing answers that have parts: lists, tuples, intervals, matrices and equations.
+
+math-verify alone is lenient here. It takes the right side of any equation, reads tuples as sets,
+and drops what it cannot parse. So it sees only the single expressions at the leaves.
+"""
+
+import re
+from collections.abc import Sequence
+
+from reasoning_grpo.verifier.expressions import same_equation, same_expression
+from reasoning_grpo.verifier.notation import balanced, unwrap
+from reasoning_grpo.verifier.plain import compare_plain, exact_number, units_agree
+from reasoning_grpo.verifier.units import split_unit
+
+_OPENERS, _CLOSERS = "([{", ")]}"
+_OR = r"\\text\{ ?or ?\}|\bor\b"
+_LISTED = rf",? ?(?:{_OR}|\\text\{{ ?and ?\}}|\band\b)|[,;]"
+_ORDER = r"<|>|\\[lgn]e\b"
+_MIRRORED = {"<": ">", ">": "<", r"\le": r"\ge", r"\ge": r"\le", r"\ne": r"\ne"}
+_MATRIX = re.compile(r"\\begin\{([pb]?matrix)\}((?:(?!\\begin).)*)\\end\{\1\}")
+_VARIABLE = r"(?:[A-Za-z]|\\(?:alpha|beta|gamma|theta|lambda|phi))(?:_\w|_\{\w+\})?"
+_NAME = re.compile(rf"{_VARIABLE}(?:\([^()]*\))?|(?:\\angle ?)?[A-Z]{{1,3}}|\\text\{{ ?(?!not?\b)\w+ ?\}}")
+
+
+def equivalent(gold: str, answer: str) -> bool:
+    gold, answer = _as_interval(unwrap(gold)), _as_interval(unwrap(answer))
+    if (verdict := compare_plain(gold, answer)) is not None:
+        return verdict
+    (gold_kind, gold_parts), (kind, parts) = _parts(gold), _parts(answer)
+    if gold_kind == kind == "single":
+        return _same_statement(gold, answer)
+    if {gold_kind, kind} == {"single", "set"} and _is_named(gold if kind == "set" else answer):
+        return _same_statement(gold, answer)
+    if {gold_kind, kind} <= {"single", "set"} or gold_kind == kind == "union":
+        names = {_split(part, "=")[0] for part in gold_parts if _is_named(part)}
+        if len(names) > 1 and not all(map(_is_named, parts)):  # only order tells x from y
+            return _same_in_order(gold_parts, parts)
+        return _same_in_any_order(gold_parts, parts)
+    if gold_kind == kind:
+        return _same_in_order(gold_parts, parts)
+    return (_is_named(gold) or _is_named(answer)) and _same_statement(gold, answer)
+
+
+def _parts(text: str) -> tuple[str, list[str]]:
+    """The kind of the outermost structure, and its parts."""
+    if exact_number(split_unit(text)[0]) is not None:  # its commas group thousands
+        return "single", [text]
+    if matrix := _MATRIX.fullmatch(text):
+        rows = [_split(row, "&") for row in _split(matrix[2], r"\\\\") if row]
+        return f"matrix {[len(row) for row in rows]}", [cell for row in rows for cell in row]
+    if re.search(_ORDER, text) and len(parts := _split(text, _OR)) > 1:
+        return "union", parts
+    if text.startswith(r"\{") and text.endswith(r"\}") and _encloses(text[2:-2]):
+        return "set", _with_both_signs(_split(text[2:-2], _LISTED)) if text[2:-2].strip() else []
+    if len(parts := _with_both_signs(_split(text, _LISTED))) > 1:
+        return "set", parts
+    if _is_named(text):
+        return "single", [text]
+    if len(parts := _split(text, r"\\cup\b")) > 1:
+        return "union", parts
+    if (
+        text[0] in "(["
+        and text[-1] in ")]"
+        and _encloses(text[1:-1])
+        and len(parts := _split(text[1:-1], ",")) > 1
+    ):
+        return text[0] + text[-1], parts
+    if len(parts := _split(text, ":")) > 1:
+        return "ratio or time", parts
+    return "single", [text]
+
+
+def _same_statement(gold: str, answer: str) -> bool:
+    """Single values, which may be named (x = 3), worked out (3 · 4 = 12) or related (x + y < 1)."""
+    gold_sides, sides = _split(gold, r"=|\\in\b"), _split(answer, r"=|\\in\b")
+    if len(gold_sides) == len(sides) == 1:
+        return (
+            _same_inequality(gold, answer) if re.search(_ORDER, gold + answer) else _same_value(gold, answer)
+        )
+    gold_name = gold_sides[0] if _is_named(gold) else None
+    name = sides[0] if _is_named(answer) else None
+    if len(gold_sides) == len(sides) == 2 and (gold_name is None or gold_name != name):
+        if same_equation(gold_sides, sides, solved=gold_name is not None):
+            return True
+        if gold_name is None:
+            return _same_in_order(gold_sides, sides)
+    if gold_name and name and gold_name != name:
+        return False
+    gold_values, values = gold_sides[bool(gold_name) :], sides[bool(name) :]
+    return all(equivalent(gold_value, value) for gold_value in gold_values for value in values)
+
+
+def _same_inequality(gold: str, answer: str) -> bool:
+    gold_signs, signs = re.findall(_ORDER, gold), re.findall(_ORDER, answer)
+    gold_sides, sides = _split(gold, _ORDER), _split(answer, _ORDER)
+    if len(gold_sides) == 1 or len(sides) == 1:
+        return False
+    return (gold_signs == signs and _same_in_order(gold_sides, sides)) or (
+        gold_signs == [_MIRRORED[sign] for sign in reversed(signs)]
+        and _same_in_order(gold_sides, sides[::-1])
+    )
+
+
+def _same_value(gold: str, answer: str) -> bool:
+    (gold, gold_unit), (answer, unit) = split_unit(gold), split_unit(answer)
+    return units_agree(gold_unit, unit) and same_expression(gold, answer)
+
+
+def _same_in_order(gold_parts: Sequence[str], parts: Sequence[str]) -> bool:
+    return len(gold_parts) == len(parts) and all(map(equivalent, gold_parts, parts))
+
+
+def _same_in_any_order(gold_parts: Sequence[str], parts: Sequence[str]) -> bool:
+    if len(gold_parts) != len(parts):
+        return False
+    unmatched = list(parts)
+    for gold in gold_parts:
+        match = next((part for part in unmatched if equivalent(gold, part)), None)
+        if match is None:
+            return False
+        unmatched.remove(match)
+    return True
+
+
+def _as_interval(text: str) -> str:
+    """Rewrite bounds on one variable, such as 1 < x ≤ 4, as x ∈ (1, 4]."""
+    sides, signs = _split(text, _ORDER), re.findall(_ORDER, text)
+    if set(signs) <= {">", r"\ge"}:
+        sides, signs = sides[::-1], [_MIRRORED[sign] for sign in reversed(signs)]
+    variables = [index for index, side in enumerate(sides) if re.fullmatch(_VARIABLE, side)]
+    if len(sides) != len(signs) + 1 or not set(signs) <= {"<", r"\le"} or len(variables) != 1 or not signs:
+        return text
+    if variables == [0]:
+        sides, signs = [r"-\infty", *sides], ["<", *signs]
+    elif len(sides) == 2:
+        sides, signs = [*sides, r"\infty"], [*signs, "<"]
+    if len(sides) != 3 or variables == [2] or any(len(_split(side, _LISTED)) > 1 for side in sides):
+        return text
+    return rf"{sides[1]} \in {'(' if signs[0] == '<' else '['}{sides[0]},{sides[2]}{')' if signs[1] == '<' else ']'}"
+
+
+def _with_both_signs(parts: list[str]) -> list[str]:
+    return [
+        part.replace(r"\pm", sign)
+        for part in parts
+        for sign in (("+", "-") if part.count(r"\pm") == 1 else (r"\pm",))
+    ]
+
+
+def _is_named(text: str) -> bool:
+    sides = _split(text, r"=|\\in\b")
+    return len(sides) > 1 and bool(_NAME.fullmatch(sides[0]))
+
+
+def _encloses(inside: str) -> bool:
+    return balanced(inside, _OPENERS, _CLOSERS)
+
+
+def _split(text: str, separator: str) -> list[str]:
+    """Split at the separators that lie outside all brackets."""
+    parts, start = [], 0
+    for match in re.finditer(separator, text):
+        if _encloses(text[start : match.start()]):
+            parts.append(text[start : match.start()].strip())
+            start = match.end()
+    return [*parts, text[start:].strip()]

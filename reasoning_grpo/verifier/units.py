@@ -1,0 +1,91 @@
+"""Telling a value from its unit."""
+
+import re
+
+from reasoning_grpo.verifier.notation import unwrap
+
+_SPELLINGS = {
+    "%": r"\% percent",
+    "degree": r"^\circ deg",
+    "dollar": r"$ \$ usd",
+    "euro": "€ eur",
+    "pound": "£ lb",
+    "yen": "¥",
+    "cent": "¢",
+    "mm": "millimeter millimetre",
+    "cm": "centimeter centimetre",
+    "m": "meter metre",
+    "km": "kilometer kilometre",
+    "inch": "in inches",
+    "foot": "ft feet",
+    "yard": "yd",
+    "mile": "mi",
+    "mg": "milligram",
+    "g": "gram",
+    "kg": "kilogram",
+    "ounce": "oz",
+    "ml": "milliliter millilitre",
+    "l": "liter litre",
+    "s": "sec second",
+    "minute": "min",
+    "h": "hr hour",
+    "day": "",
+    "mph": "",
+}
+_NAMES = {spelling: name for name, others in _SPELLINGS.items() for spelling in (name, *others.split())}
+
+# Words that change a value or hedge on it. Any other few words after a value only name what it counts.
+_ALTERS_VALUE = re.compile(
+    r"""(?:or|and|nor|not|no|never|maybe|perhaps|possibly|probably|either|if|unless|except|but|is|isnt|to
+    |wrong|incorrect|false|about|approx\w*|roughly|nearly|almost|ish|more|less|fewer|least|most|over|under
+    |above|below|plus|minus|negative|times\ \w+|divided|mod|modulo|base|squared|cubed|doubled|halved|twice
+    |factorial|root|sqrt|power|repeating|recurring|pi|sin|cos|tan|log|ln|infinity|zero|one|two|three|four
+    |five|six|seven|eight|nine|ten|eleven|twelve|\w{3,5}teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty
+    |half|halves|third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|dozen|hundred|thousand|[a-z]+illion
+    |lakh|crore|hundredth|thousandth)s?\b""",
+    re.VERBOSE,
+)
+_CURRENCY = re.compile(r"([-+]?) ?(\\\$|[$€£¥]) ?(.+)")
+_SUFFIX = re.compile(
+    r"""(?P<value>.*?[\d})!]|.*?\\pi)
+    (?: \ ?(?P<sign>\\?%|\^\\circ|\\?\$|[€£¥¢])(?:\ ?(?P<scale>[CF]|\\text\{\ ?[CF]\}))?
+      | (?P<words>(?:\ ?/?\ ?\\text\{[^\W\d_ ./]*+[^\d{}\\^]*\}(?:\^\{?[23]\}?)?)+)
+      | \ ?(?P<bare>(?:[^\W\d_]|[ /])+)(?P<power>\^\{?[23]\}?)?
+    )""",
+    re.VERBOSE,
+)
+MAX_UNIT_WORDS = 4
+
+
+def split_unit(text: str) -> tuple[str, str | None]:
+    """A normalised answer's value, and the one name for its unit if it has one."""
+    unit = None
+    if match := _CURRENCY.fullmatch(text):
+        text, unit = match[1] + match[3], _NAMES[match[2]]
+    if (match := _SUFFIX.fullmatch(text)) and (suffix := _suffix_name(match)):
+        text, unit = match["value"], suffix if unit in (None, suffix) else f"{unit} {suffix}"
+    return unwrap(text), unit
+
+
+def _suffix_name(match: re.Match[str]) -> str | None:
+    if match["sign"]:
+        return _NAMES[match["sign"]] + re.sub(r"[^CF]", "", match["scale"] or "")
+    written = (match["words"] or match["bare"] + (match["power"] or "")).replace("\\text", " ").casefold()
+    if re.search(r"[^\w .{}^/%-]", written):
+        return None
+    words = re.findall(r"[^\W\d_]+|%", written.replace(".", "").replace("/", " per "))
+    names = [_NAMES.get(word) or _NAMES.get(word.removesuffix("s"), word.removesuffix("s")) for word in words]
+    if not 0 < len(words) <= MAX_UNIT_WORDS:
+        return None
+    if any(_ALTERS_VALUE.match(" ".join(words[start:])) for start in range(len(words))):
+        return None
+    # Outside \text, letters are variables unless they clearly spell a unit or, after a space, a word.
+    spaced = match["bare"] and match.string[match.end("value")] == " "
+    is_word = len(words[0]) > 2 and re.search("[aeiou]", words[0][1:]) and spaced
+    is_known = names[0] in _SPELLINGS and (len(words[0]) > 1 or not match["bare"])
+    if not (is_known or is_word or (match["words"] and len(words[0]) > 1)):
+        return None
+    power = "".join(re.findall("[23]", written))
+    if names[0] in ("square", "sq", "cubic"):
+        power = "3" if names.pop(0) == "cubic" else "2"
+    return " ".join(names) + power
