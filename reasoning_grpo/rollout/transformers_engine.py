@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, DynamicCache
 
+from reasoning_grpo.models.files import TRAINABLE
 from reasoning_grpo.models.weights import WeightStream, checkpoint_tensors, require_complete
 from reasoning_grpo.records import Completion, Request
+from reasoning_grpo.rollout.decoding_kernels import GROUPED_ATTENTION, PackedLinear, pack_linear_layers
 from reasoning_grpo.rollout.engine import EngineSetup
 
 # Bounds the activations of the pass over the prompts, and the padding among them.
@@ -27,9 +29,13 @@ class TransformersEngine:
         self._device = setup.device
         self._stop_ids = set(setup.stop_ids)
         self._batch_size = setup.system.engine_sequences
-        self.model = AutoModelForCausalLM.from_pretrained(setup.model_folder, dtype=setup.dtype).to(
-            setup.device
-        )
+        self.model = AutoModelForCausalLM.from_pretrained(setup.model_folder, dtype=setup.dtype)
+        self.model.to(setup.device)
+        self._weight_names = list(checkpoint_tensors(self.model))
+        self._packed: dict[str, PackedLinear] = {}
+        if self.model.config.model_type in TRAINABLE:  # any other model can still be evaluated, as it is
+            self.model.set_attn_implementation(GROUPED_ATTENTION)
+            self._packed = pack_linear_layers(self.model)
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         completions: dict[int, Completion] = {}
@@ -39,8 +45,14 @@ class TransformersEngine:
 
     def load_weights(self, weights: WeightStream) -> None:
         own = checkpoint_tensors(self.model)
-        for name, tensor in require_complete(weights, own):
-            own[name].copy_(tensor)
+        packed = dict(self._packed)
+        if packed and self.model.config.tie_word_embeddings:
+            packed["model.embed_tokens.weight"] = packed["lm_head.weight"]
+        for name, tensor in require_complete(weights, self._weight_names):
+            if name in own:
+                own[name].copy_(tensor)
+            if name in packed:
+                packed[name].load(tensor)
 
     def sleep(self) -> None:
         """Its cache lasts for one call, so there is nothing to free."""
@@ -115,9 +127,10 @@ class TransformersEngine:
 def _sample(logits: Tensor, temperatures: Tensor, uniforms: list[float]) -> list[tuple[int, float]]:
     """Invert each row's distribution at its own random number, so the batch affects no draw."""
     greedy = temperatures[:, None] == 0
-    logprobs = (logits.float() / temperatures[:, None].masked_fill(greedy, 1)).log_softmax(-1)
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    points = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
+    logprobs = logits.float().div_(temperatures[:, None].masked_fill(greedy, 1)).log_softmax(-1)
+    cumulative = logprobs.exp().cumsum_(-1)
+    # Scaled to stay below the total in fp32, so that no point falls past the last possible token.
+    points = cumulative.new_tensor(uniforms)[:, None] * (cumulative[:, -1:] * (1 - 2**-23))
     # Clamped so that NaN weights reach the guard, which explains them, and not an index error.
     tokens = torch.searchsorted(cumulative, points, right=True).clamp(max=logits.shape[1] - 1)
     if greedy.any():

@@ -59,21 +59,29 @@ def load_policy(folder: Path, config: Config, job: Job) -> Policy:
     if config.system.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
 
-    mesh = init_device_mesh(job.device.type, (job.ranks,))
-    precision = MixedPrecisionPolicy(job.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for layer in model.model.layers:
-        if config.system.compile:
+    if config.system.compile:
+        for layer in model.model.layers:
             layer.compile(dynamic=True)
-        fully_shard(layer, mesh=mesh, mp_policy=precision)
-    # The embedding and the output projection fall in this one unit, which keeps them tied.
-    fully_shard(policy, mesh=mesh, mp_policy=precision)
+    # One rank in fp32 has nothing to shard or cast, and FSDP's copies would take a third of its time.
+    if job.ranks > 1 or job.dtype != torch.float32:
+        _shard(policy, job)
 
     computed_buffers = dict(model.named_buffers())  # such as rotary frequencies, which no file holds
     policy.to_empty(device=job.device)
+    model.tie_weights()
     for name, buffer in model.named_buffers():
         buffer.copy_(computed_buffers[name])
     _load_shards(model, folder)
     return policy
+
+
+def _shard(policy: Policy, job: Job) -> None:
+    mesh = init_device_mesh(job.device.type, (job.ranks,))
+    precision = MixedPrecisionPolicy(job.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for layer in policy.model.model.layers:
+        fully_shard(layer, mesh=mesh, mp_policy=precision)
+    # The embedding and the output projection fall in this one unit, which keeps them tied.
+    fully_shard(policy, mesh=mesh, mp_policy=precision)
 
 
 def _load_shards(model: Any, folder: Path) -> None:
@@ -90,6 +98,11 @@ def _load_shards(model: Any, folder: Path) -> None:
                     )
                 if view.numel():
                     view.copy_(file_of[stored_name].get_slice(stored_name)[rows])
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gather a tensor if it is sharded."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _local_rows(tensor: Tensor) -> tuple[Tensor, int]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +15,7 @@ from reasoning_grpo.records import Completion, Group
 from reasoning_grpo.training import guard
 from reasoning_grpo.training.batching import Sample, plan_micro_batches, step_samples
 from reasoning_grpo.training.packing import Pack, pack_samples, to_device
-from reasoning_grpo.training.policy import load_policy
+from reasoning_grpo.training.policy import load_policy, whole
 
 # Run forward and backward by a rank with no work, so that it joins the others' collectives.
 FILLER = Sample(prompt_ids=[0, 0], completion=Completion([0], [0.0], finished=True))
@@ -123,8 +122,8 @@ class Trainer:
 
     def _update_once(self, step: int, batch: StepBatch) -> dict[str, float]:
         metrics = self.accumulate_gradient(batch)
-        norm: Any = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self._config.optimizer.clip_norm)
-        metrics["grad_norm"] = norm.full_tensor().item()
+        norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self._config.optimizer.clip_norm)
+        metrics["grad_norm"] = whole(norm).item()
         guard.require_agreement(step, metrics["logprob_gap"], self._gap_limit)
         guard.require_finite(step, metrics["grad_norm"])
         if batch.loss_tokens:  # with every group dropped, momentum alone must not move the weights

@@ -1,0 +1,55 @@
+"""Two kernels that make the Transformers engine's one-token steps cheaper."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+GROUPED_ATTENTION = "reasoning_grpo_grouped"
+
+
+class PackedLinear(nn.Module):
+    """A CPU linear layer whose weight oneDNN has laid out in advance.
+
+    The default kernel does that at every call, which doubles the cost of a product with few rows.
+    """
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.bias = linear.bias
+        self.load(linear.weight.detach())
+
+    def load(self, weight: Tensor) -> None:
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.float(), 32)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
+
+
+def pack_linear_layers(model: Any) -> dict[str, PackedLinear]:
+    """Swap them in where they apply. Returns each under the name of its weight."""
+    layers: dict[str, PackedLinear] = {}
+    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if model.device.type == "cpu" and model.dtype == torch.float32 and on_x86:
+        for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
+            layers[f"{name}.weight"] = layer = PackedLinear(model.get_submodule(name))
+            model.set_submodule(name, layer)
+    return layers
+
+
+def _grouped_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Heads that share a key head attend as its rows, so that the cache is not copied for each."""
+    rows, heads, length, size = query.shape
+    if length > 1:
+        return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
+    grouped = query.reshape(rows, key.shape[1], -1, size)
+    output = scaled_dot_product_attention(grouped, key, value, mask, scale=options.get("scaling"))
+    return output.reshape(rows, 1, heads, -1), None
+
+
+AttentionInterface.register(GROUPED_ATTENTION, _grouped_attention)
+AttentionMaskInterface.register(GROUPED_ATTENTION, AttentionMaskInterface()["sdpa"])
