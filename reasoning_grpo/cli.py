@@ -40,10 +40,7 @@ def _key_list() -> str:
     width = max(map(len, KEYS))
     lines = [f"{name:{width}}  {key.kind:7}  {key.field.description}" for name, key in KEYS.items()]
     # \b keeps a paragraph from being wrapped.
-    return (
-        "Keys (fixed ones need division=open; system=NAME or FILE applies a system file):\n\n\b\n"
-        + "\n".join(lines)
-    )
+    return "Keys (fixed ones need division=open; system=NAME or FILE applies a system file):\n\n\b\n" + "\n".join(lines)
 
 
 @app.command(epilog=_key_list())
@@ -94,9 +91,7 @@ def evaluate(
 
 @app.command()
 def grade(
-    file: Annotated[
-        str, typer.Argument(help="JSON Lines, JSON, CSV or Parquet rows with answer and completion.")
-    ],
+    file: Annotated[str, typer.Argument(help="JSON Lines, JSON, CSV or Parquet rows with answer and completion.")],
     extract: Annotated[
         Literal["boxed", "last_number"] | None,
         typer.Option(help="Where the answer is. Default: the row's extract column, or else boxed."),

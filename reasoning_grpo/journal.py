@@ -86,9 +86,7 @@ class WritingJournal(Journal):
         accuracy, counts = mean_reward(answers), _verdict_counts(answers)
         self._events.point("eval_accuracy", accuracy, **self._position(step), **counts)
         self._events.stop("eval", **self._position(step))
-        self._metrics |= {"eval_accuracy": accuracy} | {
-            f"eval_{name}": count for name, count in counts.items()
-        }
+        self._metrics |= {"eval_accuracy": accuracy} | {f"eval_{name}": count for name, count in counts.items()}
         self._accuracy = f"{accuracy:.3f}"
 
     def record_step(self, step: int, training: dict[str, float], seconds: dict[str, float]) -> None:
@@ -102,15 +100,14 @@ class WritingJournal(Journal):
         print(
             f"step {step:3}/{config.max_steps}  reward {metrics['reward']:.2f}  "
             f"kept {metrics['groups_kept']}/{config.prompts_per_step}  gap {metrics['logprob_gap']:.0e}  "
-            f"accuracy {self._accuracy} (target {config.eval.target:g})  time {int(elapsed // 60)}:{int(elapsed % 60):02}",
+            f"accuracy {self._accuracy} (target {config.eval.target:g})  "
+            f"time {int(elapsed // 60)}:{int(elapsed % 60):02}",
             flush=True,
         )
 
     def stop_run(self, reached: bool) -> None:
         # Micro-batches are filled by tokens, so their number differs from step to step.
-        self._events.point(
-            "gradient_accumulation_steps", self._most_micro_batches, meaning="most in any step"
-        )
+        self._events.point("gradient_accumulation_steps", self._most_micro_batches, meaning="most in any step")
         self._events.stop("run", status="success" if reached else "aborted", **self._position(self._step))
 
     def trace_path(self, step: int) -> Path | None:

@@ -28,26 +28,20 @@ class RunFolder:
             else:
                 Path("results").mkdir(exist_ok=True)
                 path = Path(
-                    tempfile.mkdtemp(
-                        prefix=f"{config.benchmark}-{time.strftime('%Y%m%d-%H%M%S')}-", dir="results"
-                    )
+                    tempfile.mkdtemp(prefix=f"{config.benchmark}-{time.strftime('%Y%m%d-%H%M%S')}-", dir="results")
                 )
                 path.chmod(path.parent.stat().st_mode)
             folder = cls(path.absolute())
             folder.log.touch(exist_ok=False)  # of two runs that race for one folder, one fails here
         except OSError as error:
-            raise BadInput(
-                f"output_dir: cannot create {error.filename}: {error.strerror}. Choose another."
-            ) from error
+            raise BadInput(f"output_dir: cannot create {error.filename}: {error.strerror}. Choose another.") from error
         return folder
 
     @staticmethod
     def require_unused(config: Config) -> None:
         path = Path(config.output_dir).expanduser() if config.output_dir else None
         if path and path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise BadInput(
-                f"output_dir: {path} already exists, and is never overwritten. Choose a new folder."
-            )
+            raise BadInput(f"output_dir: {path} already exists, and is never overwritten. Choose a new folder.")
 
     @property
     def log(self) -> Path:

@@ -44,26 +44,32 @@ def rank_environment(ranks: int) -> dict[str, str]:
     return defaults | dict(os.environ)
 
 
+def one_host_options(ranks: int, scratch: str) -> list[str]:
+    """torchrun's options. It meets through a file, so two jobs at once cannot collide on a port."""
+    return [
+        "--nnodes=1",
+        f"--nproc-per-node={ranks}",
+        "--local-addr=127.0.0.1",
+        f"--log-dir={scratch}/logs",
+        "--rdzv-backend=c10d",
+        "--rdzv-conf=store_type=file",
+        f"--rdzv-endpoint={scratch}/rendezvous",
+    ]
+
+
 def run_ranks(ranks: int, arguments: Sequence[str]) -> None:
     """Run `reasoning_grpo.rank` under torchrun, until all ranks finish or one fails."""
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    # Each of torchrun's loggers sets its own level, and would tell of a failure again, at length.
+    for name in logging.root.manager.loggerDict:
+        if name.startswith("torch.distributed.elastic"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory(prefix="reasoning-grpo-") as scratch:
         reports = Path(scratch) / "reports"
         reports.mkdir()
         os.environ.update(rank_environment(ranks) | {STORE_VARIABLE: f"{scratch}/store"})
-        options = [
-            *(
-                "--nnodes=1",
-                f"--nproc-per-node={ranks}",
-                "--local-addr=127.0.0.1",
-                f"--log-dir={scratch}/logs",
-            ),
-            *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={scratch}/rendezvous"),
-        ]
+        options = one_host_options(ranks, scratch)
         try:
-            torchrun.run(
-                torchrun.parse_args([*options, "-m", "reasoning_grpo.rank", *arguments, str(reports)])
-            )
+            torchrun.run(torchrun.parse_args([*options, "-m", "reasoning_grpo.rank", *arguments, str(reports)]))
         except SignalException as error:
             raise RunFailed(f"Stopped by {error.sigval.name}.") from error
         except ChildFailedError as error:

@@ -12,6 +12,8 @@ data:
   train: word_problems:train
   eval: word_problems:eval
   max_prompt_tokens: 64
+  train_sha256: 70204bea9de0709d0de7b357eaa5fd4536bb909746aba29005a8025b6a46dcfe
+  eval_sha256: 36f020de6f05c276db430f55e9cfe91fd9cd6531af206af58ae13c86bc787ee1
 
 prompt:
   # Written out, because the model's chat template would add a system prompt as long as the question.

@@ -9,9 +9,7 @@ Baseline = Literal["group", "leave_one_out"]
 MIN_STD = 1e-6
 
 
-def group_advantages(
-    rewards: Sequence[float], baseline: Baseline = "group", normalize: bool = True
-) -> list[float]:
+def group_advantages(rewards: Sequence[float], baseline: Baseline = "group", normalize: bool = True) -> list[float]:
     """Each reward less the mean of the group, or of the others, over the group's sample deviation."""
     if baseline not in get_args(Baseline):
         raise ValueError(f"baseline must be one of {', '.join(get_args(Baseline))}, not {baseline!r}")

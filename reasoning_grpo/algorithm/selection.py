@@ -34,7 +34,7 @@ def select_candidates(
         raise ValueError(f"bounds must be (low, high), finite and with low < high, not {bounds}")
 
     ranked = sorted(range(len(rewards)), key=lambda index: rewards[index])
-    if strategy == "first":
+    if strategy == "first" or len(rewards) == group_size:
         chosen = list(range(group_size))
     else:
         gaps = max(group_size - 1, 1)

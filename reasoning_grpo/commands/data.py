@@ -4,10 +4,11 @@ import sys
 from pathlib import Path
 
 from reasoning_grpo.config import Config
+from reasoning_grpo.data.preparation import describe_dropped, locate_data, prepare_data
 from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.data.sources import local_file
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.files import fetch_model
+from reasoning_grpo.models.files import fetch_model, require_room
 
 
 def require_sources(config: Config) -> None:
@@ -17,17 +18,10 @@ def require_sources(config: Config) -> None:
 
 
 def ready_data(config: Config, model_folder: Path, afresh: bool = False) -> PreparedData:
-    from reasoning_grpo.data.preparation import locate_data, prepare_data
-    from reasoning_grpo.models.tokens import Tokens
-
-    tokens, data = Tokens(model_folder, config), locate_data(config, model_folder)
-    if tokens.context_length and config.max_sequence_length > tokens.context_length:
-        raise BadInput(
-            f"data.max_prompt_tokens + rollout.max_new_tokens is {config.max_sequence_length}, "
-            f"but the model holds {tokens.context_length} tokens. Lower one of them."
-        )
+    require_room(model_folder, config.max_sequence_length)
+    data = locate_data(config, model_folder)
     if afresh or not data.exists:
-        prepare_data(config, tokens, data)
+        prepare_data(config, model_folder, data)
     data.require_intact()
     if config.division == "closed" and (mismatches := data.pin_mismatches(config.data)):
         raise BadInput("\n".join([*mismatches, "Give the benchmark's own data, or add division=open."]))
@@ -35,11 +29,10 @@ def ready_data(config: Config, model_folder: Path, afresh: bool = False) -> Prep
 
 
 def describe_data(data: PreparedData, hashes: bool) -> str:
-    from reasoning_grpo.data.preparation import describe_dropped
-
     manifest = data.manifest()
     return "\n".join(
-        f"{split}: {manifest[split]['problems']:,} problems; rows dropped: {describe_dropped(manifest['dropped'][split])}"
+        f"{split}: {manifest[split]['problems']:,} problems; "
+        f"rows dropped: {describe_dropped(manifest['dropped'][split])}"
         + (f"; SHA-256 {manifest[split]['sha256']}" if hashes else "")
         for split in SPLITS
     )
@@ -57,14 +50,10 @@ def prepare(config: Config, model_only: bool) -> int:
 
 
 def verify(config: Config) -> int:
-    from reasoning_grpo.data.preparation import locate_data
-
     data = locate_data(config, fetch_model(config.model))
     try:
         if not data.exists:
-            raise BadInput(
-                "These problems are not prepared. Run `reasoning-grpo prepare` with the same arguments."
-            )
+            raise BadInput("These problems are not prepared. Run `reasoning-grpo prepare` with the same arguments.")
         data.require_intact()
     except BadInput as failure:
         print(f"FAILED: {failure}", file=sys.stderr)

@@ -50,9 +50,7 @@ def evaluate(config: Config, as_json: bool) -> int:
         }
         print(json.dumps(summary | {"eval_sha256": sha256, "verifier_version": CONTRACT_VERSION}))
     else:
-        print(
-            f"Accuracy {correct / total:.3f} ({correct} of {total}), 95% confidence interval {low:.3f} to {high:.3f}"
-        )
+        print(f"Accuracy {correct / total:.3f} ({correct} of {total}), 95% confidence interval {low:.3f} to {high:.3f}")
         print("Verdicts:", ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in Verdict))
     return 0
 

@@ -36,7 +36,8 @@ def run(config: Config, config_filename: str) -> int:
     save_config(config, folder.config)
     provisional = " (provisional)" if config.eval.provisional else ""
     print(
-        f"{config.benchmark}, {config.division} division, seed {config.seed}, target {config.eval.target:g}{provisional}"
+        f"{config.benchmark}, {config.division} division, seed {config.seed}, "
+        f"target {config.eval.target:g}{provisional}"
     )
     print(describe_data(data, hashes=False), flush=True)
 
@@ -75,9 +76,7 @@ def resolved(config: Config) -> Config:
         update={
             "seed": secrets.randbits(31) if config.seed is None else config.seed,
             "output_dir": None,
-            "data": config.data.model_copy(
-                update={split: str(path) for split, path in paths.items() if path}
-            ),
+            "data": config.data.model_copy(update={split: str(path) for split, path in paths.items() if path}),
             "model": config.model.model_copy(
                 update={"name": str(model.absolute())} if model.is_dir() and config.division == "open" else {}
             ),

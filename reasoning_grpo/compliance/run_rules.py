@@ -16,9 +16,7 @@ from reasoning_grpo.verifier import CONTRACT_VERSION
 def run_findings(log: Log) -> Iterator[Finding]:
     yield from _clock(log)
     if (version := log.value("run_format_version")) != run_folder.FORMAT_VERSION:
-        yield Finding(
-            "format", f"run_format_version is {version!r}; this release checks {run_folder.FORMAT_VERSION}."
-        )
+        yield Finding("format", f"run_format_version is {version!r}; this release checks {run_folder.FORMAT_VERSION}.")
         return
     logged = {name: log.all(key.log_name) for name, key in KEYS.items()}
     for name, events in logged.items():
@@ -44,9 +42,7 @@ def run_findings(log: Log) -> Iterator[Finding]:
                 yield from _expect(log, f"{split}_data_sha256", pin, "data")
     yield from _evaluations(log, config)
     if config.eval.provisional:
-        yield Finding(
-            "provisional", "The target is provisional: no reference runs back it yet.", is_failure=False
-        )
+        yield Finding("provisional", "The target is provisional: no reference runs back it yet.", is_failure=False)
 
 
 def _expect(log: Log, key: str, expected: object, rule: str) -> Iterator[Finding]:
@@ -77,25 +73,17 @@ def _evaluations(log: Log, config: Config) -> Iterator[Finding]:
         step = min(config.next_evaluation(after=step), config.max_steps)
         if finished or samples != step * config.samples_per_step:
             due = "never" if finished else f"at {step * config.samples_per_step} samples"
-            yield Finding(
-                "schedule", f"An evaluation at {samples!r} samples; the next was due {due}.", event.line
-            )
+            yield Finding("schedule", f"An evaluation at {samples!r} samples; the next was due {due}.", event.line)
             return
         if type(event.value) not in (int, float) or not 0 <= event.value <= 1:
-            yield Finding(
-                "accuracy", f"eval_accuracy is {event.value!r}, not a number from 0 to 1.", event.line
-            )
+            yield Finding("accuracy", f"eval_accuracy is {event.value!r}, not a number from 0 to 1.", event.line)
             return
         if reached:
-            yield Finding(
-                "stop", f"The run went on after it reached the target in line {reached.line}.", event.line
-            )
+            yield Finding("stop", f"The run went on after it reached the target in line {reached.line}.", event.line)
         elif event.value >= config.eval.target:
             reached = event
             if config.division == "closed" and not config.evaluation_scheduled(step):
-                message = (
-                    "The target was reached only in the unscheduled evaluation at max_steps. Raise max_steps."
-                )
+                message = "The target was reached only in the unscheduled evaluation at max_steps. Raise max_steps."
                 yield Finding("schedule", message, event.line)
 
     if stop := log.first("run_stop"):
@@ -106,6 +94,4 @@ def _evaluations(log: Log, config: Config) -> Iterator[Finding]:
                 stop.line,
             )
         elif not reached:
-            yield Finding(
-                "status", f"success is claimed, but no evaluation reached {config.eval.target:g}.", stop.line
-            )
+            yield Finding("status", f"success is claimed, but no evaluation reached {config.eval.target:g}.", stop.line)

@@ -88,9 +88,7 @@ def _read_layer(path: Path) -> dict[str, Any]:
     values = read_yaml_values(path)
     version = str(values.get("format_version", FORMAT_VERSION))
     if version != str(FORMAT_VERSION):
-        raise BadInput(
-            f"{path} has format_version {version}; this release reads {FORMAT_VERSION}. Upgrade it."
-        )
+        raise BadInput(f"{path} has format_version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
     # A section whose lines are all commented out reads as null.
     values = {key: value for key, value in values.items() if not (key in SECTIONS and value is None)}
     for key in values:

@@ -20,12 +20,8 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
-    train: str = tunable(
-        ..., "Training problems: a file or a hub: source. Closed: must have the pinned hash."
-    )
-    eval: str | None = tunable(
-        None, "Evaluation problems, by the same rule. null splits them off data.train."
-    )
+    train: str = tunable(..., "Training problems: a file or a hub: source. Closed: must have the pinned hash.")
+    eval: str | None = tunable(None, "Evaluation problems, by the same rule. null splits them off data.train.")
     question_column: str | None = tunable(None, "Column of questions. null looks for the usual names.")
     answer_column: str | None = tunable(None, "Column of gold answers. null looks for the usual names.")
     holdout: int = fixed(1000, "Problems to split off when data.eval is null.", ge=1)
@@ -82,8 +78,7 @@ class SelectionConfig(Section):
     def _can_choose_a_group(self) -> Self:
         if self.candidates < self.group_size:
             raise ValueError(
-                f"selection.candidates ({self.candidates}) must be at least "
-                f"selection.group_size ({self.group_size})"
+                f"selection.candidates ({self.candidates}) must be at least selection.group_size ({self.group_size})"
             )
         if self.min_candidates and not self.group_size <= self.min_candidates <= self.candidates:
             raise ValueError(

@@ -27,9 +27,7 @@ def find_column(columns: Collection[str], names: Sequence[str], source: str, fix
             f"{source} has no column named {' or '.join(names)}; it has {', '.join(map(repr, columns))[:300]}. {fix}"
         )
     if len(found) > 1:
-        raise BadInput(
-            f"{source} has the columns {' and '.join(map(repr, found))}, and either could be meant. {fix}"
-        )
+        raise BadInput(f"{source} has the columns {' and '.join(map(repr, found))}, and either could be meant. {fix}")
     return found[0]
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
 
@@ -14,9 +14,9 @@ from tqdm import tqdm
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.prepared import FORMAT_VERSION, PreparedData, bare_answer, problem_id
-from reasoning_grpo.data.sources import local_file, read_problems
+from reasoning_grpo.data.sources import GENERATED, local_file, read_problems
+from reasoning_grpo.data.word_problems import word_problems
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Problem, Verdict
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from reasoning_grpo.verifier.grading import Verifier
@@ -27,13 +27,8 @@ GOLDS_AT_A_TIME = 1000
 def locate_data(config: Config, model_folder: Path) -> PreparedData:
     """The folder is named after all that decides its contents, so it cannot be stale."""
     data = config.data
-    sources = [
-        _digest(path) if source and (path := local_file(source)) else source
-        for source in (data.train, data.eval)
-    ]
-    tokenizer = [
-        _digest(path) for name in ("tokenizer*", "chat_template*") for path in sorted(model_folder.glob(name))
-    ]
+    sources = [_identity(source) for source in (data.train, data.eval) if source]
+    tokenizer = [_digest(path) for name in ("tokenizer*", "chat_template*") for path in sorted(model_folder.glob(name))]
     settings = data.model_dump(exclude={"train", "eval", "train_sha256", "eval_sha256"})
     recipe = [
         FORMAT_VERSION,
@@ -48,21 +43,24 @@ def locate_data(config: Config, model_folder: Path) -> PreparedData:
     return PreparedData(root.absolute() / hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:16])
 
 
-def prepare_data(config: Config, tokens: Tokens, destination: PreparedData) -> None:
-    data = config.data
+def prepare_data(config: Config, model_folder: Path, destination: PreparedData) -> None:
+    from reasoning_grpo.models.tokens import Tokens  # slow to import, and needless once the data is prepared
+
+    data, encode = config.data, Tokens(model_folder, config).prompt_ids
     dropped: dict[str, Counter[str]] = {"train": Counter(), "eval": Counter()}
     train = _distinct_problems(data.train, config, dropped["train"])
     held_out = _distinct_problems(data.eval, config, dropped["eval"]) if data.eval else {}
     if shared := train.keys() & held_out.keys():
         raise BadInput(
-            f"data.train and data.eval overlap in {len(shared)} problems, such as {train[min(shared)].question[:80]!r}. "
+            f"data.train and data.eval overlap in {len(shared)} problems, "
+            f"such as {train[min(shared)].question[:80]!r}. "
             "Remove them from one, or set data.eval=null to split data.train by problem."
         )
 
     with Verifier(config.system.verifier_workers) as verifier:
-        training = _usable(data.train, train.values(), config, tokens, verifier, dropped["train"])
+        training = _usable(data.train, train.values(), config, encode, verifier, dropped["train"])
         if data.eval:
-            evaluation = _usable(data.eval, held_out.values(), config, tokens, verifier, dropped["eval"])
+            evaluation = _usable(data.eval, held_out.values(), config, encode, verifier, dropped["eval"])
         elif len(training) > data.holdout:
             evaluation, training = training[: data.holdout], training[data.holdout :]
         else:
@@ -90,9 +88,7 @@ def _distinct_problems(source: str, config: Config, dropped: Counter[str]) -> di
             dropped["duplicate"] += 1
             if bare_answer(known.answer).split() != bare_answer(answer).split():
                 conflicting.add(problem.id)
-            problem = min(
-                known, problem, key=lambda one: (one.question, one.answer)
-            )  # whatever the row order
+            problem = min(known, problem, key=lambda one: (one.question, one.answer))  # whatever the row order
         problems[problem.id] = problem
     for key in conflicting:
         dropped["conflicting answers"] += 1
@@ -104,7 +100,7 @@ def _usable(
     source: str,
     problems: Iterable[Problem],
     config: Config,
-    tokens: Tokens,
+    encode: Callable[[str], list[int]],
     verifier: Verifier,
     dropped: Counter[str],
 ) -> list[Problem]:
@@ -119,7 +115,7 @@ def _usable(
         for gold, verdict in zip(golds, verifier.grade(cases, extraction), strict=True):
             gradable[gold] = verdict is Verdict.CORRECT
         for problem in batch:
-            if len(tokens.prompt_ids(problem.question)) > limit:
+            if len(encode(problem.question)) > limit:
                 dropped["over-long prompt"] += 1
             elif not gradable[problem.answer]:
                 dropped["gold answer fails against itself"] += 1
@@ -135,9 +131,13 @@ def describe_dropped(dropped: dict[str, int]) -> str:
 
 
 def _progress(items: Iterable, label: str) -> Iterable:
-    return tqdm(
-        items, label, unit="", unit_scale=True, delay=2, mininterval=0.2 if sys.stderr.isatty() else 5
-    )
+    return tqdm(items, label, unit="", unit_scale=True, delay=2, mininterval=0.2 if sys.stderr.isatty() else 5)
+
+
+def _identity(source: str) -> object:
+    if source in GENERATED:
+        return list(word_problems(source.partition(":")[2]))
+    return _digest(path) if (path := local_file(source)) else source
 
 
 def _digest(path: Path) -> str:

@@ -54,17 +54,13 @@ class PreparedData:
         manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "dropped": dropped}
         for split in SPLITS:
             with (self.folder / f"{split}.jsonl").open("w", encoding="utf-8") as file:
-                file.writelines(
-                    json.dumps(asdict(problem), ensure_ascii=False) + "\n" for problem in problems[split]
-                )
+                file.writelines(json.dumps(asdict(problem), ensure_ascii=False) + "\n" for problem in problems[split])
             manifest[split] = {"problems": len(problems[split]), "sha256": problems_sha256(problems[split])}
         (self.folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
 
     def require_intact(self) -> None:
         try:
-            intact = all(
-                problems_sha256(self.load(split)) == self.manifest()[split]["sha256"] for split in SPLITS
-            )
+            intact = all(problems_sha256(self.load(split)) == self.manifest()[split]["sha256"] for split in SPLITS)
         except (OSError, ValueError, TypeError, KeyError):
             intact = False
         if not intact:

@@ -46,7 +46,7 @@ def read_problems(source: str, data: DataConfig) -> Iterator[tuple[str, str]]:
         yield from word_problems(source.partition(":")[2])
         return
     names, rows = read_rows(source)
-    wanted = (data.question_column,) if data.question_column else columns.QUESTION_NAMES
+    wanted: tuple[str, ...] = (data.question_column,) if data.question_column else columns.QUESTION_NAMES
     question = columns.find_column(names, wanted, source, "Set data.question_column.")
     wanted = (data.answer_column,) if data.answer_column else columns.ANSWER_NAMES
     if not data.answer_column and not columns.matching_columns(names, wanted):
@@ -93,9 +93,5 @@ def _dataset_rows(source: str, parquet: Path | None) -> Iterator[Row]:
             yield f"{source}, row {number}", row
     except Exception as error:  # the hub's client, fsspec and Arrow each raise their own
         reason = str(error).strip().partition("\n")[0]
-        fix = (
-            "Check that it is a Parquet file"
-            if parquet
-            else "Check the name and the network, or give a local file"
-        )
+        fix = "Check that it is a Parquet file" if parquet else "Check the name and the network, or give a local file"
         raise BadInput(f"Cannot load {source}: {reason}\n{fix}.") from error

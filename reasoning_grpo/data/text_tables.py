@@ -30,9 +30,7 @@ def _lines(path: Path) -> Iterator[str]:
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
             if len(line) == MAX_LINE_BYTES:
-                raise BadInput(
-                    f"{path}, line {number}: over 256 MiB. Save it as JSON Lines, a row to a line."
-                )
+                raise BadInput(f"{path}, line {number}: over 256 MiB. Save it as JSON Lines, a row to a line.")
             try:
                 yield line.decode("utf-8-sig")
             except UnicodeDecodeError as error:
@@ -44,16 +42,10 @@ def _json_rows(path: Path) -> Iterator[Row]:
     if first.lstrip().startswith("["):
         if path.stat().st_size > MAX_LINE_BYTES:
             raise BadInput(f"{path} is a JSON array of over 256 MiB. Save it as JSON Lines, a row to a line.")
-        rows = (
-            (f"row {number}", row) for number, row in enumerate(_parse(path, 1, "".join(_lines(path))), 1)
-        )
+        rows = ((f"row {number}", row) for number, row in enumerate(_parse(path, 1, "".join(_lines(path))), 1))
     else:
         numbered = enumerate(_lines(path), 1)
-        rows = (
-            (f"line {number}", _parse(path, number, line.rstrip()))
-            for number, line in numbered
-            if line.strip()
-        )
+        rows = ((f"line {number}", _parse(path, number, line.rstrip())) for number, line in numbered if line.strip())
     for place, row in rows:
         if not isinstance(row, dict):
             raise BadInput(f'{path}, {place}: a row must be an object, such as {{"answer": "4", ...}}.')
@@ -95,15 +87,11 @@ def _csv_rows(path: Path) -> Iterator[Row]:
                     f"the columns, and a value that holds {delimiter!r} must be in double quotes."
                 )
             elif delimiter == ";" and (number := next(filter(_has_decimal_comma, cells), None)):
-                raise BadInput(
-                    f"{place}: the comma in {number} may be a decimal point. Write it without one."
-                )
+                raise BadInput(f"{place}: the comma in {number} may be a decimal point. Write it without one.")
             else:
                 yield place, dict(zip(header, cells, strict=False))
     except csv.Error as error:
-        raise BadInput(
-            f"{path}, line {reader.line_num}: not valid CSV ({error}). Check the quotes."
-        ) from error
+        raise BadInput(f"{path}, line {reader.line_num}: not valid CSV ({error}). Check the quotes.") from error
 
 
 def _has_decimal_comma(cell: str) -> bool:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import huggingface_hub
+from safetensors import SafetensorError, safe_open
 
 from reasoning_grpo.config.schema import ModelConfig
 from reasoning_grpo.errors import BadInput
@@ -20,9 +21,9 @@ def fetch_model(model: ModelConfig) -> Path:
     if not folder.is_dir():
         folder = _cached(model) or _download(model)
     if missing := _missing_file(folder):
-        raise BadInput(
-            f"model.name: {folder} has no {missing}. Give a Hugging Face model in safetensors form."
-        )
+        raise BadInput(f"model.name: {folder} has no {missing}. Give a Hugging Face model in safetensors form.")
+    for path in _needed_files(folder):
+        _require_readable(path)
     return folder.resolve()
 
 
@@ -38,6 +39,16 @@ def require_trainable(folder: Path) -> None:
         raise BadInput("model.name: cannot train quantised weights. Convert the model to bfloat16 first.")
 
 
+def require_room(folder: Path, length: int) -> None:
+    settings = json.loads((folder / "config.json").read_bytes())
+    context = settings.get("max_position_embeddings") or settings.get("n_positions") or length
+    if length > context:
+        raise BadInput(
+            f"data.max_prompt_tokens + rollout.max_new_tokens is {length}, "
+            f"but the model holds {context} tokens. Lower one of them."
+        )
+
+
 def weight_files(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if not index.exists():
@@ -45,9 +56,19 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 
+def _needed_files(folder: Path) -> list[Path]:
+    return [folder / "config.json", folder / "tokenizer.json", *weight_files(folder)]
+
+
 def _missing_file(folder: Path) -> str | None:
-    needed = [folder / "config.json", folder / "tokenizer.json", *weight_files(folder)]
-    return next((path.name for path in needed if not path.exists()), None)
+    return next((path.name for path in _needed_files(folder) if not path.exists()), None)
+
+
+def _require_readable(path: Path) -> None:
+    try:
+        json.loads(path.read_bytes()) if path.suffix == ".json" else safe_open(path, "numpy")
+    except (ValueError, SafetensorError) as error:
+        raise BadInput(f"model.name: {path} is damaged or cut off ({error}). Download it again.") from error
 
 
 def _cached(model: ModelConfig) -> Path | None:

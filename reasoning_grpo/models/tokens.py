@@ -23,21 +23,13 @@ class Tokens:
         frame = config.prompt.template
         if config.prompt.chat:
             if not tokenizer.chat_template:
-                raise BadInput(
-                    f"model.name: {config.model.name} has no chat template. Set prompt.chat=false."
-                )
+                raise BadInput(f"model.name: {config.model.name} has no chat template. Set prompt.chat=false.")
             turn = [{"role": "user", "content": frame}]
             frame = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
         elif tokenizer.encode("a")[0] == tokenizer.bos_token_id and not frame.startswith(tokenizer.bos_token):
             frame = tokenizer.bos_token + frame
         self._before, _, self._after = frame.partition("{question}")
-        self._control_tokens = [
-            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
-        ]
-
-    @property
-    def context_length(self) -> int | None:
-        return getattr(self._model_config, "max_position_embeddings", None)
+        self._control_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
     def prompt_ids(self, question: str) -> list[int]:
         if any(token in question for token in self._control_tokens):
@@ -56,13 +48,11 @@ class Tokens:
         declared = [self._tokenizer.eos_token_id, getattr(self._model_config, "eos_token_id", None)]
         if (self._folder / "generation_config.json").exists():
             declared.append(GenerationConfig.from_pretrained(self._folder).eos_token_id)
-        ids = {one for entry in declared for one in (entry if isinstance(entry, list) else [entry])} - {None}
+        ids = {one for entry in declared for one in (entry if isinstance(entry, list) else [entry]) if one is not None}
         if self._stop_at_newline:
             texts = self._tokenizer.backend_tokenizer.decode_batch([[i] for i in range(len(self._tokenizer))])
             ids |= {token_id for token_id, text in enumerate(texts) if "\n" in text}
         return sorted(ids)
 
     def _encode(self, text: str, as_text: bool = False) -> list[int]:
-        return self._tokenizer.encode(
-            text, add_special_tokens=False, split_special_tokens=as_text, verbose=False
-        )
+        return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=as_text, verbose=False)

@@ -17,9 +17,7 @@ WeightStream = Iterable[tuple[str, Tensor]]
 def empty_model(folder: Path, **options: Any) -> Any:
     """The model with its parameters on the meta device, where they take no memory."""
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(folder), dtype=torch.float32, **options
-        )
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32, **options)
     model.tie_weights()
     return model
 

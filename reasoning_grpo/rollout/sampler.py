@@ -17,9 +17,7 @@ Draws = Sequence[tuple[int, Problem]]
 
 
 class Sampler:
-    def __init__(
-        self, config: Config, engine: Engine, tokens: Tokens, verifier: Verifier, timer: PhaseTimer
-    ) -> None:
+    def __init__(self, config: Config, engine: Engine, tokens: Tokens, verifier: Verifier, timer: PhaseTimer) -> None:
         self.engine = engine
         self._config = config
         self._tokens = tokens
@@ -74,9 +72,7 @@ class Sampler:
         with self._timer.phase("verification"):
             texts = [self._tokens.decode(completion.token_ids) for completion in completions]
             rows = list(zip(owners, completions, texts, strict=True))
-            finished = [
-                (group.problem.answer, text) for group, completion, text in rows if completion.finished
-            ]
+            finished = [(group.problem.answer, text) for group, completion, text in rows if completion.finished]
             verdicts = iter(self._verifier.grade(finished, config.verifier.extract))
             for group, completion, text in rows:
                 verdict = next(verdicts) if completion.finished else Verdict.CUT_OFF
@@ -88,8 +84,6 @@ class Sampler:
         if chosen is None:
             return False
         group.chosen = chosen
-        group.advantages = group_advantages(
-            [rewards[index] for index in chosen], loss.baseline, loss.normalize
-        )
+        group.advantages = group_advantages([rewards[index] for index in chosen], loss.baseline, loss.normalize)
         group.rescued = select_candidates(rewards, selection.group_size, "first", selection.bounds) is None
         return True

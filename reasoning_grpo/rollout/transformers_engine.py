@@ -58,9 +58,7 @@ class TransformersEngine:
         """Its cache lasts for one call, so there is nothing to free."""
 
     def _batches(self, requests: Sequence[Request]) -> list[list[int]]:
-        order = sorted(
-            range(len(requests)), key=lambda i: (len(requests[i].prompt_ids), requests[i].prompt_ids)
-        )
+        order = sorted(range(len(requests)), key=lambda i: (len(requests[i].prompt_ids), requests[i].prompt_ids))
         batches: list[list[int]] = []
         prompts = 0
         for prompt, members in groupby(order, key=lambda i: requests[i].prompt_ids):

@@ -44,6 +44,7 @@ class VllmEngine:
             generation_config="vllm",  # the model's own may switch on top-k or top-p
             logprobs_mode="processed_logprobs",  # the default ignores the temperature
             seed=0,
+            use_tqdm_on_load=False,
             **for_device,
         )
 

@@ -43,6 +43,4 @@ class Workers:
         return list(enumerate(problems))[self._job.rank :: self._job.ranks]
 
     def _gather(self, own: list[Group]) -> list[Group]:
-        return sorted(
-            (group for part in self._job.gather(own) for group in part), key=lambda group: group.draw
-        )
+        return sorted((group for part in self._job.gather(own) for group in part), key=lambda group: group.draw)

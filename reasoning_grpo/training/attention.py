@@ -36,17 +36,14 @@ class GatheredAttention:
         self._keys = to_device(torch.cat(keys), device)
         self._counts = [len(seen) for seen in keys]
         self.masks = [
-            to_device(sees(block[:, None], seen, ends), device)
-            for block, seen in zip(blocks, keys, strict=True)
+            to_device(sees(block[:, None], seen, ends), device) for block, seen in zip(blocks, keys, strict=True)
         ]
 
     @torch.compiler.disable  # its shapes differ in every pack
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         keys, values = (tensor.index_select(2, self._keys).split(self._counts, 2) for tensor in (key, value))
         blocks = zip(query.split(BLOCK, 2), keys, values, self.masks, strict=True)
-        return torch.cat(
-            [scaled_dot_product_attention(*block, scale=scale, enable_gqa=True) for block in blocks], 2
-        )
+        return torch.cat([scaled_dot_product_attention(*block, scale=scale, enable_gqa=True) for block in blocks], 2)
 
 
 class BlockSparseAttention:
@@ -61,9 +58,9 @@ class BlockSparseAttention:
         whole = (key_start < query_start) & (query_start + BLOCK <= first_end)
         partial = (key_start <= query_start) & (query_start < last_end) & ~whole
 
-        def listed(blocks: Tensor) -> list[Tensor]:
+        def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
             counts, numbers = blocks.sum(1), blocks.int().argsort(dim=1, descending=True, stable=True)
-            return [to_device(tensor.int()[None, None].contiguous(), device) for tensor in (counts, numbers)]
+            return to_device(counts.int()[None, None], device), to_device(numbers.int()[None, None], device)
 
         device_ends = to_device(padded, device)
         self.mask = BlockMask.from_kv_blocks(

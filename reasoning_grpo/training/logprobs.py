@@ -24,9 +24,7 @@ def target_logprobs(
 ) -> Tensor:
     """log softmax(hidden[predictor] · projectionᵀ / temperature)[target], for sorted predictors."""
     device = hidden.device
-    chunk_rows = max(
-        1, (CPU_CHUNK_LOGITS if device.type == "cpu" else DEVICE_CHUNK_LOGITS) // len(projection)
-    )
+    chunk_rows = max(1, (CPU_CHUNK_LOGITS if device.type == "cpu" else DEVICE_CHUNK_LOGITS) // len(projection))
     distinct, rows = predictors.unique_consecutive(return_inverse=True)
     sizes = torch.bincount(rows // chunk_rows).tolist()
     *earlier, last = zip(
@@ -44,9 +42,7 @@ def target_logprobs(
     return torch.cat([*parts, compute(*last, projection, temperature)])
 
 
-def _chunk_logprobs(
-    hidden: Tensor, rows: Tensor, targets: Tensor, projection: Tensor, temperature: float
-) -> Tensor:
+def _chunk_logprobs(hidden: Tensor, rows: Tensor, targets: Tensor, projection: Tensor, temperature: float) -> Tensor:
     logits = hidden @ projection.T
     if temperature != 1:
         logits = logits.float() / temperature

@@ -61,9 +61,7 @@ def pack_samples(samples: Sequence[Sample]) -> Pack:
         ends=torch.from_numpy(ends[:size]),
         predictors=sorted_predictors,
         targets=torch.from_numpy(np.concatenate([one.token_ids for one in completions]))[order],
-        engine_logprobs=torch.from_numpy(np.concatenate([one.logprobs for one in completions])).float()[
-            order
-        ],
+        engine_logprobs=torch.from_numpy(np.concatenate([one.logprobs for one in completions])).float()[order],
         advantages=token_advantages(torch.tensor([sample.advantage for sample in samples]), lengths)[order],
         in_loss=torch.tensor([sample.in_loss for sample in samples]).repeat_interleave(lengths)[order],
     )

@@ -40,15 +40,13 @@ class Policy(nn.Module):
             use_cache=False,
         ).last_hidden_state[0]
         projection = self.model.lm_head.weight
-        return target_logprobs(
-            hidden, projection, pack.predictors, pack.targets, self._temperature, self._compiled
-        )
+        return target_logprobs(hidden, projection, pack.predictors, pack.targets, self._temperature, self._compiled)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors, gathered one at a time. Every rank must read the stream to its end."""
         for name, tensor in stored_tensors(self.model).items():
             if isinstance(tensor, DTensor):
-                tensor = tensor.to(self._job.dtype).full_tensor()
+                tensor = whole(tensor.to(self._job.dtype))
             yield from checkpoint_views(name, tensor)
 
 
@@ -93,9 +91,7 @@ def _load_shards(model: Any, folder: Path) -> None:
             rows = slice(None) if holds_experts(name) else slice(first_row, first_row + len(shard))
             for stored_name, view in checkpoint_views(name, shard, first_row):
                 if stored_name not in file_of:
-                    raise BadInput(
-                        f"model.name: the weights in {folder} lack {stored_name}. Download them again."
-                    )
+                    raise BadInput(f"model.name: the weights in {folder} lack {stored_name}. Download them again.")
                 if view.numel():
                     view.copy_(file_of[stored_name].get_slice(stored_name)[rows])
 

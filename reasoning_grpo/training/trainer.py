@@ -42,14 +42,10 @@ class Trainer:
     def __init__(self, config: Config, model_folder: Path, job: Job) -> None:
         self._config = config
         self._job = job
-        self.micro_batch_tokens = config.system.micro_batch_tokens or (
-            512 if job.device.type == "cpu" else 8192
-        )
+        self.micro_batch_tokens = config.system.micro_batch_tokens or (512 if job.device.type == "cpu" else 8192)
         self._gap_limit = config.rollout.max_logprob_gap or guard.GAP_LIMITS[job.dtype]
         self.policy = load_policy(model_folder, config, job)
-        self.reference = (
-            load_policy(model_folder, config, job).requires_grad_(False) if config.loss.kl_weight else None
-        )
+        self.reference = load_policy(model_folder, config, job).requires_grad_(False) if config.loss.kl_weight else None
         adamw = config.optimizer
         self.optimizer = torch.optim.AdamW(
             self.policy.parameters(),
@@ -80,9 +76,7 @@ class Trainer:
         # Under a KL term, a sample with no advantage still has a gradient.
         samples = step_samples(groups, self._config.system.skip_zero_advantage and self.reference is None)
         own = plan_micro_batches(samples.by_group, self._job.ranks, self.micro_batch_tokens)[self._job.rank]
-        micro_batches = [
-            MicroBatch(pack_samples(members or [FILLER]), is_filler=not members) for members in own
-        ]
+        micro_batches = [MicroBatch(pack_samples(members or [FILLER]), is_filler=not members) for members in own]
         return StepBatch(micro_batches, samples.loss_tokens, samples.skipped)
 
     def accumulate_gradient(self, batch: StepBatch) -> dict[str, float]:

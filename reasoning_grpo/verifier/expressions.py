@@ -6,7 +6,7 @@ from typing import Any
 
 import math_verify
 import sympy
-from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 
 from reasoning_grpo.verifier.plain import exact_number
 
@@ -14,6 +14,15 @@ from reasoning_grpo.verifier.plain import exact_number
 _NOT_ALGEBRA = re.compile(r"\\text|\d_|\d \d|%")
 _MIXED_NUMBER = re.compile(r"(?<![\w.^])(\d+) ?(\\frac\{\d+\}\{\d+\})")
 _DECIMAL = re.compile(r"\d*\.\d+")
+
+
+class _Parser(_Latex2Sympy):
+    """math-verify's parser reads any two numbers side by side as a mixed number, so that 2(3) is 5."""
+
+    def convert_postfix_list(self, arr: list[Any], i: int = 0) -> Any:
+        if i + 1 < len(arr) and isinstance(factor := self.convert_postfix(arr[i]), sympy.Integer):
+            return factor * self.convert_postfix_list(arr, i + 1)
+        return super().convert_postfix_list(arr, i)
 
 
 def same_expression(gold: str, answer: str) -> bool:
@@ -46,9 +55,8 @@ def _parse(text: str) -> Any:
         return None
     text = _MIXED_NUMBER.sub(r"(\1+\2)", text)
     text = _DECIMAL.sub(lambda match: "{{\\frac{{{}}}{{{}}}}}".format(*_ratio(match[0])), text)
-    conversion = ConversionConfig(interpret_as_mixed_fractions=False, lowercase_symbols=False)
     try:
-        parsed = latex2sympy(text, normalization_config=None, conversion_config=conversion)
+        parsed = _Parser(config=ConversionConfig(lowercase_symbols=False)).parse(text)
     except MemoryError:
         raise
     except Exception:  # the parser reports bad syntax as a bare Exception
@@ -56,6 +64,8 @@ def _parse(text: str) -> Any:
     if not isinstance(parsed, sympy.Expr) or parsed.is_Matrix:
         return None
     value = parsed.xreplace({symbol: sympy.I for symbol in parsed.free_symbols if symbol.name == "i"}).doit()
+    if value.has(sympy.log):  # math-verify takes log(8)/log(2) for something other than 3
+        value = sympy.simplify(value)
     return None if value.has(sympy.nan, sympy.zoo) else value
 
 

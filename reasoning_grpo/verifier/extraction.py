@@ -7,9 +7,7 @@ from typing import Literal
 Extraction = Literal["boxed", "last_number"]
 
 _BRACES = re.compile(r"\\boxed\s*+\{|\\.|[{}]", re.DOTALL)
-_DIGITS = (
-    r"(?:\d{1,3}(?:(?:,(?:\\!)?|\{,\}|\\,|[\u2009\u202f])\d{3})+(?!\d)|\d++)(?:\.\d++)?|(?<![\w.])\.\d++"
-)
+_DIGITS = r"(?:\d{1,3}(?:(?:,(?:\\!)?|\{,\}|\\,|[\u2009\u202f])\d{3})+(?!\d)|\d++)(?:\.\d++)?|(?<![\w.])\.\d++"
 _NUMBER = re.compile(
     rf"""
     (?<=[A-Za-z}}])\^\{{?\d\}}?                      # the 2 of cm^2 is no number of its own

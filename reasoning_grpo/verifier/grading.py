@@ -56,9 +56,7 @@ class Verifier:
     def _submit(self, pair: Pair) -> Future[bool]:
         with self._lock:
             if self._pool is None or not self._pool.active:
-                context: Any = multiprocessing.get_context(
-                    "spawn"
-                )  # a fork would copy the model and its threads
+                context: Any = multiprocessing.get_context("spawn")  # a fork would copy the model and its threads
                 self._pool = ProcessPool(
                     self._workers,
                     initializer=worker.start_worker,

@@ -50,22 +50,19 @@ _REWRITES = [
         (r"√\s*(\d+|[a-zA-Z])", r"\\sqrt{\1}"),
         (r"(?:√|\\?sqrt)\(([^()]*)\)", r"\\sqrt{\1}"),
         (r"\\sqrt\s*(\d)", r"\\sqrt{\1}"),
+        (r"\\log_(\d)", r"\\log_{\1}"),
         (r"\s+", " "),
     ]
 ]
 _SHORT_FRACTION = re.compile(rf"\\frac{_ARGUMENT}{_ARGUMENT}")
-_WRAPPER = re.compile(
-    r"(?:\\boxed ?|\\text)?\{(.*)\}|\$+([^$]*)\$+|\\[(\[](.*)\\[)\]]|\*\*(.*)\*\*|(.*[^.])\."
-)
+_WRAPPER = re.compile(r"(?:\\boxed ?|\\text)?\{(.*)\}|\$+([^$]*)\$+|\\[(\[](.*)\\[)\]]|\*\*(.*)\*\*|(.*[^.])\.")
 
 
 def normalise(text: str) -> str:
     text = unicodedata.normalize("NFC", text).translate(_SYMBOLS)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
-    text = _SHORT_FRACTION.sub(
-        lambda match: r"\frac" + "".join(f"{{{a.strip('{}')}}}" for a in match.groups()), text
-    )
+    text = _SHORT_FRACTION.sub(lambda match: r"\frac" + "".join(f"{{{a.strip('{}')}}}" for a in match.groups()), text)
     return unwrap(text)
 
 

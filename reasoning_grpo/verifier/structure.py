@@ -19,7 +19,10 @@ _ORDER = r"<|>|\\[lgn]e\b"
 _MIRRORED = {"<": ">", ">": "<", r"\le": r"\ge", r"\ge": r"\le", r"\ne": r"\ne"}
 _MATRIX = re.compile(r"\\begin\{([pb]?matrix)\}((?:(?!\\begin).)*)\\end\{\1\}")
 _VARIABLE = r"(?:[A-Za-z]|\\(?:alpha|beta|gamma|theta|lambda|phi))(?:_\w|_\{\w+\})?"
-_NAME = re.compile(rf"{_VARIABLE}(?:\([^()]*\))?|(?:\\angle ?)?[A-Z]{{1,3}}|\\text\{{ ?(?!not?\b)\w+ ?\}}")
+_NAME = re.compile(
+    rf"{_VARIABLE}(?:\([^()]*\))?|\({_VARIABLE}(?:, ?{_VARIABLE})+\)"  # x, f(2), (x, y)
+    r"|(?:\\angle ?)?[A-Z]{1,3}|\\text\{ ?(?!not?\b)\w+ ?\}"
+)
 
 
 def equivalent(gold: str, answer: str) -> bool:
@@ -58,12 +61,7 @@ def _parts(text: str) -> tuple[str, list[str]]:
         return "single", [text]
     if len(parts := _split(text, r"\\cup\b")) > 1:
         return "union", parts
-    if (
-        text[0] in "(["
-        and text[-1] in ")]"
-        and _encloses(text[1:-1])
-        and len(parts := _split(text[1:-1], ",")) > 1
-    ):
+    if text[0] in "([" and text[-1] in ")]" and _encloses(text[1:-1]) and len(parts := _split(text[1:-1], ",")) > 1:
         return text[0] + text[-1], parts
     if len(parts := _split(text, ":")) > 1:
         return "ratio or time", parts
@@ -74,9 +72,7 @@ def _same_statement(gold: str, answer: str) -> bool:
     """Single values, which may be named (x = 3), worked out (3 · 4 = 12) or related (x + y < 1)."""
     gold_sides, sides = _split(gold, r"=|\\in\b"), _split(answer, r"=|\\in\b")
     if len(gold_sides) == len(sides) == 1:
-        return (
-            _same_inequality(gold, answer) if re.search(_ORDER, gold + answer) else _same_value(gold, answer)
-        )
+        return _same_inequality(gold, answer) if re.search(_ORDER, gold + answer) else _same_value(gold, answer)
     gold_name = gold_sides[0] if _is_named(gold) else None
     name = sides[0] if _is_named(answer) else None
     if len(gold_sides) == len(sides) == 2 and (gold_name is None or gold_name != name):
@@ -96,8 +92,7 @@ def _same_inequality(gold: str, answer: str) -> bool:
     if len(gold_sides) == 1 or len(sides) == 1:
         return False
     return (gold_signs == signs and _same_in_order(gold_sides, sides)) or (
-        gold_signs == [_MIRRORED[sign] for sign in reversed(signs)]
-        and _same_in_order(gold_sides, sides[::-1])
+        gold_signs == [_MIRRORED[sign] for sign in reversed(signs)] and _same_in_order(gold_sides, sides[::-1])
     )
 
 
@@ -141,9 +136,7 @@ def _as_interval(text: str) -> str:
 
 def _with_both_signs(parts: list[str]) -> list[str]:
     return [
-        part.replace(r"\pm", sign)
-        for part in parts
-        for sign in (("+", "-") if part.count(r"\pm") == 1 else (r"\pm",))
+        part.replace(r"\pm", sign) for part in parts for sign in (("+", "-") if part.count(r"\pm") == 1 else (r"\pm",))
     ]
 
 

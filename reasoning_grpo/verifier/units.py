@@ -1,6 +1,7 @@
 """Telling a value from its unit."""
 
 import re
+import string
 
 from reasoning_grpo.verifier.notation import unwrap
 
@@ -54,6 +55,7 @@ _SUFFIX = re.compile(
     )""",
     re.VERBOSE,
 )
+_WORD = re.compile(r"\w[aeiou]\w|(?=.*[aeiou])\w{4,}")
 MAX_UNIT_WORDS = 4
 
 
@@ -81,7 +83,7 @@ def _suffix_name(match: re.Match[str]) -> str | None:
         return None
     # Outside \text, letters are variables unless they clearly spell a unit or, after a space, a word.
     spaced = match["bare"] and match.string[match.end("value")] == " "
-    is_word = len(words[0]) > 2 and re.search("[aeiou]", words[0][1:]) and spaced
+    is_word = spaced and _WORD.fullmatch(words[0]) and words[0] not in string.ascii_lowercase
     is_known = names[0] in _SPELLINGS and (len(words[0]) > 1 or not match["bare"])
     if not (is_known or is_word or (match["words"] and len(words[0]) > 1)):
         return None

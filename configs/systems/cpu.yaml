@@ -1,0 +1,7 @@
+# A laptop. One rank uses all its cores.
+format_version: 1
+submission:
+  platform: cpu
+system:
+  ranks: 1
+  precision: fp32
