@@ -1,0 +1,171 @@
+"""Whole runs through the command line, with real ranks."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from reasoning_grpo.commands import run
+from reasoning_grpo.compliance.log import read_log
+from reasoning_grpo.config import load_config
+from tests.miniature import read_rows
+from tests.processes import DEADLINE, command, is_alive, live_descendants
+
+PHASES = ["generation", "verification", "selection", "training", "weight_sync", "evaluation"]
+
+
+def test_a_model_learns_and_the_run_stops_at_the_target(finished_run):
+    folder, process = finished_run
+    assert process.returncode == 0, process.stderr
+    for text in (
+        "Engine: transformers",
+        "step   1/40  reward",
+        "Result: reached",
+        "Check: PASSED",
+        str(folder),
+    ):
+        assert text in process.stdout
+    metrics, log = read_rows(folder / "metrics.jsonl"), read_log(folder)
+    accuracies = [event.value for event in log.all("eval_accuracy")]
+    assert max(accuracies[:-1]) < 0.9 <= accuracies[-1]
+    assert accuracies[0] < 0.5
+    assert max(row["logprob_gap"] for row in metrics) < 1e-4
+    assert log.first("run_stop").metadata["samples_count"] == len(metrics) * 4 * 4
+    assert (log.value("cache_clear"), log.value("generation_backend")) == (False, "transformers")
+
+
+def test_the_records_give_the_logged_figures(finished_run):
+    folder, _ = finished_run
+    for row in read_rows(folder / "metrics.jsonl"):
+        groups = read_rows(folder / "rollouts" / f"step_{row['step']:06}.jsonl")
+        rewards = [reward for group in groups for reward in group["rewards"]]
+        assert row["reward"] == sum(rewards) / len(rewards)
+        assert row["groups_kept"] == sum(bool(group["chosen"]) for group in groups) == 4 - row["groups_dropped"]
+        assert row["groups_rescued"] == sum(group["rescued"] for group in groups)
+        assert row["loss_tokens"] == sum(group["lengths"][index] for group in groups for index in group["chosen"])
+        assert {group["weights_version"] for group in groups} == {row["step"] - 1}
+        assert 0 < sum(row[f"{phase}_seconds"] for phase in PHASES) <= row["step_seconds"]
+        if "eval_accuracy" in row:
+            answers = read_rows(folder / "evals" / f"step_{row['step']:06}.jsonl")
+            assert row["eval_accuracy"] == sum(answer["correct"] for answer in answers) / 13
+            assert {answer["weights_version"] for answer in answers} == {row["step"]}
+
+
+def test_only_the_chosen_step_is_traced(finished_run):
+    (trace,) = (finished_run[0] / "traces").iterdir()
+    assert trace.name == "step_000002.json"
+    assert '"weight_sync"' in trace.read_text()
+
+
+def test_the_saved_config_repeats_the_run_on_two_ranks(finished_run, tmp_path):
+    first, _ = finished_run
+    process = command("run", first / "config.yaml", "system.ranks=2", "max_steps=3", "eval.target=1", cwd=tmp_path)
+    assert process.returncode == 1, process.stderr
+    (second,) = (tmp_path / "results").iterdir()
+    for ours, theirs in zip(read_rows(second / "metrics.jsonl"), read_rows(first / "metrics.jsonl")[:3], strict=True):
+        for name in ("reward", "loss", "grad_norm", "loss_tokens"):
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-6)
+    answers = read_rows(second / "evals" / "step_000003.jsonl")
+    assert len(answers) == len({answer["id"] for answer in answers}) == 13
+    assert read_log(second).first("run_stop").metadata["status"] == "aborted"
+
+
+@pytest.mark.vllm
+def test_auto_chooses_vllm_and_it_learns_on_two_ranks(benchmark_file, tmp_path):
+    process = command("run", benchmark_file, "system.engine=auto", "system.ranks=2", f"output_dir={tmp_path}")
+    assert process.returncode == 0, process.stderr
+    assert "Engine: vllm (chosen by system.engine=auto)" in process.stdout
+    assert read_log(tmp_path).value("generation_backend") == "vllm"
+    assert max(row["logprob_gap"] for row in read_rows(tmp_path / "metrics.jsonl")) < 1e-4
+
+
+def test_a_guard_stops_the_run_with_one_message(benchmark_file, tmp_path):
+    process = command("run", benchmark_file, "rollout.max_logprob_gap=1e-12", f"output_dir={tmp_path}")
+    assert process.returncode == 3
+    assert process.stderr.count("not running the trainer's model") == 1
+    assert "Traceback" not in process.stderr
+    assert read_log(tmp_path).first("run_stop").metadata["status"] == "aborted"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("victim", "number", "message"),
+    [
+        ("launcher", signal.SIGINT, "Stopped by SIGINT"),
+        ("rank", signal.SIGKILL, "killed by SIGKILL"),
+        ("launcher", signal.SIGKILL, ""),
+    ],
+)
+def test_a_signal_leaves_no_process_and_no_success(benchmark_file, tmp_path, victim, number, message):
+    endless = ["max_steps=100000", "eval.first_samples=9999999", f"output_dir={tmp_path}"]
+    program = [sys.executable, "-m", "reasoning_grpo", "run", str(benchmark_file), *endless]
+    with subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
+        assert any(line.startswith("step") for line in launcher.stdout)
+        ranks = live_descendants(launcher.pid)
+        os.kill(launcher.pid if victim == "launcher" else ranks[-1], number)
+        _, err = launcher.communicate(timeout=DEADLINE)
+    deadline = time.monotonic() + 30
+    while any(map(is_alive, ranks)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not any(map(is_alive, ranks))
+    assert launcher.returncode == (3 if message else -number)
+    assert message in err
+    assert "Traceback" not in err
+    assert not read_log(tmp_path).succeeded
+
+
+def test_an_existing_folder_is_never_overwritten(cli, benchmark_file, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    status, _, err = cli("run", benchmark_file, f"output_dir={tmp_path}")
+    assert (status, "never overwritten" in err) == (2, True)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("sead=1", "Did you mean seed"),
+        ("data.train=no.jsonl", "is not a file"),
+        ("system.engine=vllm", "not installed"),
+    ],
+)
+def test_bad_input_leaves_nothing_behind(cli, tmp_path, monkeypatch, override, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(run.importlib.util, "find_spec", lambda name: None)
+    status, _, err = cli("run", override)
+    assert (status, message in err) == (2, True)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_more_ranks_than_accelerators(monkeypatch):
+    from reasoning_grpo import torchrun
+    from reasoning_grpo.errors import BadInput
+
+    monkeypatch.setattr(torchrun.torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torchrun.torch.accelerator, "device_count", lambda: 1)
+    with pytest.raises(BadInput, match="has 1 accelerators"):
+        torchrun.require_devices(2)
+
+
+def test_unseeded_runs_get_different_seeds():
+    assert len({run.resolved(load_config("tiny")).seed for _ in range(3)}) == 3
+
+
+def test_cache_clear_is_true_only_after_a_flush(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(run.os, "sync", lambda: None)
+    monkeypatch.setattr(run, "DROP_CACHES", tmp_path / "drop_caches")
+    assert run.flush_caches() is True
+    assert (tmp_path / "drop_caches").read_text() == "3"
+    monkeypatch.setattr(run, "DROP_CACHES", tmp_path)
+    assert run.flush_caches() is False
+    assert "needs root" in capsys.readouterr().err
+
+
+def test_a_log_that_cannot_be_written_is_an_error(tmp_path):
+    from reasoning_grpo.compliance.events import EventLog
+
+    with pytest.raises(IsADirectoryError):
+        EventLog(tmp_path).point("seed", 1)

@@ -1,0 +1,150 @@
+"""Each rule fires on a real run's log that has been tampered with."""
+
+import json
+
+import pytest
+
+from reasoning_grpo.compliance.check import check_log
+from reasoning_grpo.compliance.log import MARK, read_log
+from reasoning_grpo.config import loading
+
+
+@pytest.fixture
+def events(finished_run, tmp_path, monkeypatch):
+    """The run's events, as a closed run of a benchmark that is shipped with its data pinned."""
+    folder, _ = finished_run
+    log = read_log(folder)
+    settings = (folder / "config.yaml").read_text()
+    lines = [json.loads(line.removeprefix(MARK)) for line in log.path.read_text().splitlines()]
+    for split in ("train", "eval"):
+        sha256 = log.value(f"{split}_data_sha256")
+        settings = settings.replace(f"{split}_sha256: null", f"{split}_sha256: {sha256}")
+        edit(f"data.{split}_sha256", value=sha256)(lines)
+    edit("submission_division", value="closed")(lines)
+    (tmp_path / "benchmarks").mkdir()
+    (tmp_path / "benchmarks" / "sevens.yaml").write_text(settings)
+    monkeypatch.setattr(loading, "CONFIGS", tmp_path)
+    return lines
+
+
+def find(lines, key, index=0):
+    return [line for line in lines if line["key"] == key][index]
+
+
+def edit(key, index=0, value=..., time_ms=None, **metadata):
+    def apply(lines):
+        line = find(lines, key, index)
+        line["value"] = line["value"] if value is ... else value
+        line["time_ms"] = time_ms or line["time_ms"]
+        line["metadata"] |= metadata
+
+    return apply
+
+
+def remove(key):
+    return lambda lines: lines.remove(find(lines, key))
+
+
+def repeat(key):
+    return lambda lines: lines.insert(lines.index(find(lines, key)), find(lines, key))
+
+
+def touch_data_early(lines):
+    event = lines.pop(lines.index(find(lines, "train_samples")))
+    lines.insert(1, event | {"time_ms": lines[0]["time_ms"]})
+
+
+def stop_between_evaluations(lines):
+    last = find(lines, "eval_accuracy", -1)["metadata"]
+    last["samples_count"] -= find(lines, "global_batch_size")["value"]
+    edit("max_steps", value=last["step"] - 1)(lines)
+
+
+def checked(lines, tmp_path):
+    (tmp_path / "result.txt").write_text("".join(f"{MARK}{json.dumps(line)}\n" for line in lines))
+    return check_log(read_log(tmp_path))
+
+
+def test_the_untouched_log_passes_with_its_warnings(events, tmp_path):
+    result = checked(events, tmp_path)
+    assert result.passed
+    assert [finding.rule for finding in result.findings] == ["cache", "provisional"]
+
+
+@pytest.mark.parametrize(
+    ("tamper", "rule"),
+    [
+        (remove("run_stop"), "mlperf:run_stop"),
+        (repeat("run_start"), "mlperf:run_start"),
+        (remove("cache_clear"), "mlperf:cache_clear"),
+        (
+            edit("lowest_numerical_precision_in_attn", value="bf16"),
+            "mlperf:lowest_numerical_precision_in_attn",
+        ),
+        (edit("init_start", time_ms=1), "mlperf:init_stop"),
+        (edit("submission_division", value="../../x"), "mlperf:submission_division"),
+        (remove("seed"), "mlperf:seed"),
+        (edit("opt_name", value="sgd"), "mlperf:opt_name"),
+        (edit("master_weight_precision", value="bfloat16"), "mlperf:master_weight_precision"),
+        (edit("gradient_accumulation_steps", value=0), "mlperf:gradient_accumulation_steps"),
+        (remove("eval_data_sha256"), "mlperf:eval_data_sha256"),
+        (edit("run_format_version", value=99), "format"),
+        (remove("loss.clip_low"), "config"),
+        (repeat("opt_base_learning_rate"), "config"),
+        (edit("opt_base_learning_rate", value=-1), "config"),
+        (edit("target_accuracy", value=0.89), "closed-division"),
+        (edit("opt_adamw_beta_2", value=0.9), "closed-division"),
+        (edit("submission_benchmark", value="flux1"), "closed-division"),
+        (edit("global_batch_size", value=8), "batch-size"),
+        (edit("verifier_version", value=0), "verifier"),
+        (edit("eval_data_sha256", value="0" * 64), "data"),
+        (edit("run_stop", time_ms=5), "time-order"),
+        (touch_data_early, "clock"),
+        (remove("eval_accuracy"), "schedule"),
+        (edit("eval_accuracy", samples_count=1), "schedule"),
+        (stop_between_evaluations, "schedule"),
+        (edit("eval_accuracy", -1, value=1.5), "accuracy"),
+        (edit("eval_accuracy", value=1.0), "stop"),
+        (edit("eval_accuracy", -1, value=0.5), "status"),
+        (edit("run_stop", status="aborted"), "status"),
+    ],
+)
+def test_tampering_is_caught_by_its_rule(events, tmp_path, tamper, rule):
+    tamper(events)
+    result = checked(events, tmp_path)
+    assert not result.passed
+    assert rule in [finding.rule for finding in result.findings if finding.is_failure]
+
+
+def test_a_finding_names_its_line_and_keeps_text_as_text(events, tmp_path):
+    edit("opt_name", value="sgd")(events)
+    edit("model.name", value="\x1b[2J\nCheck: PASSED")(events)
+    text = checked(events, tmp_path).describe()
+    assert f"result.txt:{events.index(find(events, 'opt_name')) + 1}: error [mlperf:opt_name]" in text
+    assert "\x1b" not in text
+    assert "\nCheck: PASSED" not in text
+
+
+def test_a_log_cannot_name_a_rule_file_to_run(events, tmp_path):
+    (tmp_path / "x_common.yaml").write_text(f"- BEGIN:\n    CODE: open('{tmp_path}/ran', 'w')\n")
+    edit("submission_division", value="../" * 30 + f"{tmp_path}/x")(events)
+    assert not checked(events, tmp_path).passed
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_command(cli, finished_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    clean = (finished_run[0] / "result.txt").read_bytes()
+    assert cli("check", finished_run[0])[0] == 0
+    assert list(tmp_path.iterdir()) == []
+    assert cli("check", "missing")[0] == 2
+    noisy = b"\xff noise\n" + clean.replace(b":::", b"0: :::").replace(b"\n", b"\r\n")
+    for content, status in [
+        (noisy, 0),
+        (b"", 1),
+        (clean[:-30], 1),
+        (b":::MLLOG []", 1),
+        (bytes(range(256)), 1),
+    ]:
+        (tmp_path / "log.txt").write_bytes(content)
+        assert cli("check", "log.txt")[0] == status

@@ -1,0 +1,152 @@
+"""Files as people save them."""
+
+import json
+import unicodedata
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from reasoning_grpo.config.schema import DataConfig
+from reasoning_grpo.data import sources, text_tables
+from reasoning_grpo.errors import BadInput
+
+CLEAN = [
+    ("Café, or\ntea?", "007"),
+    ("Half?", "1/2"),
+    ("Price?", "2.50"),
+    ("Symbol?", "NA"),
+    ("When?", "2024-01-02"),
+]
+ROWS = [{"question": question, "answer": answer} for question, answer in CLEAN]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'question,answer\n"Café, or\ntea?",007\nHalf?,1/2\nPrice?,2.50\nSymbol?,NA\nWhen?,2024-01-02\n'
+
+
+def problems(source, **settings):
+    return list(sources.read_problems(str(source), DataConfig(train="", **settings)))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(name, content, **settings):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return problems(tmp_path / name, **settings)
+
+    return write_and_read
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        str,
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: "\n" + text + "\n  \n",
+        lambda text: text.rstrip(),
+        lambda text: text.replace("question", "Question ").replace("answer", "ANSWER"),
+        lambda text: text.replace("question", "problem").replace("answer", "Expected Answer"),
+        lambda text: unicodedata.normalize("NFD", text),
+    ],
+)
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", JSONL),
+        ("a.json", JSONL),
+        ("a.json", json.dumps(ROWS, indent=2, ensure_ascii=False)),
+        ("a [1].CSV", CSV),
+        ("a.csv", CSV.replace(",", ";").replace("é;", "é,")),
+        ("a.tsv", CSV.replace(",", "\t").replace("é\t", "é,")),
+    ],
+    ids=["jsonl", "lines-in-json", "json", "csv", "semicolons", "tabs"],
+)
+def test_the_same_problems_however_saved(read, name, text, saved):
+    assert read(name, saved(text)) == CLEAN
+
+
+def test_numbers_stay_as_written(read):
+    written = ["18", "2.50", "1e3", "123456789012345678901234567890", "-0.0"]
+    text = "".join(f'{{"question": "q", "answer": {number}}}\n' for number in written)
+    assert [answer for _, answer in read("a.jsonl", text)] == written
+
+
+def test_parquet(tmp_path):
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a [1].parquet")
+    assert problems(tmp_path / "a [1].parquet") == CLEAN
+    pq.write_table(
+        pa.table({"question": list("abcd"), "answer": [1e-7, 2.5, None, float("nan")]}),
+        tmp_path / "b.parquet",
+    )
+    assert [answer for _, answer in problems(tmp_path / "b.parquet")] == ["0.0000001", "2.5", "", ""]
+
+
+def test_a_data_set_repository_with_a_config(tmp_path):
+    (tmp_path / "main").mkdir()
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "main" / "test-00000-of-00001.parquet")
+    (tmp_path / "README.md").write_text(
+        "---\nconfigs:\n- config_name: main\n  data_files:\n  - {split: test, path: main/test-*}\n---\n"
+    )
+    assert problems(f"hub:{tmp_path}:main:test") == CLEAN
+    with pytest.raises(BadInput, match=r"Cannot load .*split"):
+        problems(f"hub:{tmp_path}:main:train")
+
+
+def test_usual_layouts_and_chosen_columns(read):
+    assert read("a.csv", 'question,answer\nq,"2+2=4\n#### 1,004"') == [("q", "1,004")]
+    assert read("a.csv", "problem,solution\nq,So \\boxed{4}.") == [("q", "4")]
+    assert read("a.csv", "Body,Question,Answer\nTom has 2.,How many?,2") == [("Tom has 2. How many?", "2")]
+    assert read("a.csv", "question,q,a,answer\n1,2,3,4", question_column="Q", answer_column="a") == [("2", "3")]
+    assert read("a.jsonl", '{"question": "q"}\n{"question": "r", "answer": 0}') == [("q", ""), ("r", "0")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", JSONL + '\n{"question": ', r"a\.jsonl, line 7: not valid JSON"),
+        ("a.jsonl", JSONL + "4", "line 6: a row must be an object"),
+        ("a.jsonl", '{"question": ["a"], "answer": 1}', "line 1: question holds a list"),
+        ("a.jsonl", '{"question": "\\ud800", "answer": 1}', "line 1: .*surrogate"),
+        ("a.jsonl", '{"a":' * 9000, "nested too deeply"),
+        ("a.json", '[\n{"question": "q"},\n]', "line 3: not valid JSON"),
+        ("a.csv", "question,answer\nq,1,250\n", "line 2: 3 values under 2 column names"),
+        ("a.csv", 'question,answer\n"q,1\nr,2\n', "not valid CSV"),
+        ("a.csv", "question;answer\nq;1,250\n", "line 2: the comma in 1,250 may be a decimal point"),
+        ("a.csv", "question,answer,answer\nq,1,2\n", "repeated"),
+        ("a.csv", "question,answer,target\nq,1,2\n", r"either could be meant\. Set data\.answer_column"),
+        ("a.csv", "q,a\n1,2\n", r"no column named question.*'q', 'a'\. Set data\.question_column"),
+        ("a.csv", CSV.encode("cp1252"), "line 2: not UTF-8"),
+        ("a.csv", CSV.encode("utf-16"), "line 1: not UTF-8"),
+        ("a.csv", "", "has no rows"),
+        ("a.parquet", "text", "Check that it is a Parquet file"),
+        ("a.xlsx", "text", "unknown file type"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_bad_files_are_explained(read, name, content, message):
+    with pytest.raises(BadInput, match=message):
+        read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("missing.jsonl", "is not a file"),
+        ("hub:x", "write hub:REPOSITORY"),
+        ("hub:no/such:train", "Cannot load"),
+    ],
+)
+def test_bad_sources_are_explained(source, message):
+    with pytest.raises(BadInput, match=message):
+        problems(source)
+
+
+def test_limits_of_size(read, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_ROWS", 4)
+    with pytest.raises(BadInput, match="over 4 rows"):
+        read("a.jsonl", JSONL)
+    monkeypatch.setattr(text_tables, "MAX_LINE_BYTES", 50)
+    with pytest.raises(BadInput, match="line 1: over"):
+        read("a.json", json.dumps(ROWS))
+    with pytest.raises(BadInput, match="JSON array of over"):
+        read("a.json", json.dumps(ROWS, indent=1))

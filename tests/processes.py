@@ -1,0 +1,45 @@
+"""Real processes for tests: the command line, and ranks under torchrun."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+DEADLINE = 600  # a hang fails the test
+
+
+def command(*arguments, **options):
+    program = [sys.executable, "-m", "reasoning_grpo", *map(str, arguments)]
+    return subprocess.run(program, capture_output=True, text=True, timeout=DEADLINE, **options)
+
+
+def on_ranks(ranks, module, *arguments):
+    """Run a module of the tests under torchrun, and fail with its output if any rank fails."""
+    from reasoning_grpo.job import STORE_VARIABLE
+    from reasoning_grpo.torchrun import one_host_options, rank_environment
+
+    with tempfile.TemporaryDirectory() as scratch:
+        result = subprocess.run(
+            [sys.executable, "-m", "torch.distributed.run", *one_host_options(ranks, scratch), "-m", module]
+            + [str(argument) for argument in arguments],
+            env=rank_environment(ranks) | {STORE_VARIABLE: f"{scratch}/store"},
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE,
+        )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-9000:]
+
+
+def live_descendants(pid):
+    """Process ids, read from /proc."""
+    children = [int(c) for task in Path(f"/proc/{pid}/task").glob("*/children") for c in task.read_text().split()]
+    return [one for child in children if is_alive(child) for one in (child, *live_descendants(child))]
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False

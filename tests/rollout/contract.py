@@ -1,0 +1,161 @@
+"""What any engine must do. As a program, it checks real vLLM in each of several ranks."""
+
+import math
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+from reasoning_grpo.config import load_config
+from reasoning_grpo.errors import RunFailed
+from reasoning_grpo.job import join_job
+from reasoning_grpo.models.tokens import Tokens
+from reasoning_grpo.models.weights import checkpoint_tensors
+from reasoning_grpo.records import Request
+from reasoning_grpo.rollout.engine import EngineSetup, start_engine
+from reasoning_grpo.training.trainer import Trainer
+from tests import plain
+from tests.miniature import END_TURN, EOS, VOCABULARY
+
+TEMPERATURE = 0.6
+LONG_PROMPT = [1] + [4 + number % 17 for number in range(150)]  # longer than any cache block
+
+
+class Rig:
+    def __init__(self, folder, job, engine, *overrides):
+        self.config = load_config(
+            "tiny",
+            [
+                *("division=open", f"system.engine={engine}", f"rollout.temperature={TEMPERATURE}"),
+                *(
+                    "rollout.stop_at_newline=false",
+                    "optimizer.learning_rate=0.002",
+                    "system.engine_memory=0.1",
+                ),
+                *("system.engine_cpu_cache_gib=0.1", *overrides),
+            ],
+        )
+        self.folder, self.job = folder, job
+        stop_ids = Tokens(folder, self.config).stop_ids
+        self.engine = start_engine(EngineSetup(folder, job.device, job.dtype, stop_ids, 256, self.config.system))
+        assert self.engine.name == engine
+
+    def sample(self, prompt, count, length=8, temperature=TEMPERATURE):
+        return self.engine.generate([Request(prompt, seed, temperature, length) for seed in range(count)])
+
+    def groups(self):
+        """One from each rank's engine."""
+        completions = [(one.token_ids, one.logprobs) for one in self.sample(LONG_PROMPT, 4)]
+        return self.job.gather(plain.group(self.job.rank, LONG_PROMPT, completions, [1.5, -0.5, -0.5, -0.5]))
+
+
+def logprobs_are_of_the_tempered_whole_vocabulary(rig):
+    prompts = [LONG_PROMPT, [1, 5], [1, 9, 9, 4]] * 4
+    completions = rig.engine.generate([Request(p, seed, TEMPERATURE, 4 + seed) for seed, p in enumerate(prompts)])
+    pairs = [(prompt, one.token_ids) for prompt, one in zip(prompts, completions, strict=True)]
+    for one, expected in zip(completions, plain.logprobs(plain.load(rig.folder), pairs, TEMPERATURE), strict=True):
+        assert one.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def samples_follow_the_distribution(rig):
+    """The model's generation config asks for top-k 2, which must have no effect."""
+    counts = Counter(one.token_ids[0] for one in rig.sample([1, 5], 1000, length=1, temperature=1.5))
+    pairs = [([1, 5], [token]) for token in range(VOCABULARY)]
+    expected = 1000 * torch.cat(plain.logprobs(plain.load(rig.folder), pairs, 1.5)).exp()
+    chi_squared = sum((counts[token] - mean) ** 2 / mean for token, mean in enumerate(expected.tolist()))
+    assert chi_squared < 70  # passed once in 10,000 by chance, at 31 degrees of freedom
+
+
+def seeds_decide_the_samples(rig):
+    first = [one.token_ids for one in rig.sample([1, 5], 8, temperature=1.0)]
+    assert len(set(map(tuple, first))) > 4
+    assert [one.token_ids for one in rig.sample([1, 5], 8, temperature=1.0)] == first
+    assert rig.engine.generate([Request([1, 5], 7, 1.0, 8)])[0].token_ids == first[7]  # whatever the batch
+
+
+def every_stop_id_ends_an_answer_even_in_the_last_slot(rig):
+    completions = rig.sample([1, 5], 400, length=2, temperature=2.0)
+    for one in completions:
+        assert one.finished == (one.token_ids[-1] in (EOS, END_TURN))
+        assert not {EOS, END_TURN} & set(one.token_ids[:-1])
+        assert len(one.logprobs) == len(one.token_ids)
+        assert one.finished or len(one.token_ids) == 2
+    assert {(one.token_ids[-1], len(one.token_ids)) for one in completions if one.finished} == {
+        (stop, length) for stop in (EOS, END_TURN) for length in (1, 2)
+    }
+
+
+def greedy_output_survives_sleep_and_every_weight_is_loaded(rig):
+    model = plain.load(rig.folder)
+    weights = {name: tensor.to(rig.job.device) for name, tensor in checkpoint_tensors(model).items()}
+    (before,) = rig.sample(LONG_PROMPT, 1, temperature=0.0)
+    logits = model(torch.tensor([LONG_PROMPT + before.token_ids])).logits[0, len(LONG_PROMPT) - 1 : -1]
+    assert before.token_ids == logits.argmax(-1).tolist()
+    rig.engine.load_weights((name, torch.full_like(tensor, 0.5)) for name, tensor in weights.items())
+    assert rig.sample([1, 5], 1, length=1)[0].logprobs == pytest.approx([-math.log(VOCABULARY)], abs=1e-4)
+    rig.engine.sleep()
+    rig.engine.load_weights(weights.items())
+    assert rig.sample(LONG_PROMPT, 1, temperature=0.0)[0].token_ids == before.token_ids
+    logprobs_are_of_the_tempered_whole_vocabulary(rig)
+
+
+def it_follows_the_trainer_and_stale_weights_trip_the_guard(rig):
+    trainer = Trainer(rig.config, rig.folder, rig.job)
+    start = rig.sample(LONG_PROMPT, 4)
+    for step in (1, 2, 3):
+        groups = rig.groups()
+        rig.engine.sleep()
+        assert trainer.update(step, groups)["logprob_gap"] < 1e-4
+        rig.engine.load_weights(trainer.policy.weights())
+    assert abs(rig.sample(LONG_PROMPT, 4)[0].logprobs[0] - start[0].logprobs[0]) > 0.01
+
+    trainer.update(4, rig.groups())  # the control: this update is not synced
+    with pytest.raises(RunFailed, match="a weight sync failed"):
+        trainer.update(5, rig.groups())
+
+
+def an_incomplete_sync_is_refused(rig):
+    weights = checkpoint_tensors(plain.load(rig.folder).to(rig.job.device))
+    del weights["model.norm.weight"]
+    with pytest.raises(RunFailed, match=r"left out 1 tensors, such as model\.norm\.weight"):
+        rig.engine.load_weights(weights.items())
+
+
+def vllm_guards_fire(rig):
+    (echo,) = rig.engine.llm.generate([{"prompt_token_ids": LONG_PROMPT}], _one_token(), use_tqdm=False)
+    assert echo.prompt_token_ids == LONG_PROMPT
+    weights = checkpoint_tensors(plain.load(rig.folder).to(rig.job.device))
+    rig.engine.sleep()
+    with pytest.raises(RunFailed, match="after it slept"):
+        rig.sample([1], 1)
+    rig.engine.load_weights(weights.items())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rig.engine.llm, "reset_prefix_cache", lambda: False)
+        with pytest.raises(RunFailed, match="prefix cache"):
+            rig.engine.load_weights(weights.items())
+
+
+def _one_token():
+    from vllm import SamplingParams
+
+    return SamplingParams(max_tokens=1, detokenize=False)
+
+
+# The last two leave the engine with other weights.
+CONTRACT = [
+    logprobs_are_of_the_tempered_whole_vocabulary,
+    samples_follow_the_distribution,
+    seeds_decide_the_samples,
+    every_stop_id_ends_an_answer_even_in_the_last_slot,
+    greedy_output_survives_sleep_and_every_weight_is_loaded,
+    it_follows_the_trainer_and_stale_weights_trip_the_guard,
+    an_incomplete_sync_is_refused,
+]
+
+if __name__ == "__main__":
+    with join_job(load_config("tiny", ["system.precision=fp32"]).system) as own_job:
+        vllm_rig = Rig(Path(sys.argv[1]), own_job, "vllm")
+        for clause in [vllm_guards_fire, *CONTRACT]:
+            clause(vllm_rig)

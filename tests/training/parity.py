@@ -1,0 +1,90 @@
+"""Compares the trainer with the plain implementation. As a program, it is one of several ranks."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from reasoning_grpo.config import load_config
+from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.job import join_job
+from reasoning_grpo.models.weights import checkpoint_tensors
+from reasoning_grpo.training.policy import whole
+from reasoning_grpo.training.trainer import Trainer
+from tests import plain
+
+
+def make_trainer(folder, job, *overrides):
+    config = load_config("tiny", ["division=open", "rollout.temperature=0.7", *overrides])
+    return config, Trainer(config, folder, job)
+
+
+def assert_same_gradient(folder, job, groups, *overrides, tolerance=2e-5):
+    config, trainer = make_trainer(folder, job, *overrides)
+    model = plain.load(folder)
+    if config.loss.kl_weight:  # at the starting model the KL term has no gradient
+        with torch.no_grad():
+            for moved in (model, trainer.policy.model):
+                moved.model.norm.weight.mul_(1.3)
+    expected_loss = plain.loss(model, groups, config, start=plain.load(folder))
+    expected_loss.backward()
+
+    metrics = trainer.accumulate_gradient(trainer.make_batch(groups))
+    assert abs(metrics["loss"] - expected_loss.item()) < tolerance
+    ours, expected = dict(trainer.policy.model.named_parameters()), dict(model.named_parameters())
+    assert ours.keys() == expected.keys()  # so a tie is kept, and none is made
+    for name, parameter in expected.items():
+        error = (whole(ours[name].grad).cpu() - parameter.grad).norm()
+        assert error <= tolerance * parameter.grad.norm() + 1e-7, (
+            name,
+            error,
+            parameter.grad.norm(),
+            overrides,
+        )
+
+
+def assert_same_updates(folder, job):
+    """Two steps of two updates each, with warm-up, decay and both kinds of clipping."""
+    config, trainer = make_trainer(
+        folder,
+        job,
+        *("optimizer.learning_rate=0.02", "optimizer.warmup_steps=2", "optimizer.updates_per_step=2"),
+        *("optimizer.weight_decay=0.1", "optimizer.clip_norm=0.1", "optimizer.epsilon=1e-4"),
+        "rollout.max_logprob_gap=100",
+    )
+    model, old, groups = plain.load(folder), plain.load(folder), plain.ragged_groups()
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1, eps=1e-4)
+    for step, rate in ((1, 0.01), (2, 0.02)):
+        optimizer.param_groups[0]["lr"] = rate
+        old.load_state_dict(model.state_dict())
+        norms = []
+        for _ in range(2):
+            optimizer.zero_grad()
+            plain.loss(model, groups, config, old=old).backward()
+            norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1).item())
+            optimizer.step()
+        assert norms[0] > 0.1
+        assert abs(trainer.update(step, groups)["grad_norm"] / norms[0] - 1) < 1e-3
+    streamed = {name: tensor.cpu() for name, tensor in trainer.policy.weights()}
+    torch.testing.assert_close(streamed, checkpoint_tensors(model), atol=1e-4, rtol=0)
+
+
+def main(*folders):
+    with join_job(SystemConfig(precision="fp32")) as job:
+        groups, first = plain.ragged_groups(), Path(folders[0])
+        for folder in folders:
+            assert_same_gradient(Path(folder), job, groups)
+        for budget in (1, 40, 200):
+            assert_same_gradient(first, job, groups, f"system.micro_batch_tokens={budget}")
+        assert_same_gradient(first, job, groups[::-1], "loss.kl_weight=0.3", "system.micro_batch_tokens=200")
+        assert_same_gradient(first, job, groups, "system.activation_checkpointing=true")
+        # One sample in all, so a rank holds only filler; then a rank whose sample has no advantage.
+        lopsided = [plain.group(0, [5] * 90, [([6] * 99, [-3.0] * 99), ([7], [-3.0])], [1.0, 0.0])]
+        for skip in ("true", "false"):
+            assert_same_gradient(first, job, lopsided, f"system.skip_zero_advantage={skip}")
+        for folder in folders[:2]:
+            assert_same_updates(Path(folder), job)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

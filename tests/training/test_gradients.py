@@ -1,0 +1,57 @@
+"""Raw gradients against a plain padded implementation. Adam would hide a constant factor."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from reasoning_grpo.training import logprobs
+from tests import miniature, plain
+from tests.processes import on_ranks
+from tests.training.parity import assert_same_gradient, assert_same_updates
+
+
+@pytest.mark.parametrize("kind", miniature.TRAINABLE)
+def test_every_architecture(models, job, kind):
+    assert_same_gradient(models(kind), job, plain.ragged_groups())
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *(f"system.micro_batch_tokens={budget}" for budget in (1, 25, 200, 100_000)),
+        "system.skip_zero_advantage=false",
+        "system.activation_checkpointing=true",
+        "loss.kl_weight=0.3",
+    ],
+)
+def test_any_setting(models, job, setting):
+    assert_same_gradient(models(), job, plain.ragged_groups(), setting)
+
+
+def test_compiled(models, job):
+    assert_same_gradient(models(), job, plain.ragged_groups(), "system.compile=true")
+
+
+def test_logits_in_many_chunks(models, job, monkeypatch):
+    for limit in ("CPU_CHUNK_LOGITS", "DEVICE_CHUNK_LOGITS"):
+        monkeypatch.setattr(logprobs, limit, 7 * miniature.VOCABULARY)
+    assert_same_gradient(models(), job, plain.ragged_groups())
+
+
+def test_bfloat16_under_fsdp(models, job):
+    assert_same_gradient(models(), replace(job, dtype=torch.bfloat16), plain.ragged_groups(), tolerance=0.08)
+
+
+def test_the_comparison_notices_a_small_error(models, job, monkeypatch):
+    monkeypatch.setattr(plain, "loss", lambda *args, loss=plain.loss, **options: loss(*args, **options) * 1.001)
+    with pytest.raises(AssertionError):
+        assert_same_gradient(models(), job, plain.ragged_groups())
+
+
+def test_whole_updates(models, job):
+    assert_same_updates(models(), job)
+
+
+def test_two_ranks(models):
+    on_ranks(2, "tests.training.parity", *map(models, ["llama", "qwen3_moe", "qwen3_untied", "deepseek_v3"]))

@@ -1,0 +1,133 @@
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from reasoning_grpo.records import Completion
+from reasoning_grpo.training import logprobs
+from reasoning_grpo.training.attention import BLOCK, BlockSparseAttention, GatheredAttention, sees
+from reasoning_grpo.training.batching import Sample, plan_micro_batches
+from reasoning_grpo.training.packing import pack_samples
+
+CPU = torch.device("cpu")
+few_ids = st.lists(st.integers(0, 2), min_size=1, max_size=6)
+
+
+def sample(prompt, completion, advantage=1.0):
+    return Sample(prompt, Completion(completion, [-1.0] * len(completion), True), advantage, in_loss=True)
+
+
+def dense_mask(ends):
+    index = torch.arange(len(ends))
+    return sees(index[:, None], index, ends)
+
+
+def ragged_pack(groups, seed=0):
+    rng = random.Random(seed)
+    prompts = [[group] + [1] * rng.randrange(300) for group in range(groups)]
+    return pack_samples([sample(p, [n] * rng.randrange(1, 400)) for p in prompts for n in range(3)])
+
+
+@given(st.lists(st.tuples(few_ids, few_ids), min_size=1, max_size=8))
+def test_each_target_is_predicted_from_exactly_its_own_history(pairs):
+    pack = pack_samples([sample(*pair, advantage=float(number)) for number, pair in enumerate(pairs)])
+    visible = dense_mask(pack.ends)
+    packed = [
+        (advantage, pack.input_ids[visible[row]].tolist(), target)
+        for advantage, row, target in zip(pack.advantages.tolist(), pack.predictors, pack.targets.tolist(), strict=True)
+    ]
+    expected = [(n, p + c[:i], c[i]) for n, (p, c) in enumerate(pairs) for i in range(len(c))]
+    assert sorted(packed) == sorted(expected)
+    assert pack.positions.tolist() == (visible.sum(1) - 1).tolist()
+    assert len(pack.input_ids) == len({tuple((p + c)[:i]) for p, c in pairs for i in range(1, len(p + c))})
+
+
+@given(
+    st.lists(st.lists(st.integers(1, 300), min_size=1, max_size=8), min_size=1, max_size=12),
+    st.integers(1, 5),
+    st.integers(1, 900),
+)
+def test_a_plan_holds_each_sample_once_within_the_budget(lengths, ranks, budget):
+    groups = [[sample([g] * 20, [n] * length) for n, length in enumerate(row)] for g, row in enumerate(lengths)]
+    plan = plan_micro_batches(groups, ranks, budget)
+    batches = [batch for own in plan for batch in own]
+    assert len(plan) == ranks
+    assert len(set(map(len, plan))) == 1
+    assert sorted(id(one) for batch in batches for one in batch) == sorted(id(one) for g in groups for one in g)
+    assert all(len(pack_samples(batch).input_ids) <= budget for batch in batches if len(batch) > 1)
+
+
+def test_ranks_get_nearly_equal_tokens():
+    rng = random.Random(0)
+    groups = [[sample([g] * 100, [n] * rng.randrange(50, 900)) for n in range(8)] for g in range(64)]
+    plan = plan_micro_batches(groups, ranks=4, token_budget=16384)
+    loads = [sum(len(pack_samples(batch).input_ids) for batch in own) for own in plan]
+    assert max(loads) < 1.05 * min(loads)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_block_mask_lists_exactly_the_blocks_that_are_seen(seed):
+    ends = ragged_pack(3, seed).ends
+    mask = BlockSparseAttention(ends, CPU).mask
+    spare = -len(ends) % BLOCK
+    blocks = (
+        torch.nn.functional.pad(dense_mask(ends), (0, spare, 0, spare)).unfold(0, BLOCK, BLOCK).unfold(1, BLOCK, BLOCK)
+    )
+    for row, seen in enumerate(blocks.sum((2, 3)).tolist()):
+        whole = mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]].tolist()
+        partial = mask.kv_indices[0, 0, row, : mask.kv_num_blocks[0, 0, row]].tolist()
+        assert whole == [column for column, pairs in enumerate(seen) if pairs == BLOCK**2]
+        assert partial == [column for column, pairs in enumerate(seen) if 0 < pairs < BLOCK**2]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kernel", [GatheredAttention, BlockSparseAttention])
+def test_each_kernel_equals_dense_attention(kernel, device):
+    ends = ragged_pack(2).ends
+    differentiable = kernel is GatheredAttention or device == "cuda"
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, heads, len(ends), 32, device=device, requires_grad=differentiable) for heads in (4, 2, 2)]
+    output = kernel(ends, torch.device(device))(*inputs, 0.2)
+    expected = scaled_dot_product_attention(*inputs, dense_mask(ends).to(device), scale=0.2, enable_gqa=True)
+    torch.testing.assert_close(output, expected, atol=1e-4, rtol=1e-4)
+    if differentiable:
+        gradients = [torch.autograd.grad(result.square().sum(), inputs) for result in (output, expected)]
+        torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_attention_costs_no_more_for_a_token_in_a_larger_pack():
+    def pairs_for_a_token(groups):
+        ends = ragged_pack(groups).ends
+        return sum(mask.numel() for mask in GatheredAttention(ends, CPU).masks) / len(ends)
+
+    assert pairs_for_a_token(60) < 1.2 * pairs_for_a_token(6)
+
+
+def test_no_tensor_of_tokens_by_vocabulary_is_made_or_kept(monkeypatch):
+    tokens, vocabulary, chunk = 400, 500, 50 * 500
+    monkeypatch.setattr(logprobs, "CPU_CHUNK_LOGITS", chunk)
+    sizes, saved = [], []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **(kwargs or {}))
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    hidden, projection = (
+        torch.randn(tokens, 4, requires_grad=True),
+        torch.randn(vocabulary, 4, requires_grad=True),
+    )
+    with (
+        Sizes(),
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t),
+    ):
+        result = logprobs.target_logprobs(hidden, projection, torch.arange(tokens), torch.arange(tokens), 0.7, False)
+        result.sum().backward()
+    assert max(sizes) == chunk
+    assert sum(saved) < 2 * chunk
+    torch.testing.assert_close(result, torch.log_softmax(hidden @ projection.T / 0.7, -1).diagonal())

@@ -1,0 +1,112 @@
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from reasoning_grpo.errors import BadInput, RunFailed
+from reasoning_grpo.training.policy import whole
+from tests import plain
+from tests.miniature import EOS
+from tests.training.parity import make_trainer
+
+PROMPT = [1, 5, 6, 7]
+
+
+def honest_group(folder, advantages, completions=([8, 9, EOS], [10, EOS])):
+    values = plain.logprobs(plain.load(folder), [(PROMPT, ids) for ids in completions], 0.7)
+    return plain.group(0, PROMPT, list(zip(completions, [one.tolist() for one in values], strict=True)), advantages)
+
+
+def snapshot(trainer):
+    return torch.cat([whole(parameter).detach().flatten() for parameter in trainer.policy.parameters()])
+
+
+def test_a_small_step_moves_fp32_masters_under_bfloat16(models, job):
+    _, trainer = make_trainer(models(), replace(job, dtype=torch.bfloat16), "optimizer.learning_rate=1e-6")
+    before = snapshot(trainer)
+    trainer.update(1, [honest_group(models(), [1.0, -1.0])])
+    assert before.dtype == torch.float32
+    assert {value.dtype for state in trainer.optimizer.state.values() for value in state.values()} == {torch.float32}
+    assert (snapshot(trainer) != before).float().mean() > 0.9
+    assert {tensor.dtype for _, tensor in trainer.policy.weights()} == {torch.bfloat16}
+
+
+def test_the_closing_token_has_a_gradient_though_it_is_also_the_pad(models, job):
+    _, trainer = make_trainer(models(), job)
+    metrics = trainer.update(1, [honest_group(models(), [1.0, 0.0], completions=([EOS], [9]))])
+    assert metrics["grad_norm"] > 0.1
+    assert (metrics["loss_tokens"], metrics["skipped_samples"]) == (2, 1)
+
+
+def test_with_every_group_dropped_the_gap_is_measured_and_the_weights_stay(models, job):
+    _, trainer = make_trainer(models(), job, "rollout.max_logprob_gap=1")
+    trainer.update(1, [honest_group(models(), [1.0, -1.0])])  # leaves momentum
+    before = snapshot(trainer)
+    metrics = trainer.update(2, [honest_group(models(), [])])
+    assert (metrics["loss"], metrics["grad_norm"], metrics["loss_tokens"]) == (0, 0, 0)
+    assert metrics["logprob_gap"] > 1e-4
+    assert torch.equal(snapshot(trainer), before)
+
+
+def test_skipping_is_exact_even_when_every_sample_is_skipped(models, job):
+    ends = []
+    for skip in ("true", "false"):
+        _, trainer = make_trainer(models(), job, "rollout.max_logprob_gap=1", f"system.skip_zero_advantage={skip}")
+        for step, advantages in enumerate(([1.0, -1.0], [0.0, 0.0]), 1):
+            trainer.update(step, [honest_group(models(), advantages)])
+        ends.append(snapshot(trainer))
+    assert torch.equal(*ends)
+
+
+@pytest.mark.parametrize("advantages", [[1.0, -1.0], []])
+@pytest.mark.parametrize("error", [0.01, float("nan")])
+def test_a_gap_stops_the_update(models, job, advantages, error):
+    _, trainer = make_trainer(models(), job)
+    group, before = honest_group(models(), advantages), snapshot(trainer)
+    group.candidates[0].completion.logprobs[0] += error
+    with pytest.raises(RunFailed, match=r"Step 3: .* not running the trainer's model"):
+        trainer.update(3, [group])
+    assert torch.equal(snapshot(trainer), before)
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_optimizer(models, job):
+    _, trainer = make_trainer(models(), job)
+    before = snapshot(trainer)
+    with pytest.raises(RunFailed, match="gradient is not finite"):
+        trainer.update(1, [honest_group(models(), [float("inf"), -1.0])])
+    assert torch.equal(snapshot(trainer), before)
+    assert not trainer.optimizer.state
+
+
+def test_one_forward_pass_and_no_second_model_without_kl(models, job):
+    _, trainer = make_trainer(models(), job)
+    seen = []
+    trainer.policy.model.model.embed_tokens.register_forward_hook(lambda _, ids, out: seen.append(ids[0].numel()))
+    trainer.update(1, [honest_group(models(), [1.0, -1.0])])
+    assert seen == [len(PROMPT) + 2 + 1]  # the prompt once, and no closing token
+    assert trainer.reference is None
+
+
+def test_a_missing_weight_is_refused(models, job, tmp_path):
+    folder = shutil.copytree(models(), tmp_path / "model")
+    tensors = load_file(models() / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(BadInput, match=r"lack model\.norm\.weight"):
+        make_trainer(folder, job)
+
+
+@pytest.mark.gpu
+def test_the_micro_batch_loop_never_waits_for_the_device(models, job):
+    _, trainer = make_trainer(models(), replace(job, dtype=torch.bfloat16), "system.micro_batch_tokens=40")
+    trainer.accumulate_gradient(trainer.make_batch(plain.ragged_groups()))  # compiles
+    batch = trainer.make_batch(plain.ragged_groups())
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as waits:
+            trainer.accumulate_gradient(batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) < len(batch.micro_batches)  # only those that read the totals
