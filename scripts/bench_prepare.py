@@ -1,0 +1,42 @@
+"""The time and memory to prepare a million made-up rows in OpenMathInstruct-2's layout."""
+
+import json
+import os
+import random
+import sys
+import tempfile
+import time
+
+from measuring import peak_memory_gb
+
+ROWS, PROBLEMS = 1_000_000, 600_000
+STORY = "A tank holds {} litres, and a pump drains a fixed share of what is left in it every hour. " * 3
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        with open(f"{folder}/rows.jsonl", "w") as file:  # noqa: PTH123
+            for row in random.Random(0).sample(range(ROWS), ROWS):
+                number = row % PROBLEMS
+                answer = str(number) if number % 10 else rf"{number % 500}\sqrt{{{number % 97}}}"
+                fields = {"problem": STORY.format(*[number] * 3), "generated_solution": STORY * 4}
+                file.write(json.dumps(fields | {"expected_answer": answer}) + "\n")
+        os.environ["REASONING_GRPO_DATA"] = folder
+        data = [f"data.train={folder}/rows.jsonl", "data.eval=null", "data.max_prompt_tokens=512"]
+        start = time.perf_counter()
+        peak = peak_memory_gb(
+            [
+                sys.executable,
+                "-m",
+                "reasoning_grpo",
+                "prepare",
+                "division=open",
+                "verifier.extract=boxed",
+                *data,
+            ]
+        )
+        print(json.dumps({"rows": ROWS, "seconds": time.perf_counter() - start, "peak_gb": peak}))
+
+
+if __name__ == "__main__":
+    main()
