@@ -53,3 +53,5 @@ def _rollout_stages(config: Config, model_folder: Path) -> Iterator[tuple[Job, W
         )
         sampler = Sampler(config, start_engine(setup), tokens, verifier, timer)
         yield job, Workers(job, sampler, timer), timer
+        job.barrier()
+        sampler.engine.close()

@@ -51,4 +51,5 @@ def join_job(system: SystemConfig) -> Iterator[Job]:
     dist.init_process_group(backend, meeting, TIMEOUT, world_size=ranks, rank=rank)
     host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
     yield Job(rank, ranks, device, torch.float32 if full_precision else torch.bfloat16, host_group)
-    dist.destroy_process_group()
+    if dist.is_initialized():  # vLLM ends the groups when it closes
+        dist.destroy_process_group()

@@ -41,6 +41,9 @@ class Engine(Protocol):
     def sleep(self) -> None:
         """Free the device for training. The engine need not work until the next `load_weights`."""
 
+    def close(self) -> None:
+        """The job is over. The engine may take the process groups down with it."""
+
 
 def vllm_installed() -> bool:
     return importlib.util.find_spec("vllm") is not None

@@ -57,6 +57,9 @@ class TransformersEngine:
     def sleep(self) -> None:
         """Its cache lasts for one call, so there is nothing to free."""
 
+    def close(self) -> None:
+        """It holds nothing but memory."""
+
     def _batches(self, requests: Sequence[Request]) -> list[list[int]]:
         order = sorted(range(len(requests)), key=lambda i: (len(requests[i].prompt_ids), requests[i].prompt_ids))
         batches: list[list[int]] = []

@@ -88,6 +88,10 @@ class VllmEngine:
             self.llm.sleep(level=2)
         self._asleep = True
 
+    def close(self) -> None:
+        # Left to the interpreter's exit, this would fail on process groups that are already gone.
+        self.llm.llm_engine.engine_core.shutdown()
+
 
 def _completion(output: Any) -> Completion:
     token_ids = list(output.token_ids)

@@ -77,6 +77,7 @@ def test_the_saved_config_repeats_the_run_on_two_ranks(finished_run, tmp_path):
 def test_auto_chooses_vllm_and_it_learns_on_two_ranks(benchmark_file, tmp_path):
     process = command("run", benchmark_file, "system.engine=auto", "system.ranks=2", f"output_dir={tmp_path}")
     assert process.returncode == 0, process.stderr
+    assert "Traceback" not in process.stderr
     assert "Engine: vllm (chosen by system.engine=auto)" in process.stdout
     assert read_log(tmp_path).value("generation_backend") == "vllm"
     assert max(row["logprob_gap"] for row in read_rows(tmp_path / "metrics.jsonl")) < 1e-4

@@ -159,3 +159,5 @@ if __name__ == "__main__":
         vllm_rig = Rig(Path(sys.argv[1]), own_job, "vllm")
         for clause in [vllm_guards_fire, *CONTRACT]:
             clause(vllm_rig)
+        own_job.barrier()
+        vllm_rig.engine.close()
