@@ -74,4 +74,4 @@ def _ratio(decimal: str) -> tuple[int, int]:
 
 
 def _squeezed(text: str) -> str:
-    return re.sub(r"\\text|[{}]|(?<!\d) | (?!\d)", "", text).casefold()
+    return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"(?:\\text|(?<=_))\{([^{}]*)\}", r"\1", text)).casefold()

@@ -196,6 +196,7 @@ x<1 \text{ or } x>2 | x<1 \text{ and } x>2
 \begin{pmatrix}1&2\end{pmatrix} | \begin{pmatrix}1\\2\end{pmatrix}
 \begin{pmatrix}1&2\\3&4\end{pmatrix} | \begin{vmatrix}1&2\\3&4\end{vmatrix}
 4:30 | 2:15
+\frac{1}{23}\text{ or so} | \frac{12}{3}\text{ or so}
 4:30 \text{ p.m.} | 4:30 \text{ a.m.}
 \text{listen} | \text{silent}
 no | on

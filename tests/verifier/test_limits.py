@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from reasoning_grpo.records import Verdict
@@ -53,6 +53,7 @@ def test_any_text_gets_a_verdict_in_time(impatient, gold, answer):
 
 
 @settings(max_examples=300)
+@example([r" \text{a}"], "1", "?")
 @given(
     st.lists(st.sampled_from([*PIECES, r"\text{a}", r"\text{ }", "\\boxed"]), min_size=1, max_size=3),
     latex,
