@@ -18,6 +18,15 @@ from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.job import STORE_VARIABLE
 
 
+# Large host tensors get huge pages and go back to the system when freed; small ones reuse the heap.
+# With glibc's defaults, a CPU step loses time to page faults and memory to fragmentation.
+ALLOCATOR_SETTINGS = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(3 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+}
+
+
 def require_devices(ranks: int) -> None:
     devices = torch.accelerator.device_count() if torch.accelerator.is_available() else None
     if devices is not None and ranks > devices:
@@ -43,7 +52,7 @@ def rank_environment(ranks: int) -> dict[str, str]:
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_LOGGING_LEVEL": "ERROR",
     }
-    return defaults | dict(os.environ)
+    return defaults | ALLOCATOR_SETTINGS | dict(os.environ)
 
 
 def one_host_options(ranks: int, scratch: str) -> list[str]:

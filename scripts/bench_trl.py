@@ -6,6 +6,7 @@ Needs `scripts/install.sh --trl`. Progress goes to stderr; the last line of stdo
 import argparse
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 from measuring import Run, measure_run, run_tiny
 
 from reasoning_grpo.config import load_config
+from reasoning_grpo.torchrun import ALLOCATOR_SETTINGS
 
 SELECTION_OFF = [
     "division=open",
@@ -100,6 +102,7 @@ def main() -> None:
 
     for overrides in ([], [*SELECTION_OFF, *NO_EVALUATION]):  # so that no measured process prepares data
         subprocess.run([sys.executable, "-m", "reasoning_grpo", "prepare", *overrides], stdout=sys.stderr, check=True)
+    os.environ.update(ALLOCATOR_SETTINGS)  # TRL gets them too
     engine = f"system.engine={options.engine}"
     result = compare_steps(options.steps, options.trl_micro_batches, engine)
     if options.to_target:

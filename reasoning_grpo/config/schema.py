@@ -149,7 +149,7 @@ class SystemConfig(Section):
         "auto", "Precision of computation. auto is bfloat16 on a GPU and fp32 on a CPU."
     )
     micro_batch_tokens: int | None = free(
-        None, "Tokens in one forward pass. null is 8192 on a GPU and 512 on a CPU.", ge=1
+        None, "Tokens in one forward pass. null is 8192 on a GPU and 384 on a CPU.", ge=1
     )
     skip_zero_advantage: bool = free(True, "Skip samples whose gradient is exactly zero.")
     activation_checkpointing: bool = free(False, "Recompute each layer in the backward pass to save memory.")

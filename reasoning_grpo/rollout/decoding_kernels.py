@@ -19,6 +19,7 @@ class PackedLinear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self.bias = linear.bias
+        self.packed: Tensor | None = None
         self.load(linear.weight.detach())
 
     def load(self, weight: Tensor) -> None:

@@ -55,7 +55,8 @@ class TransformersEngine:
                 packed[name].load(tensor)
 
     def sleep(self) -> None:
-        """Its cache lasts for one call, so there is nothing to free."""
+        for layer in self._packed.values():
+            layer.packed = None  # the next sync packs them anew
 
     def close(self) -> None:
         """It holds nothing but memory."""

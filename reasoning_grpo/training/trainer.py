@@ -42,7 +42,7 @@ class Trainer:
     def __init__(self, config: Config, model_folder: Path, job: Job) -> None:
         self._config = config
         self._job = job
-        self.micro_batch_tokens = config.system.micro_batch_tokens or (512 if job.device.type == "cpu" else 8192)
+        self.micro_batch_tokens = config.system.micro_batch_tokens or (384 if job.device.type == "cpu" else 8192)
         self._gap_limit = config.rollout.max_logprob_gap or guard.GAP_LIMITS[job.dtype]
         self.policy = load_policy(model_folder, config, job)
         self.reference = load_policy(model_folder, config, job).requires_grad_(False) if config.loss.kl_weight else None
