@@ -76,8 +76,7 @@ def verify_data(arguments: Arguments = None) -> None:
 
 @app.command()
 def evaluate(
-    arguments: Arguments = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    arguments: Arguments = None, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
 ) -> None:
     """Score a model (model.name=...) on a benchmark's evaluation set."""
     benchmark, overrides = _split(arguments)

@@ -18,12 +18,7 @@ from reasoning_grpo.training.trainer import Trainer
 
 
 def train_to_target(
-    config: Config,
-    data: PreparedData,
-    workers: Workers,
-    trainer: Trainer,
-    journal: Journal,
-    timer: PhaseTimer,
+    config: Config, data: PreparedData, workers: Workers, trainer: Trainer, journal: Journal, timer: PhaseTimer
 ) -> bool:
     """Returns whether the target was reached."""
     workers.barrier()
@@ -32,12 +27,12 @@ def train_to_target(
     train_problems, eval_problems = data.load("train"), data.load("eval")
     journal.record_data(train_problems, eval_problems)
     order = ProblemOrder(train_problems, config.seed or 0, config.prompts_per_step)
-    timer.lap()
 
     reached = False
     for step in range(1, config.max_steps + 1):
         with traced(journal.trace_path(step)):
             journal.start_step(step)
+            timer.start_lap()
             groups = workers.groups(step, order.problems(step))
             journal.record_rollouts(step, groups)
             with timer.phase("training"):

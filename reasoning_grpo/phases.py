@@ -15,6 +15,9 @@ class PhaseTimer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._inside = False
+        self.start_lap()
+
+    def start_lap(self) -> None:
         self._seconds = dict.fromkeys(get_args(Phase), 0.0)
         self._lap_start = time.perf_counter()
 
@@ -35,11 +38,8 @@ class PhaseTimer:
             self._seconds[name] += time.perf_counter() - start
 
     def lap(self) -> dict[str, float]:
-        """Seconds in each phase since the last lap, and the wall time, measured apart, as `step`."""
-        now = time.perf_counter()
-        lap = {**self._seconds, "step": now - self._lap_start}
-        self._seconds, self._lap_start = dict.fromkeys(self._seconds, 0.0), now
-        return lap
+        """Seconds in each phase since `start_lap`, and the wall time, measured apart, as `step`."""
+        return {**self._seconds, "step": time.perf_counter() - self._lap_start}
 
 
 @contextmanager

@@ -17,7 +17,6 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.job import STORE_VARIABLE
 
-
 # Large host tensors get huge pages and go back to the system when freed; small ones reuse the heap.
 # With glibc's defaults, a CPU step loses time to page faults and memory to fragmentation.
 ALLOCATOR_SETTINGS = {

@@ -25,15 +25,7 @@ def main() -> None:
         data = [f"data.train={folder}/rows.jsonl", "data.eval=null", "data.max_prompt_tokens=512"]
         start = time.perf_counter()
         peak = peak_memory_gb(
-            [
-                sys.executable,
-                "-m",
-                "reasoning_grpo",
-                "prepare",
-                "division=open",
-                "verifier.extract=boxed",
-                *data,
-            ]
+            [sys.executable, "-m", "reasoning_grpo", "prepare", "division=open", "verifier.extract=boxed", *data]
         )
         print(json.dumps({"rows": ROWS, "seconds": time.perf_counter() - start, "peak_gb": peak}))
 

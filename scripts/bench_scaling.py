@@ -5,13 +5,7 @@ import json
 from measuring import run_tiny
 
 # The weights stay where they are, so that all steps do like work.
-STEADY = [
-    "division=open",
-    "seed=1",
-    "optimizer.learning_rate=1e-12",
-    "eval.first_samples=1000000",
-    "data.eval_limit=1",
-]
+STEADY = ["division=open", "seed=1", "optimizer.learning_rate=1e-12", "eval.first_samples=1000000", "data.eval_limit=1"]
 # With its batch full in both runs, the engine adds nothing to the growth of memory.
 ENGINE = ["system.engine=transformers", "system.engine_sequences=64"]
 
@@ -23,10 +17,7 @@ def main() -> None:
         name: {"step_seconds": run.step_seconds, "peak_gb": run.peak_gb}
         for name, run in (("8_prompts", small), ("80_prompts", large))
     }
-    ratios = {
-        "time_ratio": large.step_seconds / small.step_seconds,
-        "memory_ratio": large.peak_gb / small.peak_gb,
-    }
+    ratios = {"time_ratio": large.step_seconds / small.step_seconds, "memory_ratio": large.peak_gb / small.peak_gb}
     print(json.dumps(ratios | figures))
 
 

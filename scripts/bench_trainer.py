@@ -162,20 +162,14 @@ def main() -> None:
     tokens = sum(len(group.prompt_ids) + len(one.completion.token_ids) for group in groups for one in group.candidates)
     flops = useful_flops(shape, groups)
     os.environ.update(rank_environment(1))
-    result: dict[str, Any] = {
-        "device": torch.cuda.get_device_name() if ON_GPU else "cpu",
-        "sample_tokens": tokens,
-    }
+    result: dict[str, Any] = {"device": torch.cuda.get_device_name() if ON_GPU else "cpu", "sample_tokens": tokens}
     with tempfile.TemporaryDirectory() as folder:
         isolated(save_random_model, shape, Path(folder))
         rate = isolated(measure, "matmul", config, Path(folder), [], 0)["flops"]
         print(f"{result['device']}: matrix products at {rate / 1e9:,.0f} GFLOP/s")
         for name in ("ours", "padded"):
             result[name] = row = isolated(measure, name, config, Path(folder), groups, options.repeats)
-            row |= {
-                "tokens_per_second": tokens / row["seconds"],
-                "matmul_share": flops / row["seconds"] / rate,
-            }
+            row |= {"tokens_per_second": tokens / row["seconds"], "matmul_share": flops / row["seconds"] / rate}
             print(
                 f"{name:7}{row['tokens_per_second']:9,.0f} tokens/s "
                 f"{row['peak_gb']:6.2f} GB {row['matmul_share']:5.0%} of that rate"

@@ -18,12 +18,7 @@ from measuring import Run, measure_run, run_tiny
 from reasoning_grpo.config import load_config
 from reasoning_grpo.torchrun import ALLOCATOR_SETTINGS
 
-SELECTION_OFF = [
-    "division=open",
-    "selection.group_size=8",
-    "selection.strategy=first",
-    "selection.bounds=null",
-]
+SELECTION_OFF = ["division=open", "selection.group_size=8", "selection.strategy=first", "selection.bounds=null"]
 NO_EVALUATION = ["eval.first_samples=1000000", "data.eval_limit=1"]
 
 
@@ -68,13 +63,7 @@ def compare_to_target(seeds: list[int], micro_batch: int, engine: str) -> dict[s
             f"{name:4} seed {seed}: {outcome} at step {last['step']} in {seconds:.0f} s, {run.peak_gb:.2f} GB",
             flush=True,
         )
-        return {
-            "seed": seed,
-            "reached": reached,
-            "steps": last["step"],
-            "seconds": seconds,
-            "peak_gb": run.peak_gb,
-        }
+        return {"seed": seed, "reached": reached, "steps": last["step"], "seconds": seconds, "peak_gb": run.peak_gb}
 
     ours, theirs = [], []
     for seed in seeds:

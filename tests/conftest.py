@@ -19,11 +19,7 @@ SHARED_DATA = os.environ.get("REASONING_GRPO_TEST_DATA")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--require",
-        action="append",
-        default=[],
-        metavar="MARK",
-        help="fail tests with this mark if they skip",
+        "--require", action="append", default=[], metavar="MARK", help="fail tests with this mark if they skip"
     )
 
 
@@ -77,12 +73,7 @@ def job(tmp_path_factory):
     from reasoning_grpo.torchrun import rank_environment
 
     with pytest.MonkeyPatch.context() as patch:
-        place = {
-            "RANK": 0,
-            "LOCAL_RANK": 0,
-            "WORLD_SIZE": 1,
-            STORE_VARIABLE: tmp_path_factory.mktemp("job") / "store",
-        }
+        place = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, STORE_VARIABLE: tmp_path_factory.mktemp("job") / "store"}
         for name, value in (rank_environment(1) | place).items():
             patch.setenv(name, str(value))
         joining = join_job(SystemConfig(precision="fp32"))

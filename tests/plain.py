@@ -37,10 +37,7 @@ def loss(model, groups, config, start=None, old=None):
     pairs = [(prompt, completion.token_ids) for prompt, completion, _ in samples]
     temperature, settings = config.rollout.temperature, config.loss
     with torch.no_grad():
-        befores, starts = (
-            logprobs(old or model, pairs, temperature),
-            logprobs(start or model, pairs, temperature),
-        )
+        befores, starts = (logprobs(old or model, pairs, temperature), logprobs(start or model, pairs, temperature))
     terms = []
     for now, before, first, (_, completion, advantage) in zip(
         logprobs(model, pairs, temperature), befores, starts, samples, strict=True
@@ -72,12 +69,7 @@ def ragged_groups():
 
     prompt, start = ids(9), ids(4)
     return [
-        group(
-            0,
-            prompt,
-            scored(start + ids(3), start + ids(1), start, start, [EOS]),
-            [1.5, -0.5, 0.3, -0.7, -0.6],
-        ),
+        group(0, prompt, scored(start + ids(3), start + ids(1), start, start, [EOS]), [1.5, -0.5, 0.3, -0.7, -0.6]),
         group(1, ids(150), scored([*ids(170), EOS], ids(2), ids(30)), [-1.0, 0.5, 0.5]),
         group(2, prompt, scored(ids(5), ids(6)), [0.0, 0.0]),  # the same prompt again, with no advantage
         group(3, ids(4), scored(ids(5), ids(6)), []),

@@ -34,25 +34,13 @@ def test_the_lock_pins_every_dependency_and_the_official_vllm():
 
 @pytest.mark.parametrize(("options", "status"), [([], 0), (["--require=shared_data"], 1)])
 def test_a_required_test_may_not_skip(options, status):
-    program = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "tests/verifier/test_contract.py::test_all_gsm8k_labels",
-        *options,
-    ]
+    program = [sys.executable, "-m", "pytest", "tests/verifier/test_contract.py::test_all_gsm8k_labels", *options]
     environment = os.environ | {"REASONING_GRPO_TEST_DATA": ""}
     assert subprocess.run(program, cwd=ROOT, env=environment, capture_output=True).returncode == status
 
 
 def test_the_trainer_benchmark_runs():
-    program = [
-        sys.executable,
-        ROOT / "scripts" / "bench_trainer.py",
-        "--longest=128",
-        "--repeats=1",
-        "--groups=1",
-    ]
+    program = [sys.executable, ROOT / "scripts" / "bench_trainer.py", "--longest=128", "--repeats=1", "--groups=1"]
     result = json.loads(subprocess.check_output(program, timeout=DEADLINE, text=True).splitlines()[-1])
     assert result["speedup"] == result["padded"]["seconds"] / result["ours"]["seconds"]
     assert result["ours"]["matmul_share"] > 0

@@ -15,10 +15,7 @@ MAX_SUMS = 2_000
 
 
 def select_candidates(
-    rewards: Sequence[float],
-    group_size: int,
-    strategy: Strategy = "balanced",
-    bounds: Sequence[float] | None = None,
+    rewards: Sequence[float], group_size: int, strategy: Strategy = "balanced", bounds: Sequence[float] | None = None
 ) -> list[int] | None:
     """Choose `group_size` candidates whose mean reward lies strictly inside `bounds`.
 

@@ -7,10 +7,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from reasoning_grpo.commands.data import ready_data, require_sources
-from reasoning_grpo.commands.run import rank_arguments, require_engine, resolved
+from reasoning_grpo.commands.launching import launch, ready_inputs, resolved
 from reasoning_grpo.config import Config, save_config
-from reasoning_grpo.models.files import fetch_model
 from reasoning_grpo.records import Verdict
 from reasoning_grpo.run_folder import RunFolder
 from reasoning_grpo.verifier import CONTRACT_VERSION
@@ -19,35 +17,22 @@ Z_95 = 1.959964
 
 
 def evaluate(config: Config, as_json: bool) -> int:
-    RunFolder.require_unused(config)
-    require_engine(config)
-    require_sources(config)
-    model_folder = fetch_model(config.model)
-    data = ready_data(config, model_folder)
-
-    from reasoning_grpo import torchrun
-
-    torchrun.require_devices(config.system.ranks)
+    inputs = ready_inputs(config, for_training=False)
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(config.output_dir or scratch).expanduser().absolute())
         folder.path.mkdir(parents=True, exist_ok=True)
         save_config(resolved(config), folder.config)
-        torchrun.run_ranks(config.system.ranks, rank_arguments("evaluate", folder, model_folder, data))
+        launch("evaluate", config, folder, inputs)
         with folder.evaluation(0).open("rb") as rows:
             verdicts = Counter(json.loads(row)["verdict"] for row in rows)
 
     correct, total = verdicts[Verdict.CORRECT], verdicts.total()
     low, high = wilson_interval(correct, total)
-    sha256 = data.manifest()["eval"]["sha256"]
+    sha256 = inputs.data.manifest()["eval"]["sha256"]
     if config.data.eval_sha256 not in (None, sha256):
         print(f"Note: these are not the evaluation problems that {config.benchmark} pins.", file=sys.stderr)
     if as_json:
-        summary = {
-            "accuracy": correct / total,
-            "interval_95": [low, high],
-            "problems": total,
-            "verdicts": verdicts,
-        }
+        summary = {"accuracy": correct / total, "interval_95": [low, high], "problems": total, "verdicts": verdicts}
         print(json.dumps(summary | {"eval_sha256": sha256, "verifier_version": CONTRACT_VERSION}))
     else:
         print(f"Accuracy {correct / total:.3f} ({correct} of {total}), 95% confidence interval {low:.3f} to {high:.3f}")

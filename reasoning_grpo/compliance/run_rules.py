@@ -22,9 +22,7 @@ def run_findings(log: Log) -> Iterator[Finding]:
     for name, events in logged.items():
         if len(events) > 1 or (not events and KEYS[name].kind != "free"):
             yield Finding(
-                "config",
-                f"{name} is logged {len(events)} times, not once.",
-                events[-1].line if events else None,
+                "config", f"{name} is logged {len(events)} times, not once.", events[-1].line if events else None
             )
     try:
         config = build_config({name: events[0].value for name, events in logged.items() if events})
@@ -89,9 +87,7 @@ def _evaluations(log: Log, config: Config) -> Iterator[Finding]:
     if stop := log.first("run_stop"):
         if not log.succeeded:
             yield Finding(
-                "status",
-                f"The run's status is {stop.metadata.get('status')!r}: it has no time to target.",
-                stop.line,
+                "status", f"The run's status is {stop.metadata.get('status')!r}: it has no time to target.", stop.line
             )
         elif not reached:
             yield Finding("status", f"success is claimed, but no evaluation reached {config.eval.target:g}.", stop.line)

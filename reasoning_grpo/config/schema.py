@@ -45,11 +45,7 @@ class PromptConfig(Section):
 class RolloutConfig(Section):
     max_new_tokens: int = fixed(512, "Longest answer. One that is cut off is wrong.", ge=1, le=2**17)
     temperature: float = fixed(
-        1.0,
-        "Sampling temperature in training.",
-        ge=0.01,
-        le=2,
-        mlperf="generation_training_rollout_temperature",
+        1.0, "Sampling temperature in training.", ge=0.01, le=2, mlperf="generation_training_rollout_temperature"
     )
     stop_at_newline: bool = fixed(False, "End an answer at the first token that holds a newline.")
     max_logprob_gap: float | None = fixed(
@@ -108,11 +104,7 @@ class LossConfig(Section):
 
 class OptimizerConfig(Section):
     learning_rate: float = tunable(
-        1e-6,
-        "AdamW's rate, constant after warm-up. Any in (0, 1].",
-        gt=0,
-        le=1,
-        mlperf="opt_base_learning_rate",
+        1e-6, "AdamW's rate, constant after warm-up. Any in (0, 1].", gt=0, le=1, mlperf="opt_base_learning_rate"
     )
     warmup_steps: int = tunable(
         0, "Steps of linear warm-up. Any number.", ge=0, mlperf="opt_learning_rate_warmup_steps"
@@ -175,11 +167,7 @@ class Config(Section):
     seed: int | None = tunable(None, "null draws one from urandom, as a submission must.", ge=0, lt=2**63)
     max_steps: int = tunable(..., "Give up after this many steps. Any number.", ge=1)
     prompts_per_step: int = tunable(
-        ...,
-        "Problems drawn in a step. Any number up to 65536.",
-        ge=1,
-        le=2**16,
-        mlperf="num_prompts_per_step",
+        ..., "Problems drawn in a step. Any number up to 65536.", ge=1, le=2**16, mlperf="num_prompts_per_step"
     )
     output_dir: str | None = free(None, "The run's folder, new or empty. null makes one under results/.")
     model: ModelConfig

@@ -31,10 +31,7 @@ def word_problems(split: str) -> Iterator[tuple[str, str]]:
         for wording in range(1 if split == "eval" else WORDINGS_IN_TRAINING):
             pick = derive_seed("wording", *fact)
             a, b, answer = forms[(pick // 64 + wording) % len(forms)]
-            name, things = (
-                NAMES[(pick + wording) % len(NAMES)],
-                THINGS[(pick // 8 + 3 * wording) % len(THINGS)],
-            )
+            name, things = (NAMES[(pick + wording) % len(NAMES)], THINGS[(pick // 8 + 3 * wording) % len(THINGS)])
             yield KINDS[fact[0]].format(name=name, things=things, a=a, b=b), str(answer)
 
 

@@ -86,15 +86,7 @@ def _compiled_flex_attention(dynamic: bool) -> Callable[..., Any]:
 
 
 def _attention_layer(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: None,
-    *,
-    scaling: float,
-    attend: Attend,
-    **_: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, attend: Attend, **_: Any
 ) -> tuple[Tensor, None]:
     return attend(query, key, value, scaling).transpose(1, 2), None
 

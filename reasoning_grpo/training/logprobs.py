@@ -15,12 +15,7 @@ DEVICE_CHUNK_LOGITS = 2**28
 
 
 def target_logprobs(
-    hidden: Tensor,
-    projection: Tensor,
-    predictors: Tensor,
-    targets: Tensor,
-    temperature: float,
-    compiled: bool,
+    hidden: Tensor, projection: Tensor, predictors: Tensor, targets: Tensor, temperature: float, compiled: bool
 ) -> Tensor:
     """log softmax(hidden[predictor] · projectionᵀ / temperature)[target], for sorted predictors."""
     device = hidden.device

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import math_verify
@@ -54,7 +55,7 @@ def _parse(text: str) -> Any:
     if _NOT_ALGEBRA.search(text):
         return None
     text = _MIXED_NUMBER.sub(r"(\1+\2)", text)
-    text = _DECIMAL.sub(lambda match: "{{\\frac{{{}}}{{{}}}}}".format(*_ratio(match[0])), text)
+    text = _DECIMAL.sub(_as_fraction, text)
     try:
         parsed = _Parser(config=ConversionConfig(lowercase_symbols=False)).parse(text)
     except MemoryError:
@@ -69,9 +70,13 @@ def _parse(text: str) -> Any:
     return None if value.has(sympy.nan, sympy.zoo) else value
 
 
-def _ratio(decimal: str) -> tuple[int, int]:
-    return sympy.Rational(decimal).as_numer_denom()
+def _as_fraction(decimal: re.Match[str]) -> str:
+    """As a float it would be rounded."""
+    value = Fraction(decimal[0])
+    return rf"{{\frac{{{value.numerator}}}{{{value.denominator}}}}}"
 
 
 def _squeezed(text: str) -> str:
-    return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"(?:\\text|(?<=_))\{([^{}]*)\}", r"\1", text)).casefold()
+    """Without the case, spaces and braces that carry no meaning."""
+    text = re.sub(r"(?:\\text|(?<=_))\{([^{}]*)\}", r"\1", text)
+    return re.sub(r"(?<!\d) | (?!\d)", "", text).casefold()

@@ -58,10 +58,7 @@ class Verifier:
             if self._pool is None or not self._pool.active:
                 context: Any = multiprocessing.get_context("spawn")  # a fork would copy the model and its threads
                 self._pool = ProcessPool(
-                    self._workers,
-                    initializer=worker.start_worker,
-                    initargs=[self._memory_bytes],
-                    context=context,
+                    self._workers, initializer=worker.start_worker, initargs=[self._memory_bytes], context=context
                 )
             return self._pool.schedule(worker.compare, args=[*pair, self._seconds], timeout=self._seconds)
 
@@ -70,10 +67,7 @@ class Verifier:
             return Verdict.CORRECT if future.result() else Verdict.WRONG
         except TimeoutError:
             return Verdict.TIMEOUT
-        except (
-            ProcessExpired,
-            RuntimeError,
-        ):  # a worker or the pool died, perhaps through no fault of the answer
+        except (ProcessExpired, RuntimeError):  # a worker or the pool died, perhaps through no fault of the answer
             return self._await(pair, self._submit(pair), retry=False) if retry else Verdict.FAULT
         except Exception:  # whatever the algebra raised, the memory cap included
             return Verdict.FAULT

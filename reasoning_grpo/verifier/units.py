@@ -12,6 +12,7 @@ _SPELLINGS = {
     "euro": "€ eur",
     "pound": "£ lb",
     "yen": "¥",
+    "rupee": "₹",
     "cent": "¢",
     "mm": "millimeter millimetre",
     "cm": "centimeter centimetre",
@@ -46,7 +47,7 @@ _ALTERS_VALUE = re.compile(
     |lakh|crore|hundredth|thousandth)s?\b""",
     re.VERBOSE,
 )
-_CURRENCY = re.compile(r"([-+]?) ?(\\\$|[$€£¥]) ?(.+)")
+_CURRENCY = re.compile(r"([-+]?) ?(\\\$|[$€£¥₹]) ?(.+)")
 _SUFFIX = re.compile(
     r"""(?P<value>.*?[\d})!]|.*?\\pi)
     (?: \ ?(?P<sign>\\?%|\^\\circ|\\?\$|[€£¥¢])(?:\ ?(?P<scale>[CF]|\\text\{\ ?[CF]\}))?
@@ -76,7 +77,8 @@ def _suffix_name(match: re.Match[str]) -> str | None:
     if re.search(r"[^\w .{}^/%-]", written):
         return None
     words = re.findall(r"[^\W\d_]+|%", written.replace(".", "").replace("/", " per "))
-    names = [_NAMES.get(word) or _NAMES.get(word.removesuffix("s"), word.removesuffix("s")) for word in words]
+    singular = [word.removesuffix("s") if len(word) > 2 and word not in _NAMES else word for word in words]
+    names = [_NAMES.get(word, word) for word in singular]
     if not 0 < len(words) <= MAX_UNIT_WORDS:
         return None
     if any(_ALTERS_VALUE.match(" ".join(words[start:])) for start in range(len(words))):

@@ -34,8 +34,7 @@ def test_order_changes_no_advantage(rewards, baseline, rng):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
-    [(([1],), "at least 2"), (([0, float("inf")],), "finite"), (([0, 1], "x"), "baseline")],
+    ("arguments", "message"), [(([1],), "at least 2"), (([0, float("inf")],), "finite"), (([0, 1], "x"), "baseline")]
 )
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):

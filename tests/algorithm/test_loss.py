@@ -39,10 +39,7 @@ def test_importance_weights_are_truncated():
 
 def test_the_kl_term_by_hand():
     loss, gradient = loss_and_gradient(
-        torch.zeros(4),
-        advantages=torch.zeros(4),
-        kl_weight=0.5,
-        reference_logprobs=torch.full([4], math.log(2)),
+        torch.zeros(4), advantages=torch.zeros(4), kl_weight=0.5, reference_logprobs=torch.full([4], math.log(2))
     )
     assert loss == pytest.approx(0.5 * (2 - math.log(2) - 1))
     assert gradient == pytest.approx([0.5 * (1 - 2) / 4] * 4)

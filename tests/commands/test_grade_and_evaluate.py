@@ -62,10 +62,7 @@ def test_evaluate_scores_the_model_that_it_is_given(benchmark_file, models, tmp_
     from tests import miniature, plain
 
     # A model that says 7 and stops, for questions of which a third have that answer.
-    model, folder = (
-        plain.load(models("qwen3_untied")),
-        miniature.save_model("qwen3_untied", tmp_path / "model"),
-    )
+    model, folder = (plain.load(models("qwen3_untied")), miniature.save_model("qwen3_untied", tmp_path / "model"))
     seven = len(miniature.SPECIAL) + 7
     with torch.no_grad():
         for name, parameter in model.named_parameters():

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from reasoning_grpo.commands import run
+from reasoning_grpo.commands import launching, run
 from reasoning_grpo.compliance.log import read_log
 from reasoning_grpo.config import load_config
 from tests.miniature import read_rows
@@ -20,13 +20,7 @@ PHASES = ["generation", "verification", "selection", "training", "weight_sync", 
 def test_a_model_learns_and_the_run_stops_at_the_target(finished_run):
     folder, process = finished_run
     assert process.returncode == 0, process.stderr
-    for text in (
-        "Engine: transformers",
-        "step   1/40  reward",
-        "Result: reached",
-        "Check: PASSED",
-        str(folder),
-    ):
+    for text in ("Engine: transformers", "step   1/40  reward", "Result: reached", "Check: PASSED", str(folder)):
         assert text in process.stdout
     metrics, log = read_rows(folder / "metrics.jsonl"), read_log(folder)
     accuracies = [event.value for event in log.all("eval_accuracy")]
@@ -135,7 +129,7 @@ def test_an_existing_folder_is_never_overwritten(cli, benchmark_file, tmp_path):
 )
 def test_bad_input_leaves_nothing_behind(cli, tmp_path, monkeypatch, override, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(run.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(launching.importlib.util, "find_spec", lambda name: None)
     status, _, err = cli("run", override)
     assert (status, message in err) == (2, True)
     assert list(tmp_path.iterdir()) == []
@@ -152,7 +146,7 @@ def test_more_ranks_than_accelerators(monkeypatch):
 
 
 def test_unseeded_runs_get_different_seeds():
-    assert len({run.resolved(load_config("tiny")).seed for _ in range(3)}) == 3
+    assert len({launching.resolved(load_config("tiny")).seed for _ in range(3)}) == 3
 
 
 def test_cache_clear_is_true_only_after_a_flush(tmp_path, monkeypatch, capsys):

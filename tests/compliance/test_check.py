@@ -77,10 +77,7 @@ def test_the_untouched_log_passes_with_its_warnings(events, tmp_path):
         (remove("run_stop"), "mlperf:run_stop"),
         (repeat("run_start"), "mlperf:run_start"),
         (remove("cache_clear"), "mlperf:cache_clear"),
-        (
-            edit("lowest_numerical_precision_in_attn", value="bf16"),
-            "mlperf:lowest_numerical_precision_in_attn",
-        ),
+        (edit("lowest_numerical_precision_in_attn", value="bf16"), "mlperf:lowest_numerical_precision_in_attn"),
         (edit("init_start", time_ms=1), "mlperf:init_stop"),
         (edit("submission_division", value="../../x"), "mlperf:submission_division"),
         (remove("seed"), "mlperf:seed"),
@@ -139,12 +136,6 @@ def test_the_command(cli, finished_run, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
     assert cli("check", "missing")[0] == 2
     noisy = b"\xff noise\n" + clean.replace(b":::", b"0: :::").replace(b"\n", b"\r\n")
-    for content, status in [
-        (noisy, 0),
-        (b"", 1),
-        (clean[:-30], 1),
-        (b":::MLLOG []", 1),
-        (bytes(range(256)), 1),
-    ]:
+    for content, status in [(noisy, 0), (b"", 1), (clean[:-30], 1), (b":::MLLOG []", 1), (bytes(range(256)), 1)]:
         (tmp_path / "log.txt").write_bytes(content)
         assert cli("check", "log.txt")[0] == status

@@ -136,12 +136,7 @@ def test_any_override_loads_or_is_explained(key, text):
 def test_an_evaluation_follows_each_milestone(prompts, every, first):
     config = load_config(
         "tiny",
-        [
-            "division=open",
-            f"prompts_per_step={prompts}",
-            f"eval.every_samples={every}",
-            f"eval.first_samples={first}",
-        ],
+        ["division=open", f"prompts_per_step={prompts}", f"eval.every_samples={every}", f"eval.first_samples={first}"],
     )
     for step in range(1, 30):
         samples = range((step - 1) * prompts * 4 + 1, step * prompts * 4 + 1)

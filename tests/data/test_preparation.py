@@ -50,11 +50,7 @@ def test_the_split_is_by_problem_whatever_the_seed_or_row_order(prepare):
     first = prepare(rows, "data.eval=null", "data.holdout=10", "seed=1")
     second = prepare(rows[::-1], "data.eval=null", "data.holdout=10", "seed=2")
     train, held_out = first.load("train"), first.load("eval")
-    assert (len(train), len(held_out), len({problem.question for problem in train + held_out})) == (
-        40,
-        10,
-        50,
-    )
+    assert (len(train), len(held_out), len({problem.question for problem in train + held_out})) == (40, 10, 50)
     assert first.folder != second.folder
     assert first.manifest() == second.manifest()
 
@@ -144,8 +140,7 @@ def test_gsm8k_has_its_pinned_hashes(models, shared_data):
 
 @pytest.mark.shared_data
 @pytest.mark.parametrize(
-    ("name", "rows"),
-    [("math500_test.jsonl", 500), ("openmathinstruct2_sample.jsonl", 100), ("svamp.json", 1000)],
+    ("name", "rows"), [("math500_test.jsonl", 500), ("openmathinstruct2_sample.jsonl", 100), ("svamp.json", 1000)]
 )
 def test_public_data_sets_load_whole(models, shared_data, name, rows):
     overrides = ["division=open", f"data.train={shared_data / name}", "data.eval=null", "data.holdout=10"]

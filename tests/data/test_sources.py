@@ -11,13 +11,7 @@ from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data import sources, text_tables
 from reasoning_grpo.errors import BadInput
 
-CLEAN = [
-    ("Café, or\ntea?", "007"),
-    ("Half?", "1/2"),
-    ("Price?", "2.50"),
-    ("Symbol?", "NA"),
-    ("When?", "2024-01-02"),
-]
+CLEAN = [("Café, or\ntea?", "007"), ("Half?", "1/2"), ("Price?", "2.50"), ("Symbol?", "NA"), ("When?", "2024-01-02")]
 ROWS = [{"question": question, "answer": answer} for question, answer in CLEAN]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CSV = 'question,answer\n"Café, or\ntea?",007\nHalf?,1/2\nPrice?,2.50\nSymbol?,NA\nWhen?,2024-01-02\n'
@@ -75,8 +69,7 @@ def test_parquet(tmp_path):
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a [1].parquet")
     assert problems(tmp_path / "a [1].parquet") == CLEAN
     pq.write_table(
-        pa.table({"question": list("abcd"), "answer": [1e-7, 2.5, None, float("nan")]}),
-        tmp_path / "b.parquet",
+        pa.table({"question": list("abcd"), "answer": [1e-7, 2.5, None, float("nan")]}), tmp_path / "b.parquet"
     )
     assert [answer for _, answer in problems(tmp_path / "b.parquet")] == ["0.0000001", "2.5", "", ""]
 
@@ -130,11 +123,7 @@ def test_bad_files_are_explained(read, name, content, message):
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [
-        ("missing.jsonl", "is not a file"),
-        ("hub:x", "write hub:REPOSITORY"),
-        ("hub:no/such:train", "Cannot load"),
-    ],
+    [("missing.jsonl", "is not a file"), ("hub:x", "write hub:REPOSITORY"), ("hub:no/such:train", "Cannot load")],
 )
 def test_bad_sources_are_explained(source, message):
     with pytest.raises(BadInput, match=message):

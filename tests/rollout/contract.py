@@ -29,11 +29,7 @@ class Rig:
             "tiny",
             [
                 *("division=open", f"system.engine={engine}", f"rollout.temperature={TEMPERATURE}"),
-                *(
-                    "rollout.stop_at_newline=false",
-                    "optimizer.learning_rate=0.002",
-                    "system.engine_memory=0.1",
-                ),
+                *("rollout.stop_at_newline=false", "optimizer.learning_rate=0.002", "system.engine_memory=0.1"),
                 *("system.engine_cpu_cache_gib=0.1", *overrides),
             ],
         )

@@ -35,12 +35,7 @@ def assert_same_gradient(folder, job, groups, *overrides, tolerance=2e-5):
     assert ours.keys() == expected.keys()  # so a tie is kept, and none is made
     for name, parameter in expected.items():
         error = (whole(ours[name].grad).cpu() - parameter.grad).norm()
-        assert error <= tolerance * parameter.grad.norm() + 1e-7, (
-            name,
-            error,
-            parameter.grad.norm(),
-            overrides,
-        )
+        assert error <= tolerance * parameter.grad.norm() + 1e-7, (name, error, parameter.grad.norm(), overrides)
 
 
 def assert_same_updates(folder, job):

@@ -118,14 +118,8 @@ def test_no_tensor_of_tokens_by_vocabulary_is_made_or_kept(monkeypatch):
             sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    hidden, projection = (
-        torch.randn(tokens, 4, requires_grad=True),
-        torch.randn(vocabulary, 4, requires_grad=True),
-    )
-    with (
-        Sizes(),
-        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t),
-    ):
+    hidden, projection = (torch.randn(tokens, 4, requires_grad=True), torch.randn(vocabulary, 4, requires_grad=True))
+    with Sizes(), torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
         result = logprobs.target_logprobs(hidden, projection, torch.arange(tokens), torch.arange(tokens), 0.7, False)
         result.sum().backward()
     assert max(sizes) == chunk

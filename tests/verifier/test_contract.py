@@ -30,6 +30,10 @@ RIGHT = r"""
 0.00045 | 4.5 \cdot 10^{-4}
 -5 | -\$5
 18 | $18
+18 | \text{\$}18
+18 | \pounds 18
+35 | 35\text{\%}
+\begin{pmatrix}1\\2\end{pmatrix} | \left[\begin{array}{c}1\\2\end{array}\right]
 18 | 18 \text{ dollars}
 \$18 | 18\ \text{dollars}
 18 | \textbf{18}
@@ -144,6 +148,7 @@ x | 1.0000000001x
 5 | 5\text{k}
 5 | 5\mathrm{i}
 5 | 5m
+5hs | 5
 5 | 5 xy
 5 | 5 xyz
 5 | 5\pi
@@ -228,6 +233,7 @@ def test_boxed_answers(verifier, table, expected):
         ("it is -$5.", "-5", "5"),
         ("x = 3/4", "0.75", "4"),
         (r"\frac{3}{4} of it", "0.75", "4"),
+        ("3 1/2 cups", "3.5", "0.5"),
         ("so 2^3", "8", "3"),
         ("12 cm^2", "12", "2"),
         ("1e3", "1000", "3"),

@@ -54,11 +54,7 @@ def test_any_text_gets_a_verdict_in_time(impatient, gold, answer):
 
 @settings(max_examples=300)
 @example([r" \text{a}"], "1", "?")
-@given(
-    st.lists(st.sampled_from([*PIECES, r"\text{a}", r"\text{ }", "\\boxed"]), min_size=1, max_size=3),
-    latex,
-    latex,
-)
+@given(st.lists(st.sampled_from([*PIECES, r"\text{a}", r"\text{ }", "\\boxed"]), min_size=1, max_size=3), latex, latex)
 def test_repetition_cannot_stall_the_part_that_has_no_time_limit(unit, before, after):
     unit, start = "".join(unit), time.monotonic()
     longest = before + unit * ((grading.MAX_ANSWER_CHARACTERS - 200) // len(unit)) + after
