@@ -42,7 +42,8 @@ def ready_inputs(config: Config, for_training: bool) -> Inputs:
 
 def resolved(config: Config) -> Config:
     """With its seed drawn and its paths absolute, so that it repeats the run from any folder."""
-    values = config.model_dump() | {"output_dir": None}
+    values = config.model_dump()
+    values["output_dir"] = None
     if config.seed is None:
         values["seed"] = secrets.randbits(31)
     for split in SPLITS:
