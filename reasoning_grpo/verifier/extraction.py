@@ -6,7 +6,7 @@ from typing import Literal
 
 Extraction = Literal["boxed", "last_number"]
 
-_BRACES = re.compile(r"\\boxed\s*+\{|\\.|[{}]", re.DOTALL)
+_BRACES = re.compile(r"\\boxed\s*+\{|\\[{}]|\\\\(?!boxed)|[{}]")
 _DIGITS = r"(?:\d{1,3}(?:(?:,(?:\\!)?|\{,\}|\\,|[\u2009\u202f])\d{3})+(?!\d)|\d++)(?:\.\d++)?|(?<![\w.])\.\d++"
 _NUMBER = re.compile(
     rf"""
@@ -33,7 +33,8 @@ def last_box(text: str) -> str | None:
     """The contents of the box that closes last."""
     open_braces: list[int | None] = []  # where each box's contents start; None for other braces
     span = None
-    for match in _BRACES.finditer(text):
+    first_box = text.find("\\boxed")
+    for match in _BRACES.finditer(text, first_box if first_box >= 0 else len(text)):
         token = match[0]
         if token == "{":
             open_braces.append(None)

@@ -59,14 +59,18 @@ _REWRITES = [
         (r"\s+", " "),
     ]
 ]
+_BARE_NUMBER = re.compile(r"-?[0-9,]*\.?[0-9]+")
 _SHORT_FRACTION = re.compile(rf"\\frac{_ARGUMENT}{_ARGUMENT}")
 _WRAPPER = re.compile(r"(?:\\boxed ?|\\text)?\{(.*)\}|\$+([^$]*)\$+|\\[(\[](.*)\\[)\]]|\*\*(.*)\*\*|(.*[^.])\.")
 
 
 def normalise(text: str) -> str:
+    if _BARE_NUMBER.fullmatch(text):  # as most answers are
+        return text
     text = unicodedata.normalize("NFC", text).translate(_SYMBOLS)
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
+        if pattern.search(text):  # much cheaper than a substitution that finds nothing
+            text = pattern.sub(replacement, text)
     text = _SHORT_FRACTION.sub(lambda match: r"\frac" + "".join(f"{{{a.strip('{}')}}}" for a in match.groups()), text)
     return unwrap(text)
 

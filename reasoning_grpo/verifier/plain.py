@@ -25,8 +25,9 @@ def exact_number(text: str) -> Fraction | None:
     if not match:
         return None
     if match["digits"]:
-        scale = Fraction(10) ** int(match["exponent"] or match["power"] or 0)
-        value = Fraction(re.sub("[, ]", "", match["digits"])) * scale
+        units, _, decimals = match["digits"].replace(",", "").replace(" ", "").partition(".")
+        shift = int(match["exponent"] or match["power"] or 0) - len(decimals)
+        value = Fraction(int(units + decimals) * 10 ** max(shift, 0), 10 ** max(-shift, 0))
     elif match["period"]:
         nines = (10 ** len(match["period"]) - 1) * 10 ** len(match["places"])
         value = Fraction(f"0{match['start']}") + Fraction(int(match["period"]), nines)
