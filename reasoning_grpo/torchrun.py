@@ -21,6 +21,7 @@ from reasoning_grpo.job import STORE_VARIABLE
 # With glibc's defaults, a CPU step loses time to page faults and memory to fragmentation.
 ALLOCATOR_SETTINGS = {
     "THP_MEM_ALLOC_ENABLE": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # the same for oneDNN's packed weights
     "MALLOC_MMAP_THRESHOLD_": str(3 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
 }

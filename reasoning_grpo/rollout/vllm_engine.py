@@ -102,7 +102,7 @@ def _completion(output: Any) -> Completion:
 def _repack_cpu_weights(model: Any) -> None:
     """CPU kernels keep packed copies of a tied head and of experts, which a reload leaves stale."""
     if model.config.tie_word_embeddings:
-        model.lm_head.quant_method.process_weights_after_loading(model.lm_head)
+        model.lm_head.cpu_linear = model.model.embed_tokens.cpu_linear  # the same matrix, freshly packed
     for layer in model.modules():
         if hasattr(layer, "w13_weight"):
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)

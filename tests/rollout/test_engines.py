@@ -1,9 +1,15 @@
+import json
+import shutil
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.weights import require_complete
-from reasoning_grpo.rollout import engine
+from reasoning_grpo.rollout import engine, transformers_engine
+from reasoning_grpo.rollout.row_cache import seat_branches
 from tests import miniature
 from tests.processes import on_ranks
 from tests.rollout import contract
@@ -28,6 +34,27 @@ def test_it_runs_a_model_that_cannot_be_trained(models, job):
 def test_small_batches_give_the_same_answers(models, job):
     whole, parts = (contract.Rig(models(), job, "transformers", f"system.engine_sequences={n}") for n in (64, 3))
     assert [one.token_ids for one in whole.sample([1, 5], 10)] == [one.token_ids for one in parts.sample([1, 5], 10)]
+
+
+def test_prompts_in_several_passes_give_the_same_log_probs(models, job, monkeypatch):
+    for limit in ("CPU_PREFILL_TOKENS", "DEVICE_PREFILL_TOKENS"):
+        monkeypatch.setattr(transformers_engine, limit, 8)
+    contract.logprobs_are_of_the_tempered_whole_vocabulary(contract.Rig(models(), job, "transformers"))
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 3)), unique=True))
+def test_only_branches_that_must_move_leave_their_row(branches):
+    seated = seat_branches(branches)
+    assert sorted(seated) == sorted(branches)
+    assert all(seated[parent][0] == parent for parent, _ in branches if parent < len(branches))
+
+
+def test_layers_without_a_key_value_cache_are_refused(models, job, tmp_path):
+    shutil.copytree(models(), tmp_path, dirs_exist_ok=True)
+    settings = json.loads((tmp_path / "config.json").read_text()) | {"layer_types": ["linear_attention"] * 2}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(BadInput, match="cannot run linear_attention"):
+        contract.Rig(tmp_path, job, "transformers")
 
 
 def test_a_prompt_runs_once_and_finished_answers_leave_the_batch(models, job):
