@@ -49,8 +49,9 @@ def run(arguments: Arguments = None) -> None:
     benchmark, overrides = _split(arguments)
     config = load_config(benchmark, overrides)
     from reasoning_grpo.commands import run
+    from reasoning_grpo.distributed.nodes import this_node
 
-    raise typer.Exit(run.run(config, Path(benchmark).name))
+    raise typer.Exit(run.run(config, Path(benchmark).name, this_node(config.system)))
 
 
 @app.command()

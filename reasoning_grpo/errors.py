@@ -15,3 +15,7 @@ class RunFailed(BenchmarkError):
     """A guard or a fault stopped the run."""
 
     exit_status = 3
+
+
+class Interrupted(RunFailed):
+    """A signal asked the run to stop."""

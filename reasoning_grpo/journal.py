@@ -9,6 +9,7 @@ from statistics import fmean
 from reasoning_grpo.compliance.events import EventLog
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.prepared import problems_sha256
+from reasoning_grpo.planning.layout import EngineLayout
 from reasoning_grpo.records import Group, Problem, Verdict, mean_reward
 from reasoning_grpo.run_folder import RunFolder, append_rows, evaluation_rows, rollout_rows
 
@@ -16,7 +17,7 @@ from reasoning_grpo.run_folder import RunFolder, append_rows, evaluation_rows, r
 class Journal:
     """Every rank but the first has this one, which writes nothing."""
 
-    def record_system(self, engine: str, device: str, precision: str, micro_batch_tokens: int) -> None: ...
+    def record_system(self, engine: str, layout: EngineLayout, device: str, precision: str) -> None: ...
     def start_run(self) -> None: ...
     def record_data(self, train: Sequence[Problem], evaluation: Sequence[Problem]) -> None: ...
     def start_step(self, step: int) -> None: ...
@@ -42,11 +43,14 @@ class WritingJournal(Journal):
         self._accuracy = "  -  "
         self._most_micro_batches = 1
 
-    def record_system(self, engine: str, device: str, precision: str, micro_batch_tokens: int) -> None:
-        self._events.describe_system(engine, device, precision, micro_batch_tokens)
+    def record_system(self, engine: str, layout: EngineLayout, device: str, precision: str) -> None:
         system = self._config.system
+        self._events.describe_system(engine, device, precision, system.micro_batch(device == "cpu"))
+        self._events.point("generation_tensor_parallelism", layout.ranks)
+        self._events.point("generation_expert_parallelism", layout.ranks if layout.expert_parallel else 1)
+        roles = f", of which {system.rollout_ranks} only generate" if system.rollout_ranks else ""
         why = " (chosen by system.engine=auto)" if system.engine == "auto" else ""
-        print(f"Engine: {engine}{why}, on {system.ranks} × {device} in {precision}", flush=True)
+        print(f"Engine: {engine}{why}, on {system.ranks} × {device} in {precision}{roles}", flush=True)
 
     def start_run(self) -> None:
         self._events.stop("init")

@@ -1,52 +1,69 @@
-"""The benchmark. Every rank runs this loop.
+"""The benchmark. Every rank runs this loop, and passes straight through the parts that its role lacks.
 
 problems ─▶ rollout ─▶ verifier ─▶ candidate selection ─▶ token advantages
                ▲                                                 │
             weights ◀─ AdamW ◀─ clipped token loss ◀─ packing ◀──┘
                │
       held-out evaluation ─▶ target reached?
+
+Step n trains on groups from weights version n - 1 - max_lag, and publishes version n.
 """
 
+from reasoning_grpo.checkpoints.saving import Checkpoints
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.journal import Journal
 from reasoning_grpo.phases import PhaseTimer, traced
-from reasoning_grpo.records import mean_reward
+from reasoning_grpo.records import Progress, mean_reward
 from reasoning_grpo.rollout.workers import Workers
-from reasoning_grpo.training.trainer import Trainer
+from reasoning_grpo.training.trainer import NoTrainer, Trainer
 
 
 def train_to_target(
-    config: Config, data: PreparedData, workers: Workers, trainer: Trainer, journal: Journal, timer: PhaseTimer
-) -> bool:
-    """Returns whether the target was reached."""
+    config: Config,
+    data: PreparedData,
+    progress: Progress,
+    workers: Workers,
+    trainer: Trainer | NoTrainer,
+    checkpoints: Checkpoints,
+    journal: Journal,
+    timer: PhaseTimer,
+) -> None:
     workers.barrier()
     journal.start_run()
     workers.barrier()  # the clock starts before any rank touches the data
     train_problems, eval_problems = data.load("train"), data.load("eval")
     journal.record_data(train_problems, eval_problems)
     order = ProblemOrder(train_problems, config.seed or 0, config.prompts_per_step)
+    lagged = config.rollout.max_lag == 1
 
     reached = False
-    for step in range(1, config.max_steps + 1):
+    for step in range(progress.step + 1, config.max_steps + 1):
         with traced(journal.trace_path(step)):
             journal.start_step(step)
             timer.start_lap()
-            groups = workers.groups(step, order.problems(step))
+            groups = progress.next_groups or workers.collect(workers.generate(step, order.problems(step)))
             journal.record_rollouts(step, groups)
+            # Lagged groups cannot vouch for the latest sync, so the guard gets a few fresh tokens.
+            probe = workers.probe(step, groups[0].problem) if lagged else None
+            # Separate workers spend the trainers' update in this call.
+            underway = workers.generate(step + 1, order.problems(step + 1)) if lagged else []
+            workers.sleep()
             with timer.phase("training"):
-                metrics = trainer.update(step, groups)
-            workers.publish(trainer.policy.weights(), version=step)
+                metrics = trainer.update(step, groups, probe)
+            progress = Progress(step, workers.collect(underway) if lagged else [])
+            workers.publish(trainer.weights(), version=step)
 
             if config.evaluation_scheduled(step) or step == config.max_steps:
                 journal.start_evaluation(step)
                 answers = workers.evaluate(eval_problems)
                 journal.record_evaluation(step, answers)
                 reached = mean_reward(answers) >= config.eval.target
-            journal.record_step(step, metrics, timer.lap())
-        if reached:
+            journal.record_step(step, metrics, workers.lap())
+        if reached or step == config.max_steps:
             break
+        checkpoints.save_if_due(progress)
 
     journal.stop_run(reached)
-    return reached
+    checkpoints.save_last(progress)  # off the clock

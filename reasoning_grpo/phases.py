@@ -8,7 +8,8 @@ from typing import Literal, get_args
 
 import torch
 
-Phase = Literal["generation", "verification", "selection", "training", "weight_sync", "evaluation"]
+Phase = Literal["generation", "verification", "selection", "training", "weight_sync", "evaluation", "waiting"]
+ROLLOUT_PHASES = ("generation", "verification", "selection")
 
 
 class PhaseTimer:

@@ -15,6 +15,7 @@ from reasoning_grpo.errors import BenchmarkError, RunFailed
 def main(task: str, run: str, model_folder: str, data_folder: str, reports: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher explains an interruption, once
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
+    name = f"Rank {os.environ['RANK']}"
     try:
         from reasoning_grpo import assembly
         from reasoning_grpo.config import load_config
@@ -22,21 +23,26 @@ def main(task: str, run: str, model_folder: str, data_folder: str, reports: str)
         from reasoning_grpo.run_folder import RunFolder
 
         folder = RunFolder(Path(run))
-        perform = {"run": assembly.run, "evaluate": assembly.evaluate}[task]
-        perform(load_config(str(folder.config)), folder, Path(model_folder), PreparedData(Path(data_folder)))
+        config = load_config(str(folder.config))
+        name = config.system.rank_name(int(os.environ["RANK"]))
+        assembly.TASKS[task](config, folder, Path(model_folder), PreparedData(Path(data_folder)))
     except Exception as error:
-        _report(error, Path(reports))
+        _report(name, error, Path(reports))
 
 
-def _report(error: Exception, reports: Path) -> None:
+def _report(name: str, error: Exception, reports: Path) -> None:
     """Leave the cause for the launcher, which prints only the first: the rest follow from it."""
-    rank = os.environ["RANK"]
+    summary = str(error).strip().partition("\n")[0]
     if isinstance(error, OSError) and error.errno:
-        error = RunFailed(f"Rank {rank}: {error}. Check the disk's space and permissions.")
+        error = RunFailed(f"{name}: {error}. Check the disk's space and permissions.")
+    elif "out of memory" in summary or "can't allocate memory" in summary:
+        error = RunFailed(f"{name} ran out of memory. `reasoning-grpo plan` says what to change.\n{summary}")
+    elif "Connection closed by peer" in summary or "Connection reset by peer" in summary:
+        error = RunFailed(f"{name} lost touch with a rank that has ended. Its node's output gives the cause.")
     elif not isinstance(error, BenchmarkError):
-        error = RunFailed(f"Rank {rank} crashed:\n{''.join(traceback.format_exception(error))}")
+        error = RunFailed(f"{name} crashed: {summary}\n{''.join(traceback.format_exception(error))}")
     try:
-        (reports / f"{time.time_ns()}-{rank}.json").write_text(json.dumps([error.exit_status, str(error)]))
+        (reports / f"{time.time_ns()}-{os.getpid()}.json").write_text(json.dumps([type(error).__name__, str(error)]))
     except OSError:
         print(error, file=sys.stderr)
     sys.stdout.flush()
@@ -46,7 +52,7 @@ def _report(error: Exception, reports: Path) -> None:
 def _end_with_parent(parent: int) -> None:
     """torchrun puts ranks in sessions of their own, so they would outlive it if it were killed."""
     while os.getppid() == parent:
-        time.sleep(0.5)
+        time.sleep(0.1)
     os.killpg(0, signal.SIGKILL)
 
 

@@ -70,6 +70,14 @@ class Group:
         return [candidate.reward for candidate in self.candidates]
 
 
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has come. Under lag, the next step's groups exist already."""
+
+    step: int = 0
+    next_groups: list[Group] = field(default_factory=list)
+
+
 def mean_reward(groups: Sequence[Group]) -> float:
     rewards = [reward for group in groups for reward in group.rewards]
     return sum(rewards) / len(rewards)

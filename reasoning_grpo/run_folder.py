@@ -1,14 +1,18 @@
 """The layout of a run's folder, and the records in it."""
 
+import fcntl
 import json
+import os
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from reasoning_grpo.config import Config
+from reasoning_grpo.checkpoints.stored import CheckpointShelf
+from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Group
 
@@ -20,28 +24,74 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def create(cls, config: Config) -> Self:
+    def at(cls, output_dir: str) -> Self:
+        return cls(Path(output_dir).expanduser().absolute())
+
+    @classmethod
+    def create(cls, output_dir: str | None, label: str) -> Self:
+        """Without an output_dir, a new folder under results/."""
         try:
-            if config.output_dir:
-                path = Path(config.output_dir).expanduser()
-                path.mkdir(parents=True, exist_ok=True)
+            if output_dir:
+                cls.at(output_dir).path.mkdir(parents=True, exist_ok=True)
             else:
                 Path("results").mkdir(exist_ok=True)
-                path = Path(
-                    tempfile.mkdtemp(prefix=f"{config.benchmark}-{time.strftime('%Y%m%d-%H%M%S')}-", dir="results")
-                )
-                path.chmod(path.parent.stat().st_mode)
-            folder = cls(path.absolute())
-            folder.log.touch(exist_ok=False)  # of two runs that race for one folder, one fails here
+                output_dir = tempfile.mkdtemp(prefix=f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-", dir="results")
+                Path(output_dir).chmod(Path("results").stat().st_mode)
         except OSError as error:
             raise BadInput(f"output_dir: cannot create {error.filename}: {error.strerror}. Choose another.") from error
-        return folder
+        return cls.at(output_dir)
 
-    @staticmethod
-    def require_unused(config: Config) -> None:
-        path = Path(config.output_dir).expanduser() if config.output_dir else None
-        if path and path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise BadInput(f"output_dir: {path} already exists, and is never overwritten. Choose a new folder.")
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep out a second run for as long as this process lives."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise BadInput(f"output_dir: a run is still going in {self.path}. Stop it, or choose another.") from error
+        except OSError:
+            pass  # some network file systems have no locks
+        try:
+            yield
+        finally:
+            os.close(descriptor)
+
+    @property
+    def is_set_up(self) -> bool:
+        """The config is the last thing written before the ranks start."""
+        return self.config.exists() and self.data.exists
+
+    def require_unused(self, resuming: bool = False) -> None:
+        """To resume, it may hold what a run that was killed while setting up left behind."""
+        if self.path.is_dir():
+            entries = {path.name for path in self.path.iterdir()}
+            stillborn = self.log.exists() and not self.log.stat().st_size
+            if not entries or (resuming and stillborn and entries <= {"result.txt", "data", ".config.yaml.unfinished"}):
+                return
+        if self.path.exists():
+            hint = ", or add resume=true to go on with its run" if self.is_set_up else ""
+            raise BadInput(
+                f"output_dir: {self.path} already exists, and is never overwritten. Choose a new folder{hint}."
+            )
+
+    @property
+    def data(self) -> PreparedData:
+        return PreparedData(self.path / "data")
+
+    @property
+    def checkpoints(self) -> CheckpointShelf:
+        return CheckpointShelf(self.path / "checkpoints")
+
+    @property
+    def memory(self) -> Path:
+        return self.path / "memory.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    def earlier_log(self, attempt: int) -> Path:
+        return self.path / f"attempt_{attempt}.txt"
 
     @property
     def log(self) -> Path:

@@ -69,8 +69,8 @@ def benchmark_file(tmp_path_factory, models):
 def job(tmp_path_factory):
     """This process as the only rank of a job."""
     from reasoning_grpo.config.schema import SystemConfig
-    from reasoning_grpo.job import STORE_VARIABLE, join_job
-    from reasoning_grpo.torchrun import rank_environment
+    from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
+    from reasoning_grpo.distributed.torchrun import rank_environment
 
     with pytest.MonkeyPatch.context() as patch:
         place = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, STORE_VARIABLE: tmp_path_factory.mktemp("job") / "store"}

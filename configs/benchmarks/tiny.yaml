@@ -39,5 +39,5 @@ optimizer:
 eval:
   target: 0.6
   provisional: false
-  first_samples: 256
-  every_samples: 128
+  first_samples: 128
+  every_samples: 64

@@ -22,7 +22,8 @@ def ready_data(config: Config, model_folder: Path, afresh: bool = False) -> Prep
     data = locate_data(config, model_folder)
     if afresh or not data.exists:
         prepare_data(config, model_folder, data)
-    data.require_intact()
+    else:
+        data.require_intact()
     if config.division == "closed" and (mismatches := data.pin_mismatches(config.data)):
         raise BadInput("\n".join([*mismatches, "Give the benchmark's own data, or add division=open."]))
     return data

@@ -5,10 +5,9 @@ import math
 import sys
 import tempfile
 from collections import Counter
-from pathlib import Path
 
-from reasoning_grpo.commands.launching import launch, ready_inputs, resolved
-from reasoning_grpo.config import Config, save_config
+from reasoning_grpo.commands.launching import launch, ready_inputs, require_one_node, resolved
+from reasoning_grpo.config import Config, changed, save_config
 from reasoning_grpo.records import Verdict
 from reasoning_grpo.run_folder import RunFolder
 from reasoning_grpo.verifier import CONTRACT_VERSION
@@ -17,10 +16,19 @@ Z_95 = 1.959964
 
 
 def evaluate(config: Config, as_json: bool) -> int:
+    require_one_node(config, "evaluate")
+    if config.output_dir:
+        RunFolder.at(config.output_dir).require_unused()
+    # Nothing trains, so only the ranks that generate are started.
+    only_workers = {
+        "system.ranks": config.system.generating_ranks,
+        "system.rollout_ranks": 0,
+        "system.shard_ranks": None,
+    }
+    config = changed(config, only_workers)
     inputs = ready_inputs(config, for_training=False)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = RunFolder(Path(config.output_dir or scratch).expanduser().absolute())
-        folder.path.mkdir(parents=True, exist_ok=True)
+        folder = RunFolder.create(config.output_dir or scratch, config.benchmark)
         save_config(resolved(config), folder.config)
         launch("evaluate", config, folder, inputs)
         with folder.evaluation(0).open("rb") as rows:

@@ -1,15 +1,15 @@
-"""What `run` and `evaluate` share: checking the inputs, cheapest first, and starting the ranks."""
+"""What `run`, `evaluate` and `tune` share: checking the inputs, cheapest first, and starting the ranks."""
 
 import importlib.util
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from reasoning_grpo.commands.data import ready_data, require_sources
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.data.sources import local_file
+from reasoning_grpo.distributed.nodes import Node
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model, require_trainable
 from reasoning_grpo.run_folder import RunFolder
@@ -22,7 +22,6 @@ class Inputs:
 
 
 def ready_inputs(config: Config, for_training: bool) -> Inputs:
-    RunFolder.require_unused(config)
     if config.system.engine == "vllm" and importlib.util.find_spec("vllm") is None:
         raise BadInput(
             "system.engine=vllm, but vLLM is not installed. Run scripts/install.sh on a host with a GPU, "
@@ -34,16 +33,19 @@ def ready_inputs(config: Config, for_training: bool) -> Inputs:
         require_trainable(model_folder)
     data = ready_data(config, model_folder)
 
-    from reasoning_grpo.torchrun import require_devices  # no earlier refusal waits for torch
+    # No earlier refusal waits for torch.
+    from reasoning_grpo.distributed.torchrun import require_devices
+    from reasoning_grpo.planning.layout import engine_layout
 
-    require_devices(config.system.ranks)
+    require_devices(config.system)
+    engine_layout(config.system, model_folder)
     return Inputs(model_folder, data)
 
 
 def resolved(config: Config) -> Config:
     """With its seed drawn and its paths absolute, so that it repeats the run from any folder."""
     values = config.model_dump()
-    values["output_dir"] = None
+    values["output_dir"], values["resume"] = None, False
     if config.seed is None:
         values["seed"] = secrets.randbits(31)
     for split in SPLITS:
@@ -54,7 +56,15 @@ def resolved(config: Config) -> Config:
     return Config.model_validate(values)
 
 
-def launch(task: Literal["run", "evaluate"], config: Config, folder: RunFolder, inputs: Inputs) -> None:
-    from reasoning_grpo.torchrun import run_ranks
+def launch(task: str, config: Config, folder: RunFolder, inputs: Inputs, node: Node | None = None) -> None:
+    """Have the ranks do one of `assembly.TASKS`, with the config that the folder holds."""
+    from reasoning_grpo.distributed.torchrun import run_ranks
 
-    run_ranks(config.system.ranks, [task, str(folder.path), str(inputs.model_folder), str(inputs.data.folder)])
+    run_ranks(
+        config.system, node or Node(), [task, str(folder.path), str(inputs.model_folder), str(inputs.data.folder)]
+    )
+
+
+def require_one_node(config: Config, command: str) -> None:
+    if config.system.nodes > 1:
+        raise BadInput(f"`{command}` runs on one node. Set system.nodes=1, and system.ranks to that node's devices.")

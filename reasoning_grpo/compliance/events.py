@@ -10,6 +10,8 @@ from reasoning_grpo import run_folder
 from reasoning_grpo.config.schema import KEYS, Config
 from reasoning_grpo.verifier import CONTRACT_VERSION
 
+UNLOGGED = ("output_dir", "resume")  # a resumed run logs resumed_from_step
+
 
 class _Appender(logging.Handler):
     """MLLogger reports a failed write only by logging it, so the failure is kept for its caller."""
@@ -45,7 +47,7 @@ class EventLog:
         self._write(self._mllog.end, f"{name}_stop", None, metadata)
 
     def describe_run(self, config: Config, config_filename: str) -> None:
-        settings = {key.log_name: config.value(name) for name, key in KEYS.items() if name != "output_dir"}
+        settings = {key.log_name: config.value(name) for name, key in KEYS.items() if name not in UNLOGGED}
         derived = {
             "config_filename": config_filename,
             "run_format_version": run_folder.FORMAT_VERSION,

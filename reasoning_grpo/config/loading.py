@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from reasoning_grpo.config.schema import FORMAT_VERSION, KEYS, Config
 from reasoning_grpo.config.yaml_values import parse_override, read_yaml_values
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.whole_files import write_whole
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds configs/ inside the package, and a checkout beside it.
@@ -52,6 +53,10 @@ def build_config(values: dict[str, Any]) -> Config:
         raise BadInput("\n".join(map(_explain, error.errors()))) from error
 
 
+def changed(config: Config, changes: dict[str, Any]) -> Config:
+    return build_config(config.values() | changes)
+
+
 def closed_division_violations(config: Config) -> dict[str, str]:
     """A message for each key that the closed division does not allow as it is."""
     benchmarks = shipped("benchmarks")
@@ -69,8 +74,7 @@ def closed_division_violations(config: Config) -> dict[str, str]:
 
 
 def save_config(config: Config, path: Path) -> None:
-    text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=110)
-    path.write_text(text, encoding="utf-8")
+    write_whole(path, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=110))
 
 
 def _find(kind: str, name: str) -> Path:

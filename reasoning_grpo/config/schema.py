@@ -1,5 +1,6 @@
 """Every config key, declared once with its type, class and meaning."""
 
+import re
 from functools import reduce
 from typing import Any, Literal, Self
 
@@ -11,6 +12,7 @@ from reasoning_grpo.config.keys import Section, declared_keys, fixed, free, tuna
 from reasoning_grpo.verifier.extraction import Extraction
 
 FORMAT_VERSION = 1
+NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
 SHA256 = r"^[0-9a-f]{64}$"
 
 
@@ -48,6 +50,7 @@ class RolloutConfig(Section):
         1.0, "Sampling temperature in training.", ge=0.01, le=2, mlperf="generation_training_rollout_temperature"
     )
     stop_at_newline: bool = fixed(False, "End an answer at the first token that holds a newline.")
+    max_lag: int = tunable(0, "Updates by which the generating weights trail the trainer's: 0 or 1.", ge=0, le=1)
     max_logprob_gap: float | None = fixed(
         None, "The guard's limit, in nats a token. null is 0.001 in fp32 and 0.1 in bfloat16.", gt=0
     )
@@ -126,16 +129,19 @@ class EvalConfig(Section):
 
 class SubmissionConfig(Section):
     org: str = free("reference", "Who submits.", min_length=1, mlperf="submission_org")
-    platform: str = free("unnamed", "The system's name.", min_length=1, mlperf="submission_platform")
+    platform: str = free("unnamed", "The system's name, fit for a folder.", pattern=NAME, mlperf="submission_platform")
     status: Literal["onprem", "cloud", "research"] = free(
         "onprem", "The system's availability.", mlperf="submission_status"
     )
 
 
 class SystemConfig(Section):
-    ranks: int = free(1, "Processes, one for each device.", ge=1, le=4096)
-    engine: Literal["auto", "vllm", "transformers"] = free(
-        "auto", "auto is vLLM where it is installed and built for the device."
+    ranks: int = free(1, "Processes in the whole job, one for each device.", ge=1, le=4096)
+    nodes: int = free(1, "Hosts, among which the ranks are divided evenly.", ge=1, le=4096)
+    rollout_ranks: int = free(0, "The last ranks, which only generate. With 0, every rank trains and generates.", ge=0)
+    shard_ranks: int | None = free(None, "Trainers that share one copy of the model. null is all of them.", ge=1)
+    engine: str = free(
+        "auto", "vllm, transformers or your own module:Class. auto is vLLM where it is installed for the device."
     )
     precision: Literal["auto", "fp32", "bfloat16"] = free(
         "auto", "Precision of computation. auto is bfloat16 on a GPU and fp32 on a CPU."
@@ -146,11 +152,70 @@ class SystemConfig(Section):
     skip_zero_advantage: bool = free(True, "Skip samples whose gradient is exactly zero.")
     activation_checkpointing: bool = free(False, "Recompute each layer in the backward pass to save memory.")
     compile: bool = free(False, "torch.compile the trainer's layers and log-probs.")
+    engine_tensor_parallel: int | None = free(
+        None, "Ranks that make one vLLM engine. null is the fewest that hold the model, and 1 on a CPU.", ge=1
+    )
+    engine_expert_parallel: bool = free(False, "Give each of an engine's ranks whole experts, if the model has any.")
     engine_sequences: int = free(256, "Most sequences that an engine generates at once.", ge=1)
     engine_memory: float = free(0.4, "Share of a GPU's memory that vLLM takes.", gt=0, lt=1)
     engine_cpu_cache_gib: float = free(0.5, "Size of vLLM's key-value cache on a CPU.", gt=0)
     verifier_workers: int = free(2, "Processes in each rank for symbolic answers.", ge=1, le=256)
     profile_steps: tuple[int, ...] = free((), "Steps that get a torch.profiler trace, such as [2, 3].")
+    sync_bucket_mib: float = free(64, "Weights in one broadcast to separate workers. A larger tensor goes alone.", gt=0)
+    device_memory_gib: float | None = free(None, "Memory of one accelerator. null asks this host.", gt=0)
+    checkpoint_every: int = free(0, "Save after every so many steps, on SIGTERM and at the end. 0 never saves.", ge=0)
+    checkpoints_kept: int = free(2, "The newest checkpoints to keep.", ge=1)
+
+    @model_validator(mode="after")
+    def _engine_is_known(self) -> Self:
+        if not re.fullmatch(r"auto|vllm|transformers|[A-Za-z_][\w.]*:[A-Za-z_]\w*", self.engine):
+            raise ValueError(f"system.engine must be auto, vllm, transformers or module:Class, not {self.engine!r}")
+        return self
+
+    @model_validator(mode="after")
+    def _ranks_divide(self) -> Self:
+        if self.rollout_ranks >= self.ranks:
+            raise ValueError(
+                f"system.rollout_ranks ({self.rollout_ranks}) leaves no trainer: system.ranks ({self.ranks}) "
+                f"counts both roles, so make it at least {self.rollout_ranks + 1}"
+            )
+        for key, count, what in (
+            ("nodes", self.ranks, "system.ranks"),
+            ("shard_ranks", self.training_ranks, "the number of ranks that train"),
+            ("engine_tensor_parallel", self.generating_ranks, "the number of ranks that generate"),
+        ):
+            if count % (getattr(self, key) or 1):
+                raise ValueError(f"system.{key} ({getattr(self, key)}) must divide {what} ({count})")
+        if self.engine == "transformers" and (self.engine_tensor_parallel or 1) > 1:
+            raise ValueError("system.engine_tensor_parallel above 1 needs system.engine=vllm")
+        return self
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.ranks // self.nodes
+
+    @property
+    def training_ranks(self) -> int:
+        return self.ranks - self.rollout_ranks
+
+    @property
+    def generating_ranks(self) -> int:
+        return self.rollout_ranks or self.ranks
+
+    @property
+    def shards(self) -> int:
+        return self.shard_ranks or self.training_ranks
+
+    def full_precision(self, on_cpu: bool) -> bool:
+        return self.precision == "fp32" or (self.precision == "auto" and on_cpu)
+
+    def micro_batch(self, on_cpu: bool) -> int:
+        return self.micro_batch_tokens or (384 if on_cpu else 8192)
+
+    def rank_name(self, rank: int) -> str:
+        worker = rank - self.training_ranks
+        role = f" (rollout worker {worker})" if worker >= 0 else f" (trainer {rank})"
+        return f"Rank {rank}{role if self.rollout_ranks else ''}"
 
 
 class Config(Section):
@@ -158,7 +223,7 @@ class Config(Section):
     benchmark: str = fixed(
         ...,
         "The benchmark's name. A file that names a shipped one starts from its values.",
-        pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$",
+        pattern=NAME,
         mlperf="submission_benchmark",
     )
     division: Literal["closed", "open"] = free(
@@ -170,6 +235,7 @@ class Config(Section):
         ..., "Problems drawn in a step. Any number up to 65536.", ge=1, le=2**16, mlperf="num_prompts_per_step"
     )
     output_dir: str | None = free(None, "The run's folder, new or empty. null makes one under results/.")
+    resume: bool = free(False, "Go on from the newest checkpoint in output_dir.")
     model: ModelConfig
     data: DataConfig
     prompt: PromptConfig = PromptConfig()
@@ -181,6 +247,14 @@ class Config(Section):
     eval: EvalConfig
     submission: SubmissionConfig = SubmissionConfig()
     system: SystemConfig = SystemConfig()
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.rollout.max_lag and self.loss.importance_cap is None:
+            raise ValueError("rollout.max_lag=1 needs loss.importance_cap, which corrects for the older weights")
+        if self.resume and not self.output_dir:
+            raise ValueError("resume=true needs output_dir, the folder of the run to go on with")
+        return self
 
     @property
     def samples_per_step(self) -> int:
@@ -201,6 +275,9 @@ class Config(Section):
 
     def value(self, key: str) -> Any:
         return reduce(getattr, key.split("."), self)
+
+    def values(self) -> dict[str, Any]:
+        return {key: self.value(key) for key in KEYS}
 
 
 KEYS = {key.name: key for key in declared_keys(Config)}

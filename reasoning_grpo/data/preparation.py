@@ -13,9 +13,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from reasoning_grpo.config import Config
+from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data.prepared import FORMAT_VERSION, PreparedData, bare_answer, problem_id
 from reasoning_grpo.data.sources import GENERATED, local_file, read_problems
-from reasoning_grpo.data.word_problems import word_problems
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Problem, Verdict
 from reasoning_grpo.verifier import CONTRACT_VERSION
@@ -27,7 +27,7 @@ GOLDS_AT_A_TIME = 1000
 def locate_data(config: Config, model_folder: Path) -> PreparedData:
     """The folder is named after all that decides its contents, so it cannot be stale."""
     data = config.data
-    sources = [_identity(source) for source in (data.train, data.eval) if source]
+    sources = [_identity(source, data) for source in (data.train, data.eval) if source]
     tokenizer = [_digest(path) for name in ("tokenizer*", "chat_template*") for path in sorted(model_folder.glob(name))]
     settings = data.model_dump(exclude={"train", "eval", "train_sha256", "eval_sha256"})
     recipe = [
@@ -134,9 +134,9 @@ def _progress(items: Iterable, label: str) -> Iterable:
     return tqdm(items, label, unit="", unit_scale=True, delay=2, mininterval=0.2 if sys.stderr.isatty() else 5)
 
 
-def _identity(source: str) -> object:
+def _identity(source: str, data: DataConfig) -> object:
     if source in GENERATED:
-        return list(word_problems(source.partition(":")[2]))
+        return list(read_problems(source, data))
     return _digest(path) if (path := local_file(source)) else source
 
 

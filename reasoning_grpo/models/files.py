@@ -2,10 +2,12 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from safetensors import SafetensorError, safe_open
 
+from reasoning_grpo.config.loading import CONFIGS
 from reasoning_grpo.config.schema import ModelConfig
 from reasoning_grpo.errors import BadInput
 
@@ -19,7 +21,8 @@ def fetch_model(model: ModelConfig) -> Path:
     """The folder that holds the model. The network is used only if the hub's cache lacks it."""
     folder = Path(model.name).expanduser()
     if not folder.is_dir():
-        folder = _cached(model) or _download(model)
+        cached = _cached(model)
+        folder = cached if cached and not _missing_file(cached) else _download(model, PATTERNS)
     if missing := _missing_file(folder):
         raise BadInput(f"model.name: {folder} has no {missing}. Give a Hugging Face model in safetensors form.")
     for path in _needed_files(folder):
@@ -27,20 +30,41 @@ def fetch_model(model: ModelConfig) -> Path:
     return folder.resolve()
 
 
+def fetch_model_config(model: ModelConfig) -> Path:
+    """A folder with the model's config.json. The shipped benchmarks' models need no network."""
+    folder, shipped = Path(model.name).expanduser(), CONFIGS / "models" / model.name
+    if not folder.is_dir():
+        folder = _cached(model) or (shipped if shipped.is_dir() else _download(model, ["config.json"]))
+    if not (folder / "config.json").exists():
+        raise BadInput(f"model.name: {folder} has no config.json. Give a Hugging Face model.")
+    _require_readable(folder / "config.json")
+    return folder
+
+
+def model_settings(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "config.json").read_bytes())
+
+
+def fp8_block(folder: Path) -> list[int] | None:
+    """The rows and columns that share a scale, if weights are stored in FP8 as DeepSeek-V3's are."""
+    quantisation = model_settings(folder).get("quantization_config") or {}
+    return quantisation.get("weight_block_size") if quantisation.get("quant_method") == "fp8" else None
+
+
 def require_trainable(folder: Path) -> None:
-    settings = json.loads((folder / "config.json").read_bytes())
+    settings = model_settings(folder)
     if settings.get("model_type") not in TRAINABLE:
         raise BadInput(
             f"model.name: cannot train a {settings.get('model_type')} model. Use one of {', '.join(TRAINABLE)}."
         )
     if settings.get("use_sliding_window"):
         raise BadInput("model.name: cannot train with sliding-window attention. Use a model without it.")
-    if settings.get("quantization_config"):
-        raise BadInput("model.name: cannot train quantised weights. Convert the model to bfloat16 first.")
+    if settings.get("quantization_config") and not fp8_block(folder):
+        raise BadInput("model.name: cannot train quantised weights other than block FP8. Convert them to bfloat16.")
 
 
 def require_room(folder: Path, length: int) -> None:
-    settings = json.loads((folder / "config.json").read_bytes())
+    settings = model_settings(folder)
     context = settings.get("max_position_embeddings") or settings.get("n_positions") or length
     if length > context:
         raise BadInput(
@@ -76,14 +100,14 @@ def _cached(model: ModelConfig) -> Path | None:
         found = huggingface_hub.try_to_load_from_cache(model.name, "config.json", revision=model.revision)
     except ValueError:  # not a hub name, as the download will report
         return None
-    return Path(found).parent if isinstance(found, str) and not _missing_file(Path(found).parent) else None
+    return Path(found).parent if isinstance(found, str) else None
 
 
-def _download(model: ModelConfig) -> Path:
+def _download(model: ModelConfig, patterns: list[str]) -> Path:
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                model.name, revision=model.revision, allow_patterns=PATTERNS, ignore_patterns=["*/*"]
+                model.name, revision=model.revision, allow_patterns=patterns, ignore_patterns=["*/*"]
             )
         )
     except Exception as error:  # the hub's client raises many unrelated types

@@ -12,14 +12,22 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from reasoning_grpo.errors import RunFailed
 
 WeightStream = Iterable[tuple[str, Tensor]]
+Bucket = list[tuple[str, Tensor]]
 
 
 def empty_model(folder: Path, **options: Any) -> Any:
     """The model with its parameters on the meta device, where they take no memory."""
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32, **options)
+        model = blank_model(folder, torch.float32, **options)
     model.tie_weights()
     return model
+
+
+def blank_model(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
+    """The model without its weights, and unquantised however they are stored."""
+    config = AutoConfig.from_pretrained(folder)
+    vars(config).pop("quantization_config", None)
+    return AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
 
 
 def stored_tensors(model: Any) -> dict[str, Tensor]:
@@ -60,3 +68,17 @@ def require_complete(weights: WeightStream, expected: Iterable[str]) -> Iterator
         yield name, tensor
     if waiting:
         raise RunFailed(f"The weight sync left out {len(waiting)} tensors, such as {min(waiting)}.")
+
+
+def buckets(weights: WeightStream, limit: int) -> Iterator[Bucket]:
+    """Runs of tensors of one dtype. Only a single tensor can exceed `limit` bytes."""
+    bucket: Bucket = []
+    size = 0
+    for name, tensor in weights:
+        if bucket and (size + tensor.nbytes > limit or tensor.dtype != bucket[0][1].dtype):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append((name, tensor))
+        size += tensor.nbytes
+    if bucket:
+        yield bucket

@@ -1,7 +1,8 @@
 """What the benchmark needs from a generation engine."""
 
 import importlib.util
-from collections.abc import Sequence
+import pkgutil
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -10,7 +11,9 @@ import torch
 
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.models.files import model_settings
 from reasoning_grpo.models.weights import WeightStream
+from reasoning_grpo.planning.layout import EngineLayout
 from reasoning_grpo.records import Completion, Request
 
 
@@ -22,10 +25,17 @@ class EngineSetup:
     stop_ids: list[int]
     max_length: int
     system: SystemConfig
+    layout: EngineLayout = EngineLayout()  # noqa: RUF009 - it is frozen
+    for_training: bool = False
+
+    @property
+    def starts_blank(self) -> bool:
+        """Quantised files would give an engine that cannot take the trainer's weights, which come first."""
+        return self.for_training and "quantization_config" in model_settings(self.model_folder)
 
 
 class Engine(Protocol):
-    """Starts with the weights in the model's folder."""
+    """Starts with the weights in the model's folder, unless `starts_blank`."""
 
     name: str
 
@@ -45,22 +55,27 @@ class Engine(Protocol):
         """The job is over. The engine may take the process groups down with it."""
 
 
-def vllm_installed() -> bool:
-    return importlib.util.find_spec("vllm") is not None
-
-
 def start_engine(setup: EngineSetup) -> Engine:
     choice = setup.system.engine
-    if choice != "transformers" and vllm_installed():
+    if ":" in choice:
+        return _own_engine(choice)(setup)
+    if choice != "transformers" and importlib.util.find_spec("vllm"):
         from reasoning_grpo.rollout import vllm_engine
 
         if vllm_engine.supports(setup.device):
             return vllm_engine.VllmEngine(setup)
-    if choice == "vllm":
+    if choice == "vllm" or setup.layout.ranks > 1:
         raise BadInput(
-            f"system.engine=vllm, but no vLLM that is installed runs on this {setup.device.type} device. "
-            "Install a build for it, or set system.engine=transformers."
+            f"The system keys ask for vLLM, but no vLLM that is installed runs on this {setup.device.type} device. "
+            "Install a build for it, or set system.engine=transformers and system.engine_tensor_parallel=1."
         )
     from reasoning_grpo.rollout.transformers_engine import TransformersEngine
 
     return TransformersEngine(setup)
+
+
+def _own_engine(name: str) -> Callable[[EngineSetup], Engine]:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise BadInput(f"system.engine: cannot import {name} ({error}). Put its module on PYTHONPATH.") from error

@@ -1,6 +1,6 @@
 """One worker's part of a step: generate candidates, grade them, and choose each group."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from reasoning_grpo.algorithm.advantages import group_advantages
 from reasoning_grpo.algorithm.selection import select_candidates
@@ -11,17 +11,20 @@ from reasoning_grpo.phases import PhaseTimer
 from reasoning_grpo.records import Candidate, Group, Problem, Request, Verdict
 from reasoning_grpo.rollout.engine import Engine
 from reasoning_grpo.seeds import derive_seed
-from reasoning_grpo.verifier.grading import Verifier
+from reasoning_grpo.verifier.extraction import Extraction
+from reasoning_grpo.verifier.grading import Pair
 
 Draws = Sequence[tuple[int, Problem]]
+Grade = Callable[[Sequence[Pair], Extraction], list[Verdict]]
+PROBE_ANSWERS = PROBE_TOKENS = 4
 
 
 class Sampler:
-    def __init__(self, config: Config, engine: Engine, tokens: Tokens, verifier: Verifier, timer: PhaseTimer) -> None:
+    def __init__(self, config: Config, engine: Engine, tokens: Tokens, grade: Grade, timer: PhaseTimer) -> None:
         self.engine = engine
         self._config = config
         self._tokens = tokens
-        self._verifier = verifier
+        self._grade = grade
         self._timer = timer
         self._weights_version = 0
 
@@ -44,6 +47,18 @@ class Sampler:
         groups = self._new_groups(draws)
         self._add_candidates(groups, step=0, numbers=range(1), temperature=0.0)
         return groups
+
+    def probe(self, step: int, problem: Problem) -> Group:
+        """Short answers for the guard to compare with the trainer. They are neither graded nor trained on."""
+        (group,) = self._new_groups([(0, problem)])
+        rollout = self._config.rollout
+        seeds = [derive_seed(self._config.seed or 0, step, "probe", number) for number in range(PROBE_ANSWERS)]
+        length = min(PROBE_TOKENS, rollout.max_new_tokens)
+        completions = self.engine.generate(
+            [Request(group.prompt_ids, seed, rollout.temperature, length) for seed in seeds]
+        )
+        group.candidates = [Candidate(completion, "", Verdict.CUT_OFF) for completion in completions]
+        return group
 
     def _new_groups(self, draws: Draws) -> list[Group]:
         with self._timer.phase("generation"):
@@ -73,7 +88,7 @@ class Sampler:
             texts = [self._tokens.decode(completion.token_ids) for completion in completions]
             rows = list(zip(owners, completions, texts, strict=True))
             finished = [(group.problem.answer, text) for group, completion, text in rows if completion.finished]
-            verdicts = iter(self._verifier.grade(finished, config.verifier.extract))
+            verdicts = iter(self._grade(finished, config.verifier.extract))
             for group, completion, text in rows:
                 verdict = next(verdicts) if completion.finished else Verdict.CUT_OFF
                 group.candidates.append(Candidate(completion, text, verdict))

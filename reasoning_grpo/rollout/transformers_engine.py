@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, Cache, DynamicCache
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import TRAINABLE
-from reasoning_grpo.models.weights import WeightStream, checkpoint_tensors, require_complete
+from reasoning_grpo.models.weights import WeightStream, blank_model, checkpoint_tensors, require_complete
 from reasoning_grpo.records import Completion, Request
 from reasoning_grpo.rollout.decoding_kernels import GROUPED_ATTENTION, PackedLinear, pack_linear_layers
 from reasoning_grpo.rollout.engine import EngineSetup
@@ -33,7 +33,8 @@ class TransformersEngine:
         self._stop_ids = set(setup.stop_ids)
         self._batch_size = setup.system.engine_sequences
         self._prefill_tokens = CPU_PREFILL_TOKENS if setup.device.type == "cpu" else DEVICE_PREFILL_TOKENS
-        self.model = AutoModelForCausalLM.from_pretrained(setup.model_folder, dtype=setup.dtype)
+        load = blank_model if setup.starts_blank else AutoModelForCausalLM.from_pretrained
+        self.model = load(setup.model_folder, dtype=setup.dtype).eval()
         if kinds := set(getattr(self.model.config, "layer_types", None) or ()) - {
             "full_attention",
             "sliding_attention",

@@ -1,4 +1,4 @@
-"""vLLM inside a torchrun rank. The only module that imports vllm."""
+"""vLLM inside a torchrun rank."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,17 +26,22 @@ class VllmEngine:
         self._stop_ids = setup.stop_ids
         self._weight_names = list(checkpoint_tensors(empty_model(setup.model_folder)))
         self._asleep = False
-        for_device: dict[str, Any]
+        options: dict[str, Any]
         if self._on_cpu:
             cache_bytes = int(system.engine_cpu_cache_gib * 2**30)
             # A group shares its prompt in whole blocks, and the default block holds 128 tokens.
-            for_device = {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes, "block_size": 32}
+            options = {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes, "block_size": 32}
+            options["worker_cls"] = "reasoning_grpo.rollout.vllm_cpu.Worker"
         else:
-            for_device = {"gpu_memory_utilization": system.engine_memory, "enable_sleep_mode": True}
+            options = {"gpu_memory_utilization": system.engine_memory, "enable_sleep_mode": not system.rollout_ranks}
+        if setup.starts_blank:
+            options |= {"load_format": "dummy", "hf_overrides": {"quantization_config": None}}
         self.llm = LLM(
             str(setup.model_folder),
             dtype=str(setup.dtype).removeprefix("torch."),
             distributed_executor_backend="external_launcher",
+            tensor_parallel_size=setup.layout.ranks,
+            enable_expert_parallel=setup.layout.expert_parallel,
             max_model_len=setup.max_length,
             max_num_seqs=system.engine_sequences,
             enable_prefix_caching=True,
@@ -45,7 +50,7 @@ class VllmEngine:
             logprobs_mode="processed_logprobs",  # the default ignores the temperature
             seed=0,
             use_tqdm_on_load=False,
-            **for_device,
+            **options,
         )
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
@@ -75,7 +80,9 @@ class VllmEngine:
         stream = require_complete(weights, self._weight_names)
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
         if self._on_cpu:
-            self.llm.apply_model(_repack_cpu_weights)
+            from reasoning_grpo.rollout.vllm_cpu import repack_weights
+
+            self.llm.apply_model(repack_weights)
         if waking:
             torch.accelerator.empty_cache()
             self.llm.wake_up(tags=["kv_cache"])
@@ -97,12 +104,3 @@ def _completion(output: Any) -> Completion:
     token_ids = list(output.token_ids)
     logprobs = [entry[token].logprob for token, entry in zip(token_ids, output.logprobs, strict=True)]
     return Completion(token_ids, logprobs, finished=output.finish_reason == "stop")
-
-
-def _repack_cpu_weights(model: Any) -> None:
-    """CPU kernels keep packed copies of a tied head and of experts, which a reload leaves stale."""
-    if model.config.tie_word_embeddings:
-        model.lm_head.cpu_linear = model.model.embed_tokens.cpu_linear  # the same matrix, freshly packed
-    for layer in model.modules():
-        if hasattr(layer, "w13_weight"):
-            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)

@@ -1,46 +1,105 @@
 """The rollout workers of a whole job, as the loop sees them."""
 
+from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
-from reasoning_grpo.job import Job
+import torch.distributed as dist
+
+from reasoning_grpo.distributed.channel import TIMEOUT
+from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.models.weights import WeightStream
-from reasoning_grpo.phases import PhaseTimer
-from reasoning_grpo.records import Group, Problem
+from reasoning_grpo.phases import ROLLOUT_PHASES, PhaseTimer
+from reasoning_grpo.planning.layout import EngineLayout
+from reasoning_grpo.records import Group, Problem, Verdict
 from reasoning_grpo.rollout.sampler import Draws, Sampler
+from reasoning_grpo.verifier.extraction import Extraction
+from reasoning_grpo.verifier.grading import Pair, Verifier
 
 
 class Workers:
-    """Every rank calls every method, and gets the same groups back."""
+    """Every rank calls every method. A rank that only trains has no sampler."""
 
-    def __init__(self, job: Job, sampler: Sampler, timer: PhaseTimer) -> None:
+    def __init__(self, job: Job, sampler: Sampler | None, layout: EngineLayout, timer: PhaseTimer) -> None:
         self._job = job
         self._sampler = sampler
         self._timer = timer
-        self.engine_name = sampler.engine.name
+        self._shared = job.trains and job.generates
+        self.layout = layout
+        self.engine_name = job.gather(sampler.engine.name if sampler else "")[-1]
 
-    def groups(self, step: int, problems: Sequence[Problem]) -> list[Group]:
-        own = self._sampler.sample(step, self._own_draws(problems))
-        with self._timer.phase("generation"):
-            self.sleep()
-            return self._gather(own)
+    def generate(self, step: int, problems: Sequence[Problem]) -> list[Group]:
+        """This rank's part of a step's groups, for `collect`."""
+        return self._sampler.sample(step, self._own_draws(problems)) if self._sampler else []
+
+    def collect(self, own: list[Group]) -> list[Group]:
+        """Wait for every worker's groups."""
+        with self._timer.phase("generation" if self._shared else "waiting"):
+            speaks = own and self._job.rank % self.layout.ranks == 0  # an engine's ranks all hold the same
+            parts = filter(None, self._job.gather(own if speaks else None))
+            return sorted((group for part in parts for group in part), key=lambda group: group.draw)
+
+    def probe(self, step: int, problem: Problem) -> list[Group]:
+        """A few tokens from the weights that were last published. The engines take turns."""
+        with self._timer.phase("weight_sync"):
+            engine, engines = self._own_engine()
+            own = [self._sampler.probe(step, problem)] if self._sampler and step % engines == engine else []
+            return self.collect(own)
+
+    def evaluate(self, problems: Sequence[Problem]) -> list[Group]:
+        with self._timer.phase("evaluation"):
+            return self.collect(self._sampler.answer_greedily(self._own_draws(problems)) if self._sampler else [])
 
     def sleep(self) -> None:
-        """Leave the devices to the trainer until the next `publish`."""
-        self._sampler.engine.sleep()
+        """Leave shared devices to the trainer until the next `publish`."""
+        if self._sampler and self._shared:
+            with self._timer.phase("generation"):
+                self._sampler.engine.sleep()
+
+    def publish(self, weights: WeightStream, version: int) -> None:
+        link = self._job.weight_link
+        with self._timer.phase("weight_sync"):
+            if self._sampler:
+                self._sampler.load_weights(link.receive() if link else weights, version)
+            elif link:
+                link.send(weights)
+            else:
+                deque(weights, maxlen=0)  # reading the stream lends this rank's shards to the sender
 
     def barrier(self) -> None:
         self._job.barrier()
 
-    def publish(self, weights: WeightStream, version: int) -> None:
-        with self._timer.phase("weight_sync"):
-            self._sampler.load_weights(weights, version)
+    def lap(self) -> dict[str, float]:
+        """This rank's seconds by phase. Those of separate workers are the slowest one's."""
+        if self._shared:
+            return self._timer.lap()
+        with self._timer.phase("weight_sync"):  # the workers may still be loading
+            laps = self._job.gather(self._timer.lap() if self._sampler else None)
+        slowest = max(filter(None, laps), key=lambda lap: sum(lap[phase] for phase in ROLLOUT_PHASES))
+        return self._timer.lap() | {phase: slowest[phase] for phase in ROLLOUT_PHASES}
 
-    def evaluate(self, problems: Sequence[Problem]) -> list[Group]:
-        with self._timer.phase("evaluation"):
-            return self._gather(self._sampler.answer_greedily(self._own_draws(problems)))
+    def _own_engine(self) -> tuple[int, int]:
+        return self._job.rank // self.layout.ranks, self._job.ranks // self.layout.ranks
 
     def _own_draws(self, problems: Sequence[Problem]) -> Draws:
-        return list(enumerate(problems))[self._job.rank :: self._job.ranks]
+        engine, engines = self._own_engine()
+        return list(enumerate(problems))[engine::engines]
 
-    def _gather(self, own: list[Group]) -> list[Group]:
-        return sorted((group for part in self._job.gather(own) for group in part), key=lambda group: group.draw)
+
+class PeerGrading:
+    """The ranks of one engine split its answers and share the verdicts.
+
+    Were one to time out where another did not, they could ask for different candidates, and hang.
+    """
+
+    def __init__(self, verifier: Verifier, peers: int) -> None:
+        self._verifier = verifier
+        self._peers = peers
+        self._group, _ = dist.new_subgroups(peers, backend="gloo", timeout=TIMEOUT)
+
+    def grade(self, cases: Sequence[Pair], extraction: Extraction) -> list[Verdict]:
+        peers = self._peers
+        parts: list[Any] = [None] * peers
+        own = self._verifier.grade(cases[dist.get_rank(self._group) :: peers], extraction)
+        dist.all_gather_object(parts, own, group=self._group)
+        return [parts[index % peers][index // peers] for index in range(len(cases))]

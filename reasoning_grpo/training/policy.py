@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -13,9 +14,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from reasoning_grpo.config import Config
+from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.job import Job
-from reasoning_grpo.models.files import weight_files
+from reasoning_grpo.models.files import fp8_block, weight_files
 from reasoning_grpo.models.weights import checkpoint_views, empty_model, holds_experts, stored_tensors
 from reasoning_grpo.training.attention import IMPLEMENTATION, packed_attention
 from reasoning_grpo.training.logprobs import target_logprobs
@@ -45,9 +46,24 @@ class Policy(nn.Module):
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors, gathered one at a time. Every rank must read the stream to its end."""
         for name, tensor in stored_tensors(self.model).items():
-            if isinstance(tensor, DTensor):
-                tensor = whole(tensor.to(self._job.dtype))
-            yield from checkpoint_views(name, tensor)
+            if not isinstance(tensor, DTensor):
+                yield from checkpoint_views(name, tensor)
+            elif holds_experts(name):
+                yield from _experts_in_turn(name, tensor, self._job.dtype)
+            else:
+                yield name, whole(tensor.to(self._job.dtype))
+
+
+def _experts_in_turn(name: str, stacked: DTensor, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Each from the rank that holds it: a whole layer of them can be larger than a device."""
+    shard, first = _local_rows(stacked)
+    group = stacked.device_mesh.get_group("shard")
+    for expert in range(len(stacked)):
+        piece = shard.new_empty(1, *stacked.shape[1:], dtype=dtype)
+        if first <= expert < first + len(shard):
+            piece.copy_(shard[expert - first])
+        dist.broadcast(piece, group=group, group_src=expert // _rows_in_a_shard(stacked))
+        yield from checkpoint_views(name, piece, expert)
 
 
 def load_policy(folder: Path, config: Config, job: Job) -> Policy:
@@ -62,7 +78,7 @@ def load_policy(folder: Path, config: Config, job: Job) -> Policy:
             layer.compile(dynamic=True)
     # One rank in fp32 has nothing to shard or cast, and FSDP's copies would take a third of its time.
     if job.ranks > 1 or job.dtype != torch.float32:
-        _shard(policy, job)
+        _shard(policy, job, config.system.shard_ranks or job.ranks)
 
     computed_buffers = dict(model.named_buffers())  # such as rotary frequencies, which no file holds
     policy.to_empty(device=job.device)
@@ -73,8 +89,10 @@ def load_policy(folder: Path, config: Config, job: Job) -> Policy:
     return policy
 
 
-def _shard(policy: Policy, job: Job) -> None:
-    mesh = init_device_mesh(job.device.type, (job.ranks,))
+def _shard(policy: Policy, job: Job, shards: int) -> None:
+    """Neighbouring ranks share a copy of the model, and the copies only add up their gradients."""
+    sizes = {"copy": job.ranks // shards, "shard": shards} if shards < job.ranks else {"shard": shards}
+    mesh = init_device_mesh(job.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
     precision = MixedPrecisionPolicy(job.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for layer in policy.model.model.layers:
         fully_shard(layer, mesh=mesh, mp_policy=precision)
@@ -83,6 +101,7 @@ def _shard(policy: Policy, job: Job) -> None:
 
 
 def _load_shards(model: Any, folder: Path) -> None:
+    block = fp8_block(folder)
     with ExitStack() as stack:
         files = [stack.enter_context(safe_open(path, "pt")) for path in weight_files(folder)]
         file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118 - not a dict
@@ -94,6 +113,13 @@ def _load_shards(model: Any, folder: Path) -> None:
                     raise BadInput(f"model.name: the weights in {folder} lack {stored_name}. Download them again.")
                 if view.numel():
                     view.copy_(file_of[stored_name].get_slice(stored_name)[rows])
+                    if block and (scale := f"{stored_name}_scale_inv") in file_of:
+                        _apply_scales(view, file_of[scale].get_tensor(scale), block, rows.start or 0)
+
+
+def _apply_scales(rows: Tensor, scales: Tensor, block: list[int], first_row: int) -> None:
+    row_blocks = torch.arange(first_row, first_row + len(rows)) // block[0]
+    rows *= scales[row_blocks][:, torch.arange(rows.shape[1]) // block[1]].to(rows.device)
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -104,6 +130,8 @@ def whole(tensor: Tensor) -> Tensor:
 def _local_rows(tensor: Tensor) -> tuple[Tensor, int]:
     if not isinstance(tensor, DTensor):
         return tensor, 0
-    mesh = tensor.device_mesh
-    rows_in_a_shard = -(-len(tensor) // mesh.size(-1))
-    return tensor.to_local(), rows_in_a_shard * mesh.get_local_rank(mesh.ndim - 1)
+    return tensor.to_local(), _rows_in_a_shard(tensor) * tensor.device_mesh.get_local_rank("shard")
+
+
+def _rows_in_a_shard(tensor: DTensor) -> int:
+    return -(-len(tensor) // tensor.device_mesh.size(-1))

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from reasoning_grpo.algorithm.loss import policy_loss
 from reasoning_grpo.config import Config
-from reasoning_grpo.job import Job
+from reasoning_grpo.distributed.job import Job
+from reasoning_grpo.models.weights import WeightStream, stored_tensors
 from reasoning_grpo.records import Completion, Group
 from reasoning_grpo.training import guard
 from reasoning_grpo.training.batching import Sample, plan_micro_batches, step_samples
@@ -38,11 +39,24 @@ class StepBatch:
     skipped_samples: int
 
 
+class NoTrainer:
+    """Stands in on a rank that only generates."""
+
+    def update(self, step: int, groups: Sequence[Group], probe: Sequence[Group] | None) -> dict[str, float]:
+        return {}
+
+    def weights(self) -> WeightStream:
+        return ()
+
+    def state(self) -> dict[str, Tensor]:
+        return {}
+
+
 class Trainer:
     def __init__(self, config: Config, model_folder: Path, job: Job) -> None:
         self._config = config
         self._job = job
-        self.micro_batch_tokens = config.system.micro_batch_tokens or (384 if job.device.type == "cpu" else 8192)
+        self.micro_batch_tokens = config.system.micro_batch(job.device.type == "cpu")
         self._gap_limit = config.rollout.max_logprob_gap or guard.GAP_LIMITS[job.dtype]
         self.policy = load_policy(model_folder, config, job)
         self.reference = load_policy(model_folder, config, job).requires_grad_(False) if config.loss.kl_weight else None
@@ -56,21 +70,39 @@ class Trainer:
             fused=True,
         )
 
-    def update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
-        """Train on the groups of the whole step, which every rank passes. Returns the step's metrics."""
+    def update(self, step: int, groups: Sequence[Group], probe: Sequence[Group] | None = None) -> dict[str, float]:
+        """Train on the groups of the whole step, which every rank passes. Returns the step's metrics.
+
+        If they come from older weights, the guard judges `probe`, which comes from the current ones.
+        """
         adamw = self._config.optimizer
         learning_rate = adamw.learning_rate * min(1, step / max(adamw.warmup_steps, 1))
         self.optimizer.param_groups[0]["lr"] = learning_rate
+        probe_gap = self._gap(self.make_batch(probe)) if probe else None
         batch = self.make_batch(groups)
-        first = self._update_once(step, batch)
+        first = self._update_once(step, batch, probe_gap)
         for _ in range(adamw.updates_per_step - 1):
-            self._update_once(step, batch)
+            self._update_once(step, batch, probe_gap)
         return first | {
             "learning_rate": learning_rate,
             "loss_tokens": batch.loss_tokens,
             "skipped_samples": batch.skipped_samples,
             "micro_batches": len(batch.micro_batches),
         }
+
+    def weights(self) -> WeightStream:
+        return self.policy.weights()
+
+    def state(self) -> dict[str, Tensor]:
+        """The live weights and Adam's state, by names that no layout changes. Loading fills them in place."""
+        state = {f"weights.{name}": tensor for name, tensor in stored_tensors(self.policy.model).items()}
+        for name, parameter in self.policy.model.named_parameters():
+            adam = self.optimizer.state[parameter]
+            if not adam:  # as AdamW would make it; torch's own helper takes a step, which shifts its bias correction
+                adam["step"] = torch.zeros((), device=self._job.device)
+                adam["exp_avg"], adam["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+            state |= {f"adam.{name}.{part}": tensor for part, tensor in adam.items()}
+        return state
 
     def make_batch(self, groups: Sequence[Group]) -> StepBatch:
         # Under a KL term, a sample with no advantage still has a gradient.
@@ -82,8 +114,7 @@ class Trainer:
     def accumulate_gradient(self, batch: StepBatch) -> dict[str, float]:
         """Leave the raw gradient of the step's loss in the parameters."""
         device, settings = self._job.device, self._config.loss
-        totals = torch.zeros(2, device=device)  # loss and gap, read once after the loop
-        tokens = 0
+        total_loss = torch.zeros((), device=device)  # read once, after the loop
         for micro in batch.micro_batches:
             if self.reference is not None and micro.reference_logprobs is None:
                 with torch.no_grad():
@@ -91,11 +122,10 @@ class Trainer:
             logprobs = self.policy(micro.pack)
             if micro.old_logprobs is None:
                 micro.old_logprobs = logprobs.detach()  # the weights have not moved yet
-            engine_logprobs = to_device(micro.pack.engine_logprobs, device)
             loss = policy_loss(
                 logprobs,
                 old_logprobs=micro.old_logprobs,
-                engine_logprobs=engine_logprobs,
+                engine_logprobs=to_device(micro.pack.engine_logprobs, device),
                 advantages=to_device(micro.pack.advantages, device),
                 mask=to_device(micro.pack.in_loss, device),
                 total_tokens=max(batch.loss_tokens, 1),
@@ -106,16 +136,26 @@ class Trainer:
                 reference_logprobs=micro.reference_logprobs,
             )
             (loss * self._job.ranks).backward()  # FSDP averages over the ranks, and we want their sum
-            if not micro.is_filler:
-                totals += torch.stack([loss.detach(), (micro.old_logprobs - engine_logprobs).abs().sum()])
-                tokens += len(logprobs)
-        totals = torch.cat([totals, totals.new_tensor([tokens])])
-        dist.all_reduce(totals)
-        total_loss, gap, tokens = totals.tolist()
-        return {"loss": total_loss, "logprob_gap": gap / tokens}
+            total_loss += loss.detach()
+        dist.all_reduce(total_loss)
+        return {"loss": total_loss.item(), "logprob_gap": self._gap(batch)}
 
-    def _update_once(self, step: int, batch: StepBatch) -> dict[str, float]:
+    @torch.no_grad()
+    def _gap(self, batch: StepBatch) -> float:
+        """The mean distance between the engine's log-probs and the trainer's before the step's first update."""
+        totals = torch.zeros(2, device=self._job.device)
+        for micro in batch.micro_batches:
+            logprobs = self.policy(micro.pack) if micro.old_logprobs is None else micro.old_logprobs
+            if not micro.is_filler:
+                totals[0] += (logprobs - to_device(micro.pack.engine_logprobs, totals.device)).abs().sum()
+                totals[1] += len(logprobs)
+        dist.all_reduce(totals)
+        return (totals[0] / totals[1]).item()
+
+    def _update_once(self, step: int, batch: StepBatch, probe_gap: float | None) -> dict[str, float]:
         metrics = self.accumulate_gradient(batch)
+        if probe_gap is not None:
+            metrics |= {"lag_gap": metrics["logprob_gap"], "logprob_gap": probe_gap}
         norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self._config.optimizer.clip_norm)
         metrics["grad_norm"] = whole(norm).item()
         guard.require_agreement(step, metrics["logprob_gap"], self._gap_limit)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from reasoning_grpo.config import load_config
+from reasoning_grpo.distributed.job import join_job
 from reasoning_grpo.errors import RunFailed
-from reasoning_grpo.job import join_job
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.models.weights import checkpoint_tensors
 from reasoning_grpo.records import Request

@@ -7,7 +7,7 @@ import torch
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.job import join_job
+from reasoning_grpo.distributed.job import join_job
 from reasoning_grpo.models.weights import checkpoint_tensors
 from reasoning_grpo.training.policy import whole
 from reasoning_grpo.training.trainer import Trainer

@@ -1,0 +1,30 @@
+"""This host's place in a job of several nodes, as the cluster's launcher gives it."""
+
+import os
+from dataclasses import dataclass
+
+from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.errors import BadInput
+
+
+@dataclass(frozen=True)
+class Node:
+    number: int = 0
+    first_address: str = ""
+    first_port: int = 0
+
+
+def this_node(system: SystemConfig) -> Node:
+    if system.nodes == 1:
+        return Node()
+    try:
+        number = int(os.environ.get("NODE_RANK") or os.environ["SLURM_NODEID"])
+        node = Node(number, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    except (KeyError, ValueError) as error:
+        raise BadInput(
+            f"system.nodes is {system.nodes}. Start the job with scripts/run.sub, or run this command on "
+            "every node with NODE_RANK, MASTER_ADDR and MASTER_PORT set."
+        ) from error
+    if not 0 <= node.number < system.nodes:
+        raise BadInput(f"This is node {node.number}, but system.nodes is {system.nodes}. Count the nodes from 0.")
+    return node

@@ -1,0 +1,1 @@
+"""How a model is laid out on a system, and the memory that takes."""

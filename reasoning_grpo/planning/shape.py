@@ -1,0 +1,55 @@
+"""A model's sizes, from its config alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from reasoning_grpo.models.weights import empty_model, holds_experts
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    config: Any
+    parameters: dict[str, tuple[int, int]]  # the rows of each, along which it is sharded, and their length
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        model = empty_model(folder)
+        return cls(model.config, {name: (len(one), one.numel() // len(one)) for name, one in model.named_parameters()})
+
+    def count(self, prefix: str = "", shards: int = 1) -> int:
+        """Values in one shard of the parameters whose names start so. FSDP pads shards to equal rows."""
+        sizes = (size for name, size in self.parameters.items() if name.startswith(prefix))
+        return sum(-(-rows // shards) * length for rows, length in sizes)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(map(holds_experts, self.parameters))
+
+    @property
+    def last_layer(self) -> str:
+        """The prefix of the largest layer: dense ones come before those with experts."""
+        return f"model.layers.{self.config.num_hidden_layers - 1}."
+
+    @property
+    def head_size(self) -> int:
+        config = self.config
+        usual = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return getattr(config, "qk_head_dim", usual)
+
+    def cache_per_token(self, engine_ranks: int) -> int:
+        """Values that one of an engine's ranks keeps for a token. Latent attention's are not divided."""
+        config = self.config
+        if hasattr(config, "kv_lora_rank"):
+            return config.num_hidden_layers * (config.kv_lora_rank + config.qk_rope_head_dim)
+        return config.num_hidden_layers * 2 * max(1, config.num_key_value_heads // engine_ranks) * self.head_size
+
+    def activations_per_token(self) -> int:
+        """Values that one layer keeps for the backward pass."""
+        config = self.config
+        inner = config.intermediate_size
+        if self.has_experts:
+            active = config.num_experts_per_tok + getattr(config, "n_shared_experts", 0)
+            inner = active * (config.moe_intermediate_size + config.hidden_size // 2)
+        attention = (3 * config.num_attention_heads + 4 * config.num_key_value_heads) * self.head_size
+        return 8 * config.hidden_size + attention + 4 * inner
