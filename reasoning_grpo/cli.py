@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from reasoning_grpo.config import load_config
+from reasoning_grpo.config import Config, load_config
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput, BenchmarkError, RunFailed
 
@@ -28,12 +28,22 @@ Arguments = Annotated[
         show_default=False,
     ),
 ]
+Paths = Annotated[list[Path], typer.Argument(help="Logs, run folders, folders of them, or submissions.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+RcpFile = Annotated[Path | None, typer.Option("--rcp", help="An RCP file to use in place of the shipped one.")]
 
 
 def _split(arguments: list[str] | None) -> tuple[str, list[str]]:
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
         return arguments[0], arguments[1:]
     return "tiny", arguments or []
+
+
+def _any_config(arguments: list[str] | None) -> Config:
+    """For commands that make no submission, so that any key may change."""
+    benchmark, overrides = _split(arguments)
+    division = [] if any(override.startswith("division=") for override in overrides) else ["division=open"]
+    return load_config(benchmark, [*overrides, *division])
 
 
 def _key_list() -> str:
@@ -44,14 +54,20 @@ def _key_list() -> str:
 
 
 @app.command(epilog=_key_list())
-def run(arguments: Arguments = None) -> None:
+def run(
+    arguments: Arguments = None,
+    runs: Annotated[
+        int | None, typer.Option(min=1, max=100, help="Repeat with fresh seeds, as a submission, which needs 3.")
+    ] = None,
+) -> None:
     """Train to the target, and check the log."""
     benchmark, overrides = _split(arguments)
     config = load_config(benchmark, overrides)
-    from reasoning_grpo.commands import run
+    from reasoning_grpo.commands import run, submit
     from reasoning_grpo.distributed.nodes import this_node
 
-    raise typer.Exit(run.run(config, Path(benchmark).name, this_node(config.system)))
+    name, node = Path(benchmark).name, this_node(config.system)
+    raise typer.Exit(submit.submit(config, name, node, runs) if runs else run.run(config, name, node))
 
 
 @app.command()
@@ -76,14 +92,9 @@ def verify_data(arguments: Arguments = None) -> None:
 
 
 @app.command()
-def evaluate(
-    arguments: Arguments = None, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
-) -> None:
+def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
     """Score a model (model.name=...) on a benchmark's evaluation set."""
-    benchmark, overrides = _split(arguments)
-    # Scoring is no submission, so any key may change.
-    division = [] if any(override.startswith("division=") for override in overrides) else ["division=open"]
-    config = load_config(benchmark, [*overrides, *division])
+    config = _any_config(arguments)
     from reasoning_grpo.commands import evaluate
 
     raise typer.Exit(evaluate.evaluate(config, as_json))
@@ -104,15 +115,96 @@ def grade(
 
 
 @app.command()
-def check(paths: Annotated[list[Path], typer.Argument(help="Run folders or result.txt files.")]) -> None:
-    """Check logs with mlperf-logging's checker and this benchmark's rules."""
-    from reasoning_grpo.compliance.check import check_log
-    from reasoning_grpo.compliance.log import read_log
+def plan(arguments: Arguments = None, as_json: AsJson = False) -> None:
+    """Estimate the layout and memory of a benchmark on a system. Status 1 if it does not fit."""
+    config = _any_config(arguments)
+    from reasoning_grpo.commands import plan
 
-    results = [check_log(read_log(path)) for path in paths]
-    for result in results:
-        print(f"{result.path}\n{result.describe()}")
-    raise typer.Exit(0 if all(result.passed for result in results) else 1)
+    raise typer.Exit(plan.plan(config, as_json))
+
+
+@app.command()
+def tune(
+    arguments: Arguments = None,
+    steps: Annotated[int, typer.Option(min=1, max=1000, help="Timed steps in a trial, after one to warm up.")] = 3,
+    minutes: Annotated[float, typer.Option(min=0, max=100_000, help="Time budget for the trials.")] = 30,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The system file to write.")] = Path("tuned.yaml"),
+) -> None:
+    """Find fast system keys. To choose what is tried, give lists: system.micro_batch_tokens=256,512."""
+    from reasoning_grpo.tuning.choices import split_choices
+
+    benchmark, overrides = _split(arguments)
+    settings, choices = split_choices(overrides)
+    config = load_config(benchmark, settings)
+    from reasoning_grpo.commands import tune
+
+    raise typer.Exit(tune.tune(config, choices, steps, minutes, output))
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run's folder, or one of its checkpoints.")],
+    destination: Annotated[Path, typer.Argument(help="A new folder.")],
+    dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="Precision of the files.")] = "float32",
+) -> None:
+    """Write a run's newest checkpoint as a Hugging Face model."""
+    from reasoning_grpo.commands import export
+
+    raise typer.Exit(export.export(run, destination, dtype))
+
+
+@app.command()
+def check(paths: Paths, as_json: AsJson = False) -> None:
+    """Check logs with mlperf-logging's checkers and this benchmark's rules."""
+    from reasoning_grpo.commands import review
+
+    raise typer.Exit(review.check(paths, as_json))
+
+
+@app.command()
+def audit(paths: Paths, as_json: AsJson = False) -> None:
+    """Grade and replay runs from their records, and compare the result with their logs."""
+    from reasoning_grpo.commands import review
+
+    raise typer.Exit(review.audit(paths, as_json))
+
+
+@app.command()
+def score(paths: Paths, rcp: RcpFile = None, as_json: AsJson = False) -> None:
+    """Give the olympic mean of time to target, after the RCP test. Status 1 if it breaks a rule."""
+    from reasoning_grpo.commands import review
+
+    raise typer.Exit(review.score(paths, rcp, as_json))
+
+
+@app.command()
+def rcp(
+    paths: Paths,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The curves go beside it, as .html.")] = Path(
+        "rcp.json"
+    ),
+    target: Annotated[float | None, typer.Option(help="Count to this accuracy, in place of the runs' own.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Build reference convergence points from finished runs, and draw their curves."""
+    from reasoning_grpo.commands import review
+
+    raise typer.Exit(review.rcp(paths, output, target, as_json))
+
+
+@app.command()
+def report(
+    paths: Paths,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: report.html, in the run's folder or here.")
+    ] = None,
+    rcp: RcpFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write one HTML page about a run, or one that compares several."""
+    from reasoning_grpo.commands import review
+
+    raise typer.Exit(review.report(paths, output, rcp, as_json))
 
 
 def main() -> None:

@@ -1,5 +1,8 @@
 import importlib.util
 import os
+import shutil
+import signal
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -28,6 +31,8 @@ def pytest_runtest_setup(item):
         pytest.skip("vLLM is not installed: run scripts/test.sh --vllm-cpu")
     if item.get_closest_marker("shared_data") and not (SHARED_DATA and Path(SHARED_DATA).is_dir()):
         pytest.skip("REASONING_GRPO_TEST_DATA does not name the folder of public data sets")
+    if item.get_closest_marker("browser") and not (shutil.which("chromium") and shutil.which("chromedriver")):
+        pytest.skip("needs Debian's chromium and chromium-driver")
     if item.get_closest_marker("gpu"):
         import torch
 
@@ -107,10 +112,77 @@ def cli(monkeypatch, capsys):
     return run
 
 
+@contextmanager
+def ranks_in_this_process(job):
+    """Saves the 15 seconds that a rank takes to start, for tests that are not about processes."""
+    from reasoning_grpo import assembly
+    from reasoning_grpo.config import load_config
+    from reasoning_grpo.data.prepared import PreparedData
+    from reasoning_grpo.run_folder import RunFolder
+
+    def run_ranks(system, node, arguments):
+        task, run, model, data = arguments
+        folder = RunFolder(Path(run))
+        assembly.TASKS[task](load_config(str(folder.config)), folder, Path(model), PreparedData(Path(data)))
+
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(assembly, "join_job", lambda system: nullcontext(job))
+        patch.setattr("reasoning_grpo.distributed.torchrun.run_ranks", run_ranks)
+        yield
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture
+def quick_cli(cli, job, monkeypatch):
+    """`cli`, with this process as the only rank, and with no report at the end of a run."""
+
+    def run(*arguments):
+        with ranks_in_this_process(job), monkeypatch.context() as patch:
+            patch.setattr("reasoning_grpo.commands.run._write_report", lambda log, folder: None)
+            return cli(*arguments)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
+    """Three real closed runs. Returns the submission's root, and the configs/ that ships their benchmark."""
+    from reasoning_grpo.commands import run, submit
+    from reasoning_grpo.compliance.log import read_log
+    from reasoning_grpo.config import changed, load_config, loading, save_config
+    from reasoning_grpo.distributed.nodes import Node
+
+    root, configs = tmp_path_factory.mktemp("submission"), tmp_path_factory.mktemp("configs")
+    pins = {
+        f"data.{split}_sha256": read_log(finished_run[0]).value(f"{split}_data_sha256") for split in ("train", "eval")
+    }
+    config = changed(load_config(str(benchmark_file)), pins | {"division": "closed", "seed": None})
+    (configs / "benchmarks").mkdir()
+    save_config(config, configs / "benchmarks" / "sevens.yaml")
+    seeds = iter([1, 2, 3])
+    with pytest.MonkeyPatch.context() as patch, ranks_in_this_process(job):
+        patch.setattr(loading, "CONFIGS", configs)
+        patch.setattr(run, "_clear_caches", lambda config: True)  # a test must not flush the host's
+        patch.setattr("reasoning_grpo.commands.launching.secrets.randbits", lambda bits: next(seeds))
+        assert submit.submit(changed(config, {"output_dir": str(root)}), "sevens", Node(), runs=3) == 0
+    return root, configs
+
+
+@pytest.fixture
+def submission(made_submission, tmp_path, monkeypatch):
+    """A copy to tamper with. Returns the folder of its results."""
+    root, configs = made_submission
+    monkeypatch.setattr("reasoning_grpo.config.loading.CONFIGS", configs)
+    return shutil.copytree(root, tmp_path / "submission") / "results" / "unnamed" / "sevens"
+
+
 @pytest.fixture(scope="session")
 def finished_run(tmp_path_factory, benchmark_file):
     """A real run, in which a miniature model learns to answer 7. Returns its folder and its process."""
     from tests.processes import command
 
     folder = tmp_path_factory.mktemp("finished") / "run"
-    return folder, command("run", benchmark_file, f"output_dir={folder}", "system.profile_steps=[2]")
+    return folder, command(
+        "run", benchmark_file, f"output_dir={folder}", "system.profile_steps=[2]", "system.checkpoint_every=2"
+    )

@@ -62,7 +62,7 @@ def save_model(kind, folder):
     tokenizer.chat_template = "{{ bos_token }}{{ messages[0]['content'] }}<end_turn>"
     tokenizer.save_pretrained(folder)
 
-    model_type, sizes = ARCHITECTURES[kind]
+    model_type, sizes = ARCHITECTURES[kind.removesuffix("_fp8")]
     ids = {"eos_token_id": EOS, "bos_token_id": BOS, "pad_token_id": EOS}
     config = AutoConfig.for_model(
         model_type, vocab_size=VOCABULARY, max_position_embeddings=1024, initializer_range=0.1, **ids, **sizes
@@ -75,7 +75,35 @@ def save_model(kind, folder):
     # Sampling settings that an engine must ignore, and a second stop id that it must not.
     model.generation_config = GenerationConfig(do_sample=True, top_k=2, top_p=0.5, eos_token_id=[EOS, END_TURN])
     model.save_pretrained(folder)
+    if kind.endswith("_fp8"):
+        store_in_fp8(folder)
     return folder
+
+
+def store_in_fp8(folder, block=(24, 32)):
+    """As DeepSeek-V3 is stored, but in small blocks that divide neither the rows nor a shard's evenly."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if "_proj" in name]:
+        weight = tensors[name]
+        scales = 0.002 + 0.004 * torch.rand(-(-len(weight) // block[0]), -(-weight.shape[1] // block[1]))
+        spread = torch.kron(scales, torch.ones(block))[: len(weight), : weight.shape[1]]
+        tensors[name], tensors[f"{name}_scale_inv"] = (weight / spread).to(torch.float8_e4m3fn), scales
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    quantisation = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block}
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": quantisation}))
+
+
+def shrunk(benchmark_file, model):
+    """Overrides under which any shipped recipe makes three steps on a miniature model."""
+    data = [f"data.{split}={benchmark_file.with_name(f'{split}.jsonl')}" for split in ("train", "eval")]
+    return [
+        *("division=open", "seed=1", "max_steps=3", "prompts_per_step=16", f"model.name={model}", *data),
+        *("rollout.max_new_tokens=8", "verifier.extract=last_number", "optimizer.learning_rate=0.001", "eval.target=1"),
+    ]
 
 
 def write_rows(path, rows):

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -12,6 +14,27 @@ DEADLINE = 600  # a hang fails the test
 def command(*arguments, **options):
     program = [sys.executable, "-m", "reasoning_grpo", *map(str, arguments)]
     return subprocess.run(program, capture_output=True, text=True, timeout=DEADLINE, **options)
+
+
+def start(*arguments, **options):
+    program = [sys.executable, "-m", "reasoning_grpo", *map(str, arguments)]
+    return subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+@contextmanager
+def running(*arguments, until="step"):
+    """A launcher that has printed `until`, and its descendants, none of which may outlive the block."""
+    with start(*arguments) as launcher:
+        try:
+            assert any(line.startswith(until) for line in launcher.stdout), launcher.stderr.read()
+            descendants = live_descendants(launcher.pid)
+            yield launcher, descendants
+        finally:
+            launcher.kill()
+    deadline = time.monotonic() + 30
+    while any(map(is_alive, descendants)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not any(map(is_alive, descendants))
 
 
 def on_ranks(ranks, module, *arguments):

@@ -7,15 +7,12 @@ from reasoning_grpo.checkpoints.stored import Manifest, read_manifest
 from reasoning_grpo.compliance.log import Log, read_log
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.loading import build_config
-from reasoning_grpo.config.schema import KEYS
+from reasoning_grpo.config.schema import RECIPE_KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.run_folder import RunFolder
 from reasoning_grpo.whole_files import write_whole
-
-# The problems are compared by their hashes, and max_steps affects no earlier step.
-MAY_CHANGE = ("max_steps", "data.train", "data.eval", "data.question_column", "data.answer_column")
 
 
 def newest_manifest(folder: RunFolder) -> Manifest | None:
@@ -31,8 +28,8 @@ def earlier_config(folder: RunFolder) -> Config:
 def require_same_recipe(config: Config, earlier: Config, folder: RunFolder) -> None:
     changes = [
         f"{name} was {earlier.value(name)!r}, and is now {config.value(name)!r}."
-        for name, key in KEYS.items()
-        if key.kind != "free" and name not in MAY_CHANGE and config.value(name) != earlier.value(name)
+        for name in RECIPE_KEYS
+        if config.value(name) != earlier.value(name)
     ]
     if changes:
         raise _refusal(folder, "recipe", changes)

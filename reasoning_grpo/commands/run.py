@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from reasoning_grpo.checkpoints import resuming
@@ -11,6 +12,7 @@ from reasoning_grpo.commands.launching import Inputs, launch, ready_inputs, reso
 from reasoning_grpo.compliance.check import check_log
 from reasoning_grpo.compliance.events import EventLog
 from reasoning_grpo.compliance.log import Log, read_log
+from reasoning_grpo.compliance.run_sets import RunSet
 from reasoning_grpo.config import Config, changed, save_config
 from reasoning_grpo.distributed.nodes import Node
 from reasoning_grpo.errors import BadInput, BenchmarkError
@@ -21,8 +23,7 @@ DROP_CACHES = Path("/proc/sys/vm/drop_caches")
 
 
 def run(config: Config, config_filename: str, node: Node) -> int:
-    if config.system.nodes > 1 and not config.output_dir:
-        raise BadInput("A run on several nodes needs output_dir, on a file system that they all share.")
+    require_shared_folder(config)
     if node.number:
         return assist(config, node)
     if config.output_dir and (existing := RunFolder.at(config.output_dir)):
@@ -41,6 +42,11 @@ def run(config: Config, config_filename: str, node: Node) -> int:
         # With its own copy of the problems, a run can be audited and resumed anywhere.
         shutil.copytree(inputs.data.folder, folder.data.folder, dirs_exist_ok=True)
         return _train(resolved(config), config_filename, folder, inputs.model_folder, node)
+
+
+def require_shared_folder(config: Config) -> None:
+    if config.system.nodes > 1 and not config.output_dir:
+        raise BadInput("A run on several nodes needs output_dir, on a file system that they all share.")
 
 
 def assist(config: Config, node: Node) -> int:
@@ -89,14 +95,25 @@ def _train(
     try:
         launch("run", config, folder, Inputs(model_folder, folder.data), node)
     except BenchmarkError as error:
-        _log_abort(folder, events, error)
+        # With the disk full the log stays without an end, which no check accepts.
+        with suppress(OSError):
+            _log_abort(folder, events, error)
+            _write_report(read_log(folder.log), folder)
         raise type(error)(f"{error}\nRun folder: {folder.path}") from error
     return _conclude(read_log(folder.log), folder)
 
 
 def _conclude(log: Log, folder: RunFolder) -> int:
-    print(f"Result: {log.outcome()}\n{check_log(log).describe()}\nRun folder: {folder.path}", flush=True)
+    print(f"Result: {log.outcome()}\n{check_log(log).describe()}\nRun folder: {folder.path}")
+    _write_report(log, folder)
+    print(f"Report: {folder.report}", flush=True)
     return 0 if log.succeeded else 1
+
+
+def _write_report(log: Log, folder: RunFolder) -> None:
+    from reasoning_grpo.report.page import write_report  # slow to import
+
+    write_report([RunSet([log], None)], folder.report)
 
 
 def _clear_caches(config: Config) -> bool:
@@ -124,9 +141,6 @@ def flush_caches() -> bool:
 
 
 def _log_abort(folder: RunFolder, events: EventLog, error: BenchmarkError) -> None:
-    try:
-        log = read_log(folder.log)
-        if log.first("run_start") and not log.first("run_stop"):
-            events.stop("run", status="aborted", reason=str(error).partition("\n")[0])
-    except OSError:
-        pass  # with the disk full the log stays without an end, which no check accepts
+    log = read_log(folder.log)
+    if log.first("run_start") and not log.first("run_stop"):
+        events.stop("run", status="aborted", reason=str(error).partition("\n")[0])

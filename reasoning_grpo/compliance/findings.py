@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -10,6 +11,7 @@ class Finding:
     message: str
     line: int | None = None
     is_failure: bool = True
+    file: Path | None = None  # if it is not the result's own
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,35 @@ class CheckResult:
     def passed(self) -> bool:
         return not any(finding.is_failure for finding in self.findings)
 
-    def describe(self) -> str:
-        lines = [f"Check: {'PASSED' if self.passed else 'FAILED'}"]
+    def lines(self) -> list[str]:
+        texts = []
         for finding in self.findings:
-            place = f"{self.path.name}:{finding.line}" if finding.line else self.path.name
-            text = f"  {place}: {'error' if finding.is_failure else 'warning'} [{finding.rule}] {finding.message}"
-            # A log's text must not be able to drive the terminal or forge a line.
-            lines.append("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text))
-        return "\n".join(lines)
+            file = "/".join(finding.file.parts[-2:]) if finding.file else self.path.name
+            place = f"{file}:{finding.line}" if finding.line else file
+            texts.append(printable(f"{place}: {_severity(finding)} [{finding.rule}] {finding.message}"))
+        return texts
+
+    def describe(self, title: str = "Check") -> str:
+        return "\n  ".join([f"{title}: {'PASSED' if self.passed else 'FAILED'}", *self.lines()])
+
+    def as_json(self) -> dict[str, Any]:
+        findings = [
+            {
+                "file": str(finding.file or self.path),
+                "line": finding.line,
+                "rule": finding.rule,
+                "severity": _severity(finding),
+                "message": finding.message,
+            }
+            for finding in self.findings
+        ]
+        return {"path": str(self.path), "passed": self.passed, "findings": findings}
+
+
+def printable(text: object) -> str:
+    """A submission's text must not be able to drive the terminal or forge a line."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def _severity(finding: Finding) -> str:
+    return "error" if finding.is_failure else "warning"

@@ -21,6 +21,18 @@ class Event:
 
 
 @dataclass(frozen=True)
+class Evaluation:
+    samples: float
+    minutes: float
+    accuracy: float
+
+
+def number(value: Any) -> float | None:
+    """A logged value, if it is a number of any plausible size."""
+    return value if type(value) in (int, float) and abs(value) < 1e18 else None
+
+
+@dataclass(frozen=True)
 class Log:
     path: Path
     events: list[Event]
@@ -36,6 +48,28 @@ class Log:
         event = self.first(key)
         return event.value if event else None
 
+    def line(self, key: str) -> int | None:
+        event = self.first(key)
+        return event.line if event else None
+
+    @property
+    def benchmark(self) -> str:
+        return str(self.value("submission_benchmark") or "unknown")
+
+    @property
+    def seconds(self) -> float | None:
+        start, stop = self.first("run_start"), self.first("run_stop")
+        return (stop.time_ms - start.time_ms) / 1000 if start and stop and stop.time_ms > start.time_ms else None
+
+    def curve(self) -> list[Evaluation]:
+        """The evaluations that are well formed."""
+        start, points = self.first("run_start"), []
+        for event in self.all("eval_accuracy"):
+            samples, accuracy = number(event.metadata.get("samples_count")), number(event.value)
+            if start and samples and accuracy is not None and 0 <= accuracy <= 1:
+                points.append(Evaluation(samples, (event.time_ms - start.time_ms) / 60_000, accuracy))
+        return points
+
     @property
     def succeeded(self) -> bool:
         stop = self.first("run_stop")
@@ -43,13 +77,13 @@ class Log:
 
     def outcome(self) -> str:
         """One line on a finished run of ours."""
-        (start,), (stop,), last = self.all("run_start"), self.all("run_stop"), self.all("eval_accuracy")[-1]
+        (stop,), last, seconds = self.all("run_stop"), self.all("eval_accuracy")[-1], self.seconds or 0
+        since = " since it was resumed" if self.first("resumed_from_step") else ""
         provisional = "provisional " if self.value("target_provisional") else ""
-        seconds = (stop.time_ms - start.time_ms) / 1000
         return (
             f"{'reached' if self.succeeded else 'missed'} the {provisional}target of {self.value('target_accuracy'):g} "
             f"with accuracy {last.value:.3f} after {last.metadata['samples_count']} samples "
-            f"in {seconds:.1f} s ({seconds / 60:.2f} min); status {stop.metadata['status']}"
+            f"in {seconds:.1f} s ({seconds / 60:.2f} min){since}; status {stop.metadata['status']}"
         )
 
 
@@ -62,14 +96,13 @@ def read_log(path: Path) -> Log:
         raise BadInput(f"{path} is over 1 GiB. Keep only its {MARK}lines.")
     events, broken = [], []
     with path.open(encoding="utf-8", errors="replace", newline="\n") as file:
-        for number, line in enumerate(file, 1):
+        for place, line in enumerate(file, 1):
             if MARK in line:
                 try:
                     fields = json.loads(line.partition(MARK)[2])
-                    metadata = dict(fields["metadata"])
-                    events.append(
-                        Event(number, float(fields["time_ms"]), str(fields["key"]), fields["value"], metadata)
-                    )
+                    time_ms: Any = number(fields["time_ms"])
+                    key, metadata = str(fields["key"]), dict(fields["metadata"])
+                    events.append(Event(place, float(time_ms), key, fields["value"], metadata))
                 except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
-                    broken.append(number)
+                    broken.append(place)
     return Log(path, events, broken)

@@ -1,9 +1,9 @@
-"""mlperf-logging's own compliance checker, run with our rules."""
+"""mlperf-logging's own compliance checker, on rule files that we choose."""
 
 import re
 from pathlib import Path
-from typing import Any
 
+from mlperf_logging.benchmark_meta import get_allowed_benchmarks
 from mlperf_logging.compliance_checker import mlp_compliance
 from mlperf_logging.compliance_checker.mlp_parser.ruleset_610 import LogLine
 
@@ -11,26 +11,33 @@ from reasoning_grpo.compliance.findings import Finding
 from reasoning_grpo.compliance.log import Log
 
 RULESET = "6.1.0"
+OFFICIAL_RULES = Path(mlp_compliance.__file__).with_name(f"training_{RULESET}")
 OUR_RULES = Path(__file__).with_name("rules.yaml")
 
 
-class _Checker(mlp_compliance.ComplianceChecker):
-    def configured_checks(self, loglines: list[Any], config_file: str) -> None:
-        super().configured_checks(loglines, config_file)
-        # common.yaml has now queued a path made from the log's own text, which would be run as code.
-        mlp_compliance.enqueued_configs.clear()
-        super().configured_checks(loglines, str(OUR_RULES))
+def is_official(log: Log) -> bool:
+    """Whether it comes from one of MLPerf's own benchmarks, and so answers to MLPerf's rules alone."""
+    return not log.first("run_format_version") and log.benchmark in get_allowed_benchmarks("training", RULESET)
 
 
 def mlperf_findings(log: Log) -> list[Finding]:
+    rules = [OUR_RULES]
+    if is_official(log):
+        division = "open" if log.value("submission_division") == "open" else "closed"
+        rules = [OFFICIAL_RULES / f"{division}_{name}.yaml" for name in ("common", log.benchmark)]
     lines = [
         LogLine(f"line {e.line}", e.time_ms, e.key, {"value": e.value, "metadata": e.metadata}, e.line)
         for e in log.events
     ]
-    checker = _Checker("training", RULESET, quiet=False, werror=True)
-    checker.check_loglines(lines, f"training_{RULESET}/common.yaml")
-    messages = [*checker.overwritable.items(), *(("events", message) for message in checker.not_overwritable)]
-    return [_finding(key, message) for key, message in messages]
+    messages: list[tuple[str, str]] = []
+    for file in (OFFICIAL_RULES / "common.yaml", *rules):
+        # A checker for each, because a key that is named again loses its earlier failure.
+        checker = mlp_compliance.ComplianceChecker("training", RULESET, quiet=False, werror=True)
+        checker.configured_checks(lines, str(file))
+        # The rules have queued a path made from the log's own text, which would be run as code.
+        mlp_compliance.enqueued_configs.clear()
+        messages += [*checker.overwritable.items(), *(("events", message) for message in checker.not_overwritable)]
+    return list(dict.fromkeys(_finding(key, message) for key, message in messages))
 
 
 def _finding(key: str, message: str) -> Finding:

@@ -1,7 +1,6 @@
 # Our rules, in mlperf-logging's format. They stand in for its closed_common.yaml and
 # open_common.yaml, which admit only the official benchmarks; its common.yaml runs unchanged.
-# Naming a key of common.yaml here would erase that key's earlier failure, so rules about those
-# keys, and rules that follow from the config, are in run_rules.py.
+# Rules that follow from the config are in run_rules.py.
 
 - KEY:
     NAME: submission_benchmark

@@ -1,46 +1,81 @@
 """The rules that follow from a run's own config. docs/rules.md states each in words."""
 
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 
+import yaml
+
 from reasoning_grpo import run_folder
 from reasoning_grpo.compliance.findings import Finding
-from reasoning_grpo.compliance.log import Log
-from reasoning_grpo.config import Config, closed_division_violations
-from reasoning_grpo.config.loading import build_config
+from reasoning_grpo.compliance.log import Log, number
+from reasoning_grpo.config import Config, closed_division_violations, loading
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.verifier import CONTRACT_VERSION
+
+PROBLEM_COUNTS = loading.CONFIGS / "problem_counts.yaml"
+
+
+def logged_config(log: Log) -> Config:
+    return loading.build_config(
+        {name: log.value(key.log_name) for name, key in KEYS.items() if log.first(key.log_name)}
+    )
+
+
+def status_findings(log: Log) -> Iterator[Finding]:
+    """MLPerf's common rules accept an aborted run."""
+    if (stop := log.first("run_stop")) and not log.succeeded:
+        message = f"The run's status is {stop.metadata.get('status')!r}: it has no time to target."
+        yield Finding("missed", message, stop.line)
 
 
 def run_findings(log: Log) -> Iterator[Finding]:
     yield from _clock(log)
     if (version := log.value("run_format_version")) != run_folder.FORMAT_VERSION:
-        yield Finding("format", f"run_format_version is {version!r}; this release checks {run_folder.FORMAT_VERSION}.")
+        message = f"run_format_version is {version!r}; this release checks {run_folder.FORMAT_VERSION}."
+        yield Finding("format", message, log.line("run_format_version"))
         return
-    logged = {name: log.all(key.log_name) for name, key in KEYS.items()}
-    for name, events in logged.items():
-        if len(events) > 1 or (not events and KEYS[name].kind != "free"):
-            yield Finding(
-                "config", f"{name} is logged {len(events)} times, not once.", events[-1].line if events else None
-            )
+    for name, key in KEYS.items():
+        events = log.all(key.log_name)
+        if len(events) > 1 or (not events and key.kind != "free"):
+            line = events[-1].line if events else None
+            yield Finding("config", f"{name} is logged {len(events)} times, not once.", line)
     try:
-        config = build_config({name: events[0].value for name, events in logged.items() if events})
+        config = logged_config(log)
     except BadInput as error:
-        yield from (Finding("config", line) for line in str(error).splitlines())
+        for message in str(error).splitlines():
+            culprit = KEYS.get(message.split()[0].removesuffix(":"))
+            yield Finding("config", message, log.line(culprit.log_name) if culprit else None)
         return
 
     yield from _expect(log, "global_batch_size", config.samples_per_step, "batch-size")
+    yield from _expect(log, "max_sequence_length", config.max_sequence_length, "config")
     if config.division == "closed":
-        for name, message in closed_division_violations(config).items():
-            yield Finding("closed-division", message, logged[name][0].line if logged[name] else None)
-        yield from _expect(log, "verifier_version", CONTRACT_VERSION, "verifier")
-        for split, pin in (("train", config.data.train_sha256), ("eval", config.data.eval_sha256)):
-            if pin:
-                yield from _expect(log, f"{split}_data_sha256", pin, "data")
-    yield from _evaluations(log, config)
+        yield from _closed_division(log, config)
+    start = 0
+    if resumed := log.first("resumed_from_step"):
+        start = int(number(resumed.value) or 0)
+        message = f"The run was resumed after step {start}, so its time is no time to target."
+        yield Finding("resumed", message, resumed.line, is_failure=config.division == "closed")
+    yield from _steps(log, config, start)
+    yield from _evaluations(log, config, start)
     if config.eval.provisional:
         yield Finding("provisional", "The target is provisional: no reference runs back it yet.", is_failure=False)
+
+
+def _closed_division(log: Log, config: Config) -> Iterator[Finding]:
+    for name, message in closed_division_violations(config).items():
+        yield Finding("closed-division", message, log.line(KEYS[name].log_name))
+    yield from _expect(log, "verifier_version", CONTRACT_VERSION, "verifier")
+    data, counts = config.data, yaml.safe_load(PROBLEM_COUNTS.read_bytes())
+    for split, pin in (("train", data.train_sha256), ("eval", data.eval_sha256)):
+        if pin:
+            yield from _expect(log, f"{split}_data_sha256", pin, "data")
+        if pin in counts:
+            yield from _expect(log, f"{split}_samples", counts[pin], "samples")
+    if not data.eval and not data.eval_sha256:
+        yield from _expect(log, "eval_samples", min(data.holdout, data.eval_limit or data.holdout), "samples")
 
 
 def _expect(log: Log, key: str, expected: object, rule: str) -> Iterator[Finding]:
@@ -64,8 +99,27 @@ def _clock(log: Log) -> Iterator[Finding]:
             yield Finding("cache", message, event.line, is_failure=False)
 
 
-def _evaluations(log: Log, config: Config) -> Iterator[Finding]:
-    step, reached = 0, None
+def _steps(log: Log, config: Config, start: int) -> Iterator[Finding]:
+    step, busy = start, 0.0
+    for step, event in enumerate(log.all("tracked_stats"), start + 1):
+        position = event.metadata.get("step"), event.metadata.get("samples_count")
+        if position != (step, step * config.samples_per_step):
+            yield Finding("samples", f"Step {step} was due, with {step * config.samples_per_step} samples.", event.line)
+            return
+        busy += (number(event.value.get("step_seconds")) or 0) if isinstance(event.value, dict) else 0
+    stop, curve = log.first("run_stop"), log.curve()
+    if stop and (log.succeeded or "samples_count" in stop.metadata):  # a fault logs no count
+        samples = step * config.samples_per_step
+        if stop.metadata.get("samples_count") != samples or (curve and curve[-1].samples != samples):
+            message = f"The steps add up to {samples} samples, which run_stop and the last evaluation must give."
+            yield Finding("samples", message, stop.line)
+    # The slack allows for a wall clock that is being corrected.
+    if stop and log.seconds and log.seconds < 0.999 * busy - 0.05:
+        yield Finding("clock", f"The run took {log.seconds:.1f} s, but its steps took {busy:.1f} s.", stop.line)
+
+
+def _evaluations(log: Log, config: Config, step: int) -> Iterator[Finding]:
+    reached, problems = None, number(log.value("eval_samples")) or 0
     for event in log.all("eval_accuracy"):
         finished, samples = step == config.max_steps, event.metadata.get("samples_count")
         step = min(config.next_evaluation(after=step), config.max_steps)
@@ -76,6 +130,10 @@ def _evaluations(log: Log, config: Config) -> Iterator[Finding]:
         if type(event.value) not in (int, float) or not 0 <= event.value <= 1:
             yield Finding("accuracy", f"eval_accuracy is {event.value!r}, not a number from 0 to 1.", event.line)
             return
+        if not problems >= 1 or not math.isclose(event.value * problems, round(event.value * problems), abs_tol=1e-6):
+            yield Finding(
+                "accuracy", f"No count of {problems} problems gives an accuracy of {event.value}.", event.line
+            )
         if reached:
             yield Finding("stop", f"The run went on after it reached the target in line {reached.line}.", event.line)
         elif event.value >= config.eval.target:
@@ -84,10 +142,8 @@ def _evaluations(log: Log, config: Config) -> Iterator[Finding]:
                 message = "The target was reached only in the unscheduled evaluation at max_steps. Raise max_steps."
                 yield Finding("schedule", message, event.line)
 
-    if stop := log.first("run_stop"):
-        if not log.succeeded:
-            yield Finding(
-                "status", f"The run's status is {stop.metadata.get('status')!r}: it has no time to target.", stop.line
-            )
-        elif not reached:
-            yield Finding("status", f"success is claimed, but no evaluation reached {config.eval.target:g}.", stop.line)
+    if log.succeeded and not reached:
+        message = f"success is claimed, but no evaluation reached {config.eval.target:g}."
+        yield Finding("status", message, log.line("run_stop"))
+    elif reached and not log.succeeded:
+        yield Finding("status", "An evaluation reached the target, but the run did not end in success.", reached.line)

@@ -281,3 +281,9 @@ class Config(Section):
 
 
 KEYS = {key.name: key for key in declared_keys(Config)}
+# What decides each step's mathematics. The problems are known by their hashes, wherever they came from.
+RECIPE_KEYS = [
+    name
+    for name, key in KEYS.items()
+    if key.kind == "fixed" or (key.kind == "tunable" and name != "max_steps" and not name.startswith("data."))
+]

@@ -46,14 +46,17 @@ class PreparedData:
     def manifest(self) -> dict[str, Any]:
         return json.loads((self.folder / "manifest.json").read_bytes())
 
+    def file(self, split: Split) -> Path:
+        return self.folder / f"{split}.jsonl"
+
     def load(self, split: Split) -> list[Problem]:
-        with (self.folder / f"{split}.jsonl").open("rb") as file:
+        with self.file(split).open("rb") as file:
             return [Problem(**json.loads(line)) for line in file]
 
     def save(self, problems: dict[Split, list[Problem]], dropped: dict[str, dict[str, int]]) -> None:
         manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "dropped": dropped}
         for split in SPLITS:
-            with (self.folder / f"{split}.jsonl").open("w", encoding="utf-8") as file:
+            with self.file(split).open("w", encoding="utf-8") as file:
                 file.writelines(json.dumps(asdict(problem), ensure_ascii=False) + "\n" for problem in problems[split])
             manifest[split] = {"problems": len(problems[split]), "sha256": problems_sha256(problems[split])}
         (self.folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")

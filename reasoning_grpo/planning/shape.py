@@ -1,8 +1,9 @@
 """A model's sizes, from its config alone."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from reasoning_grpo.models.weights import empty_model, holds_experts
 
@@ -11,11 +12,6 @@ from reasoning_grpo.models.weights import empty_model, holds_experts
 class ModelShape:
     config: Any
     parameters: dict[str, tuple[int, int]]  # the rows of each, along which it is sharded, and their length
-
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        model = empty_model(folder)
-        return cls(model.config, {name: (len(one), one.numel() // len(one)) for name, one in model.named_parameters()})
 
     def count(self, prefix: str = "", shards: int = 1) -> int:
         """Values in one shard of the parameters whose names start so. FSDP pads shards to equal rows."""
@@ -53,3 +49,10 @@ class ModelShape:
             inner = active * (config.moe_intermediate_size + config.hidden_size // 2)
         attention = (3 * config.num_attention_heads + 4 * config.num_key_value_heads) * self.head_size
         return 8 * config.hidden_size + attention + 4 * inner
+
+
+@cache
+def model_shape(folder: Path) -> ModelShape:
+    model = empty_model(folder)
+    sizes = {name: (len(one), one.numel() // len(one)) for name, one in model.named_parameters()}
+    return ModelShape(model.config, sizes)

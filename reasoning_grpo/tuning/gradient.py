@@ -27,8 +27,10 @@ TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 
 
 def save_gradient(config: Config, folder: RunFolder, model_folder: Path, data: PreparedData) -> None:
-    with _gradient(config, model_folder, data) as (_, gradient):
+    with _gradient(config, model_folder, data) as (job, gradient):
         dcp.save(gradient, checkpoint_id=folder.path / "gradient")
+        if job.leads:
+            (folder.path / "tolerance.json").write_text(json.dumps(TOLERANCES[job.dtype]))
 
 
 def compare_gradient(config: Config, folder: RunFolder, model_folder: Path, data: PreparedData) -> None:
@@ -37,7 +39,8 @@ def compare_gradient(config: Config, folder: RunFolder, model_folder: Path, data
         dcp.load(saved, checkpoint_id=folder.path / "gradient")
         difference = _norm([gradient[name] - saved[name] for name in saved]) / _norm(list(saved.values()))
         if job.leads:
-            result = {"difference": difference, "tolerance": TOLERANCES[job.dtype]}
+            tolerance = max(TOLERANCES[job.dtype], json.loads((folder.path / "tolerance.json").read_bytes()))
+            result = {"difference": difference, "tolerance": tolerance}
             (folder.path / "comparison.json").write_text(json.dumps(result))
 
 

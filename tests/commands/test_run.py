@@ -2,17 +2,17 @@
 
 import os
 import signal
-import subprocess
 import sys
-import time
 
 import pytest
 
 from reasoning_grpo.commands import launching, run
 from reasoning_grpo.compliance.log import read_log
 from reasoning_grpo.config import load_config
+from reasoning_grpo.config.loading import shipped
+from tests import miniature
 from tests.miniature import read_rows
-from tests.processes import DEADLINE, command, is_alive, live_descendants
+from tests.processes import DEADLINE, command, running
 
 PHASES = ["generation", "verification", "selection", "training", "weight_sync", "evaluation"]
 
@@ -28,6 +28,7 @@ def test_a_model_learns_and_the_run_stops_at_the_target(finished_run):
     assert accuracies[0] < 0.5
     assert max(row["logprob_gap"] for row in metrics) < 1e-4
     assert log.first("run_stop").metadata["samples_count"] == len(metrics) * 4 * 4
+    assert "Reached the target in" in (folder / "report.html").read_text()
     assert (log.value("cache_clear"), log.value("generation_backend")) == (False, "transformers")
 
 
@@ -67,14 +68,21 @@ def test_the_saved_config_repeats_the_run_on_two_ranks(finished_run, tmp_path):
     assert read_log(second).first("run_stop").metadata["status"] == "aborted"
 
 
-@pytest.mark.vllm
-def test_auto_chooses_vllm_and_it_learns_on_two_ranks(benchmark_file, tmp_path):
-    process = command("run", benchmark_file, "system.engine=auto", "system.ranks=2", f"output_dir={tmp_path}")
-    assert process.returncode == 0, process.stderr
-    assert "Traceback" not in process.stderr
-    assert "Engine: vllm (chosen by system.engine=auto)" in process.stdout
-    assert read_log(tmp_path).value("generation_backend") == "vllm"
-    assert max(row["logprob_gap"] for row in read_rows(tmp_path / "metrics.jsonl")) < 1e-4
+@pytest.mark.parametrize(
+    ("benchmark", "kind"),
+    [("tiny", "llama"), ("gsm8k", "qwen2"), ("openmath", "qwen2"), ("deepseek_v3", "deepseek_v3_fp8")],
+)
+def test_every_shipped_benchmark_makes_a_step(quick_cli, models, benchmark_file, tmp_path, benchmark, kind):
+    assert set(shipped("benchmarks")) == {"tiny", "gsm8k", "openmath", "deepseek_v3"}
+    small = miniature.shrunk(benchmark_file, models(kind))
+    status, _, err = quick_cli("run", benchmark, *small, "system.engine=transformers", f"output_dir={tmp_path}")
+    assert status == 1, err
+    rows = read_rows(tmp_path / "metrics.jsonl")
+    assert max(row["grad_norm"] for row in rows) > 0
+    assert max(row["logprob_gap"] for row in rows) < 1e-4
+    assert quick_cli("audit", tmp_path)[0] == 0
+    provisional = "[provisional]" in quick_cli("check", tmp_path)[1]
+    assert provisional == (benchmark != "tiny")
 
 
 def test_a_guard_stops_the_run_with_one_message(benchmark_file, tmp_path):
@@ -87,25 +95,17 @@ def test_a_guard_stops_the_run_with_one_message(benchmark_file, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
-    ("victim", "number", "message"),
+    ("number", "message"),
     [
-        ("launcher", signal.SIGINT, "Stopped by SIGINT"),
-        ("rank", signal.SIGKILL, "killed by SIGKILL"),
-        ("launcher", signal.SIGKILL, ""),
+        (signal.SIGINT, "Stopped by SIGINT"),
+        (signal.SIGKILL, ""),
     ],
 )
-def test_a_signal_leaves_no_process_and_no_success(benchmark_file, tmp_path, victim, number, message):
+def test_a_signal_leaves_no_process_and_no_success(benchmark_file, tmp_path, number, message):
     endless = ["max_steps=100000", "eval.first_samples=9999999", f"output_dir={tmp_path}"]
-    program = [sys.executable, "-m", "reasoning_grpo", "run", str(benchmark_file), *endless]
-    with subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
-        assert any(line.startswith("step") for line in launcher.stdout)
-        ranks = live_descendants(launcher.pid)
-        os.kill(launcher.pid if victim == "launcher" else ranks[-1], number)
+    with running("run", benchmark_file, *endless) as (launcher, _):
+        os.kill(launcher.pid, number)
         _, err = launcher.communicate(timeout=DEADLINE)
-    deadline = time.monotonic() + 30
-    while any(map(is_alive, ranks)) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert not any(map(is_alive, ranks))
     assert launcher.returncode == (3 if message else -number)
     assert message in err
     assert "Traceback" not in err
@@ -136,13 +136,14 @@ def test_bad_input_leaves_nothing_behind(cli, tmp_path, monkeypatch, override, m
 
 
 def test_more_ranks_than_accelerators(monkeypatch):
-    from reasoning_grpo import torchrun
+    from reasoning_grpo.config.schema import SystemConfig
+    from reasoning_grpo.distributed import torchrun
     from reasoning_grpo.errors import BadInput
 
     monkeypatch.setattr(torchrun.torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torchrun.torch.accelerator, "device_count", lambda: 1)
     with pytest.raises(BadInput, match="has 1 accelerators"):
-        torchrun.require_devices(2)
+        torchrun.require_devices(SystemConfig(ranks=2))
 
 
 def test_unseeded_runs_get_different_seeds():

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from reasoning_grpo.compliance import run_rules
 from reasoning_grpo.compliance.check import check_log
 from reasoning_grpo.compliance.log import MARK, read_log
 from reasoning_grpo.config import loading
@@ -16,11 +17,15 @@ def events(finished_run, tmp_path, monkeypatch):
     log = read_log(folder)
     settings = (folder / "config.yaml").read_text()
     lines = [json.loads(line.removeprefix(MARK)) for line in log.path.read_text().splitlines()]
+    counts = {}
     for split in ("train", "eval"):
         sha256 = log.value(f"{split}_data_sha256")
         settings = settings.replace(f"{split}_sha256: null", f"{split}_sha256: {sha256}")
         edit(f"data.{split}_sha256", value=sha256)(lines)
+        counts[sha256] = log.value(f"{split}_samples")
     edit("submission_division", value="closed")(lines)
+    (tmp_path / "counts.yaml").write_text(json.dumps(counts))
+    monkeypatch.setattr(run_rules, "PROBLEM_COUNTS", tmp_path / "counts.yaml")
     (tmp_path / "benchmarks").mkdir()
     (tmp_path / "benchmarks" / "sevens.yaml").write_text(settings)
     monkeypatch.setattr(loading, "CONFIGS", tmp_path)
@@ -103,7 +108,18 @@ def test_the_untouched_log_passes_with_its_warnings(events, tmp_path):
         (edit("eval_accuracy", -1, value=1.5), "accuracy"),
         (edit("eval_accuracy", value=1.0), "stop"),
         (edit("eval_accuracy", -1, value=0.5), "status"),
+        (edit("run_stop", status="aborted"), "missed"),
         (edit("run_stop", status="aborted"), "status"),
+        (edit("eval_accuracy", value=0.123), "accuracy"),
+        (edit("max_sequence_length", value=8), "config"),
+        (edit("rollout.max_lag", value=2), "config"),
+        (remove("tracked_stats"), "samples"),
+        (edit("run_stop", samples_count=16), "samples"),
+        (edit("eval_samples", value=26), "samples"),
+        (edit("train_samples", value=5), "samples"),
+        (edit("tracked_stats", value={"step_seconds": 1000}), "clock"),
+        (lambda lines: lines.insert(1, lines[0] | {"key": "resumed_from_step", "value": 0}), "resumed"),
+        (remove("run_format_version"), "format"),
     ],
 )
 def test_tampering_is_caught_by_its_rule(events, tmp_path, tamper, rule):
@@ -125,6 +141,9 @@ def test_a_finding_names_its_line_and_keeps_text_as_text(events, tmp_path):
 def test_a_log_cannot_name_a_rule_file_to_run(events, tmp_path):
     (tmp_path / "x_common.yaml").write_text(f"- BEGIN:\n    CODE: open('{tmp_path}/ran', 'w')\n")
     edit("submission_division", value="../" * 30 + f"{tmp_path}/x")(events)
+    assert not checked(events, tmp_path).passed
+    remove("run_format_version")(events)
+    edit("submission_benchmark", value="flux1")(events)  # so that it passes for an official log
     assert not checked(events, tmp_path).passed
     assert not (tmp_path / "ran").exists()
 

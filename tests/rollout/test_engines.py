@@ -72,6 +72,6 @@ def test_a_weight_sent_twice_is_refused():
 
 
 def test_vllm_is_never_silently_replaced(models, job, monkeypatch):
-    monkeypatch.setattr(engine, "vllm_installed", lambda: False)
+    monkeypatch.setattr(engine.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(BadInput, match="no vLLM"):
         contract.Rig(models(), job, "vllm")

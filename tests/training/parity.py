@@ -38,14 +38,14 @@ def assert_same_gradient(folder, job, groups, *overrides, tolerance=2e-5):
         assert error <= tolerance * parameter.grad.norm() + 1e-7, (name, error, parameter.grad.norm(), overrides)
 
 
-def assert_same_updates(folder, job):
+def assert_same_updates(folder, job, *overrides):
     """Two steps of two updates each, with warm-up, decay and both kinds of clipping."""
     config, trainer = make_trainer(
         folder,
         job,
         *("optimizer.learning_rate=0.02", "optimizer.warmup_steps=2", "optimizer.updates_per_step=2"),
         *("optimizer.weight_decay=0.1", "optimizer.clip_norm=0.1", "optimizer.epsilon=1e-4"),
-        "rollout.max_logprob_gap=100",
+        *("rollout.max_logprob_gap=100", *overrides),
     )
     model, old, groups = plain.load(folder), plain.load(folder), plain.ragged_groups()
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1, eps=1e-4)
@@ -79,6 +79,7 @@ def main(*folders):
             assert_same_gradient(first, job, lopsided, f"system.skip_zero_advantage={skip}")
         for folder in folders[:2]:
             assert_same_updates(Path(folder), job)
+        assert_same_gradient(first, job, groups, "system.ranks=2", "system.shard_ranks=1")
 
 
 if __name__ == "__main__":

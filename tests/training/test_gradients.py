@@ -53,5 +53,9 @@ def test_whole_updates(models, job):
     assert_same_updates(models(), job)
 
 
+def test_hybrid_sharding_on_four_ranks(models):
+    on_ranks(4, "tests.training.hybrid", models("qwen3_moe"), models("deepseek_v3_fp8"))
+
+
 def test_two_ranks(models):
     on_ranks(2, "tests.training.parity", *map(models, ["llama", "qwen3_moe", "qwen3_untied", "deepseek_v3"]))

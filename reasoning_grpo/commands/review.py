@@ -1,0 +1,117 @@
+"""`check`, `audit`, `score`, `rcp` and `report`. None imports torch, and each imports only what it uses."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from reasoning_grpo.compliance.check import check_set
+from reasoning_grpo.compliance.findings import CheckResult, printable
+from reasoning_grpo.compliance.references import References
+from reasoning_grpo.compliance.run_sets import find_run_sets
+from reasoning_grpo.compliance.score import Score, minutes_to_target, score_runs
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.run_folder import RunFolder
+from reasoning_grpo.whole_files import write_whole
+
+
+def check(paths: Sequence[Path], as_json: bool) -> int:
+    return _print_results("Check", [result for runs in find_run_sets(paths) for result in check_set(runs)], as_json)
+
+
+def audit(paths: Sequence[Path], as_json: bool) -> int:
+    from reasoning_grpo.compliance.audit import audit_run
+    from reasoning_grpo.verifier.grading import Verifier
+
+    with Verifier() as verifier:
+        results = [audit_run(log, verifier) for runs in find_run_sets(paths) for log in runs.logs]
+    return _print_results("Audit", results, as_json)
+
+
+def score(paths: Sequence[Path], rcp_file: Path | None, as_json: bool) -> int:
+    references = References.read(rcp_file) if rcp_file else None
+    scores = [score_runs(runs, references) for runs in find_run_sets(paths)]
+    passed = all(one.verdict.passed for one in scores)
+    if as_json:
+        print(json.dumps({"passed": passed, "scores": list(map(_score_fields, scores))}))
+    else:
+        print(*map(_describe_score, scores), sep="\n\n")
+    return 0 if passed else 1
+
+
+def rcp(paths: Sequence[Path], output: Path, target: float | None, as_json: bool) -> int:
+    from reasoning_grpo.compliance.calibration import build_references
+    from reasoning_grpo.report.page import write_report
+
+    if output.exists() or output.suffix != ".json":
+        raise BadInput(f"--output: {output} already exists, or does not end in .json. Choose a new file.")
+    if target is not None and not 0 < target <= 1:
+        raise BadInput(f"--target is an accuracy above 0 and at most 1, not {target:g}.")
+    sets = find_run_sets(paths)
+    references, findings = build_references([log for runs in sets for log in runs.logs], target)
+    curves, result = output.with_suffix(".html"), CheckResult(output, findings)
+    write_report(sets, curves, references, target)
+    if references:
+        write_whole(output, references.model_dump_json(indent=1) + "\n")
+    samples = {point.global_batch_size: point.samples_to_converge for point in references.points} if references else {}
+    points = [
+        {"global_batch_size": size, "samples": runs, "mean": fmean(runs), "variation": stdev(runs) / fmean(runs)}
+        for size, runs in samples.items()
+    ]
+    if as_json:
+        print(json.dumps(result.as_json() | {"curves": str(curves), "points": points}))
+    else:
+        line = "Batch {global_batch_size}: {samples} samples; mean {mean:.0f}, coefficient of variation {variation:.1%}"
+        written = f"Wrote {output}" if references else "No RCP file was written."
+        print(
+            *(line.format(**point) for point in points), result.describe("Runs"), f"Curves: {curves}", written, sep="\n"
+        )
+    return 0 if references else 1
+
+
+def report(paths: Sequence[Path], output: Path | None, rcp_file: Path | None, as_json: bool) -> int:
+    from reasoning_grpo.report.page import write_report
+
+    sets = find_run_sets(paths)
+    if output is None:
+        is_one_run = len(paths) == 1 and RunFolder(paths[0]).log.exists()
+        output = RunFolder(paths[0] if is_one_run else Path()).report
+    passed = write_report(sets, output, References.read(rcp_file) if rcp_file else None)
+    print(json.dumps({"report": str(output), "passed": passed}) if as_json else f"Report: {output}")
+    return 0 if all(log.events for runs in sets for log in runs.logs) else 1
+
+
+def _print_results(title: str, results: list[CheckResult], as_json: bool) -> int:
+    failed = sum(not result.passed for result in results)
+    if as_json:
+        print(json.dumps({"passed": not failed, "results": [result.as_json() for result in results]}))
+    else:
+        print(*(f"{printable(result.path)}\n{result.describe(title)}" for result in results), sep="\n")
+        if len(results) > 1:
+            print(f"\nFAILED: {failed} of {len(results)}" if failed else f"\nPASSED: all {len(results)}")
+    return 1 if failed else 0
+
+
+def _describe_score(score: Score) -> str:
+    lines = [score.runs.name]
+    for log in score.runs.logs:
+        minutes = minutes_to_target(log)
+        lines.append(f"  {log.path}: " + (f"{minutes:.2f} min" if minutes < math.inf else "no time; counts as slowest"))
+    lines.append(f"RCP test: {score.rcp_test}")
+    scaled = f" ({score.mean_minutes:.2f} × {score.scale:.3f}, for beating the reference)" if score.scale > 1 else ""
+    lines.append(f"Score: {score.minutes:.2f} minutes{scaled}" if score.minutes else "Score: none")
+    return "\n".join([*map(printable, lines), score.verdict.describe("Rules")])
+
+
+def _score_fields(score: Score) -> dict[str, Any]:
+    times = {str(log.path): minutes_to_target(log) for log in score.runs.logs}
+    return score.verdict.as_json() | {
+        "name": score.runs.name,
+        "minutes": score.minutes,
+        "olympic_mean_minutes": score.mean_minutes,
+        "rcp_scale": score.scale,
+        "rcp_test": score.rcp_test,
+        "run_minutes": {path: minutes if minutes < math.inf else None for path, minutes in times.items()},
+    }

@@ -1,0 +1,184 @@
+"""Recomputing a run from its records, and comparing the result with its log."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from reasoning_grpo.algorithm.advantages import group_advantages
+from reasoning_grpo.algorithm.selection import select_candidates
+from reasoning_grpo.compliance.findings import CheckResult, Finding
+from reasoning_grpo.compliance.log import Event, Log
+from reasoning_grpo.compliance.run_rules import logged_config
+from reasoning_grpo.compliance.run_sets import records_of
+from reasoning_grpo.compliance.stored_rows import (
+    AnswerRow,
+    GroupRow,
+    MetricsRow,
+    ProblemRow,
+    UnreadableRecord,
+    read_rows,
+)
+from reasoning_grpo.data.order import ProblemOrder
+from reasoning_grpo.data.prepared import Split, problem_id, problems_sha256
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.records import Problem, Verdict
+from reasoning_grpo.verifier import CONTRACT_VERSION
+from reasoning_grpo.verifier.grading import Verifier
+
+MAX_FINDINGS = 50
+JUDGED = (Verdict.CORRECT, Verdict.WRONG)
+
+
+def audit_run(log: Log, verifier: Verifier) -> CheckResult:
+    findings: list[Finding] = []
+    try:
+        for finding in _Audit(log, verifier).findings():
+            findings.append(finding)
+            if sum(one.is_failure for one in findings) == MAX_FINDINGS:
+                findings.append(Finding("records", f"The audit stopped after {MAX_FINDINGS} errors."))
+                break
+    except UnreadableRecord as error:
+        findings.append(Finding("records", str(error), error.line, file=error.path))
+    except BadInput:
+        findings.append(Finding("format", "The log holds no config of this benchmark, so there is nothing to replay."))
+    return CheckResult(log.path, findings)
+
+
+class _Audit:
+    def __init__(self, log: Log, verifier: Verifier) -> None:
+        self._log = log
+        self._verifier = verifier
+        self._config = logged_config(log)
+        self._folder = records_of(log)
+
+    def findings(self) -> Iterator[Finding]:
+        log, config = self._log, self._config
+        if log.value("verifier_version") != CONTRACT_VERSION:
+            message = f"The run was graded by another contract than {CONTRACT_VERSION}. Audit it with its own release."
+            yield Finding("verifier", message, log.line("verifier_version"))
+            return
+        train, held_out = self._problems("train"), self._problems("eval")
+        if wrong := [*self._data("train", train), *self._data("eval", held_out)]:
+            yield from wrong
+            return
+        if log.broken_lines or not (log.first("run_stop") and log.all("eval_accuracy") and log.all("tracked_stats")):
+            yield Finding("format", "The log is cut off, or holds no step or no evaluation.")
+        for event in log.all("eval_accuracy"):
+            yield from self._evaluation(event, held_out)
+        order = ProblemOrder(train, config.seed or 0, config.prompts_per_step)
+        metrics = {row.step: (line, row) for line, row in read_rows(self._folder.metrics, MetricsRow)}
+        for event in log.all("tracked_stats"):
+            step = self._step(event)
+            yield from self._training_step(event, step, order.problems(step))
+            line, row = metrics.get(step, (None, None))
+            if row is None or any(getattr(row, name, None) != value for name, value in dict(event.value).items()):
+                yield Finding(
+                    "metrics", f"Step {step} differs from the log's line {event.line}.", line, file=self._folder.metrics
+                )
+
+    def _problems(self, split: Split) -> list[Problem]:
+        rows = read_rows(self._folder.data.file(split), ProblemRow)
+        return [Problem(problem_id(row.question), row.question, row.answer) for _, row in rows]
+
+    def _data(self, split: Split, problems: list[Problem]) -> Iterator[Finding]:
+        logged = self._log.value(f"{split}_data_sha256"), self._log.value(f"{split}_samples")
+        if not problems or (problems_sha256(problems), len(problems)) != logged:
+            message = "These problems do not have the hash and the count that the log gives."
+            yield Finding("data", message, file=self._folder.data.file(split))
+
+    def _step(self, event: Event) -> int:
+        step, samples = event.metadata.get("step"), event.metadata.get("samples_count")
+        is_whole = event.key != "tracked_stats" or isinstance(event.value, dict)
+        if type(step) is not int or step < 1 or samples != step * self._config.samples_per_step or not is_whole:
+            raise UnreadableRecord(
+                "This event names no step, or one that its samples_count belies.", self._log.path, event.line
+            )
+        return step
+
+    def _evaluation(self, event: Event, problems: list[Problem]) -> Iterator[Finding]:
+        step = self._step(event)
+        path = self._folder.evaluation(step)
+        rows = list(read_rows(path, AnswerRow))
+        given, due = Counter(row.problem for _, row in rows), Counter(problems)
+        if given != due:
+            missing, extra = (due - given).total(), (given - due).total()
+            yield Finding("coverage", f"{missing} problems are missing; {extra} are repeated or foreign.", file=path)
+        verdicts = self._grade([(row.answer, row.completion, row.verdict) for _, row in rows])
+        for (line, row), verdict in zip(rows, verdicts, strict=True):
+            if row.verdict != verdict or row.correct != (verdict is Verdict.CORRECT):
+                yield Finding("grading", f"This answer grades as {verdict}.", line, file=path)
+            if row.weights_version != step:
+                yield Finding("weights", f"It comes from version {row.weights_version}, not {step}.", line, file=path)
+        accuracy = verdicts.count(Verdict.CORRECT) / len(problems)
+        if event.value != accuracy:
+            yield Finding("accuracy", f"eval_accuracy is {event.value!r}; the answers give {accuracy!r}.", event.line)
+
+    def _training_step(self, event: Event, step: int, problems: list[Problem]) -> Iterator[Finding]:
+        path = self._folder.rollouts(step)
+        rows = list(read_rows(path, GroupRow))
+        groups = [row for _, row in rows]
+        if [(group.draw, group.problem) for group in groups] != list(enumerate(problems)):
+            yield Finding("order", f"These are not the problems that the seed draws in step {step}.", file=path)
+            return
+        version = max(0, step - 1 - self._config.rollout.max_lag)
+        cases = [
+            (group.answer, *pair) for group in groups for pair in zip(group.completions, group.verdicts, strict=True)
+        ]
+        graded = iter(self._grade(cases))
+        for line, group in rows:
+            verdicts = [next(graded) for _ in group.verdicts]
+            for rule, message in self._group(group, verdicts, version):
+                yield Finding(rule, message, line, file=path)
+
+        rewards = [reward for group in groups for reward in group.rewards]
+        recomputed = {
+            "reward": sum(rewards) / len(rewards),
+            "candidates": len(rewards),
+            "groups_kept": sum(bool(group.chosen) for group in groups),
+            "groups_dropped": sum(not group.chosen for group in groups),
+            "groups_rescued": sum(group.rescued for group in groups),
+            "loss_tokens": sum(group.lengths[index] for group in groups for index in group.chosen),
+        }
+        for name, value in recomputed.items():
+            if event.value.get(name) != value:
+                yield Finding(
+                    "metrics", f"{name} is {event.value.get(name)!r}; the records give {value!r}.", event.line
+                )
+
+    def _group(self, group: GroupRow, verdicts: list[Verdict], version: int) -> Iterator[tuple[str, str]]:
+        selection, loss, longest = self._config.selection, self._config.loss, self._config.rollout.max_new_tokens
+        if group.weights_version != version:
+            yield "weights", f"It comes from version {group.weights_version}, not {version}."
+        if verdicts != group.verdicts:
+            yield "grading", f"These answers grade as {', '.join(verdicts)}."
+        lengths = zip(group.lengths, group.verdicts, strict=True)
+        if any(length > longest or (verdict is Verdict.CUT_OFF and length < longest) for length, verdict in lengths):
+            yield "length", f"An answer is longer than {longest} tokens, or was cut off before that."
+        if group.rewards != [float(verdict is Verdict.CORRECT) for verdict in group.verdicts]:
+            yield "reward", "The rewards do not follow from the verdicts."
+            return
+
+        def choose(count: int, strategy: Any = selection.strategy) -> list[int] | None:
+            return select_candidates(group.rewards[:count], selection.group_size, strategy, selection.bounds)
+
+        at_a_time = selection.min_candidates or selection.candidates
+        rounds = (count for count in range(at_a_time, min(selection.candidates, len(verdicts) + 1), at_a_time))
+        needed = next((count for count in rounds if choose(count)), selection.candidates)
+        if len(verdicts) != needed:
+            yield "selection", f"It has {len(verdicts)} candidates, where selection asks for {needed}."
+            return
+        chosen = choose(needed) or []
+        if (group.chosen, group.rescued) != (chosen, bool(chosen) and choose(needed, "first") is None):
+            yield "selection", f"Selection chooses {chosen}, or disagrees on whether the group was rescued."
+            return
+        rewards = [group.rewards[index] for index in chosen]
+        advantages = group_advantages(rewards, loss.baseline, loss.normalize) if chosen else []
+        if len(advantages) != len(group.advantages) or not all(map(math.isclose, advantages, group.advantages)):
+            yield "advantage", f"The advantages should be {advantages}."
+
+    def _grade(self, cases: Sequence[tuple[str, str, Verdict]]) -> list[Verdict]:
+        """A cut-off, a timeout and a fault cannot be replayed. They score 0, so they are taken as given."""
+        judged = [(gold, text) for gold, text, verdict in cases if verdict in JUDGED]
+        again = iter(self._verifier.grade(judged, self._config.verifier.extract))
+        return [next(again) if verdict in JUDGED else verdict for _, _, verdict in cases]

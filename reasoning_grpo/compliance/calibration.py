@@ -1,0 +1,65 @@
+"""Building reference convergence points from finished runs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from reasoning_grpo.compliance.check import check_log
+from reasoning_grpo.compliance.findings import Finding
+from reasoning_grpo.compliance.log import Log
+from reasoning_grpo.compliance.mlperf_checker import is_official
+from reasoning_grpo.compliance.references import FIXED_KEYS, FORMAT_VERSION, LOGGED_IDENTITY, Point, References
+from reasoning_grpo.compliance.run_rules import logged_config
+from reasoning_grpo.compliance.submission_rules import HYPERPARAMETERS, differences, seed_findings
+from reasoning_grpo.config import changed
+from reasoning_grpo.config.schema import KEYS
+
+
+def build_references(logs: Sequence[Log], target: float | None) -> tuple[References | None, list[Finding]]:
+    """With `target`, each run counts up to its first scheduled evaluation at or above that."""
+    if findings := list(_unusable(logs)):
+        return None, findings
+    by_batch: dict[int, list[Log]] = {}
+    for log in logs:
+        by_batch.setdefault(log.value("global_batch_size"), []).append(log)
+    findings += differences(logs, [*(KEYS[name].log_name for name in FIXED_KEYS), *LOGGED_IDENTITY])
+
+    points = []
+    for batch_size, runs in sorted(by_batch.items()):
+        findings += [*seed_findings(runs), *differences(runs, HYPERPARAMETERS)]
+        config = logged_config(runs[0])
+        config = changed(config, {"seed": None, "eval.target": target or config.eval.target})
+        samples = []
+        for log in runs:
+            scheduled = (one for one in log.curve() if config.evaluation_scheduled(int(one.samples // batch_size)))
+            if reached := next((one for one in scheduled if one.accuracy >= config.eval.target), None):
+                samples.append(int(reached.samples))
+            else:
+                message = f"This run never reached {config.eval.target:g}, and every seed must. Try a lower --target."
+                findings.append(Finding("target", message, file=log.path))
+        if len(runs) < 3:
+            findings.append(Finding("runs", f"Batch {batch_size} has {len(runs)} runs; a mean needs at least 3."))
+        elif not findings:
+            seeds = [log.value("seed") for log in runs]
+            points.append(
+                Point(global_batch_size=batch_size, samples_to_converge=samples, seeds=seeds, config=config.values())
+            )
+    if findings:
+        return None, list(dict.fromkeys(findings))
+    identity = {key: logs[0].value(key) for key in LOGGED_IDENTITY}
+    references = References(
+        format_version=FORMAT_VERSION, benchmark=logs[0].benchmark, identity=identity, points=points
+    )
+    return references, [
+        Finding("runs", f"Too few for MLPerf: {text}.", is_failure=False) for text in references.shortcomings()
+    ]
+
+
+def _unusable(logs: Sequence[Log]) -> Iterator[Finding]:
+    for log in logs:
+        if is_official(log):
+            yield Finding("format", "This is an official benchmark's log, whose RCPs MLCommons keeps.", file=log.path)
+        elif log.first("resumed_from_step"):
+            yield Finding("resumed", "A resumed run's log lacks the start of its curve.", file=log.path)
+        else:
+            failures = (one for one in check_log(log).findings if one.is_failure and one.rule != "missed")
+            yield from (replace(failure, file=log.path) for failure in failures)

@@ -1,0 +1,89 @@
+"""Reference convergence points (RCPs): the samples that reference runs needed, by batch size."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
+
+from reasoning_grpo.compliance.log import Log
+from reasoning_grpo.compliance.mlperf_checker import OFFICIAL_RULES, is_official
+from reasoning_grpo.compliance.run_rules import logged_config
+from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION
+from reasoning_grpo.config import loading
+from reasoning_grpo.config.schema import KEYS
+from reasoning_grpo.errors import BadInput
+
+FORMAT_VERSION = 1
+BATCH_SIZES = 3
+SEEDS = 2 * RUNS_IN_A_SUBMISSION
+MAX_BYTES = 2**26
+OFFICIAL_RCPS = OFFICIAL_RULES.parents[1] / "rcp_checker" / OFFICIAL_RULES.name
+# Those that say how a benchmark is labelled may change once it is calibrated. The hashes are compared as logged.
+LABELS = ("eval.provisional", "data.train_sha256", "data.eval_sha256", "model.revision")
+FIXED_KEYS = [name for name, key in KEYS.items() if key.kind == "fixed" and name not in LABELS]
+LOGGED_IDENTITY = ("train_data_sha256", "eval_data_sha256", "verifier_version")
+
+
+class Point(BaseModel):
+    global_batch_size: PositiveInt
+    samples_to_converge: list[PositiveInt] = Field(min_length=3)  # the fewest that leave an olympic mean
+    seeds: list[int] = []
+    config: dict[str, Any] = {}  # every key but the seed
+
+
+class References(BaseModel):
+    format_version: int
+    benchmark: str
+    identity: dict[str, Any] = {}
+    points: list[Point] = Field(min_length=1)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        if not path.is_file() or path.stat().st_size > MAX_BYTES:
+            raise BadInput(f"{path} is not a file of at most 64 MiB. Give one that `reasoning-grpo rcp` wrote.")
+        try:
+            stored = json.loads(path.read_bytes())
+            if (version := stored["format_version"]) != FORMAT_VERSION:
+                raise BadInput(
+                    f"{path} has format_version {version!r}; this release reads {FORMAT_VERSION}. Upgrade it."
+                )
+            return cls.model_validate(stored)
+        except (ValueError, ValidationError, TypeError, KeyError, RecursionError) as error:
+            raise BadInput(f"{path} is not an RCP file. Give one that `reasoning-grpo rcp` wrote.") from error
+
+    def shortcomings(self) -> list[str]:
+        """Where it has fewer runs than MLPerf asks for."""
+        few = [
+            f"batch {p.global_batch_size} has {len(p.samples_to_converge)} of {SEEDS} runs" for p in self._few_runs()
+        ]
+        return few + [f"there are {len(self.points)} of {BATCH_SIZES} batch sizes"] * (len(self.points) < BATCH_SIZES)
+
+    def mismatches(self, log: Log) -> list[str]:
+        """The keys by which the log's recipe differs from that of the reference runs."""
+        if is_official(log):
+            return [] if log.benchmark == self.benchmark else ["benchmark"]
+        config, reference = logged_config(log), loading.build_config(self.points[0].config)
+        fixed = [name for name in FIXED_KEYS if config.value(name) != reference.value(name)]
+        return fixed + [key for key, value in self.identity.items() if log.value(key) != value]
+
+    def _few_runs(self) -> Sequence[Point]:
+        return [point for point in self.points if len(point.samples_to_converge) < SEEDS]
+
+
+def shipped_references(log: Log) -> References | None:
+    """Those of a closed run's benchmark, if it has any. The log's text is matched, never made into a path."""
+    if log.value("submission_division") != "closed":
+        return None
+    if not is_official(log):
+        files = {path.stem: path for path in (loading.CONFIGS / "rcps").glob("*.json")}
+        return References.read(files[log.benchmark]) if log.benchmark in files else None
+    records = json.loads((OFFICIAL_RCPS / f"rcps_{log.benchmark}.json").read_bytes()).values()
+    points = [
+        Point(
+            global_batch_size=one["BS"], samples_to_converge=one.get("samples to converge") or one["Epochs to converge"]
+        )
+        for one in records
+    ]
+    return References(format_version=FORMAT_VERSION, benchmark=log.benchmark, points=points)

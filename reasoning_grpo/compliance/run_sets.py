@@ -1,0 +1,75 @@
+"""From the paths that a reviewer gives to the sets of runs that are scored together."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from reasoning_grpo.compliance.log import Log, read_log
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.run_folder import RunFolder
+
+RUNS_IN_A_SUBMISSION = 3
+DEEPEST_SEARCH = 4
+MAX_RUNS = 1000
+RESULT = re.compile(r"result_(\d+)\.txt")
+
+
+@dataclass(frozen=True)
+class RunSet:
+    logs: list[Log]
+    folder: Path | None  # that of result_N.txt files; None for runs that were given one by one
+
+    @property
+    def submission(self) -> Path | None:
+        """The root, if the folder is ROOT/results/SYSTEM/BENCHMARK."""
+        parents = self.folder.resolve().parents if self.folder else ()
+        return parents[2] if len(parents) > 2 and parents[1].name == "results" else None
+
+    @property
+    def name(self) -> str:
+        benchmark, platform, batch_size = _kind(self.logs[0])
+        return f"{benchmark} on {platform}, batch {batch_size}"
+
+
+def find_run_sets(paths: Sequence[Path]) -> list[RunSet]:
+    """Runs outside a folder of results are grouped by benchmark, system and batch size."""
+    found: dict[Path, tuple[Path, Path | None]] = {}
+    for path in paths:
+        if not path.exists():
+            raise BadInput(f"{path} does not exist. Give a log, a run's folder or a submission.")
+        if not (here := list(_log_files(path, DEEPEST_SEARCH))):
+            raise BadInput(f"{path} holds no result.txt or result_N.txt. Give a log, a run's folder or a submission.")
+        found |= {file.resolve(): (file, folder) for file, folder in here}
+    if len(found) > MAX_RUNS:
+        raise BadInput(f"These paths hold {len(found)} logs. Give at most {MAX_RUNS} at a time.")
+    sets: dict[object, RunSet] = {}
+    for file, folder in found.values():
+        log = read_log(file)
+        sets.setdefault(folder or _kind(log), RunSet([], folder)).logs.append(log)
+    return list(sets.values())
+
+
+def records_of(log: Log) -> RunFolder:
+    """Beside result.txt, or in run_N beside result_N.txt."""
+    numbered = RESULT.fullmatch(log.path.name)
+    return RunFolder(log.path.with_name(f"run_{numbered[1]}") if numbered else log.path.parent)
+
+
+def _log_files(path: Path, depth: int) -> Iterator[tuple[Path, Path | None]]:
+    if not path.is_dir():
+        yield path, None
+        return
+    entries = sorted(path.iterdir(), key=lambda entry: (len(entry.name), entry.name))  # 2 before 10
+    if results := [entry for entry in entries if RESULT.fullmatch(entry.name)]:
+        yield from ((result, path) for result in results)
+    elif RunFolder(path).log.exists():
+        yield RunFolder(path).log, None
+    elif depth:
+        for entry in entries:
+            if entry.is_dir() and not entry.name.startswith("."):
+                yield from _log_files(entry, depth - 1)
+
+
+def _kind(log: Log) -> tuple[str, str, str]:
+    return log.benchmark, str(log.value("submission_platform")), str(log.value("global_batch_size"))

@@ -1,0 +1,53 @@
+"""The rules that hold across runs."""
+
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from reasoning_grpo.compliance.findings import Finding
+from reasoning_grpo.compliance.log import Log
+from reasoning_grpo.compliance.mlperf_checker import is_official
+from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION, RunSet
+from reasoning_grpo.compliance.system_description import description_findings
+from reasoning_grpo.config.schema import KEYS, RECIPE_KEYS
+
+# What identifies the work, beside the config.
+IDENTITY = ["submission_division", "train_data_sha256", "eval_data_sha256", "verifier_version"]
+HYPERPARAMETERS = [*(KEYS[name].log_name for name in RECIPE_KEYS if name != "seed"), "global_batch_size", *IDENTITY]
+SYSTEM = ["submission_platform", "system.ranks", "system.nodes", "device"]
+
+
+def submission_findings(runs: RunSet, folder: Path, root: Path) -> Iterator[Finding]:
+    system, benchmark = folder.resolve().parts[-2:]
+    names = [log.path.name for log in runs.logs]
+    expected = [f"result_{number}.txt" for number in range(RUNS_IN_A_SUBMISSION)]
+    if names != expected and not is_official(runs.logs[0]):
+        yield Finding("runs", f"A submission has exactly {', '.join(expected)}; this has {', '.join(names)}.")
+    yield from set_findings(runs.logs, [*HYPERPARAMETERS, *SYSTEM])
+    for log in runs.logs:
+        for key, name in (("submission_benchmark", benchmark), ("submission_platform", system)):
+            if (event := log.first(key)) and event.value != name and not is_official(log):
+                yield Finding(
+                    "layout", f"{key} is {event.value!r}, but its folder is {name}.", event.line, file=log.path
+                )
+    yield from description_findings(root / "systems" / f"{system}.json", runs.logs[0])
+
+
+def set_findings(logs: Sequence[Log], equal_keys: Collection[str]) -> Iterator[Finding]:
+    yield from seed_findings(logs)
+    yield from differences(logs, equal_keys)
+
+
+def seed_findings(logs: Sequence[Log]) -> Iterator[Finding]:
+    first_with: dict[str, Log] = {}
+    for log in logs:
+        if (seed := log.first("seed")) and (other := first_with.setdefault(str(seed.value), log)) is not log:
+            yield Finding("seeds", f"Seed {seed.value} is also that of {other.path}.", seed.line, file=log.path)
+
+
+def differences(logs: Sequence[Log], keys: Collection[str]) -> Iterator[Finding]:
+    first, *others = logs
+    for log in others:
+        for key in keys:
+            if log.value(key) != first.value(key):
+                message = f"{key} is {log.value(key)!r}, but {first.value(key)!r} in {first.path}."
+                yield Finding("hyperparameters", message, log.line(key), file=log.path)

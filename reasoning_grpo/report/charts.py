@@ -1,0 +1,152 @@
+"""The report's charts, as SVG."""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from reasoning_grpo.compliance.log import Log, number
+from reasoning_grpo.compliance.references import References
+
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # a log's text stays text
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+}
+PHASES = ["generation", "verification", "selection", "waiting", "training", "weight_sync", "evaluation"]
+# The same figures, as the official GRPO reference names them.
+OFFICIAL_NAMES = {
+    "exposed_generation_time": "waiting_seconds",
+    "policy_training_time": "training_seconds",
+    "weight_sync_time": "weight_sync_seconds",
+    "validation_time": "evaluation_seconds",
+}
+
+
+@dataclass(frozen=True)
+class Series:
+    """A run. Runs that belong together have one colour."""
+
+    log: Log
+    label: str
+    colour: str
+    references: References | None
+
+    def by_step(self, name: str) -> dict[float, float]:
+        points = {}
+        for event in self.log.all("tracked_stats"):
+            stats = event.value if isinstance(event.value, dict) else {}
+            value = next((number(stats[key]) for key in stats if OFFICIAL_NAMES.get(key, key) == name), None)
+            if value is not None and (step := number(event.metadata.get("step"))) is not None:
+                points[step] = value
+        return points
+
+
+def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> dict[str, str]:
+    """By title. A chart for which the logs hold nothing is left out."""
+    charts: dict[str, Callable[[Axes], None]] = {
+        "Accuracy against time": lambda axes: _accuracy(axes, runs, targets, "minutes"),
+        "Accuracy against samples": lambda axes: _accuracy(axes, runs, targets, "samples"),
+        "Mean reward": lambda axes: _by_step(axes, runs, "reward"),
+        "Tokens in an answer": lambda axes: _by_step(axes, runs, "completion_length"),
+        "Groups after selection": lambda axes: _selection(axes, runs),
+        "Time by phase": lambda axes: _phases(axes, runs),
+    }
+    drawn = {}
+    with matplotlib.rc_context(STYLE):
+        for title, draw in charts.items():
+            figure = Figure(figsize=(5, 3))
+            figure.subplots_adjust(0.11, 0.15, 0.97, 0.9)
+            draw(axes := figure.add_subplot())
+            if axes.has_data():
+                if axes.get_legend_handles_labels()[0]:
+                    axes.legend(
+                        loc="lower left",
+                        bbox_to_anchor=(0, 1),
+                        ncols=5,
+                        borderaxespad=0,
+                        handlelength=1.2,
+                        columnspacing=1,
+                    )
+                figure.savefig(
+                    text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
+                )
+                drawn[title] = text.getvalue()[text.getvalue().index("<svg") :]
+    return drawn
+
+
+def _accuracy(axes: Axes, runs: Sequence[Series], targets: Sequence[float], against: str) -> None:
+    for run in runs:
+        if curve := run.log.curve():
+            x = [getattr(point, against) for point in curve]
+            axes.plot(
+                x, [point.accuracy for point in curve], "o-", color=run.colour, markersize=4, alpha=0.8, clip_on=False
+            )
+    if not axes.has_data():
+        return
+    for target in targets:
+        axes.axhline(target, color="#333333", linestyle="--", linewidth=1, label=f"target {target:g}")
+    if against == "samples":
+        bands = {band: run.colour for run in reversed(runs) if (band := _reference_band(run))}
+        for index, (band, colour) in enumerate(bands.items()):
+            label = None if index else "RCP band: fastest to slowest reference run"
+            axes.axvspan(*band, facecolor=colour, edgecolor=colour, alpha=0.15, linewidth=2, label=label)
+    axes.set(xlabel=against, ylim=(0, 1), xlim=(0, axes.get_xlim()[1] * 1.03))
+
+
+def _reference_band(run: Series) -> tuple[float, ...] | None:
+    size = number(run.log.value("global_batch_size"))
+    points = sorted(run.references.points, key=lambda point: point.global_batch_size) if run.references else []
+    if not (points and size and size <= points[-1].global_batch_size):
+        return None
+    sizes = [point.global_batch_size for point in points]
+    return tuple(
+        float(np.interp(size, sizes, [end(point.samples_to_converge) for point in points])) for end in (min, max)
+    )
+
+
+def _by_step(axes: Axes, runs: Sequence[Series], name: str) -> None:
+    for run in runs:
+        if points := run.by_step(name):
+            axes.plot(list(points), list(points.values()), ".-", color=run.colour, markersize=4, alpha=0.8)
+    _count_steps(axes)
+
+
+def _selection(axes: Axes, runs: Sequence[Series]) -> None:
+    if len(runs) > 1:
+        _by_step(axes, runs, "groups_kept")
+        axes.set_ylabel("kept")
+        return
+    for name, colour in (("kept", "C0"), ("rescued", "C2"), ("dropped", "C3")):
+        if points := runs[0].by_step(f"groups_{name}"):
+            axes.plot(list(points), list(points.values()), ".-", color=colour, label=name)
+    _count_steps(axes)
+
+
+def _count_steps(axes: Axes) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="step", ylim=(0, axes.get_ylim()[1] * 1.05))
+
+
+def _phases(axes: Axes, runs: Sequence[Series]) -> None:
+    minutes = np.array([[sum(run.by_step(f"{phase}_seconds").values()) / 60 for phase in PHASES] for run in runs])
+    # Separate workers generate beside the trainer, whose own time holds only its wait for them.
+    minutes[minutes[:, PHASES.index("waiting")] > 0, : PHASES.index("waiting")] = 0
+    numbers = np.arange(1, len(runs) + 1)
+    for index, (phase, ends) in enumerate(zip(PHASES, minutes.cumsum(1).T, strict=True)):
+        if (widths := minutes[:, index]).sum() > 0.002 * minutes.sum():
+            axes.barh(numbers, widths, 0.7, ends - widths, color=f"C{index}", label=phase.replace("_", " "))
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel="minutes", ylabel="run", ylim=(len(runs) + 0.7, 0.3))

@@ -1,0 +1,82 @@
+"""Gathers what the page says, and writes it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.colors import to_hex
+
+from reasoning_grpo.compliance.check import check_set
+from reasoning_grpo.compliance.findings import CheckResult
+from reasoning_grpo.compliance.log import Log, number
+from reasoning_grpo.compliance.references import References, shipped_references
+from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION, RunSet, records_of
+from reasoning_grpo.compliance.score import score_runs
+from reasoning_grpo.compliance.stored_rows import AnswerRow, UnreadableRecord, read_rows
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.report.charts import Series, draw_charts
+from reasoning_grpo.whole_files import write_whole
+
+SIGNATURE = b'<meta name="generator" content="reasoning-grpo">'
+ANSWERS_OF_A_KIND = 3
+RUNS_WITH_ANSWERS = 3
+
+
+def write_report(
+    sets: Sequence[RunSet], path: Path, references: References | None = None, target: float | None = None
+) -> bool:
+    """Returns whether everything on the page keeps the rules."""
+    _require_replaceable(path)
+    series: list[Series] = []
+    scores, rows = [], []
+    checks: list[CheckResult] = []
+    for index, runs in enumerate(sets):
+        score = score_runs(runs, references) if len(runs.logs) >= RUNS_IN_A_SUBMISSION else None
+        results = score.checks if score else check_set(runs)
+        checks += [*results, *([score.verdict] if score else [])]
+        scores += [(score, to_hex(f"C{index}") if len(sets) > 1 else None)] if score else []
+        for position, log in enumerate(runs.logs):
+            colour = to_hex(f"C{index if len(sets) > 1 else position}")
+            series.append(Series(log, runs.name, colour, references or shipped_references(log)))
+            rows.append({"run": series[-1], "check": results[position], "curve": log.curve()})
+
+    logs = [run.log for run in series]
+    targets = [target] if target else sorted({one for log in logs if (one := number(log.value("target_accuracy")))})
+    answers = [(place, found) for place, log in enumerate(logs, 1) if (found := _graded_answers(log))]
+    passed = all(result.passed for result in checks)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("reasoning_grpo.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    page = environment.get_template("page.html").render(
+        benchmarks=", ".join(dict.fromkeys(log.benchmark for log in logs)),
+        passed=passed,
+        provisional=any(log.value("target_provisional") for log in logs),
+        targets=targets,
+        scores=scores,
+        rows=rows,
+        checks=[result for result in checks if result.findings],
+        charts=draw_charts(series, targets),
+        answers=answers[:RUNS_WITH_ANSWERS],
+    )
+    write_whole(path, page.encode(errors="replace").decode())  # JSON can hold half a surrogate pair
+    return passed
+
+
+def _require_replaceable(path: Path) -> None:
+    if not path.absolute().parent.is_dir():
+        raise BadInput(f"--output: the folder of {path} does not exist. Make it, or choose another.")
+    if path.exists() and not (path.is_file() and SIGNATURE in path.read_bytes()):
+        raise BadInput(f"{path} exists and is not a report, so it is not overwritten. Choose another --output.")
+
+
+def _graded_answers(log: Log) -> list[Any]:
+    """The first few right and wrong answers of the last evaluation."""
+    evaluations = log.all("eval_accuracy")
+    step = evaluations[-1].metadata.get("step") if evaluations else None
+    rows: list[AnswerRow] = []
+    if type(step) is int:
+        with suppress(UnreadableRecord, OSError):  # a log may come without its records
+            rows = [row for _, row in read_rows(records_of(log).evaluation(step), AnswerRow)]
+    return [row for kind in (True, False) for row in [row for row in rows if row.correct == kind][:ANSWERS_OF_A_KIND]]

@@ -1,0 +1,54 @@
+import json
+
+import pytest
+
+from reasoning_grpo.config import load_config
+from reasoning_grpo.config.loading import shipped
+from reasoning_grpo.config.schema import KEYS
+from reasoning_grpo.config.yaml_values import read_yaml_values
+from reasoning_grpo.training.trainer import Trainer
+
+
+def plan(cli, *arguments):
+    status, out, err = cli("plan", "--json", *arguments)
+    assert status in (0, 1), err
+    result = json.loads(out)
+    assert result["fits"] == (status == 0)
+    return result
+
+
+@pytest.mark.parametrize("system", shipped("systems"))
+def test_a_system_file_is_free_and_combines_with_any_benchmark(cli, system):
+    assert {KEYS[key].kind for key in read_yaml_values(shipped("systems")[system])} == {"free"}
+    for benchmark in shipped("benchmarks"):
+        assert load_config(benchmark, [f"system={system}"]).division == "closed"
+        fits = plan(cli, benchmark, f"system={system}")["fits"]
+        assert system == "cpu" or fits == (benchmark != "deepseek_v3")
+
+
+def test_deepseek_v3_does_not_fit_and_the_plan_says_why(cli):
+    result = plan(cli, "deepseek_v3", "system=64x8xh100")
+    assert (round(result["parameters"] / 1e9), result["engine_ranks"], result["change"]) == (671, 32, None)
+    out = cli("plan", "deepseek_v3", "system=64x8xh100")[1]
+    assert "4 × 32 (engines × ranks), on ranks of their own, with expert parallelism" in out
+    assert "needs expert parallelism in the trainer" in out
+
+
+@pytest.mark.parametrize("memory", [40, 16])
+def test_the_advice_makes_it_fit(cli, memory):
+    small = ["gsm8k", f"system.device_memory_gib={memory}"]
+    result = plan(cli, *small)
+    assert not result["fits"]
+    assert "It would with: system." in cli("plan", *small)[1]
+    assert plan(cli, *small, *(f"{key}={json.dumps(value)}" for key, value in result["change"].items()))["fits"]
+
+
+def test_the_state_is_that_of_a_real_trainer(cli, benchmark_file, models, job):
+    estimate = plan(cli, benchmark_file)["gib"]["training"]["weights and Adam's state"] * 2**30
+    state = Trainer(load_config(str(benchmark_file)), models(), job).state()
+    assert estimate == sum(tensor.nbytes for tensor in state.values() if tensor.ndim)
+
+
+def test_a_folder_without_a_config_is_named(cli, tmp_path):
+    status, _, err = cli("plan", f"model.name={tmp_path}")
+    assert (status, "has no config.json" in err) == (2, True)

@@ -1,0 +1,81 @@
+import pytest
+
+from reasoning_grpo.config import load_config
+from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.training import trainer
+from reasoning_grpo.tuning.choices import default_choices, split_choices
+from tests.processes import ROOT, command
+
+FAULTY = "tests.rollout.faulty_engines"
+
+
+def test_the_fastest_is_written_and_a_crash_is_a_row(quick_cli, benchmark_file, tmp_path):
+    output = tmp_path / "best.yaml"
+    slow = tmp_path / "slow.yaml"
+    slow.write_text(f"system:\n  engine: {FAULTY}:Slow\n")
+    tried = [f"system.engine={FAULTY}:Greedy,transformers", "system.rollout_ranks=0,5"]
+    process = command("tune", benchmark_file, f"system={slow}", *tried, "--steps=1", "-o", output, cwd=ROOT)
+    assert process.returncode == 0, process.stderr
+    _, header, first, second, *rest = process.stdout.splitlines()
+    assert header.split()[1:4] == ["step", "generation", "verification"]
+    assert first.endswith("  system.engine=transformers")
+    assert second.endswith("as given")
+    assert "Greedy: Rank 0 ran out of memory" in rest[0]
+    assert "leaves no trainer" in rest[1]
+    assert "differs from the default's by 0.0e+00" in rest[2]
+    assert load_config("tiny", [f"system={output}"]).system.engine == "transformers"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["best.yaml", "slow.yaml"]
+
+
+@pytest.mark.parametrize("cheats", [False, True])
+def test_a_winner_must_keep_the_gradient(quick_cli, benchmark_file, tmp_path, monkeypatch, cheats):
+    plan = trainer.plan_micro_batches
+
+    def leave_work_out(groups, ranks, budget):
+        return plan(groups[1:] or groups if cheats and budget > 1 else groups, ranks, budget)
+
+    monkeypatch.setattr(trainer, "plan_micro_batches", leave_work_out)
+    monkeypatch.setattr("reasoning_grpo.commands.tune._step_seconds", lambda trial: not trial.changes)
+    (tmp_path / "start.yaml").write_text("system:\n  micro_batch_tokens: 1\n")
+    settings = [f"system={tmp_path / 'start.yaml'}", "system.micro_batch_tokens=1,999", "--steps=1"]
+    status, out, _ = quick_cli("tune", benchmark_file, *settings, "-o", tmp_path / "best.yaml")
+    assert (status, "more than rounding explains" in out) == (cheats, cheats), out
+    assert (tmp_path / "best.yaml").exists() != cheats
+
+
+def test_the_time_budget_ends_a_trial(quick_cli, benchmark_file, tmp_path):
+    settings = [f"system.engine={FAULTY}:Slow", "--steps=1000", "--minutes=0.02"]
+    status, out, _ = quick_cli("tune", benchmark_file, *settings, "-o", tmp_path / "best.yaml")
+    assert (status, "as given: The time budget ran out" in out, "No trial finished" in out) == (1, True, True)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("optimizer.learning_rate=1e-5,2e-5", "cannot be tuned"),
+        ("system.micro_batch_tokens=64,many", "valid integer"),
+        ("system.compil=true,false", "Did you mean system.compile"),
+        ("--output=README.md", "already exists"),
+        ("system=64x8xh100", "runs on one node"),
+    ],
+)
+def test_bad_input(cli, monkeypatch, argument, message):
+    monkeypatch.chdir(ROOT)
+    status, _, err = cli("tune", argument)
+    assert (status, message in err) == (2, True), err
+
+
+def test_lists_are_told_from_settings():
+    given = [
+        "system.compile=false,true",
+        "system.micro_batch_tokens=[1, null]",
+        "selection.bounds=[0,1]",
+        "prompt.template=a,b",
+    ]
+    assert split_choices(given) == (
+        given[2:],
+        {"system.compile": [False, True], "system.micro_batch_tokens": [1, None]},
+    )
+    choices = default_choices(SystemConfig(ranks=8), on_cpu=False)
+    assert (choices["system.rollout_ranks"], choices["system.engine_tensor_parallel"]) == ([0, 4, 2], [2])

@@ -1,0 +1,86 @@
+import pytest
+
+from reasoning_grpo.compliance.log import read_log
+from tests.tampering import failed_rules, rewrite, set_event
+
+EVALUATION, ROLLOUTS = "run_0/evals/step_000002.jsonl", "run_0/rollouts/step_000003.jsonl"
+
+
+def row(path, **fields):
+    """Changes the first row, or of rollouts the first kept group. A function maps the old value."""
+
+    def change(rows):
+        first = next(one for one in rows if one.get("chosen", True))
+        first |= {name: new(first[name]) if callable(new) else new for name, new in fields.items()}
+
+    return lambda results: rewrite(results / path, change)
+
+
+def rows(path, change):
+    return lambda results: rewrite(results / path, change)
+
+
+def event(key, **change):
+    return lambda results: set_event(results / "result_0.txt", key, **change)
+
+
+def one_more_candidate(groups):
+    for name in ("completions", "lengths", "verdicts", "rewards"):
+        groups[0][name].append(groups[0][name][0])
+
+
+@pytest.mark.parametrize(
+    ("tamper", "rule"),
+    [
+        (event("eval_accuracy", value=11 / 13), "accuracy"),
+        (row(EVALUATION, completion="8", verdict="correct", correct=True), "grading"),
+        (row(EVALUATION, completion="8", verdict="wrong", correct=True), "grading"),
+        (row(EVALUATION, answer="8", completion="8", verdict="correct", correct=True), "coverage"),
+        (rows(EVALUATION, list.pop), "coverage"),
+        (rows(EVALUATION, lambda all: all.__setitem__(0, all[1])), "coverage"),
+        (row(EVALUATION, weights_version=9), "weights"),
+        (lambda results: (results / EVALUATION).unlink(), "records"),
+        (row(EVALUATION, verdict="fine"), "records"),
+        (row(ROLLOUTS, chosen=[99]), "records"),
+        (event("eval_accuracy", step=4), "records"),
+        (row("run_0/data/eval.jsonl", answer="8"), "data"),
+        (rows("run_0/data/train.jsonl", list.pop), "data"),
+        (event("seed", value=77), "order"),
+        (rows(ROLLOUTS, list.reverse), "order"),
+        (row(ROLLOUTS, question="1+1?"), "order"),
+        (row(ROLLOUTS, weights_version=1), "weights"),
+        (event("rollout.max_lag", value=1), "weights"),
+        (row(ROLLOUTS, completions=lambda old: ["8"] * len(old)), "grading"),
+        (row(ROLLOUTS, rewards=lambda old: [1.0] * len(old)), "reward"),
+        (row(ROLLOUTS, lengths=lambda old: [7] * len(old)), "length"),
+        (row(ROLLOUTS, chosen=lambda old: old[1:]), "selection"),
+        (row(ROLLOUTS, rescued=lambda old: not old), "selection"),
+        (rows(ROLLOUTS, one_more_candidate), "selection"),
+        (row(ROLLOUTS, advantages=lambda old: [1.01 * one for one in old]), "advantage"),
+        (row("run_0/metrics.jsonl", reward=0.9), "metrics"),
+        (event("tracked_stats", value={"reward": 0.9}), "metrics"),
+        (event("verifier_version", value=0), "verifier"),
+        (rows("result_0.txt", list.pop), "format"),
+        (rows("result_0.txt", list.clear), "format"),
+    ],
+)
+def test_tampering_is_caught_by_its_rule(cli, submission, tamper, rule):
+    tamper(submission)
+    status, out, _ = cli("audit", "--json", submission / "result_0.txt")
+    assert (status, rule in failed_rules(out)) == (1, True), out
+
+
+def test_it_sees_an_accuracy_that_check_cannot(cli, submission):
+    event("eval_accuracy", value=11 / 13)(submission)
+    assert cli("check", submission)[0] == 0
+    status, out, _ = cli("audit", submission)
+    line = read_log(submission / "result_0.txt").line("eval_accuracy")
+    assert (status, f"result_0.txt:{line}: error [accuracy]" in out) == (1, True)
+
+
+def test_a_finding_names_the_record_and_a_flood_is_cut_short(cli, submission, monkeypatch):
+    rewrite(submission / EVALUATION, lambda answers: [answer.update(weights_version=0) for answer in answers])
+    monkeypatch.setattr("reasoning_grpo.compliance.audit.MAX_FINDINGS", 2)
+    out = cli("audit", submission / "run_0")[1]
+    assert "evals/step_000002.jsonl:2: error [weights]" in out
+    assert "stopped after 2 errors" in out

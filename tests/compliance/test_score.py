@@ -1,0 +1,147 @@
+"""Scores, the RCP test, and making RCPs."""
+
+import json
+import math
+from statistics import fmean
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from mlperf_logging.result_summarizer.result_summarizer import _compute_olympic_average
+
+from reasoning_grpo.compliance.convergence import judge_convergence
+from reasoning_grpo.compliance.log import read_log
+from reasoning_grpo.compliance.references import Point, References
+from reasoning_grpo.compliance.score import olympic_mean
+from tests.tampering import failed_rules, rewrite, set_event
+
+SPREAD = [-20, -10, 0, 0, 10, 20]
+
+
+def references(**means):
+    points = [
+        Point(global_batch_size=int(name[1:]), samples_to_converge=[mean + off for off in SPREAD])
+        for name, mean in means.items()
+    ]
+    return References(format_version=1, benchmark="any", points=points)
+
+
+@given(st.lists(st.floats(1, 1000), min_size=3, max_size=10), st.booleans())
+def test_the_olympic_mean_is_mlperfs(times, one_missed):
+    expected = _compute_olympic_average(list(times), int(one_missed), 1)
+    assert olympic_mean(times + [math.inf] * one_missed) == pytest.approx(expected)
+
+
+# By hand: the deviation is 12.91, so the limit is t(0.95, 3) × 12.91 × √(1/4 + 1/1) = 34.0 under the mean.
+# Interpolated, six runs are assumed: t(0.95, 5) × 12.91 × √(1/6 + 1/1) = 28.1.
+@pytest.mark.parametrize(
+    ("batch", "middle", "passed", "scale"),
+    [
+        (32, 200, True, 1),
+        (32, 500, True, 1),
+        (32, 167, True, 200 / 167),
+        (32, 165, False, 1),
+        (48, 223, True, 250 / 223),
+        (48, 221, False, 1),
+        (16, 180, True, 200 / 180),
+        (16, 100, False, 1),
+        (256, 5000, False, 1),
+    ],
+)
+def test_the_rcp_test(batch, middle, passed, scale):
+    result = judge_convergence(references(b32=200, b64=300, b128=600), batch, [1, middle, math.inf])
+    assert (result.passed, result.scale) == (passed, pytest.approx(scale))
+
+
+def test_references_from_runs_score_those_runs(cli, submission, tmp_path):
+    file, logs = tmp_path / "rcp.json", [read_log(submission / f"run_{number}") for number in range(3)]
+    status, out, _ = cli("rcp", submission, "-o", file)
+    assert (status, "coefficient of variation" in out, "Too few for MLPerf" in out) == (0, True, True)
+    assert "RCP band" in file.with_suffix(".html").read_text()
+    stored = json.loads(file.read_text())
+    (point,) = stored["points"]
+    assert point["samples_to_converge"] == [log.first("run_stop").metadata["samples_count"] for log in logs]
+    assert (point["seeds"], point["config"]["optimizer.learning_rate"]) == ([1, 2, 3], 0.0003)
+
+    def score(**changes):
+        file.write_text(json.dumps(stored | {"points": [point | changes]}))
+        status, out, _ = cli("score", "--json", "--rcp", file, submission)
+        return status, json.loads(out)["scores"][0]
+
+    middle, minutes = sorted(point["samples_to_converge"])[1], sorted(log.seconds / 60 for log in logs)[1]
+    assert score()[1]["minutes"] == pytest.approx(minutes)
+    slower = [middle + 10 + off for off in SPREAD]
+    assert score(samples_to_converge=slower)[1]["minutes"] == pytest.approx(minutes * fmean(slower) / middle)
+    assert score(samples_to_converge=[10 * middle] * 6)[0] == 1
+    status, result = score(config=point["config"] | {"loss.clip_low": 0.1})
+    assert (status, "differs in: loss.clip_low" in str(result)) == (1, True)
+
+
+def test_a_target_is_chosen_from_finished_curves(cli, submission, tmp_path):
+    (point,) = json.loads(cli("rcp", "--json", "--target=0.3", submission, "-o", tmp_path / "a.json")[1])["points"]
+    curves = [read_log(submission / f"run_{number}").curve() for number in range(3)]
+    assert point["samples"] == [next(one.samples for one in curve if one.accuracy >= 0.3) for curve in curves]
+    assert References.read(tmp_path / "a.json").points[0].config["eval.target"] == 0.3
+
+
+def resumed(events):
+    events.insert(1, events[0] | {"key": "resumed_from_step", "value": 0})
+
+
+@pytest.mark.parametrize(
+    ("tamper", "options", "rule"),
+    [
+        (lambda log: set_event(log, "seed", value=2), [], "seeds"),
+        (lambda log: set_event(log, "opt_base_learning_rate", value=0.1), [], "hyperparameters"),
+        (lambda log: set_event(log, "eval_accuracy", -1, value=12 / 13), ["--target=1"], "target"),
+        (lambda log: set_event(log, "opt_name", value="sgd"), [], "mlperf:opt_name"),
+        (lambda log: rewrite(log, resumed), [], "resumed"),
+        (lambda log: log.unlink(), [], "runs"),
+    ],
+)
+def test_no_references_come_of_unfit_runs(cli, submission, tmp_path, tamper, options, rule):
+    tamper(submission / "result_0.txt")
+    status, out, _ = cli("rcp", "--json", *options, submission, "-o", tmp_path / "rcp.json")
+    assert (status, rule in failed_rules(out)) == (1, True), out
+    assert not (tmp_path / "rcp.json").exists()
+    assert (tmp_path / "rcp.html").exists()
+
+
+def test_loose_runs_are_scored_by_the_same_rules(cli, submission):
+    loose = [submission / f"run_{number}" for number in range(3)]
+    assert cli("score", *loose)[0] == 0
+    assert failed_rules(cli("score", "--json", loose[0], loose[1], loose[1])[1]) == {"runs"}
+    set_event(loose[0] / "result.txt", "seed", value=2)
+    assert failed_rules(cli("score", "--json", *loose)[1]) == {"seeds"}
+
+
+@pytest.mark.parametrize(("text", "message"), [("", "not an RCP file"), ('{"format_version": 2}', "Upgrade it")])
+def test_a_bad_rcp_file_is_named(cli, submission, tmp_path, text, message):
+    (tmp_path / "rcp.json").write_text(text)
+    status, _, err = cli("score", "--rcp", tmp_path / "rcp.json", submission)
+    assert (status, message in err) == (2, True)
+    assert "already exists" in cli("rcp", submission, "-o", tmp_path / "rcp.json")[2]
+    assert "--target is an accuracy" in cli("rcp", submission, "--target=60", "-o", tmp_path / "new.json")[2]
+
+
+@pytest.mark.shared_data
+def test_the_official_logs(cli, shared_data, tmp_path):
+    logs = shared_data / "mlperf_logs"
+    out = cli("score", logs)[1]
+    assert [line for line in out.splitlines() if line.startswith("Score")] == [
+        f"Score: {minutes} minutes" for minutes in ("161.11", "140.34", "149.52")
+    ]
+    assert out.count("fail today's rules") == out.count("RCP test: Passed") == 3
+    keys = [
+        "config_filename",
+        "eval_samples",
+        *(f"lowest_numerical_precision_in_{p}" for p in ("attn", "comm", "linear")),
+    ]
+    results = json.loads(cli("check", "--json", logs)[1])["results"]
+    assert [sorted(one["rule"] for one in result["findings"]) for result in results] == [
+        [f"mlperf:{k}" for k in keys]
+    ] * 18
+    assert cli("audit", logs)[0] == cli("rcp", logs, "-o", tmp_path / "rcp.json")[0] == 1
+    assert cli("report", logs, "-o", tmp_path / "page.html")[0] == 0
+    page = (tmp_path / "page.html").read_text()
+    assert (page.count("<svg"), "161.11" in page, "RCP band" in page) == (4, True, True)

@@ -1,0 +1,66 @@
+"""Jobs of several nodes. scripts/try_slurm.sh runs one under a real Slurm."""
+
+import os
+import socket
+import subprocess
+
+import pytest
+
+from reasoning_grpo.commands import run
+from tests import runs
+from tests.processes import DEADLINE, ROOT, start
+
+
+def test_a_trainer_and_two_workers_on_three_nodes(benchmark_file, finished_run, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    meeting = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    settings = [benchmark_file, "system.nodes=3", "system.ranks=3", "system.rollout_ranks=2", f"output_dir={tmp_path}"]
+    launchers = [start("run", *settings, env=meeting | {"NODE_RANK": str(node)}) for node in range(3)]
+    try:
+        outputs = [launcher.communicate(timeout=DEADLINE) for launcher in launchers]
+    finally:
+        for launcher in launchers:
+            launcher.kill()
+    assert [launcher.returncode for launcher in launchers] == [0, 0, 0], outputs
+    runs.assert_equal_up_to_rounding(tmp_path, finished_run[0])
+
+
+@pytest.mark.parametrize(
+    ("environment", "folder", "message"),
+    [
+        ({}, True, "scripts/run.sub"),
+        ({"NODE_RANK": "2"}, True, "This is node 2"),
+        ({"NODE_RANK": "0"}, False, "needs output_dir"),
+        ({"NODE_RANK": "1", "CLEAR_CACHES": "1"}, True, "must succeed on each"),
+    ],
+)
+def test_a_node_says_what_it_lacks(cli, benchmark_file, tmp_path, monkeypatch, environment, folder, message):
+    monkeypatch.setattr(run, "DROP_CACHES", tmp_path)
+    monkeypatch.delenv("SLURM_NODEID", raising=False)
+    for name, value in (environment | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}).items():
+        monkeypatch.setenv(name, value)
+    settings = ["system.nodes=2", "system.ranks=2", *[f"output_dir={tmp_path}"] * folder]
+    status, _, err = cli("run", benchmark_file, *settings)
+    assert (status, message in err) == (2, True), err
+
+
+@pytest.mark.parametrize("image", ["", "grpo.sqsh"])
+def test_run_sub_starts_a_launcher_on_each_node(tmp_path, image):
+    stand_ins = {"srun": 'echo "$MASTER_ADDR" "$@"', "scontrol": '[ "$2" = node ] && echo NodeAddr=127.0.0.1 || echo a'}
+    for name, script in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "a,b", "SLURM_SUBMIT_DIR": "/code"}
+    job |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "IMAGE": image, "DATA_DIR": str(tmp_path), "RUNS": "3"}
+    _, last = subprocess.check_output(
+        [ROOT / "scripts/run.sub", "gsm8k"], env=job, cwd=tmp_path, text=True
+    ).splitlines()
+    root, results = ("/opt/reasoning-grpo", "/results") if image else ("/code", tmp_path / "results")
+    assert last.startswith("127.0.0.1 ")
+    assert last.endswith(
+        f"--ntasks-per-node=1 {root}/run_and_time.sh gsm8k system.nodes=2 output_dir={results}/job-7 --runs=3"
+    )
+    assert (
+        f"--container-image=grpo.sqsh --container-mounts={tmp_path}:/data,{tmp_path}/results:/results" in last
+    ) == bool(image)

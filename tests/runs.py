@@ -1,0 +1,34 @@
+"""Comparing two runs by what they stored."""
+
+import pytest
+import torch
+
+from reasoning_grpo.checkpoints.export import _weights
+from reasoning_grpo.run_folder import RunFolder
+from tests.miniature import read_rows
+
+
+def metrics(folder):
+    rows = read_rows(folder / "metrics.jsonl")
+    return [{name: value for name, value in row.items() if not name.endswith("_seconds")} for row in rows]
+
+
+def records(folder):
+    return {path.relative_to(folder): path.read_text() for path in folder.glob("*/step_*.jsonl")}
+
+
+def last_weights(folder):
+    return dict(_weights(RunFolder(folder).checkpoints.published()[-1], torch.float32))
+
+
+def assert_identical(first, second):
+    assert metrics(first) == metrics(second)
+    assert records(first) == records(second)
+    torch.testing.assert_close(last_weights(first), last_weights(second), atol=0, rtol=0)
+
+
+def assert_equal_up_to_rounding(first, second):
+    assert records(first) == records(second)
+    for ours, theirs in zip(metrics(first), metrics(second), strict=True):
+        for name in ours.keys() - {"micro_batches"}:
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-5), name
