@@ -16,7 +16,7 @@ from reasoning_grpo.journal import Journal, WritingJournal
 from reasoning_grpo.loop import train_to_target
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.phases import PhaseTimer
-from reasoning_grpo.planning.layout import engine_layout
+from reasoning_grpo.planning.layout import EngineLayout, engine_layout
 from reasoning_grpo.rollout.engine import EngineSetup, start_engine
 from reasoning_grpo.rollout.sampler import Sampler
 from reasoning_grpo.rollout.workers import PeerGrading, Workers
@@ -64,6 +64,8 @@ def _rollout_stages(
     system = config.system
     with join_job(system) as job, Verifier(system.verifier_workers) as verifier:
         timer, layout, sampler = PhaseTimer(job.device), engine_layout(system, model_folder), None
+        if job.device.type == "cpu":
+            layout = EngineLayout(layout.ranks)  # vLLM's CPU kernel ignores which experts a rank holds, and crashes
         if job.generates:
             tokens = Tokens(model_folder, config)
             length = config.max_sequence_length

@@ -127,7 +127,8 @@ def ranks_in_this_process(job):
 
     handler = signal.getsignal(signal.SIGTERM)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(assembly, "join_job", lambda system: nullcontext(job))
+        for module in ("assembly", "tuning.gradient"):
+            patch.setattr(f"reasoning_grpo.{module}.join_job", lambda system: nullcontext(job))
         patch.setattr("reasoning_grpo.distributed.torchrun.run_ranks", run_ranks)
         yield
     signal.signal(signal.SIGTERM, handler)

@@ -101,7 +101,16 @@ def shrunk(benchmark_file, model):
     """Overrides under which any shipped recipe makes three steps on a miniature model."""
     data = [f"data.{split}={benchmark_file.with_name(f'{split}.jsonl')}" for split in ("train", "eval")]
     return [
-        *("division=open", "seed=1", "max_steps=3", "prompts_per_step=16", f"model.name={model}", *data),
+        *(
+            "division=open",
+            "seed=1",
+            "max_steps=3",
+            "prompts_per_step=6",
+            "prompt.template={question}",
+            "eval.first_samples=9999",
+            f"model.name={model}",
+            *data,
+        ),
         *("rollout.max_new_tokens=8", "verifier.extract=last_number", "optimizer.learning_rate=0.001", "eval.target=1"),
     ]
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
+import numpy as np
 from mlperf_logging.rcp_checker.rcp_checker import RCP_Checker
 
 from reasoning_grpo.compliance.mlperf_checker import RULESET
@@ -38,6 +39,7 @@ class _Checker(RCP_Checker):
         """The library would delete a file."""
 
 
+@np.errstate(invalid="ignore")  # three reference runs leave the t-test no freedom, and the runs no margin
 def judge_convergence(references: References, batch_size: float, samples: list[float]) -> Convergence:
     """A run that missed the target has infinite samples."""
     checker = _Checker(references)

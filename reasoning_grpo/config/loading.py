@@ -140,7 +140,7 @@ def _suggest(word: str, options: Iterable[str], cutoff: float = 0.5) -> str:
 def _explain(error: Any) -> str:
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
     if error["type"] == "value_error":
-        return f"{error['ctx']['error']}."
+        return f"{error['ctx']['error']}.".replace("?.", "?")
     if error["type"] == "missing" and key == ".".join(map(str, error["loc"])):
         return f"{key} is missing. Set it, or start from a shipped benchmark with `benchmark: tiny`."
     if error["type"] in ("missing", "too_long", "tuple_type"):

@@ -1,5 +1,6 @@
 """Every config key, declared once with its type, class and meaning."""
 
+import difflib
 import re
 from functools import reduce
 from typing import Any, Literal, Self
@@ -155,7 +156,7 @@ class SystemConfig(Section):
     engine_tensor_parallel: int | None = free(
         None, "Ranks that make one vLLM engine. null is the fewest that hold the model, and 1 on a CPU.", ge=1
     )
-    engine_expert_parallel: bool = free(False, "Give each of an engine's ranks whole experts, if the model has any.")
+    engine_expert_parallel: bool = free(False, "Give each of an engine's ranks whole experts. No effect on a CPU.")
     engine_sequences: int = free(256, "Most sequences that an engine generates at once.", ge=1)
     engine_memory: float = free(0.4, "Share of a GPU's memory that vLLM takes.", gt=0, lt=1)
     engine_cpu_cache_gib: float = free(0.5, "Size of vLLM's key-value cache on a CPU.", gt=0)
@@ -169,7 +170,10 @@ class SystemConfig(Section):
     @model_validator(mode="after")
     def _engine_is_known(self) -> Self:
         if not re.fullmatch(r"auto|vllm|transformers|[A-Za-z_][\w.]*:[A-Za-z_]\w*", self.engine):
-            raise ValueError(f"system.engine must be auto, vllm, transformers or module:Class, not {self.engine!r}")
+            (nearest,) = difflib.get_close_matches(self.engine, ["auto", "vllm", "transformers"], n=1, cutoff=0)
+            raise ValueError(
+                f"system.engine: {self.engine!r} is no engine and no module:Class. Did you mean {nearest}?"
+            )
         return self
 
     @model_validator(mode="after")

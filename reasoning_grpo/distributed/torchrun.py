@@ -148,10 +148,9 @@ def _first_cause(system: SystemConfig, error: ChildFailedError, reports: Path) -
     for rank, failure in error.failures.items():
         # torchrun itself sends SIGTERM to the survivors, and SIGKILL to any that is left after 30 seconds.
         if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM and failure.timestamp < first.timestamp + 20:
-            return RunFailed(
-                f"{system.rank_name(rank)} was killed by {failure.signal_name()}. If memory ran out, lower "
-                "system.micro_batch_tokens or system.engine_sequences."
-            )
+            hint = " If memory ran out, lower system.micro_batch_tokens or system.engine_sequences."
+            hint = hint if failure.exitcode == -signal.SIGKILL else ""
+            return RunFailed(f"{system.rank_name(rank)} was killed by {failure.signal_name()}.{hint}")
     if reported := _reported(reports):
         return reported[0]
     return RunFailed(f"{system.rank_name(first_rank)} ended with status {first.exitcode}.")

@@ -16,8 +16,8 @@ Bucket = list[tuple[str, Tensor]]
 
 
 def empty_model(folder: Path, **options: Any) -> Any:
-    """The model with its parameters on the meta device, where they take no memory."""
-    with init_empty_weights(include_buffers=False):
+    """The model with its tensors on the meta device, where they take no memory."""
+    with init_empty_weights(include_buffers=True):  # or each tensor would be made on the host first
         model = blank_model(folder, torch.float32, **options)
     model.tie_weights()
     return model

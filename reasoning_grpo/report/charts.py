@@ -67,8 +67,8 @@ def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> dict[str, s
     drawn = {}
     with matplotlib.rc_context(STYLE):
         for title, draw in charts.items():
-            figure = Figure(figsize=(5, 3))
-            figure.subplots_adjust(0.11, 0.15, 0.97, 0.9)
+            figure = Figure(figsize=(4.5, 2.8))
+            figure.subplots_adjust(0.11, 0.16, 0.97, 0.9)
             draw(axes := figure.add_subplot())
             if axes.has_data():
                 if axes.get_legend_handles_labels()[0]:
@@ -77,7 +77,8 @@ def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> dict[str, s
                         bbox_to_anchor=(0, 1),
                         ncols=5,
                         borderaxespad=0,
-                        handlelength=1.2,
+                        handlelength=1,
+                        handletextpad=0.4,
                         columnspacing=1,
                     )
                 figure.savefig(
@@ -101,7 +102,7 @@ def _accuracy(axes: Axes, runs: Sequence[Series], targets: Sequence[float], agai
     if against == "samples":
         bands = {band: run.colour for run in reversed(runs) if (band := _reference_band(run))}
         for index, (band, colour) in enumerate(bands.items()):
-            label = None if index else "RCP band: fastest to slowest reference run"
+            label = None if index else "RCP band: range of the reference runs"
             axes.axvspan(*band, facecolor=colour, edgecolor=colour, alpha=0.15, linewidth=2, label=label)
     axes.set(xlabel=against, ylim=(0, 1), xlim=(0, axes.get_xlim()[1] * 1.03))
 

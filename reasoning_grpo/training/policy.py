@@ -80,11 +80,9 @@ def load_policy(folder: Path, config: Config, job: Job) -> Policy:
     if job.ranks > 1 or job.dtype != torch.float32:
         _shard(policy, job, config.system.shard_ranks or job.ranks)
 
-    computed_buffers = dict(model.named_buffers())  # such as rotary frequencies, which no file holds
     policy.to_empty(device=job.device)
     model.tie_weights()
-    for name, buffer in model.named_buffers():
-        buffer.copy_(computed_buffers[name])
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(job.device)  # no file holds its buffers
     _load_shards(model, folder)
     return policy
 

@@ -13,14 +13,14 @@ def test_the_fastest_is_written_and_a_crash_is_a_row(quick_cli, benchmark_file, 
     output = tmp_path / "best.yaml"
     slow = tmp_path / "slow.yaml"
     slow.write_text(f"system:\n  engine: {FAULTY}:Slow\n")
-    tried = [f"system.engine={FAULTY}:Greedy,transformers", "system.rollout_ranks=0,5"]
+    tried = [f"system.engine={FAULTY}:Oversized,transformers", "system.rollout_ranks=0,5"]
     process = command("tune", benchmark_file, f"system={slow}", *tried, "--steps=1", "-o", output, cwd=ROOT)
     assert process.returncode == 0, process.stderr
     _, header, first, second, *rest = process.stdout.splitlines()
     assert header.split()[1:4] == ["step", "generation", "verification"]
     assert first.endswith("  system.engine=transformers")
     assert second.endswith("as given")
-    assert "Greedy: Rank 0 ran out of memory" in rest[0]
+    assert "Oversized: Rank 0 ran out of memory" in rest[0]
     assert "leaves no trainer" in rest[1]
     assert "differs from the default's by 0.0e+00" in rest[2]
     assert load_config("tiny", [f"system={output}"]).system.engine == "transformers"

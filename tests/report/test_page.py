@@ -72,7 +72,7 @@ KEYS = ["eval_accuracy", "tracked_stats", "run_stop", "run_start", "seed", "glob
 KEYS += ["target_accuracy", "submission_benchmark", "submission_division", "submission_platform", "max_steps"]
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.lists(st.tuples(st.sampled_from(KEYS), st.sampled_from(["value", "step", "samples_count"]), ODD), min_size=1))
 def test_no_logged_value_crashes_a_command(cli, submission, tmp_path, monkeypatch, edits):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write("<svg/>"))

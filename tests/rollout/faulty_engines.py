@@ -33,6 +33,6 @@ class Slow(TransformersEngine):
         return super().generate(requests)
 
 
-class Greedy(TransformersEngine):
+class Oversized(TransformersEngine):
     def generate(self, requests):
         torch.empty(2**50)
