@@ -32,8 +32,8 @@ def export_model(checkpoint: Path, starting_model: Path, destination: Path, dtyp
     for path in (path for pattern in COPIED for path in starting_model.glob(pattern)):
         shutil.copyfile(path, destination / path.name)
     settings = json.loads((starting_model / "config.json").read_bytes())
-    # Trained weights are not quantised, and the trainer has no layers that predict further tokens.
-    for key in ("quantization_config", "num_nextn_predict_layers", "torch_dtype"):
+    # The export has no quantised weights, no layers that predict further tokens, and no code of its own.
+    for key in ("quantization_config", "num_nextn_predict_layers", "auto_map", "torch_dtype"):
         settings.pop(key, None)
     (destination / "config.json").write_text(json.dumps(settings | {"dtype": dtype}, indent=2))
 
