@@ -16,10 +16,9 @@ RUN python3 -m venv .venv && .venv/bin/pip install --quiet --requirement require
 COPY . .
 RUN scripts/install.sh && mkdir -p /data /results && ln -s /results results
 
-# Models and prepared problems go to /data, so that a run needs no network once they are there.
+# Mount /data and /results. Once /data holds the model and the problems, a run needs no network.
 ENV PATH=/opt/reasoning-grpo/.venv/bin:$PATH \
     HF_HOME=/data/huggingface \
     REASONING_GRPO_DATA=/data/prepared \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
-VOLUME ["/data", "/results"]
 CMD ["./run_and_time.sh"]
