@@ -1,0 +1,39 @@
+"""The shipped RCPs and their logs, against today's rules and recipes."""
+
+import json
+
+import pytest
+import yaml
+
+from reasoning_grpo.compliance.calibration import build_references
+from reasoning_grpo.compliance.references import References
+from reasoning_grpo.compliance.run_rules import PROBLEM_COUNTS
+from reasoning_grpo.compliance.run_sets import find_run_sets
+from reasoning_grpo.config import load_config
+from reasoning_grpo.config.loading import CONFIGS, shipped
+from tests.processes import ROOT
+
+CALIBRATED = [name for name in shipped("benchmarks") if not load_config(name).eval.provisional]
+
+
+@pytest.mark.parametrize("benchmark", CALIBRATED)
+def test_a_final_target_has_references_that_follow_from_passing_logs(cli, benchmark):
+    folder, stored = ROOT / "rcp_logs" / benchmark, References.read(CONFIGS / "rcps" / f"{benchmark}.json")
+    logs = [log for runs in find_run_sets([folder]) for log in runs.logs]
+    assert cli("check", folder)[0] == 0
+    assert {log.value("submission_division") for log in logs} == {"closed"}
+    assert not any(stored.mismatches(log) for log in logs)
+    assert not stored.shortcomings()
+    rebuilt, _ = build_references(logs, target=None)
+    assert [(one.global_batch_size, one.seeds, one.samples_to_converge) for one in rebuilt.points] == [
+        (one.global_batch_size, one.seeds, one.samples_to_converge) for one in stored.points
+    ]
+    assert all(len(log.curve()) > 1 for log in logs)  # evaluation starts early enough to show the spread
+    scores = json.loads(cli("score", "--json", folder)[1])["scores"]
+    assert [score["rcp_test"].split(".")[0] for score in scores] == ["Passed"] * len(stored.points)
+
+
+def test_every_pinned_hash_has_its_count():
+    data = [load_config(name).data for name in shipped("benchmarks")]
+    pins = {pin for one in data for pin in (one.train_sha256, one.eval_sha256) if pin}
+    assert pins == yaml.safe_load(PROBLEM_COUNTS.read_bytes()).keys()
