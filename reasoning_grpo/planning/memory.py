@@ -5,7 +5,7 @@ from reasoning_grpo.planning.layout import EngineLayout
 from reasoning_grpo.planning.shape import ModelShape
 from reasoning_grpo.training.logprobs import CPU_CHUNK_LOGITS, DEVICE_CHUNK_LOGITS
 
-# Libraries, kernels and communication buffers. The CPU's is measured; the accelerator's is a guess.
+# Libraries, kernels and communication buffers. Both are rough, and the accelerator's is unmeasured.
 CPU_RUNTIME = 0.6 * 2**30
 DEVICE_RUNTIME = 3 * 2**30
 Parts = dict[str, float]
