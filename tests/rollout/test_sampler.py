@@ -37,7 +37,7 @@ def make_sampler(benchmark_file, models, verifier):
         overrides = [f"{'' if key == 'seed' else 'selection.'}{key}={value}" for key, value in settings.items()]
         config = load_config(str(benchmark_file), overrides)
         timer = PhaseTimer(torch.device("cpu"))
-        return Sampler(config, ScriptedEngine(answers), Tokens(models(), config), verifier, timer)
+        return Sampler(config, ScriptedEngine(answers), Tokens(models(), config), verifier.grade, timer)
 
     return make
 
