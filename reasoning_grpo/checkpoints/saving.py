@@ -1,5 +1,6 @@
 """When the ranks save and restore, through torch.distributed.checkpoint."""
 
+import pickle
 import signal
 from typing import Any
 
@@ -35,7 +36,10 @@ class Checkpoints:
             progress = read_manifest(published[-1]).progress
             if self._job.trains:
                 try:
+                    dcp.FileSystemReader(published[-1]).read_metadata()  # `load` would print a traceback first
                     dcp.load(self._trainer.state(), checkpoint_id=published[-1])
+                except (pickle.UnpicklingError, EOFError) as error:
+                    raise BadInput(f"The checkpoint {published[-1]} does not load: {error}. Move it away.") from error
                 except dcp.CheckpointException as error:
                     raise BadInput(f"The checkpoint {published[-1]} does not load: {_cause(error)}") from error
         if self._config.system.checkpoint_every:
