@@ -26,7 +26,8 @@ def run(config: Config, config_filename: str, node: Node) -> int:
     require_shared_folder(config)
     if node.number:
         return assist(config, node)
-    if config.output_dir and (existing := RunFolder.at(config.output_dir)):
+    if config.output_dir:
+        existing = RunFolder.at(config.output_dir)
         if config.resume and existing.is_set_up:
             with existing.claimed():
                 return _resume(config, config_filename, existing, node)

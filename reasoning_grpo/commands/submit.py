@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from reasoning_grpo.commands import review
 from reasoning_grpo.commands.launching import ready_inputs
@@ -19,35 +21,39 @@ def submit(config: Config, config_filename: str, node: Node, runs: int) -> int:
     if config.seed is not None or config.resume:
         raise BadInput("--runs draws a fresh seed for each run, and resumes none. Leave out seed and resume.")
     require_shared_folder(config)
-    if not node.number:
-        ready_inputs(config, for_training=True)  # so that bad input leaves no folder behind
-    root = RunFolder.create(config.output_dir, "submission").path
-    results = root / "results" / config.submission.platform / config.benchmark
-    if not node.number:
-        RunFolder(results).require_unused()  # the root may hold other systems and benchmarks
-
-    missed = 0
-    for number in range(runs):
-        folder = RunFolder(results / f"run_{number}")
-        one = changed(config, {"output_dir": str(folder.path)})
-        here = replace(node, first_port=node.first_port + number)  # the last run's port may still be open
-        if node.number:
+    if node.number:
+        for one, here in _each_run(config, RunFolder.at(config.output_dir or "").path, node, runs):
             assist(one, here)
-            continue
+        return 0
+
+    ready_inputs(config, for_training=True)  # so that bad input leaves no folder behind
+    root = RunFolder.create(config.output_dir, "submission").path
+    results, description = _results(config, root), root / "systems" / f"{config.submission.platform}.json"
+    RunFolder(results).require_unused()  # the root may hold other systems and benchmarks
+    missed = 0
+    for number, (one, here) in enumerate(_each_run(config, root, node, runs)):
         print(f"\nRun {number + 1} of {runs}", flush=True)
         missed += run(one, config_filename, here)
-        shutil.copyfile(folder.log, results / f"result_{number}.txt")
-        description = root / "systems" / f"{config.submission.platform}.json"
+        log = shutil.copyfile(RunFolder.at(one.output_dir or "").log, results / f"result_{number}.txt")
         if not description.exists():
-            from reasoning_grpo.machine import describe_machine
+            from reasoning_grpo.machine import describe_machine  # imports torch
 
             description.parent.mkdir(exist_ok=True)
-            description.write_text(json.dumps(describe_machine(config, read_log(folder.log)), indent=2) + "\n")
-    if node.number:
-        return 0
+            description.write_text(json.dumps(describe_machine(config, read_log(log)), indent=2) + "\n")
 
     print()
     review.score([results], rcp_file=None, as_json=False)
     review.report([results], results / "report.html", rcp_file=None, as_json=False)
     print(f"Submission: {root}\nFill in {description}, and then run `reasoning-grpo check` on the submission.")
-    return 0 if missed <= (runs >= RUNS_IN_A_SUBMISSION) else 1
+    may_miss = 1 if runs >= RUNS_IN_A_SUBMISSION else 0
+    return 0 if missed <= may_miss else 1
+
+
+def _results(config: Config, root: Path) -> Path:
+    return root / "results" / config.submission.platform / config.benchmark
+
+
+def _each_run(config: Config, root: Path, node: Node, runs: int) -> Iterator[tuple[Config, Node]]:
+    for number in range(runs):
+        one = changed(config, {"output_dir": str(_results(config, root) / f"run_{number}")})
+        yield one, replace(node, first_port=node.first_port + number)  # the last run's port may still be open

@@ -7,9 +7,9 @@ from reasoning_grpo.compliance.check import check_log
 from reasoning_grpo.compliance.findings import Finding
 from reasoning_grpo.compliance.log import Log
 from reasoning_grpo.compliance.mlperf_checker import is_official
-from reasoning_grpo.compliance.references import FIXED_KEYS, FORMAT_VERSION, LOGGED_IDENTITY, Point, References
+from reasoning_grpo.compliance.references import FIXED_KEYS, FORMAT_VERSION, Point, References
 from reasoning_grpo.compliance.run_rules import logged_config
-from reasoning_grpo.compliance.submission_rules import HYPERPARAMETERS, differences, seed_findings
+from reasoning_grpo.compliance.submission_rules import HYPERPARAMETERS, IDENTITY, differences, seed_findings
 from reasoning_grpo.config import changed
 from reasoning_grpo.config.schema import KEYS
 
@@ -21,7 +21,7 @@ def build_references(logs: Sequence[Log], target: float | None) -> tuple[Referen
     by_batch: dict[int, list[Log]] = {}
     for log in logs:
         by_batch.setdefault(log.value("global_batch_size"), []).append(log)
-    findings += differences(logs, [*(KEYS[name].log_name for name in FIXED_KEYS), *LOGGED_IDENTITY])
+    findings += differences(logs, [*(KEYS[name].log_name for name in FIXED_KEYS), *IDENTITY])
 
     points = []
     for batch_size, runs in sorted(by_batch.items()):
@@ -45,7 +45,7 @@ def build_references(logs: Sequence[Log], target: float | None) -> tuple[Referen
             )
     if findings:
         return None, list(dict.fromkeys(findings))
-    identity = {key: logs[0].value(key) for key in LOGGED_IDENTITY}
+    identity = {key: logs[0].value(key) for key in IDENTITY}
     references = References(
         format_version=FORMAT_VERSION, benchmark=logs[0].benchmark, identity=identity, points=points
     )

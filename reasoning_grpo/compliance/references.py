@@ -23,7 +23,6 @@ OFFICIAL_RCPS = OFFICIAL_RULES.parents[1] / "rcp_checker" / OFFICIAL_RULES.name
 # Those that say how a benchmark is labelled may change once it is calibrated. The hashes are compared as logged.
 LABELS = ("eval.provisional", "data.train_sha256", "data.eval_sha256", "model.revision")
 FIXED_KEYS = [name for name, key in KEYS.items() if key.kind == "fixed" and name not in LABELS]
-LOGGED_IDENTITY = ("train_data_sha256", "eval_data_sha256", "verifier_version")
 
 
 class Point(BaseModel):

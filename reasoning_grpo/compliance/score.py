@@ -10,7 +10,7 @@ from reasoning_grpo.compliance.findings import CheckResult, Finding
 from reasoning_grpo.compliance.log import Log, number
 from reasoning_grpo.compliance.references import References, shipped_references
 from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION, RunSet
-from reasoning_grpo.compliance.submission_rules import HYPERPARAMETERS, SYSTEM, set_findings
+from reasoning_grpo.compliance.submission_rules import set_findings
 from reasoning_grpo.errors import BadInput
 
 
@@ -49,7 +49,7 @@ def score_runs(runs: RunSet, references: References | None = None) -> Score:
     if broken := sorted({finding.rule for check in score.checks for finding in check.findings if finding.is_failure}):
         findings.append(Finding("rules", f"The logs fail today's rules: {', '.join(broken)}. `check` gives details."))
     if not runs.submission:  # whose check has covered these
-        findings += set_findings(logs, [*HYPERPARAMETERS, *SYSTEM])
+        findings += set_findings(logs)
     if any(log.value("target_provisional") for log in logs):
         findings.append(
             Finding("provisional", "The target is provisional: no reference runs back it.", is_failure=False)

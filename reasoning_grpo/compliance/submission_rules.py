@@ -11,8 +11,9 @@ from reasoning_grpo.compliance.system_description import description_findings
 from reasoning_grpo.config.schema import KEYS, RECIPE_KEYS
 
 # What identifies the work, beside the config.
-IDENTITY = ["submission_division", "train_data_sha256", "eval_data_sha256", "verifier_version"]
-HYPERPARAMETERS = [*(KEYS[name].log_name for name in RECIPE_KEYS if name != "seed"), "global_batch_size", *IDENTITY]
+IDENTITY = ["train_data_sha256", "eval_data_sha256", "verifier_version"]
+RECIPE = [KEYS[name].log_name for name in RECIPE_KEYS if name != "seed"]
+HYPERPARAMETERS = [*RECIPE, "global_batch_size", "submission_division", *IDENTITY]
 SYSTEM = ["submission_platform", "system.ranks", "system.nodes", "device"]
 
 
@@ -22,7 +23,7 @@ def submission_findings(runs: RunSet, folder: Path, root: Path) -> Iterator[Find
     expected = [f"result_{number}.txt" for number in range(RUNS_IN_A_SUBMISSION)]
     if names != expected and not is_official(runs.logs[0]):
         yield Finding("runs", f"A submission has exactly {', '.join(expected)}; this has {', '.join(names)}.")
-    yield from set_findings(runs.logs, [*HYPERPARAMETERS, *SYSTEM])
+    yield from set_findings(runs.logs)
     for log in runs.logs:
         for key, name in (("submission_benchmark", benchmark), ("submission_platform", system)):
             if (event := log.first(key)) and event.value != name and not is_official(log):
@@ -32,9 +33,9 @@ def submission_findings(runs: RunSet, folder: Path, root: Path) -> Iterator[Find
     yield from description_findings(root / "systems" / f"{system}.json", runs.logs[0])
 
 
-def set_findings(logs: Sequence[Log], equal_keys: Collection[str]) -> Iterator[Finding]:
+def set_findings(logs: Sequence[Log]) -> Iterator[Finding]:
     yield from seed_findings(logs)
-    yield from differences(logs, equal_keys)
+    yield from differences(logs, [*HYPERPARAMETERS, *SYSTEM])
 
 
 def seed_findings(logs: Sequence[Log]) -> Iterator[Finding]:
