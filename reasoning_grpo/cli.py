@@ -1,5 +1,7 @@
 """Commands and exit statuses. Heavy imports wait inside the commands, so that --help is instant."""
 
+import atexit
+import gc
 import sys
 import traceback
 from pathlib import Path
@@ -208,6 +210,9 @@ def report(
 
 
 def main() -> None:
+    # A command's objects are mostly its imports', so looking for garbage often, or at the exit, only delays it.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="reasoning-grpo")
     except BenchmarkError as error:

@@ -1,5 +1,6 @@
 """The program that torchrun starts for each device. Verifier workers import it too, so it stays light."""
 
+import gc
 import json
 import os
 import signal
@@ -17,15 +18,19 @@ def main(task: str, run: str, model_folder: str, data_folder: str, reports: str)
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
     name = f"Rank {os.environ['RANK']}"
     try:
+        gc.disable()  # imports make a million lasting objects, which it would search again and again
         from reasoning_grpo import assembly
         from reasoning_grpo.config import load_config
         from reasoning_grpo.data.prepared import PreparedData
         from reasoning_grpo.run_folder import RunFolder
 
+        gc.freeze()
+        gc.enable()
         folder = RunFolder(Path(run))
         config = load_config(str(folder.config))
         name = config.system.rank_name(int(os.environ["RANK"]))
         assembly.TASKS[task](config, folder, Path(model_folder), PreparedData(Path(data_folder)))
+        gc.freeze()  # for a quick exit
     except Exception as error:
         _report(name, error, Path(reports))
 

@@ -40,7 +40,7 @@ def pack_linear_layers(model: Any) -> dict[str, PackedLinear]:
     return layers
 
 
-def _grouped_attention(
+def grouped_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """Heads that share a key head attend as its rows, so that the cache is not copied for each."""
@@ -48,9 +48,13 @@ def _grouped_attention(
     if length > 1:
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
     grouped = query.reshape(rows, key.shape[1], -1, size)
-    output = scaled_dot_product_attention(grouped, key, value, mask, scale=options.get("scaling"))
+    if key.is_cpu:  # where two products take half the fused kernel's time
+        scores = (grouped @ key.mT).mul_(options["scaling"])
+        output = (scores if mask is None else scores.masked_fill_(~mask, -torch.inf)).softmax(-1) @ value
+    else:
+        output = scaled_dot_product_attention(grouped, key, value, mask, scale=options["scaling"])
     return output.reshape(rows, 1, heads, -1), None
 
 
-AttentionInterface.register(GROUPED_ATTENTION, _grouped_attention)
+AttentionInterface.register(GROUPED_ATTENTION, grouped_attention)
 AttentionMaskInterface.register(GROUPED_ATTENTION, AttentionMaskInterface()["sdpa"])

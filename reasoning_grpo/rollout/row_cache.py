@@ -12,6 +12,8 @@ class _Layer(DynamicLayer):
         super().__init__()
         self.used = used
         self.stores = [one.new_empty(rows, one.shape[1], length, one.shape[3]) for one in (like.keys, like.values)]
+        if like.keys.is_cpu:  # stored as the product with the queries reads them
+            self.stores[0] = self.stores[0].view(*self.stores[0].shape[:2], -1, length).mT
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
         start, self.used = self.used, self.used + keys.shape[2]

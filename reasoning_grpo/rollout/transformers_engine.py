@@ -6,6 +6,7 @@ its whole group, a row splits when its answers part, and a finished answer leave
 
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +17,12 @@ from reasoning_grpo.models.files import TRAINABLE
 from reasoning_grpo.models.weights import WeightStream, blank_model, checkpoint_tensors, require_complete
 from reasoning_grpo.records import Completion, Request
 from reasoning_grpo.rollout.decoding_kernels import GROUPED_ATTENTION, PackedLinear, pack_linear_layers
+from reasoning_grpo.rollout.dense_layer import SharedStarts, use_dense_layers
 from reasoning_grpo.rollout.engine import EngineSetup
 from reasoning_grpo.rollout.row_cache import RowCache, seat_branches
 
 # Prompt tokens in one pass. On a CPU, few enough for the activations to stay in its caches.
-CPU_PREFILL_TOKENS = 480
+CPU_PREFILL_TOKENS = 600
 DEVICE_PREFILL_TOKENS = 8192
 Prompt = tuple[int, ...]
 
@@ -46,6 +48,7 @@ class TransformersEngine:
         if self.model.config.model_type in TRAINABLE:  # any other model can still be evaluated, as it is
             self.model.set_attn_implementation(GROUPED_ATTENTION)
             self._packed = pack_linear_layers(self.model)
+        self._shares_starts = use_dense_layers(self.model)
         if self._packed and self.model.config.tie_word_embeddings:
             self._packed["model.embed_tokens.weight"] = self._packed.pop("lm_head.weight")
 
@@ -77,6 +80,8 @@ class TransformersEngine:
         """The requests come with their longest prompts first."""
         prompts = list(dict.fromkeys(tuple(request.prompt_ids) for request in requests))
         width = len(prompts[0])
+        if self._shares_starts:
+            prompts.sort()  # so that those which start alike are in one pass
         cache = RowCache(len(requests), width, width + max(request.max_new_tokens for request in requests))
         logits, visible = self._prefill(prompts, cache), self._padded(prompts)[1]
         generators = [random.Random(request.seed) for request in requests]
@@ -86,7 +91,8 @@ class TransformersEngine:
 
         while row_of:
             drawn = _sample(
-                logits[list(row_of.values())],
+                logits,
+                rows=self._tensor(list(row_of.values())),
                 temperatures=self._tensor([requests[index].temperature for index in row_of]),
                 uniforms=[generators[index].random() for index in row_of],
             )
@@ -111,15 +117,15 @@ class TransformersEngine:
         ]
 
     def _prefill(self, prompts: list[Prompt], cache: RowCache) -> Tensor:
-        logits, row = [], 0
-        while row < len(prompts):
-            part, part_cache = prompts[row : row + max(1, self._prefill_tokens // len(prompts[row]))], DynamicCache()
-            logits.append(self._next_logits(*self._padded(part), part_cache))
+        logits, at_a_time = [], max(1, self._prefill_tokens // max(map(len, prompts)))
+        for row in range(0, len(prompts), at_a_time):
+            part, part_cache = prompts[row : row + at_a_time], DynamicCache()
+            options: dict[str, Any] = {"shared": SharedStarts(part, self._device)} if self._shares_starts else {}
+            logits.append(self._next_logits(*self._padded(part), part_cache, **options))
             cache.add_prompts(row, part_cache)
-            row += len(part)
         return torch.cat(logits)
 
-    def _next_logits(self, inputs: Tensor, visible: Tensor, cache: Cache) -> Tensor:
+    def _next_logits(self, inputs: Tensor, visible: Tensor, cache: Cache, **options: SharedStarts) -> Tensor:
         return self.model(
             input_ids=inputs,
             attention_mask=visible,
@@ -127,11 +133,12 @@ class TransformersEngine:
             past_key_values=cache,
             use_cache=True,
             logits_to_keep=1,
+            **options,
         ).logits[:, -1]
 
     def _padded(self, prompts: list[Prompt]) -> tuple[Tensor, Tensor]:
         """Ids padded on the left, and which of them are real."""
-        width = len(prompts[0])
+        width = max(map(len, prompts))
         return (
             self._tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts]),
             self._tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]),
@@ -141,18 +148,21 @@ class TransformersEngine:
         return torch.tensor(values, device=self._device)
 
 
-def _sample(logits: Tensor, temperatures: Tensor, uniforms: list[float]) -> list[tuple[int, float]]:
-    """Invert each row's distribution at its own random number, so the batch affects no draw. Overwrites `logits`."""
-    greedy = temperatures[:, None] == 0
+def _sample(logits: Tensor, rows: Tensor, temperatures: Tensor, uniforms: list[float]) -> list[tuple[int, float]]:
+    """Invert each request's distribution at its own random number, so the batch affects no draw."""
+    greedy = temperatures == 0
     if greedy.all():
-        return [(token, 0.0) for token in logits.argmax(-1).tolist()]
-    logits = logits.float().div_(temperatures[:, None].masked_fill(greedy, 1))
-    probabilities = logits.softmax(-1)
-    cumulative = torch.cumsum(probabilities, -1, out=logits)
+        return [(token, 0.0) for token in logits.argmax(-1)[rows].tolist()]
+    temperatures, peaks = temperatures.masked_fill(greedy, 1), logits.amax(-1)[rows].float()
+    # In place, since on a CPU a new tensor of this size costs more than a pass over it.
+    weights = logits.index_select(0, rows).float().sub_(peaks[:, None]).div_(temperatures[:, None]).exp_()
+    cumulative = weights.cumsum_(-1)
+    totals = cumulative[:, -1]
     # Scaled to stay below the total in fp32, so that no point falls past the last possible token.
-    points = cumulative.new_tensor(uniforms)[:, None] * (cumulative[:, -1:] * (1 - 2**-23))
+    points = cumulative.new_tensor(uniforms) * (totals * (1 - 2**-23))
     # Clamped so that NaN weights reach the guard, which explains them, and not an index error.
-    tokens = torch.searchsorted(cumulative, points, right=True).clamp(max=logits.shape[1] - 1)
+    tokens = torch.searchsorted(cumulative, points[:, None], right=True)[:, 0].clamp(max=logits.shape[1] - 1)
     if greedy.any():
-        tokens = torch.where(greedy, probabilities.argmax(-1, keepdim=True), tokens)
-    return list(zip(tokens[:, 0].tolist(), probabilities.gather(1, tokens)[:, 0].log().tolist(), strict=True))
+        tokens = torch.where(greedy, logits.argmax(-1)[rows], tokens)
+    logprobs = (logits[rows, tokens] - peaks) / temperatures - totals.log()
+    return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
