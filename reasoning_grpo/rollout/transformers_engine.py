@@ -77,11 +77,10 @@ class TransformersEngine:
 
     @torch.inference_mode()
     def _generate_batch(self, requests: list[Request]) -> list[Completion]:
-        """The requests come with their longest prompts first."""
         prompts = list(dict.fromkeys(tuple(request.prompt_ids) for request in requests))
-        width = len(prompts[0])
         if self._shares_starts:
             prompts.sort()  # so that those which start alike are in one pass
+        width = max(map(len, prompts))
         cache = RowCache(len(requests), width, width + max(request.max_new_tokens for request in requests))
         logits, visible = self._prefill(prompts, cache), self._padded(prompts)[1]
         generators = [random.Random(request.seed) for request in requests]
