@@ -45,13 +45,11 @@ def train_to_target(
             timer.start_lap()
             groups = progress.next_groups or workers.collect(workers.generate(step, order.problems(step)))
             journal.record_rollouts(step, groups)
-            # Lagged groups cannot vouch for the latest sync, so the guard gets a few fresh tokens.
-            probe = workers.probe(step, groups[0].problem) if lagged else None
             # Separate workers spend the trainers' update in this call.
             underway = workers.generate(step + 1, order.problems(step + 1)) if lagged else []
             workers.sleep()
             with timer.phase("training"):
-                metrics = trainer.update(step, groups, probe)
+                metrics = trainer.update(step, groups)
             progress = Progress(step, workers.collect(underway) if lagged else [])
             workers.publish(trainer.weights(), version=step)
 

@@ -18,8 +18,8 @@ from reasoning_grpo.training.trainer import NoTrainer, Trainer
 class Checkpoints:
     """Every rank calls every method.
 
-    The weights, Adam's state and `Progress` are the whole state: the data order, the seeds and the
-    learning rate follow from the step.
+    The trainer's state and `Progress` are all there is: the data order, the seeds and the learning
+    rate follow from the step.
     """
 
     def __init__(self, config: Config, folder: RunFolder, job: Job, trainer: Trainer | NoTrainer) -> None:

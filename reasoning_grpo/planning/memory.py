@@ -25,7 +25,8 @@ def peaks(config: Config, shape: ModelShape, layout: EngineLayout, accelerator: 
 
 def _kept(config: Config, shape: ModelShape) -> Parts:
     shard = shape.count(shards=config.system.shards)
-    return {"weights and Adam's state": 12 * shard} | ({"reference model": 4 * shard} if config.loss.kl_weight else {})
+    copies = {"reference model": config.loss.kl_weight, "earlier weights": config.rollout.max_lag}
+    return {"weights and Adam's state": 12 * shard} | {name: 4 * shard for name, held in copies.items() if held}
 
 
 def _passing(config: Config, shape: ModelShape, on_cpu: bool) -> Parts:

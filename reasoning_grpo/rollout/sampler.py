@@ -16,7 +16,6 @@ from reasoning_grpo.verifier.grading import Pair
 
 Draws = Sequence[tuple[int, Problem]]
 Grade = Callable[[Sequence[Pair], Extraction], list[Verdict]]
-PROBE_ANSWERS = PROBE_TOKENS = 4
 
 
 class Sampler:
@@ -47,18 +46,6 @@ class Sampler:
         groups = self._new_groups(draws)
         self._add_candidates(groups, step=0, numbers=range(1), temperature=0.0)
         return groups
-
-    def probe(self, step: int, problem: Problem) -> Group:
-        """Short answers for the guard to compare with the trainer. They are neither graded nor trained on."""
-        (group,) = self._new_groups([(0, problem)])
-        rollout = self._config.rollout
-        seeds = [derive_seed(self._config.seed or 0, step, "probe", number) for number in range(PROBE_ANSWERS)]
-        length = min(PROBE_TOKENS, rollout.max_new_tokens)
-        completions = self.engine.generate(
-            [Request(group.prompt_ids, seed, rollout.temperature, length) for seed in seeds]
-        )
-        group.candidates = [Candidate(completion, "", Verdict.CUT_OFF) for completion in completions]
-        return group
 
     def _new_groups(self, draws: Draws) -> list[Group]:
         with self._timer.phase("generation"):

@@ -39,13 +39,6 @@ class Workers:
             parts = filter(None, self._job.gather(own if speaks else None))
             return sorted((group for part in parts for group in part), key=lambda group: group.draw)
 
-    def probe(self, step: int, problem: Problem) -> list[Group]:
-        """A few tokens from the weights that were last published. The engines take turns."""
-        with self._timer.phase("weight_sync"):
-            engine, engines = self._own_engine()
-            own = [self._sampler.probe(step, problem)] if self._sampler and step % engines == engine else []
-            return self.collect(own)
-
     def evaluate(self, problems: Sequence[Problem]) -> list[Group]:
         with self._timer.phase("evaluation"):
             return self.collect(self._sampler.answer_greedily(self._own_draws(problems)) if self._sampler else [])
@@ -78,11 +71,8 @@ class Workers:
         slowest = max(filter(None, laps), key=lambda lap: sum(lap[phase] for phase in ROLLOUT_PHASES))
         return self._timer.lap() | {phase: slowest[phase] for phase in ROLLOUT_PHASES}
 
-    def _own_engine(self) -> tuple[int, int]:
-        return self._job.rank // self.layout.ranks, self._job.ranks // self.layout.ranks
-
     def _own_draws(self, problems: Sequence[Problem]) -> Draws:
-        engine, engines = self._own_engine()
+        engine, engines = self._job.rank // self.layout.ranks, self._job.ranks // self.layout.ranks
         return list(enumerate(problems))[engine::engines]
 
 

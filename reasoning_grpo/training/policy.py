@@ -43,6 +43,11 @@ class Policy(nn.Module):
         projection = self.model.lm_head.weight
         return target_logprobs(hidden, projection, pack.predictors, pack.targets, self._temperature, self._compiled)
 
+    def copy_weights(self, source: "Policy") -> None:
+        """Shard to shard. `stored_tensors` also makes FSDP drop what it gathered, which would now be stale."""
+        for own, theirs in zip(stored_tensors(self.model).values(), stored_tensors(source.model).values(), strict=True):
+            own.copy_(theirs)
+
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors, gathered one at a time. Every rank must read the stream to its end."""
         for name, tensor in stored_tensors(self.model).items():

@@ -42,7 +42,7 @@ class StepBatch:
 class NoTrainer:
     """Stands in on a rank that only generates."""
 
-    def update(self, step: int, groups: Sequence[Group], probe: Sequence[Group] | None) -> dict[str, float]:
+    def update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
         return {}
 
     def weights(self) -> WeightStream:
@@ -60,6 +60,8 @@ class Trainer:
         self._gap_limit = config.rollout.max_logprob_gap or guard.GAP_LIMITS[job.dtype]
         self.policy = load_policy(model_folder, config, job)
         self.reference = load_policy(model_folder, config, job).requires_grad_(False) if config.loss.kl_weight else None
+        # Lagged groups come from the weights before the last update, so the guard needs those.
+        self._earlier = load_policy(model_folder, config, job).requires_grad_(False) if config.rollout.max_lag else None
         adamw = config.optimizer
         self.optimizer = torch.optim.AdamW(
             self.policy.parameters(),
@@ -70,19 +72,21 @@ class Trainer:
             fused=True,
         )
 
-    def update(self, step: int, groups: Sequence[Group], probe: Sequence[Group] | None = None) -> dict[str, float]:
-        """Train on the groups of the whole step, which every rank passes. Returns the step's metrics.
-
-        If they come from older weights, the guard judges `probe`, which comes from the current ones.
-        """
+    def update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
+        """Train on the groups of the whole step, which every rank passes. Returns the step's metrics."""
         adamw = self._config.optimizer
         learning_rate = adamw.learning_rate * min(1, step / max(adamw.warmup_steps, 1))
         self.optimizer.param_groups[0]["lr"] = learning_rate
-        probe_gap = self._gap(self.make_batch(probe)) if probe else None
         batch = self.make_batch(groups)
-        first = self._update_once(step, batch, probe_gap)
+        earlier_gap = None
+        if self._earlier is not None:
+            judged = batch.micro_batches[0]  # all of them would be a second forward pass
+            with torch.no_grad():
+                earlier_gap = self._gap([(judged, self._earlier(judged.pack))])
+            self._earlier.copy_weights(self.policy)
+        first = self._update_once(step, batch, earlier_gap)
         for _ in range(adamw.updates_per_step - 1):
-            self._update_once(step, batch, probe_gap)
+            self._update_once(step, batch, earlier_gap)
         return first | {
             "learning_rate": learning_rate,
             "loss_tokens": batch.loss_tokens,
@@ -96,6 +100,8 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """The live weights and Adam's state, by names that no layout changes. Loading fills them in place."""
         state = {f"weights.{name}": tensor for name, tensor in stored_tensors(self.policy.model).items()}
+        if self._earlier is not None:
+            state |= {f"earlier.{name}": tensor for name, tensor in stored_tensors(self._earlier.model).items()}
         for name, parameter in self.policy.model.named_parameters():
             adam = self.optimizer.state[parameter]
             if not adam:  # as AdamW would make it; torch's own helper takes a step, which shifts its bias correction
@@ -115,6 +121,7 @@ class Trainer:
         """Leave the raw gradient of the step's loss in the parameters."""
         device, settings = self._job.device, self._config.loss
         total_loss = torch.zeros((), device=device)  # read once, after the loop
+        before_updates = []
         for micro in batch.micro_batches:
             if self.reference is not None and micro.reference_logprobs is None:
                 with torch.no_grad():
@@ -122,6 +129,7 @@ class Trainer:
             logprobs = self.policy(micro.pack)
             if micro.old_logprobs is None:
                 micro.old_logprobs = logprobs.detach()  # the weights have not moved yet
+            before_updates.append((micro, micro.old_logprobs))
             loss = policy_loss(
                 logprobs,
                 old_logprobs=micro.old_logprobs,
@@ -138,24 +146,22 @@ class Trainer:
             (loss * self._job.ranks).backward()  # FSDP averages over the ranks, and we want their sum
             total_loss += loss.detach()
         dist.all_reduce(total_loss)
-        return {"loss": total_loss.item(), "logprob_gap": self._gap(batch)}
+        return {"loss": total_loss.item(), "logprob_gap": self._gap(before_updates)}
 
-    @torch.no_grad()
-    def _gap(self, batch: StepBatch) -> float:
-        """The mean distance between the engine's log-probs and the trainer's before the step's first update."""
+    def _gap(self, scored: Sequence[tuple[MicroBatch, Tensor]]) -> float:
+        """The mean distance of these log-probs from the engine's, over all ranks."""
         totals = torch.zeros(2, device=self._job.device)
-        for micro in batch.micro_batches:
-            logprobs = self.policy(micro.pack) if micro.old_logprobs is None else micro.old_logprobs
+        for micro, logprobs in scored:
             if not micro.is_filler:
                 totals[0] += (logprobs - to_device(micro.pack.engine_logprobs, totals.device)).abs().sum()
                 totals[1] += len(logprobs)
         dist.all_reduce(totals)
         return (totals[0] / totals[1]).item()
 
-    def _update_once(self, step: int, batch: StepBatch, probe_gap: float | None) -> dict[str, float]:
+    def _update_once(self, step: int, batch: StepBatch, earlier_gap: float | None) -> dict[str, float]:
         metrics = self.accumulate_gradient(batch)
-        if probe_gap is not None:
-            metrics |= {"lag_gap": metrics["logprob_gap"], "logprob_gap": probe_gap}
+        if earlier_gap is not None:
+            metrics |= {"lag_gap": metrics["logprob_gap"], "logprob_gap": earlier_gap}
         norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self._config.optimizer.clip_norm)
         metrics["grad_norm"] = whole(norm).item()
         guard.require_agreement(step, metrics["logprob_gap"], self._gap_limit)

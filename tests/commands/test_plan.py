@@ -43,9 +43,11 @@ def test_the_advice_makes_it_fit(cli, memory):
     assert plan(cli, *small, *(f"{key}={json.dumps(value)}" for key, value in result["change"].items()))["fits"]
 
 
-def test_the_state_is_that_of_a_real_trainer(cli, benchmark_file, models, job):
-    estimate = plan(cli, benchmark_file)["gib"]["training"]["weights and Adam's state"] * 2**30
-    state = Trainer(load_config(str(benchmark_file)), models(), job).state()
+@pytest.mark.parametrize("lag", ["rollout.max_lag=0", "rollout.max_lag=1"])
+def test_the_state_is_that_of_a_real_trainer(cli, benchmark_file, models, job, lag):
+    parts = plan(cli, benchmark_file, lag)["gib"]["training"]
+    estimate = (parts["weights and Adam's state"] + parts.get("earlier weights", 0)) * 2**30
+    state = Trainer(load_config(str(benchmark_file), [lag]), models(), job).state()
     assert estimate == sum(tensor.nbytes for tensor in state.values() if tensor.ndim)
 
 

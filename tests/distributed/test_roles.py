@@ -99,10 +99,12 @@ def test_lag_is_fixed_and_recorded(quick_cli, benchmark_file, finished_run, tmp_
 
 @pytest.mark.parametrize("lag", [0, 1])
 @pytest.mark.parametrize(("engine", "step"), [("Deaf", 2), ("Late", 3)])
-def test_the_guard_catches_a_broken_sync_at_once(quick_cli, benchmark_file, tmp_path, engine, step, lag):
+def test_the_guard_catches_a_broken_sync_before_its_answers_are_trained_on(
+    quick_cli, benchmark_file, tmp_path, engine, step, lag
+):
     faulty = f"system.engine=tests.rollout.faulty_engines:{engine}"
     status, _, err = quick_cli("run", benchmark_file, faulty, f"rollout.max_lag={lag}", f"output_dir={tmp_path}")
-    assert (status, f"Step {step}: the engine's and the trainer's log-probs differ" in err) == (3, True), err
+    assert (status, f"Step {step + lag}: the engine's and the trainer's log-probs differ" in err) == (3, True), err
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,21 @@ def assert_same_updates(folder, job, *overrides):
     torch.testing.assert_close(streamed, checkpoint_tensors(model), atol=1e-4, rtol=0)
 
 
+def assert_lag_is_judged_by_the_earlier_weights(folder, job, tolerance=1e-5):
+    settings = ["rollout.max_lag=1", "rollout.max_logprob_gap=100", "optimizer.learning_rate=0.01"]
+    _, trainer = make_trainer(folder, job, *settings)
+    engine, answers = plain.load(folder), [[8, 9, 10], [11, 12], [13], [9, 9]]
+    for step in (1, 2, 3, 4):
+        values = plain.logprobs(engine, [([1, 5], ids) for ids in answers], 0.7)
+        sampled = list(zip(answers, [one.tolist() for one in values], strict=True))
+        published = checkpoint_tensors(engine)
+        for name, tensor in trainer.weights():  # too late for this step's answers
+            published[name].copy_(tensor)
+        metrics = trainer.update(step, [plain.group(0, [1, 5], sampled, [1.0, -1.0, 0.5, -0.5])])
+        assert metrics["logprob_gap"] < tolerance
+        assert (metrics["lag_gap"] > 0.1) == (step > 1), metrics
+
+
 def main(*folders):
     with join_job(SystemConfig(precision="fp32")) as job:
         groups, first = plain.ragged_groups(), Path(folders[0])
@@ -79,6 +94,7 @@ def main(*folders):
             assert_same_gradient(first, job, lopsided, f"system.skip_zero_advantage={skip}")
         for folder in folders[:2]:
             assert_same_updates(Path(folder), job)
+            assert_lag_is_judged_by_the_earlier_weights(Path(folder), job)
         assert_same_gradient(first, job, groups, "system.ranks=2", "system.shard_ranks=1")
 
 

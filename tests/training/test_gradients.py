@@ -8,7 +8,7 @@ import torch
 from reasoning_grpo.training import logprobs
 from tests import miniature, plain
 from tests.processes import on_ranks
-from tests.training.parity import assert_same_gradient, assert_same_updates
+from tests.training.parity import assert_lag_is_judged_by_the_earlier_weights, assert_same_gradient, assert_same_updates
 
 
 @pytest.mark.parametrize("kind", miniature.TRAINABLE)
@@ -51,6 +51,11 @@ def test_the_comparison_notices_a_small_error(models, job, monkeypatch):
 
 def test_whole_updates(models, job):
     assert_same_updates(models(), job)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
+def test_the_guard_under_lag(models, job, dtype, tolerance):
+    assert_lag_is_judged_by_the_earlier_weights(models(), replace(job, dtype=dtype), tolerance)
 
 
 def test_hybrid_sharding_on_four_ranks(models):
