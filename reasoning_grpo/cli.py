@@ -66,7 +66,7 @@ def run(
     benchmark, overrides = _split(arguments)
     config = load_config(benchmark, overrides)
     from reasoning_grpo.commands import run, submit
-    from reasoning_grpo.distributed.nodes import this_node
+    from reasoning_grpo.launch.nodes import this_node
 
     name, node = Path(benchmark).name, this_node(config.system)
     raise typer.Exit(submit.submit(config, name, node, runs) if runs else run.run(config, name, node))

@@ -9,14 +9,14 @@ problems ─▶ rollout ─▶ verifier ─▶ candidate selection ─▶ token 
 Step n trains on groups from weights version n - 1 - max_lag, and publishes version n.
 """
 
-from reasoning_grpo.checkpoints.saving import Checkpoints
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import PreparedData
-from reasoning_grpo.journal import Journal
-from reasoning_grpo.phases import PhaseTimer, traced
 from reasoning_grpo.records import Progress, mean_reward
 from reasoning_grpo.rollout.workers import Workers
+from reasoning_grpo.runs.journal import Journal
+from reasoning_grpo.runs.phases import PhaseTimer, traced
+from reasoning_grpo.training.saving import Checkpoints
 from reasoning_grpo.training.trainer import NoTrainer, Trainer
 
 

@@ -23,8 +23,8 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 from reasoning_grpo.config import Config, load_config
 from reasoning_grpo.distributed.job import STORE_VARIABLE, Job, join_job
-from reasoning_grpo.distributed.torchrun import rank_environment
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.launch.torchrun import rank_environment
 from reasoning_grpo.records import Candidate, Completion, Group, Problem, Verdict
 from reasoning_grpo.training.batching import step_samples
 from reasoning_grpo.training.packing import pack_samples

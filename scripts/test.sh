@@ -15,6 +15,7 @@ export PATH="$PWD/.venv/bin:$PATH"
 ruff check .
 ruff format --check .
 mypy
+lint-imports --no-cache --no-logo
 shellcheck run_and_time.sh scripts/*.sh scripts/run.sub .ci/run
 # Most of the time goes to starting ranks, which two test processes overlap well.
 OMP_NUM_THREADS=1 pytest --numprocesses=2 --dist=worksteal "$@"

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import pkgutil
 import shutil
 import signal
 from contextlib import contextmanager, nullcontext
@@ -75,7 +76,7 @@ def job(tmp_path_factory):
     """This process as the only rank of a job."""
     from reasoning_grpo.config.schema import SystemConfig
     from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
-    from reasoning_grpo.distributed.torchrun import rank_environment
+    from reasoning_grpo.launch.torchrun import rank_environment
 
     with pytest.MonkeyPatch.context() as patch:
         place = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, STORE_VARIABLE: tmp_path_factory.mktemp("job") / "store"}
@@ -115,21 +116,20 @@ def cli(monkeypatch, capsys):
 @contextmanager
 def ranks_in_this_process(job):
     """Saves the 15 seconds that a rank takes to start, for tests that are not about processes."""
-    from reasoning_grpo import assembly
     from reasoning_grpo.config import load_config
     from reasoning_grpo.data.prepared import PreparedData
-    from reasoning_grpo.run_folder import RunFolder
+    from reasoning_grpo.runs.folder import RunFolder
 
     def run_ranks(system, node, arguments):
         task, run, model, data = arguments
         folder = RunFolder(Path(run))
-        assembly.TASKS[task](load_config(str(folder.config)), folder, Path(model), PreparedData(Path(data)))
+        pkgutil.resolve_name(task)(load_config(str(folder.config)), folder, Path(model), PreparedData(Path(data)))
 
     handler = signal.getsignal(signal.SIGTERM)
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("assembly", "tuning.gradient"):
+        for module in ("launch.assembly", "tuning.gradient"):
             patch.setattr(f"reasoning_grpo.{module}.join_job", lambda system: nullcontext(job))
-        patch.setattr("reasoning_grpo.distributed.torchrun.run_ranks", run_ranks)
+        patch.setattr("reasoning_grpo.launch.torchrun.run_ranks", run_ranks)
         yield
     signal.signal(signal.SIGTERM, handler)
 
@@ -150,9 +150,9 @@ def quick_cli(cli, job, monkeypatch):
 def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
     """Three real closed runs. Returns the submission's root, and the configs/ that ships their benchmark."""
     from reasoning_grpo.commands import run, submit
-    from reasoning_grpo.compliance.log import read_log
     from reasoning_grpo.config import changed, load_config, loading, save_config
-    from reasoning_grpo.distributed.nodes import Node
+    from reasoning_grpo.launch.nodes import Node
+    from reasoning_grpo.runs.log import read_log
 
     root, configs = tmp_path_factory.mktemp("submission"), tmp_path_factory.mktemp("configs")
     pins = {
@@ -165,7 +165,7 @@ def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
     with pytest.MonkeyPatch.context() as patch, ranks_in_this_process(job):
         patch.setattr(loading, "CONFIGS", configs)
         patch.setattr(run, "_clear_caches", lambda config: True)  # a test must not flush the host's
-        patch.setattr("reasoning_grpo.commands.launching.secrets.randbits", lambda bits: next(seeds))
+        patch.setattr("reasoning_grpo.launch.inputs.secrets.randbits", lambda bits: next(seeds))
         assert submit.submit(changed(config, {"output_dir": str(root)}), "sevens", Node(), runs=3) == 0
     return root, configs
 

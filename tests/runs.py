@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from reasoning_grpo.checkpoints.export import _weights
-from reasoning_grpo.run_folder import RunFolder
+from reasoning_grpo.models.export import _weights
+from reasoning_grpo.runs.folder import RunFolder
 from tests.miniature import read_rows
 
 

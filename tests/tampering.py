@@ -2,7 +2,7 @@
 
 import json
 
-from reasoning_grpo.compliance.log import MARK
+from reasoning_grpo.runs.log import MARK
 
 
 def rewrite(path, change):

@@ -1,32 +1,13 @@
-"""`prepare` and `verify-data`, and the inputs that every run needs."""
+"""`prepare` and `verify-data`."""
 
 import sys
-from pathlib import Path
 
 from reasoning_grpo.config import Config
-from reasoning_grpo.data.preparation import describe_dropped, locate_data, prepare_data
+from reasoning_grpo.data.preparation import describe_dropped, locate_data
 from reasoning_grpo.data.prepared import SPLITS, PreparedData
-from reasoning_grpo.data.sources import local_file
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.files import fetch_model, require_room
-
-
-def require_sources(config: Config) -> None:
-    """Refuse a wrong path at once, before any download."""
-    for source in filter(None, (config.data.train, config.data.eval)):
-        local_file(source)
-
-
-def ready_data(config: Config, model_folder: Path, afresh: bool = False) -> PreparedData:
-    require_room(model_folder, config.max_sequence_length)
-    data = locate_data(config, model_folder)
-    if afresh or not data.exists:
-        prepare_data(config, model_folder, data)
-    else:
-        data.require_intact()
-    if config.division == "closed" and (mismatches := data.pin_mismatches(config.data)):
-        raise BadInput("\n".join([*mismatches, "Give the benchmark's own data, or add division=open."]))
-    return data
+from reasoning_grpo.launch.inputs import ready_data, require_sources
+from reasoning_grpo.models.files import fetch_model
 
 
 def describe_data(data: PreparedData, hashes: bool) -> str:

@@ -6,10 +6,10 @@ import sys
 import tempfile
 from collections import Counter
 
-from reasoning_grpo.commands.launching import launch, ready_inputs, require_one_node, resolved
 from reasoning_grpo.config import Config, changed, save_config
+from reasoning_grpo.launch.inputs import EVALUATE, launch, ready_inputs, require_one_node, resolved
 from reasoning_grpo.records import Verdict
-from reasoning_grpo.run_folder import RunFolder
+from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.verifier import CONTRACT_VERSION
 
 Z_95 = 1.959964
@@ -30,7 +30,7 @@ def evaluate(config: Config, as_json: bool) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder.create(config.output_dir or scratch, config.benchmark)
         save_config(resolved(config), folder.config)
-        launch("evaluate", config, folder, inputs)
+        launch(EVALUATE, config, folder, inputs)
         with folder.evaluation(0).open("rb") as rows:
             verdicts = Counter(json.loads(row)["verdict"] for row in rows)
 

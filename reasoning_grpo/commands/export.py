@@ -3,11 +3,11 @@
 import tempfile
 from pathlib import Path
 
-from reasoning_grpo.checkpoints.stored import MANIFEST, read_manifest
 from reasoning_grpo.config.loading import build_config
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model
-from reasoning_grpo.run_folder import RunFolder
+from reasoning_grpo.runs.checkpoints import MANIFEST, read_manifest
+from reasoning_grpo.runs.folder import RunFolder
 
 
 def export(source: Path, destination: Path, dtype: str) -> int:
@@ -19,7 +19,7 @@ def export(source: Path, destination: Path, dtype: str) -> int:
     manifest = read_manifest(checkpoints[-1])
     starting_model = fetch_model(build_config(manifest.config).model)
 
-    from reasoning_grpo.checkpoints.export import export_model
+    from reasoning_grpo.models.export import export_model
 
     destination = destination.absolute()
     destination.parent.mkdir(parents=True, exist_ok=True)

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from reasoning_grpo.config import Config, changed
+from reasoning_grpo.distributed.layout import EngineLayout, accelerator_bytes, engine_layout
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model_config, require_trainable
-from reasoning_grpo.planning.layout import EngineLayout, accelerator_bytes, engine_layout
+from reasoning_grpo.models.shape import ModelShape, model_shape
 from reasoning_grpo.planning.memory import Parts, peaks
-from reasoning_grpo.planning.shape import ModelShape, model_shape
 
 GIB = 2**30
 

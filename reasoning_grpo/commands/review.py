@@ -13,7 +13,7 @@ from reasoning_grpo.compliance.references import References
 from reasoning_grpo.compliance.run_sets import find_run_sets
 from reasoning_grpo.compliance.score import Score, minutes_to_target, score_runs
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.run_folder import RunFolder
+from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.whole_files import write_whole
 
 

@@ -6,18 +6,18 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from reasoning_grpo.checkpoints import resuming
 from reasoning_grpo.commands.data import describe_data
-from reasoning_grpo.commands.launching import Inputs, launch, ready_inputs, resolved
 from reasoning_grpo.compliance.check import check_log
-from reasoning_grpo.compliance.events import EventLog
-from reasoning_grpo.compliance.log import Log, read_log
 from reasoning_grpo.compliance.run_sets import RunSet
 from reasoning_grpo.config import Config, changed, save_config
-from reasoning_grpo.distributed.nodes import Node
 from reasoning_grpo.errors import BadInput, BenchmarkError
+from reasoning_grpo.launch import resuming
+from reasoning_grpo.launch.inputs import RUN, Inputs, launch, ready_inputs, resolved
+from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.models.files import fetch_model
-from reasoning_grpo.run_folder import RunFolder
+from reasoning_grpo.runs.events import EventLog
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runs.log import Log, read_log
 
 DROP_CACHES = Path("/proc/sys/vm/drop_caches")
 
@@ -56,7 +56,7 @@ def assist(config: Config, node: Node) -> int:
     if not (config.resume and resuming.finished_log(config, folder)):
         inputs = Inputs(fetch_model(config.model), folder.data)
         _clear_caches(config)
-        launch("run", config, folder, inputs, node)
+        launch(RUN, config, folder, inputs, node)
     return 0
 
 
@@ -94,7 +94,7 @@ def _train(
     if resumed_from is not None:
         events.point("resumed_from_step", resumed_from)
     try:
-        launch("run", config, folder, Inputs(model_folder, folder.data), node)
+        launch(RUN, config, folder, Inputs(model_folder, folder.data), node)
     except BenchmarkError as error:
         # With the disk full the log stays without an end, which no check accepts.
         with suppress(OSError):

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from reasoning_grpo.commands import review
-from reasoning_grpo.commands.launching import ready_inputs
 from reasoning_grpo.commands.run import assist, require_shared_folder, run
-from reasoning_grpo.compliance.log import read_log
 from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION
 from reasoning_grpo.config import Config, changed
-from reasoning_grpo.distributed.nodes import Node
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.run_folder import RunFolder
+from reasoning_grpo.launch.inputs import ready_inputs
+from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runs.log import read_log
 
 
 def submit(config: Config, config_filename: str, node: Node, runs: int) -> int:
@@ -36,7 +36,7 @@ def submit(config: Config, config_filename: str, node: Node, runs: int) -> int:
         missed += run(one, config_filename, here)
         log = shutil.copyfile(RunFolder.at(one.output_dir or "").log, results / f"result_{number}.txt")
         if not description.exists():
-            from reasoning_grpo.machine import describe_machine  # imports torch
+            from reasoning_grpo.commands.machine import describe_machine  # imports torch
 
             description.parent.mkdir(exist_ok=True)
             description.write_text(json.dumps(describe_machine(config, read_log(log)), indent=2) + "\n")

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import yaml
 
-from reasoning_grpo.commands.launching import ready_inputs, require_one_node
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.schema import FORMAT_VERSION
+from reasoning_grpo.distributed.layout import accelerator_bytes
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.planning.layout import accelerator_bytes
+from reasoning_grpo.launch.inputs import ready_inputs, require_one_node
 from reasoning_grpo.tuning.choices import Choices, default_choices
 from reasoning_grpo.tuning.trials import PHASES, Changes, Trial, Trials
 

@@ -8,10 +8,14 @@ from typing import Any
 from reasoning_grpo.algorithm.advantages import group_advantages
 from reasoning_grpo.algorithm.selection import select_candidates
 from reasoning_grpo.compliance.findings import CheckResult, Finding
-from reasoning_grpo.compliance.log import Event, Log
 from reasoning_grpo.compliance.run_rules import logged_config
 from reasoning_grpo.compliance.run_sets import records_of
-from reasoning_grpo.compliance.stored_rows import (
+from reasoning_grpo.data.order import ProblemOrder
+from reasoning_grpo.data.prepared import Split, problem_id, problems_sha256
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.records import Problem, Verdict
+from reasoning_grpo.runs.log import Event, Log
+from reasoning_grpo.runs.stored_rows import (
     AnswerRow,
     GroupRow,
     MetricsRow,
@@ -19,10 +23,6 @@ from reasoning_grpo.compliance.stored_rows import (
     UnreadableRecord,
     read_rows,
 )
-from reasoning_grpo.data.order import ProblemOrder
-from reasoning_grpo.data.prepared import Split, problem_id, problems_sha256
-from reasoning_grpo.errors import BadInput
-from reasoning_grpo.records import Problem, Verdict
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from reasoning_grpo.verifier.grading import Verifier
 

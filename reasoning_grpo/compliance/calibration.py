@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from reasoning_grpo.compliance.check import check_log
 from reasoning_grpo.compliance.findings import Finding
-from reasoning_grpo.compliance.log import Log
 from reasoning_grpo.compliance.mlperf_checker import is_official
 from reasoning_grpo.compliance.references import FIXED_KEYS, FORMAT_VERSION, Point, References
 from reasoning_grpo.compliance.run_rules import logged_config
 from reasoning_grpo.compliance.submission_rules import HYPERPARAMETERS, IDENTITY, differences, seed_findings
 from reasoning_grpo.config import changed
 from reasoning_grpo.config.schema import KEYS
+from reasoning_grpo.runs.log import Log
 
 
 def build_references(logs: Sequence[Log], target: float | None) -> tuple[References | None, list[Finding]]:

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from reasoning_grpo.compliance.findings import CheckResult, Finding
-from reasoning_grpo.compliance.log import MARK, Log
 from reasoning_grpo.compliance.mlperf_checker import is_official, mlperf_findings
 from reasoning_grpo.compliance.run_rules import run_findings, status_findings
 from reasoning_grpo.compliance.run_sets import RunSet
 from reasoning_grpo.compliance.submission_rules import submission_findings
+from reasoning_grpo.runs.log import MARK, Log
 
 
 def check_log(log: Log) -> CheckResult:

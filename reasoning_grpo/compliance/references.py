@@ -7,13 +7,13 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from reasoning_grpo.compliance.log import Log
 from reasoning_grpo.compliance.mlperf_checker import OFFICIAL_RULES, is_official
 from reasoning_grpo.compliance.run_rules import logged_config
 from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION
 from reasoning_grpo.config import loading
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.runs.log import Log
 
 FORMAT_VERSION = 1
 BATCH_SIZES = 3

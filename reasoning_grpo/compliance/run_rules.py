@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import yaml
 
-from reasoning_grpo import run_folder
 from reasoning_grpo.compliance.findings import Finding
-from reasoning_grpo.compliance.log import Log, number
 from reasoning_grpo.config import Config, closed_division_violations, loading
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.runs import folder as run_folder
+from reasoning_grpo.runs.log import Log, number
 from reasoning_grpo.verifier import CONTRACT_VERSION
 
 PROBLEM_COUNTS = loading.CONFIGS / "problem_counts.yaml"

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from reasoning_grpo.compliance.log import Log, read_log
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.run_folder import RunFolder
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runs.log import Log, read_log
 
 RUNS_IN_A_SUBMISSION = 3
 DEEPEST_SEARCH = 4

@@ -7,11 +7,11 @@ from statistics import fmean
 
 from reasoning_grpo.compliance.check import check_set
 from reasoning_grpo.compliance.findings import CheckResult, Finding
-from reasoning_grpo.compliance.log import Log, number
 from reasoning_grpo.compliance.references import References, shipped_references
 from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION, RunSet
 from reasoning_grpo.compliance.submission_rules import set_findings
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.runs.log import Log, number
 
 
 @dataclass

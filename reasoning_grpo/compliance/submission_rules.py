@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from reasoning_grpo.compliance.findings import Finding
-from reasoning_grpo.compliance.log import Log
 from reasoning_grpo.compliance.mlperf_checker import is_official
 from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION, RunSet
 from reasoning_grpo.compliance.system_description import description_findings
 from reasoning_grpo.config.schema import KEYS, RECIPE_KEYS
+from reasoning_grpo.runs.log import Log
 
 # What identifies the work, beside the config.
 IDENTITY = ["train_data_sha256", "eval_data_sha256", "verifier_version"]

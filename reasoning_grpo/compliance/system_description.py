@@ -11,8 +11,8 @@ from typing import Any
 from mlperf_logging.system_desc_checker.system_desc_checker import check_system_desc
 
 from reasoning_grpo.compliance.findings import Finding
-from reasoning_grpo.compliance.log import Log
 from reasoning_grpo.compliance.mlperf_checker import RULESET
+from reasoning_grpo.runs.log import Log
 
 TO_FILL = "TO BE FILLED IN"
 MAX_BYTES = 2**20

@@ -1,1 +1,1 @@
-"""Starting the ranks, their roles, and what passes between them."""
+"""The ranks' roles, and what passes between them."""

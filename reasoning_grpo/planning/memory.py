@@ -1,8 +1,8 @@
 """An estimate of the memory that one rank needs, in bytes by part."""
 
 from reasoning_grpo.config import Config
-from reasoning_grpo.planning.layout import EngineLayout
-from reasoning_grpo.planning.shape import ModelShape
+from reasoning_grpo.distributed.layout import EngineLayout
+from reasoning_grpo.models.shape import ModelShape
 from reasoning_grpo.training.logprobs import CPU_CHUNK_LOGITS, DEVICE_CHUNK_LOGITS
 
 # Libraries, kernels and communication buffers. Both are rough, and the accelerator's is unmeasured.

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from reasoning_grpo.compliance.log import Log, number
 from reasoning_grpo.compliance.references import References
+from reasoning_grpo.runs.log import Log, number
 
 STYLE: Any = {
     "svg.fonttype": "none",

@@ -10,13 +10,13 @@ from matplotlib.colors import to_hex
 
 from reasoning_grpo.compliance.check import check_set
 from reasoning_grpo.compliance.findings import CheckResult
-from reasoning_grpo.compliance.log import Log, number
 from reasoning_grpo.compliance.references import References, shipped_references
 from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION, RunSet, records_of
 from reasoning_grpo.compliance.score import score_runs
-from reasoning_grpo.compliance.stored_rows import AnswerRow, UnreadableRecord, read_rows
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.report.charts import Series, draw_charts
+from reasoning_grpo.runs.log import Log, number
+from reasoning_grpo.runs.stored_rows import AnswerRow, UnreadableRecord, read_rows
 from reasoning_grpo.whole_files import write_whole
 
 SIGNATURE = b'<meta name="generator" content="reasoning-grpo">'

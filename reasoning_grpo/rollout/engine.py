@@ -10,10 +10,10 @@ from typing import Protocol
 import torch
 
 from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import model_settings
 from reasoning_grpo.models.weights import WeightStream
-from reasoning_grpo.planning.layout import EngineLayout
 from reasoning_grpo.records import Completion, Request
 
 

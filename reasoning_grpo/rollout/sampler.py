@@ -7,9 +7,9 @@ from reasoning_grpo.algorithm.selection import select_candidates
 from reasoning_grpo.config import Config
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.models.weights import WeightStream
-from reasoning_grpo.phases import PhaseTimer
 from reasoning_grpo.records import Candidate, Group, Problem, Request, Verdict
 from reasoning_grpo.rollout.engine import Engine
+from reasoning_grpo.runs.phases import PhaseTimer
 from reasoning_grpo.seeds import derive_seed
 from reasoning_grpo.verifier.extraction import Extraction
 from reasoning_grpo.verifier.grading import Pair

@@ -8,11 +8,11 @@ import torch.distributed as dist
 
 from reasoning_grpo.distributed.channel import TIMEOUT
 from reasoning_grpo.distributed.job import Job
+from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.models.weights import WeightStream
-from reasoning_grpo.phases import ROLLOUT_PHASES, PhaseTimer
-from reasoning_grpo.planning.layout import EngineLayout
 from reasoning_grpo.records import Group, Problem, Verdict
 from reasoning_grpo.rollout.sampler import Draws, Sampler
+from reasoning_grpo.runs.phases import ROLLOUT_PHASES, PhaseTimer
 from reasoning_grpo.verifier.extraction import Extraction
 from reasoning_grpo.verifier.grading import Pair, Verifier
 

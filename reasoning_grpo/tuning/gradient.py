@@ -17,7 +17,7 @@ from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.job import Job, join_job
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Candidate, Completion, Group, Problem, Verdict
-from reasoning_grpo.run_folder import RunFolder
+from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.training.policy import whole
 from reasoning_grpo.training.trainer import Trainer
 

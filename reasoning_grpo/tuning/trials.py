@@ -11,13 +11,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, get_args
 
-from reasoning_grpo.commands.launching import Inputs, launch, resolved
 from reasoning_grpo.config import Config, changed, save_config
 from reasoning_grpo.data.prepared import PreparedData
-from reasoning_grpo.distributed.torchrun import require_devices
 from reasoning_grpo.errors import BenchmarkError, Interrupted, RunFailed
-from reasoning_grpo.phases import Phase
-from reasoning_grpo.run_folder import RunFolder
+from reasoning_grpo.launch.inputs import RUN, Inputs, launch, resolved
+from reasoning_grpo.launch.torchrun import require_devices
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runs.phases import Phase
 
 Changes = dict[str, Any]
 PHASES = [phase for phase in get_args(Phase) if phase != "evaluation"]
@@ -50,7 +50,7 @@ class Trials:
         folder = RunFolder.create(str(self._scratch / f"trial-{self._count}"), "")
         try:
             with _time_limit(seconds_left):
-                self._launch("run", changed(self._config, changes), folder)
+                self._launch(RUN, changed(self._config, changes), folder)
         except Interrupted:
             raise
         except BenchmarkError as error:
@@ -64,10 +64,14 @@ class Trials:
     def gradient_difference(self, reference: Changes, candidate: Changes) -> tuple[float, float]:
         """How far the two gradients of one batch lie apart, and how far rounding could put them."""
         folder = RunFolder.create(str(self._scratch / "gradients"), "")
-        for task, changes in (("save-gradient", reference), ("compare-gradient", candidate)):
+        for task, changes in (("save_gradient", reference), ("compare_gradient", candidate)):
             config = changed(self._config, changes)
             trainers = {"system.ranks": config.system.training_ranks, "system.rollout_ranks": 0}
-            self._launch(task, changed(config, trainers | {"system.engine_tensor_parallel": 1}), folder)
+            self._launch(
+                f"reasoning_grpo.tuning.gradient:{task}",
+                changed(config, trainers | {"system.engine_tensor_parallel": 1}),
+                folder,
+            )
         result = json.loads((folder.path / "comparison.json").read_bytes())
         return result["difference"], result["tolerance"]
 

@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from reasoning_grpo.commands import launching, run
-from reasoning_grpo.compliance.log import read_log
+from reasoning_grpo.commands import run
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.loading import shipped
+from reasoning_grpo.launch import inputs as launching
+from reasoning_grpo.runs.log import read_log
 from tests import miniature
 from tests.miniature import read_rows
 from tests.processes import DEADLINE, command, running
@@ -137,8 +138,8 @@ def test_bad_input_leaves_nothing_behind(cli, tmp_path, monkeypatch, override, m
 
 def test_more_ranks_than_accelerators(monkeypatch):
     from reasoning_grpo.config.schema import SystemConfig
-    from reasoning_grpo.distributed import torchrun
     from reasoning_grpo.errors import BadInput
+    from reasoning_grpo.launch import torchrun
 
     monkeypatch.setattr(torchrun.torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torchrun.torch.accelerator, "device_count", lambda: 1)
@@ -161,7 +162,7 @@ def test_cache_clear_is_true_only_after_a_flush(tmp_path, monkeypatch, capsys):
 
 
 def test_a_log_that_cannot_be_written_is_an_error(tmp_path):
-    from reasoning_grpo.compliance.events import EventLog
+    from reasoning_grpo.runs.events import EventLog
 
     with pytest.raises(IsADirectoryError):
         EventLog(tmp_path).point("seed", 1)

@@ -1,6 +1,6 @@
 import pytest
 
-from reasoning_grpo.compliance.log import read_log
+from reasoning_grpo.runs.log import read_log
 from tests.tampering import failed_rules, rewrite, set_event
 
 EVALUATION, ROLLOUTS = "run_0/evals/step_000002.jsonl", "run_0/rollouts/step_000003.jsonl"

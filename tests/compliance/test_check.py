@@ -6,8 +6,8 @@ import pytest
 
 from reasoning_grpo.compliance import run_rules
 from reasoning_grpo.compliance.check import check_log
-from reasoning_grpo.compliance.log import MARK, read_log
 from reasoning_grpo.config import loading
+from reasoning_grpo.runs.log import MARK, read_log
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from reasoning_grpo.compliance.log import read_log
 from reasoning_grpo.compliance.system_description import TO_FILL
+from reasoning_grpo.runs.log import read_log
 from tests.tampering import failed_rules, set_event
 
 

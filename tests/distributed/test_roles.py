@@ -10,8 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reasoning_grpo.compliance.log import read_log
 from reasoning_grpo.models.weights import buckets
+from reasoning_grpo.runs.log import read_log
 from tests import miniature, runs
 from tests.miniature import read_rows
 from tests.processes import DEADLINE, command, running

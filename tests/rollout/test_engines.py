@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.weights import require_complete
 from reasoning_grpo.records import Request
-from reasoning_grpo.rollout import engine, transformers_engine
-from reasoning_grpo.rollout.dense_layer import SharedStarts
-from reasoning_grpo.rollout.row_cache import seat_branches
+from reasoning_grpo.rollout import engine
+from reasoning_grpo.rollout.transformers_engine import decoding
+from reasoning_grpo.rollout.transformers_engine.dense_layer import SharedStarts
+from reasoning_grpo.rollout.transformers_engine.row_cache import seat_branches
 from tests import miniature, plain
 from tests.processes import on_ranks
 from tests.rollout import contract
@@ -40,7 +41,7 @@ def test_small_batches_give_the_same_answers(models, job):
 
 def test_prompts_in_several_passes_give_the_same_log_probs(models, job, monkeypatch):
     for limit in ("CPU_PREFILL_TOKENS", "DEVICE_PREFILL_TOKENS"):
-        monkeypatch.setattr(transformers_engine, limit, 8)
+        monkeypatch.setattr(decoding, limit, 8)
     contract.logprobs_are_of_the_tempered_whole_vocabulary(contract.Rig(models(), job, "transformers"))
 
 

@@ -5,9 +5,9 @@ import torch
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.models.tokens import Tokens
-from reasoning_grpo.phases import PhaseTimer
 from reasoning_grpo.records import Completion, Problem, Verdict
 from reasoning_grpo.rollout.sampler import Sampler
+from reasoning_grpo.runs.phases import PhaseTimer
 from reasoning_grpo.training.batching import step_samples
 from reasoning_grpo.training.packing import pack_samples
 from tests.miniature import CHARACTERS, EOS, SPECIAL, VOCABULARY

@@ -3,15 +3,15 @@
 from itertools import count, islice
 from typing import Any
 
-from reasoning_grpo.checkpoints.stored import Manifest, read_manifest
-from reasoning_grpo.compliance.log import Log, read_log
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.loading import build_config
 from reasoning_grpo.config.schema import RECIPE_KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.run_folder import RunFolder
+from reasoning_grpo.runs.checkpoints import Manifest, read_manifest
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runs.log import Log, read_log
 from reasoning_grpo.whole_files import write_whole
 
 

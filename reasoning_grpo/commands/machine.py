@@ -8,10 +8,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from reasoning_grpo.compliance.log import Log
 from reasoning_grpo.compliance.system_description import TO_FILL
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import SubmissionConfig
+from reasoning_grpo.runs.log import Log
 
 STATUS = {
     "onprem": "Available on-premise",

@@ -31,7 +31,7 @@ def engine_layout(system: SystemConfig, model_folder: Path) -> EngineLayout:
     memory, ranks = accelerator_bytes(system), system.engine_tensor_parallel
     if ranks == 1 or system.generating_ranks == 1 or system.engine == "transformers" or not (ranks or memory):
         return EngineLayout()
-    from reasoning_grpo.planning.shape import model_shape  # slow to import
+    from reasoning_grpo.models.shape import model_shape  # slow to import
 
     shape = model_shape(model_folder)
     heads = shape.config.num_attention_heads

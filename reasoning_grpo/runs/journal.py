@@ -5,19 +5,19 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from reasoning_grpo.compliance.events import EventLog
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.prepared import problems_sha256
-from reasoning_grpo.planning.layout import EngineLayout
 from reasoning_grpo.records import Group, Problem, Verdict, mean_reward
-from reasoning_grpo.run_folder import RunFolder, append_rows, evaluation_rows, rollout_rows
+from reasoning_grpo.runs.events import EventLog
+from reasoning_grpo.runs.folder import RunFolder, append_rows, evaluation_rows, rollout_rows
 
 
 class Journal:
     """Every rank but the first has this one, which writes nothing."""
 
-    def record_system(self, engine: str, layout: EngineLayout, device: str, precision: str) -> None: ...
+    def record_system(self, engine: str, layout: Any, device: str, precision: str) -> None: ...
     def start_run(self) -> None: ...
     def record_data(self, train: Sequence[Problem], evaluation: Sequence[Problem]) -> None: ...
     def start_step(self, step: int) -> None: ...
@@ -43,7 +43,7 @@ class WritingJournal(Journal):
         self._accuracy = "  -  "
         self._most_micro_batches = 1
 
-    def record_system(self, engine: str, layout: EngineLayout, device: str, precision: str) -> None:
+    def record_system(self, engine: str, layout: Any, device: str, precision: str) -> None:
         system = self._config.system
         self._events.describe_system(engine, device, precision, system.micro_batch(device == "cpu"))
         self._events.point("generation_tensor_parallelism", layout.ranks)

@@ -8,21 +8,20 @@ from pathlib import Path
 
 import torch
 
-from reasoning_grpo.checkpoints.saving import Checkpoints
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.job import Job, join_job
-from reasoning_grpo.journal import Journal, WritingJournal
+from reasoning_grpo.distributed.layout import EngineLayout, engine_layout
 from reasoning_grpo.loop import train_to_target
 from reasoning_grpo.models.tokens import Tokens
-from reasoning_grpo.phases import PhaseTimer
-from reasoning_grpo.planning.layout import EngineLayout, engine_layout
 from reasoning_grpo.rollout.engine import EngineSetup, start_engine
 from reasoning_grpo.rollout.sampler import Sampler
 from reasoning_grpo.rollout.workers import PeerGrading, Workers
-from reasoning_grpo.run_folder import RunFolder, append_rows, evaluation_rows
+from reasoning_grpo.runs.folder import RunFolder, append_rows, evaluation_rows
+from reasoning_grpo.runs.journal import Journal, WritingJournal
+from reasoning_grpo.runs.phases import PhaseTimer
+from reasoning_grpo.training.saving import Checkpoints
 from reasoning_grpo.training.trainer import NoTrainer, Trainer
-from reasoning_grpo.tuning.gradient import compare_gradient, save_gradient
 from reasoning_grpo.verifier.grading import Verifier
 
 
@@ -52,9 +51,6 @@ def evaluate(config: Config, folder: RunFolder, model_folder: Path, data: Prepar
         answers = workers.evaluate(data.load("eval"))
         if job.leads:
             append_rows(folder.evaluation(0), evaluation_rows(answers))
-
-
-TASKS = {"run": run, "evaluate": evaluate, "save-gradient": save_gradient, "compare-gradient": compare_gradient}
 
 
 @contextmanager

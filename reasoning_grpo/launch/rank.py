@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import pkgutil
 import signal
 import sys
 import threading
@@ -19,17 +20,17 @@ def main(task: str, run: str, model_folder: str, data_folder: str, reports: str)
     name = f"Rank {os.environ['RANK']}"
     try:
         gc.disable()  # imports make a million lasting objects, which it would search again and again
-        from reasoning_grpo import assembly
         from reasoning_grpo.config import load_config
         from reasoning_grpo.data.prepared import PreparedData
-        from reasoning_grpo.run_folder import RunFolder
+        from reasoning_grpo.runs.folder import RunFolder
 
+        perform = pkgutil.resolve_name(task)
         gc.freeze()
         gc.enable()
         folder = RunFolder(Path(run))
         config = load_config(str(folder.config))
         name = config.system.rank_name(int(os.environ["RANK"]))
-        assembly.TASKS[task](config, folder, Path(model_folder), PreparedData(Path(data_folder)))
+        perform(config, folder, Path(model_folder), PreparedData(Path(data_folder)))
         gc.freeze()  # for a quick exit
     except Exception as error:
         _report(name, error, Path(reports))

@@ -18,8 +18,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.job import STORE_VARIABLE
-from reasoning_grpo.distributed.nodes import Node
 from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted, RunFailed
+from reasoning_grpo.launch.nodes import Node
 
 # Large host tensors get huge pages and go back to the system when freed; small ones reuse the heap.
 # With glibc's defaults, a CPU step loses time to page faults and memory to fragmentation.
@@ -93,7 +93,7 @@ def _cluster_options(system: SystemConfig, node: Node, scratch: str) -> list[str
 
 
 def run_ranks(system: SystemConfig, node: Node, arguments: Sequence[str]) -> None:
-    """Run `reasoning_grpo.rank` under torchrun, until all ranks finish or one fails."""
+    """Run `reasoning_grpo.launch.rank` under torchrun, until all ranks finish or one fails."""
     # Each of torchrun's loggers sets its own level, and would tell of a failure again, at length.
     for name in logging.root.manager.loggerDict:
         if name.startswith("torch.distributed.elastic"):
@@ -108,7 +108,7 @@ def run_ranks(system: SystemConfig, node: Node, arguments: Sequence[str]) -> Non
         else:
             options = _cluster_options(system, node, scratch)
         try:
-            torchrun.run(torchrun.parse_args([*options, "-m", "reasoning_grpo.rank", *arguments, str(reports)]))
+            torchrun.run(torchrun.parse_args([*options, "-m", "reasoning_grpo.launch.rank", *arguments, str(reports)]))
         except SignalException as error:
             saved = [str(report) for report in _reported(reports) if isinstance(report, Interrupted)]
             raise Interrupted(saved[0] if saved else f"Stopped by {error.sigval.name}.") from error

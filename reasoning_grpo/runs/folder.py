@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from reasoning_grpo.checkpoints.stored import CheckpointShelf
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Group
+from reasoning_grpo.runs.checkpoints import CheckpointShelf
 
 FORMAT_VERSION = 1
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
-from reasoning_grpo.checkpoints.stored import read_manifest
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.errors import BadInput, Interrupted, RunFailed
 from reasoning_grpo.records import Progress
-from reasoning_grpo.run_folder import RunFolder
+from reasoning_grpo.runs.checkpoints import read_manifest
+from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.training.trainer import NoTrainer, Trainer
 
 

@@ -16,10 +16,10 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import TRAINABLE
 from reasoning_grpo.models.weights import WeightStream, blank_model, checkpoint_tensors, require_complete
 from reasoning_grpo.records import Completion, Request
-from reasoning_grpo.rollout.decoding_kernels import GROUPED_ATTENTION, PackedLinear, pack_linear_layers
-from reasoning_grpo.rollout.dense_layer import SharedStarts, use_dense_layers
 from reasoning_grpo.rollout.engine import EngineSetup
-from reasoning_grpo.rollout.row_cache import RowCache, seat_branches
+from reasoning_grpo.rollout.transformers_engine.dense_layer import SharedStarts, use_dense_layers
+from reasoning_grpo.rollout.transformers_engine.kernels import GROUPED_ATTENTION, PackedLinear, pack_linear_layers
+from reasoning_grpo.rollout.transformers_engine.row_cache import RowCache, seat_branches
 
 # Prompt tokens in one pass. On a CPU, few enough for the activations to stay in its caches.
 CPU_PREFILL_TOKENS = 600

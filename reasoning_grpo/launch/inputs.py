@@ -5,20 +5,40 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
-from reasoning_grpo.commands.data import ready_data, require_sources
 from reasoning_grpo.config import Config
+from reasoning_grpo.data.preparation import locate_data, prepare_data
 from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.data.sources import local_file
-from reasoning_grpo.distributed.nodes import Node
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.files import fetch_model, require_trainable
-from reasoning_grpo.run_folder import RunFolder
+from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.models.files import fetch_model, require_room, require_trainable
+from reasoning_grpo.runs.folder import RunFolder
+
+RUN, EVALUATE = "reasoning_grpo.launch.assembly:run", "reasoning_grpo.launch.assembly:evaluate"
 
 
 @dataclass(frozen=True)
 class Inputs:
     model_folder: Path
     data: PreparedData
+
+
+def require_sources(config: Config) -> None:
+    """Refuse a wrong path at once, before any download."""
+    for source in filter(None, (config.data.train, config.data.eval)):
+        local_file(source)
+
+
+def ready_data(config: Config, model_folder: Path, afresh: bool = False) -> PreparedData:
+    require_room(model_folder, config.max_sequence_length)
+    data = locate_data(config, model_folder)
+    if afresh or not data.exists:
+        prepare_data(config, model_folder, data)
+    else:
+        data.require_intact()
+    if config.division == "closed" and (mismatches := data.pin_mismatches(config.data)):
+        raise BadInput("\n".join([*mismatches, "Give the benchmark's own data, or add division=open."]))
+    return data
 
 
 def ready_inputs(config: Config, for_training: bool) -> Inputs:
@@ -34,8 +54,8 @@ def ready_inputs(config: Config, for_training: bool) -> Inputs:
     data = ready_data(config, model_folder)
 
     # No earlier refusal waits for torch.
-    from reasoning_grpo.distributed.torchrun import require_devices
-    from reasoning_grpo.planning.layout import engine_layout
+    from reasoning_grpo.distributed.layout import engine_layout
+    from reasoning_grpo.launch.torchrun import require_devices
 
     require_devices(config.system)
     engine_layout(config.system, model_folder)
@@ -57,8 +77,8 @@ def resolved(config: Config) -> Config:
 
 
 def launch(task: str, config: Config, folder: RunFolder, inputs: Inputs, node: Node | None = None) -> None:
-    """Have the ranks do one of `assembly.TASKS`, with the config that the folder holds."""
-    from reasoning_grpo.distributed.torchrun import run_ranks
+    """Have each rank call the task, a module:function, with the config that the folder holds."""
+    from reasoning_grpo.launch.torchrun import run_ranks
 
     run_ranks(
         config.system, node or Node(), [task, str(folder.path), str(inputs.model_folder), str(inputs.data.folder)]

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from reasoning_grpo.checkpoints import export
+from reasoning_grpo.models import export
 from reasoning_grpo.models.weights import checkpoint_tensors
 from tests import miniature, runs
 from tests.miniature import read_rows

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reasoning_grpo.rollout.decoding_kernels import grouped_attention
+from reasoning_grpo.rollout.transformers_engine.kernels import grouped_attention
 
 
 class SharedStarts:

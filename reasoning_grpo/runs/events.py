@@ -6,8 +6,8 @@ from typing import Any
 
 from mlperf_logging.mllog.mllog import MLLogger
 
-from reasoning_grpo import run_folder
 from reasoning_grpo.config.schema import KEYS, Config
+from reasoning_grpo.runs import folder as run_folder
 from reasoning_grpo.verifier import CONTRACT_VERSION
 
 UNLOGGED = ("output_dir", "resume")  # a resumed run logs resumed_from_step

@@ -1,1 +1,0 @@
-"""Saving a run, resuming it, and exporting its model."""

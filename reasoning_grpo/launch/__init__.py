@@ -1,0 +1,1 @@
+"""From a command to a process for each device, with its stages built."""
