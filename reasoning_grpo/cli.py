@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from reasoning_grpo import __version__
 from reasoning_grpo.config import Config, load_config
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput, BenchmarkError, RunFailed
@@ -32,6 +33,9 @@ Arguments = Annotated[
 ]
 Paths = Annotated[list[Path], typer.Argument(help="Logs, run folders, folders of them, or submissions.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+RandomWeights = Annotated[
+    bool, typer.Option("--random-weights", help="Draw the weights, so that nothing is downloaded.")
+]
 RcpFile = Annotated[Path | None, typer.Option("--rcp", help="An RCP file to use in place of the shipped one.")]
 
 
@@ -55,12 +59,27 @@ def _key_list() -> str:
     return "Keys (fixed ones need division=open; system=NAME or FILE applies a system file):\n\n\b\n" + "\n".join(lines)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"reasoning-grpo {__version__}")
+        raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")]
+
+
+@app.callback()
+def _any_command(version: Version = False) -> None:
+    pass
+
+
 @app.command(epilog=_key_list())
 def run(
     arguments: Arguments = None,
     runs: Annotated[
         int | None, typer.Option(min=1, max=100, help="Repeat with fresh seeds, as a submission, which needs 3.")
     ] = None,
+    version: Version = False,
 ) -> None:
     """Train to the target, and check the log."""
     benchmark, overrides = _split(arguments)
@@ -126,11 +145,41 @@ def plan(arguments: Arguments = None, as_json: AsJson = False) -> None:
 
 
 @app.command()
+def doctor(
+    arguments: Arguments = None,
+    seconds: Annotated[float, typer.Option(min=1, max=86_400, help="Time limit of each check.")] = 300,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a benchmark will run on this system, with no download. Status 1 if not."""
+    config = _any_config(arguments)
+    from reasoning_grpo.commands import doctor
+    from reasoning_grpo.launch.nodes import this_node
+
+    raise typer.Exit(doctor.doctor(config, this_node(config.system), seconds, as_json))
+
+
+@app.command()
+def bench(
+    arguments: Arguments = None,
+    steps: Annotated[int, typer.Option(min=1, max=1000, help="Timed steps, after one to warm up.")] = 5,
+    random_weights: RandomWeights = False,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the loop's speed on fixed work, which the bench.* keys shape. It gives no time to target."""
+    config = _any_config(arguments)
+    from reasoning_grpo.commands import bench
+    from reasoning_grpo.launch.nodes import this_node
+
+    raise typer.Exit(bench.bench(config, steps, random_weights, this_node(config.system), as_json))
+
+
+@app.command()
 def tune(
     arguments: Arguments = None,
     steps: Annotated[int, typer.Option(min=1, max=1000, help="Timed steps in a trial, after one to warm up.")] = 3,
     minutes: Annotated[float, typer.Option(min=0, max=100_000, help="Time budget for the trials.")] = 30,
     output: Annotated[Path, typer.Option("--output", "-o", help="The system file to write.")] = Path("tuned.yaml"),
+    random_weights: RandomWeights = False,
 ) -> None:
     """Find fast system keys. To choose what is tried, give lists: system.micro_batch_tokens=256,512."""
     from reasoning_grpo.tuning.choices import split_choices
@@ -140,7 +189,7 @@ def tune(
     config = load_config(benchmark, settings)
     from reasoning_grpo.commands import tune
 
-    raise typer.Exit(tune.tune(config, choices, steps, minutes, output))
+    raise typer.Exit(tune.tune(config, choices, steps, minutes, output, random_weights))
 
 
 @app.command()

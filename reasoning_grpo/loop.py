@@ -15,7 +15,7 @@ from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.records import Progress, mean_reward
 from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.runs.journal import Journal
-from reasoning_grpo.runs.phases import PhaseTimer, traced
+from reasoning_grpo.runs.phases import traced
 from reasoning_grpo.training.saving import Checkpoints
 from reasoning_grpo.training.trainer import NoTrainer, Trainer
 
@@ -28,7 +28,6 @@ def train_to_target(
     trainer: Trainer | NoTrainer,
     checkpoints: Checkpoints,
     journal: Journal,
-    timer: PhaseTimer,
 ) -> None:
     workers.barrier()
     journal.start_run()
@@ -42,13 +41,13 @@ def train_to_target(
     for step in range(progress.step + 1, config.max_steps + 1):
         with traced(journal.trace_path(step)):
             journal.start_step(step)
-            timer.start_lap()
+            workers.timer.start_lap()
             groups = progress.next_groups or workers.collect(workers.generate(step, order.problems(step)))
             journal.record_rollouts(step, groups)
             # Separate workers spend the trainers' update in this call.
             underway = workers.generate(step + 1, order.problems(step + 1)) if lagged else []
             workers.sleep()
-            with timer.phase("training"):
+            with workers.timer.phase("training"):
                 metrics = trainer.update(step, groups)
             progress = Progress(step, workers.collect(underway) if lagged else [])
             workers.publish(trainer.weights(), version=step)

@@ -22,12 +22,13 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from reasoning_grpo.config import Config, load_config
+from reasoning_grpo.distributed.devices import matmul_rate
 from reasoning_grpo.distributed.job import STORE_VARIABLE, Job, join_job
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch.torchrun import rank_environment
+from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.records import Candidate, Completion, Group, Problem, Verdict
 from reasoning_grpo.training.batching import step_samples
-from reasoning_grpo.training.packing import pack_samples
 from reasoning_grpo.training.trainer import Trainer
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -52,18 +53,9 @@ def ragged_groups(count: int, size: int, longest: int, vocabulary: int) -> list[
     return groups
 
 
-def useful_flops(model: Any, groups: list[Group]) -> float:
-    """Matrix products that the gradient needs: no padding, no recomputation, each prompt once."""
-    hidden = model.hidden_size
-    key_size = hidden // model.num_attention_heads * model.num_key_value_heads
-    layer_weights = hidden * (2 * hidden + 2 * key_size + 3 * model.intermediate_size)
-    total = 0
-    for samples in step_samples(groups, skip_zero_advantage=False).by_group:
-        pack = pack_samples(samples)
-        seen_pairs = int((pack.positions + 1).sum())
-        total += model.num_hidden_layers * (6 * layer_weights * len(pack.input_ids) + 12 * hidden * seen_pairs)
-        total += 6 * hidden * model.vocab_size * len(pack.predictors.unique())
-    return total
+def useful_flops(folder: Path, groups: list[Group]) -> float:
+    lengths = [(len(group.prompt_ids), [len(one.completion.token_ids) for one in group.candidates]) for group in groups]
+    return sum(model_shape(folder).training_flops(*group) for group in lengths)
 
 
 def median_seconds(action: Callable[[], object], repeats: int) -> float:
@@ -75,12 +67,6 @@ def median_seconds(action: Callable[[], object], repeats: int) -> float:
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return median(times[1:])  # the first compiles and allocates
-
-
-def matmul_rate(job: Job) -> float:
-    size = 8192 if ON_GPU else 2048
-    matrix = torch.randn(size, size, device=job.device, dtype=job.dtype)
-    return 10 * 2 * size**3 / median_seconds(lambda: [(matrix @ matrix).shape for _ in range(10)], 3)
 
 
 def our_step(config: Config, folder: Path, job: Job, groups: list[Group]) -> Callable[[], object]:
@@ -121,7 +107,7 @@ def measure(name: str, config: Config, folder: Path, groups: list[Group], repeat
     os.environ.update(place)
     with join_job(config.system) as job:
         if name == "matmul":
-            return {"flops": matmul_rate(job)}
+            return {"flops": matmul_rate(job.device, job.dtype)}
         seconds = median_seconds({"ours": our_step, "padded": padded_step}[name](config, folder, job, groups), repeats)
         peak = (
             torch.cuda.max_memory_allocated() if ON_GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -160,11 +146,11 @@ def main() -> None:
     shape = Qwen2Config(**sizes, num_key_value_heads=2, tie_word_embeddings=True)
     groups = ragged_groups(options.groups, options.group_size, options.longest, shape.vocab_size)
     tokens = sum(len(group.prompt_ids) + len(one.completion.token_ids) for group in groups for one in group.candidates)
-    flops = useful_flops(shape, groups)
     os.environ.update(rank_environment(1))
     result: dict[str, Any] = {"device": torch.cuda.get_device_name() if ON_GPU else "cpu", "sample_tokens": tokens}
     with tempfile.TemporaryDirectory() as folder:
         isolated(save_random_model, shape, Path(folder))
+        flops = useful_flops(Path(folder), groups)
         rate = isolated(measure, "matmul", config, Path(folder), [], 0)["flops"]
         print(f"{result['device']}: matrix products at {rate / 1e9:,.0f} GFLOP/s")
         for name in ("ours", "padded"):

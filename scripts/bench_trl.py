@@ -1,4 +1,4 @@
-"""Our loop against TRL's GRPOTrainer on `tiny`, in turn, each in a process of its own.
+"""Our loop against TRL's GRPOTrainer on `tiny` and on long answers, in turn, each in a process of its own.
 
 Needs `scripts/install.sh --trl`. Progress goes to stderr; the last line of stdout is JSON.
 """
@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -20,10 +21,54 @@ from reasoning_grpo.launch.torchrun import ALLOCATOR_SETTINGS
 
 SELECTION_OFF = ["division=open", "selection.group_size=8", "selection.strategy=first", "selection.bounds=null"]
 NO_EVALUATION = ["eval.first_samples=1000000", "data.eval_limit=1"]
+LONG_ANSWERS = [
+    *("rollout.max_new_tokens=1024", "bench.min_tokens=256", "bench.median_tokens=512", "bench.spread=0.5"),
+    *("prompts_per_step=4", "system.skip_zero_advantage=false", "seed=1"),
+]
+SMALL_MODEL = {
+    "model_type": "llama",
+    "vocab_size": 8192,
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
 
 
-def run_trl(micro_batch: int, overrides: list[str]) -> Run:
-    return measure_run([sys.executable, str(Path(__file__).with_name("trl_baseline.py")), str(micro_batch)], overrides)
+def run_trl(micro_batch: int, overrides: list[str], script: str = "trl_baseline.py") -> Run:
+    return measure_run([sys.executable, str(Path(__file__).with_name(script)), str(micro_batch)], overrides)
+
+
+def compare_long_answers(steps: int, micro_batches: list[int], engine: str) -> dict[str, Any]:
+    def reported(name: str, run: Run) -> Run:
+        tokens = run.mean("generated_tokens")
+        print(f"{name:24} {run.step_seconds:6.1f} s a step  {run.peak_gb:.2f} GB  {tokens:,.0f} tokens", flush=True)
+        return run
+
+    with tempfile.TemporaryDirectory() as model:
+        (Path(model) / "config.json").write_text(json.dumps(SMALL_MODEL))
+        work = [*SELECTION_OFF, *LONG_ANSWERS, f"model.name={model}", f"max_steps={steps + 1}", engine]
+        bench = [sys.executable, "-m", "reasoning_grpo", "bench", "tiny", "--random-weights", f"--steps={steps}"]
+        ours = reported("long: ours", measure_run(bench, work))
+        trials = {
+            size: reported(f"long: TRL, micro-batch {size}", run_trl(size, work, "trl_fixed_work.py"))
+            for size in micro_batches
+        }
+    for theirs in trials.values():
+        if not theirs.mean("generated_tokens") == ours.mean("generated_tokens") == ours.mean("trained_tokens"):
+            sys.exit("The two sides did not do the same tokens, so their times cannot be compared.")
+    best = min(trials, key=lambda size: trials[size].step_seconds)
+    return {
+        "long_step_speedup": trials[best].step_seconds / ours.step_seconds,
+        "long_trl_micro_batch": best,
+        "long_tokens": ours.mean("generated_tokens"),
+        **{
+            name: {"step_seconds": run.step_seconds, "peak_gb": run.peak_gb}
+            for name, run in {"long_ours": ours, "long_trl": trials[best]}.items()
+        },
+    }
 
 
 def compare_steps(steps: int, micro_batches: list[int], engine: str) -> dict[str, Any]:
@@ -82,6 +127,10 @@ def main() -> None:
     parser.add_argument(
         "--trl-micro-batches", type=int, nargs="+", default=[8, 16, 32], choices=[2**n for n in range(7)]
     )
+    parser.add_argument(
+        "--long-micro-batches", type=int, nargs="+", default=[1, 2, 4, 8], choices=[2**n for n in range(6)]
+    )
+    parser.add_argument("--work", nargs="+", default=["tiny", "long"], choices=["tiny", "long"])
     parser.add_argument("--engine", default="transformers", choices=["transformers", "vllm"], help="ours")
     parser.add_argument("--to-target", action="store_true", help="also time whole runs, ours with its own selection")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
@@ -89,13 +138,17 @@ def main() -> None:
     if importlib.util.find_spec("trl") is None:
         parser.error("TRL is not installed. Run scripts/install.sh --trl.")
 
-    for overrides in ([], [*SELECTION_OFF, *NO_EVALUATION]):  # so that no measured process prepares data
-        subprocess.run([sys.executable, "-m", "reasoning_grpo", "prepare", *overrides], stdout=sys.stderr, check=True)
     os.environ.update(ALLOCATOR_SETTINGS)  # TRL gets them too
-    engine = f"system.engine={options.engine}"
-    result = compare_steps(options.steps, options.trl_micro_batches, engine)
-    if options.to_target:
-        result |= compare_to_target(options.seeds, result["trl_micro_batch"], engine)
+    engine, result = f"system.engine={options.engine}", {}
+    if "long" in options.work:
+        result |= compare_long_answers(options.steps, options.long_micro_batches, engine)
+    if "tiny" in options.work:
+        for overrides in ([], [*SELECTION_OFF, *NO_EVALUATION]):  # so that no measured process prepares data
+            prepare = [sys.executable, "-m", "reasoning_grpo", "prepare", *overrides]
+            subprocess.run(prepare, stdout=sys.stderr, check=True)
+        result |= compare_steps(options.steps, options.trl_micro_batches, engine)
+        if options.to_target:
+            result |= compare_to_target(options.seeds, result["trl_micro_batch"], engine)
     print(json.dumps(result))
 
 

@@ -27,6 +27,36 @@ from reasoning_grpo.verifier.grading import Verifier
 EVALUATION_BATCH = 64
 
 
+def trl_arguments(config: Config, micro_batch: int) -> GRPOConfig:
+    adamw, on_gpu = config.optimizer, torch.cuda.is_available()
+    return GRPOConfig(
+        output_dir=config.output_dir,
+        seed=config.seed,
+        max_steps=config.max_steps,
+        shuffle_dataset=False,
+        num_generations=config.selection.candidates,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=config.prompts_per_step * config.selection.candidates // micro_batch,
+        max_completion_length=config.rollout.max_new_tokens,
+        temperature=config.rollout.temperature,
+        loss_type="dapo",
+        epsilon=config.loss.clip_low,
+        epsilon_high=config.loss.clip_high,
+        beta=config.loss.kl_weight,
+        optim="adamw_torch_fused",
+        learning_rate=adamw.learning_rate,
+        lr_scheduler_type="constant",
+        weight_decay=adamw.weight_decay,
+        max_grad_norm=adamw.clip_norm,
+        use_cpu=not on_gpu,
+        bf16=on_gpu,
+        gradient_checkpointing=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+
+
 class Baseline(TrainerCallback):
     def __init__(self, config: Config, verifier: Verifier) -> None:
         self.config, self.verifier = config, verifier
@@ -39,37 +69,11 @@ class Baseline(TrainerCallback):
         self.started = self.lap = 0.0
 
     def train(self, micro_batch: int) -> None:
-        config, adamw = self.config, self.config.optimizer
+        config = self.config
         order = ProblemOrder(self.data.load("train"), config.seed or 0, config.prompts_per_step)
         drawn = [problem for step in range(1, config.max_steps + 1) for problem in order.problems(step)]
         rows = Dataset.from_list([{"prompt": self.prompt(problem), "answer": problem.answer} for problem in drawn])
-        on_gpu = torch.cuda.is_available()
-        arguments = GRPOConfig(
-            output_dir=config.output_dir,
-            seed=config.seed,
-            max_steps=config.max_steps,
-            shuffle_dataset=False,
-            num_generations=config.selection.candidates,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=config.prompts_per_step * config.selection.candidates // micro_batch,
-            max_completion_length=config.rollout.max_new_tokens,
-            temperature=config.rollout.temperature,
-            loss_type="dapo",
-            epsilon=config.loss.clip_low,
-            epsilon_high=config.loss.clip_high,
-            beta=config.loss.kl_weight,
-            optim="adamw_torch_fused",
-            learning_rate=adamw.learning_rate,
-            lr_scheduler_type="constant",
-            weight_decay=adamw.weight_decay,
-            max_grad_norm=adamw.clip_norm,
-            use_cpu=not on_gpu,
-            bf16=on_gpu,
-            gradient_checkpointing=False,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
+        arguments = trl_arguments(config, micro_batch)
         trainer = GRPOTrainer(
             self.model, self.reward, arguments, rows, processing_class=self.tokenizer, callbacks=[self]
         )

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Usage, as root: [RUNS=N] scripts/try_slurm.sh BENCHMARK system.ranks=2 [key=value ...]
+# Usage, as root: [RUNS=N] scripts/try_slurm.sh [doctor | bench] BENCHMARK system.ranks=2 [key=value ...]
 # Starts a private Slurm of two nodes that can reach only loopback, and submits scripts/run.sub to it.
 # Needs Debian's slurmctld, slurmd, slurm-client, munge and iproute2. Not part of .ci/run.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 if [[ -z ${ON_LOOPBACK:-} ]]; then
-    scripts/download_checkpoint.sh "$@"
+    [[ $1 == doctor || $1 == bench ]] || scripts/download_checkpoint.sh "$@"
     ON_LOOPBACK=1 exec unshare --net scripts/try_slurm.sh "$@"
 fi
 ip link set lo up
@@ -16,7 +16,7 @@ work=$(mktemp -d)
 chmod 755 "$work"
 daemons=()
 trap 'kill "${daemons[@]}"; wait; rm -rf "$work"' EXIT
-export SLURM_CONF=$work/slurm.conf GLOO_SOCKET_IFNAME=lo VLLM_HOST_IP=127.0.0.1 OMP_NUM_THREADS=1
+export SLURM_CONF=$work/slurm.conf OMP_NUM_THREADS=1
 cat >"$SLURM_CONF" <<END
 ClusterName=loopback
 SlurmctldHost=$(hostname --short)(127.0.0.1)

@@ -127,7 +127,7 @@ def ranks_in_this_process(job):
 
     handler = signal.getsignal(signal.SIGTERM)
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("launch.assembly", "tuning.gradient"):
+        for module in ("launch.assembly", "tuning.gradient", "tuning.fixed_work", "tuning.doctor.rank_checks"):
             patch.setattr(f"reasoning_grpo.{module}.join_job", lambda system: nullcontext(job))
         patch.setattr("reasoning_grpo.launch.torchrun.run_ranks", run_ranks)
         yield

@@ -3,5 +3,6 @@ format_version: 1
 submission:
   platform: cpu
 system:
+  device: cpu
   ranks: 1
   precision: fp32

@@ -9,7 +9,9 @@ from collections import Counter
 from reasoning_grpo.config import Config, changed, save_config
 from reasoning_grpo.launch.inputs import EVALUATE, launch, ready_inputs, require_one_node, resolved
 from reasoning_grpo.records import Verdict
+from reasoning_grpo.runs.console import kept_console
 from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runs.versions import write_versions
 from reasoning_grpo.verifier import CONTRACT_VERSION
 
 Z_95 = 1.959964
@@ -30,7 +32,9 @@ def evaluate(config: Config, as_json: bool) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder.create(config.output_dir or scratch, config.benchmark)
         save_config(resolved(config), folder.config)
-        launch(EVALUATE, config, folder, inputs)
+        write_versions(folder.versions)
+        with kept_console(folder, all_to_stderr=True):
+            launch(EVALUATE, config, folder, inputs)
         with folder.evaluation(0).open("rb") as rows:
             verdicts = Counter(json.loads(row)["verdict"] for row in rows)
 

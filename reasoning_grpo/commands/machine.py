@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from reasoning_grpo import __version__
 from reasoning_grpo.compliance.system_description import TO_FILL
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import SubmissionConfig
@@ -29,7 +30,7 @@ def describe_machine(config: Config, log: Log) -> dict[str, str]:
     pairs = [line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines()]
     cpu = {name.strip(): value.strip() for name, _, value in pairs}
     sockets = len({value for name, _, value in pairs if name.strip() == "physical id"}) or 1
-    gpu = torch.cuda.get_device_properties(0) if torch.cuda.is_available() else None
+    gpu = torch.cuda.get_device_properties(0) if torch.cuda.is_available() and log.value("device") != "cpu" else None
     unknown = "N/A" if log.value("device") == "cpu" else TO_FILL
     submission = config.submission
     packages = ["torch", "transformers", *(["vllm"] if log.value("generation_backend") == "vllm" else [])]
@@ -54,7 +55,7 @@ def describe_machine(config: Config, log: Log) -> dict[str, str]:
         **{f"accelerator_{name}": unknown for name in OF_THE_ACCELERATOR},
         "cooling": TO_FILL,
         "hw_notes": "",
-        "framework": f"reasoning-grpo {version('reasoning-grpo')}, PyTorch {torch.__version__}",
+        "framework": f"reasoning-grpo {__version__}, PyTorch {torch.__version__}",
         "other_software_stack": ", ".join([f"Python {platform.python_version()}", *_versions(packages)]),
         "operating_system": platform.platform(),
         "sw_notes": "",

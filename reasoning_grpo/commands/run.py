@@ -12,12 +12,14 @@ from reasoning_grpo.compliance.run_sets import RunSet
 from reasoning_grpo.config import Config, changed, save_config
 from reasoning_grpo.errors import BadInput, BenchmarkError
 from reasoning_grpo.launch import resuming
-from reasoning_grpo.launch.inputs import RUN, Inputs, launch, ready_inputs, resolved
+from reasoning_grpo.launch.inputs import RUN, Inputs, launch, ready_inputs, require_shared_folder, resolved
 from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.models.files import fetch_model
+from reasoning_grpo.runs.console import kept_console
 from reasoning_grpo.runs.events import EventLog
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.log import Log, read_log
+from reasoning_grpo.runs.versions import write_versions
 
 DROP_CACHES = Path("/proc/sys/vm/drop_caches")
 
@@ -45,18 +47,17 @@ def run(config: Config, config_filename: str, node: Node) -> int:
         return _train(resolved(config), config_filename, folder, inputs.model_folder, node)
 
 
-def require_shared_folder(config: Config) -> None:
-    if config.system.nodes > 1 and not config.output_dir:
-        raise BadInput("A run on several nodes needs output_dir, on a file system that they all share.")
-
-
 def assist(config: Config, node: Node) -> int:
     """The part of every node but the first, which sets up the folder before it meets them."""
     folder = RunFolder.at(config.output_dir or "")
     if not (config.resume and resuming.finished_log(config, folder)):
+        from reasoning_grpo.launch.host import require_host  # imports torch
+
+        require_host(config.system)
         inputs = Inputs(fetch_model(config.model), folder.data)
-        _clear_caches(config)
-        launch(RUN, config, folder, inputs, node)
+        with kept_console(folder, node.number):
+            _clear_caches(config)
+            launch(RUN, config, folder, inputs, node)
     return 0
 
 
@@ -79,6 +80,14 @@ def _train(
     config: Config, filename: str, folder: RunFolder, model_folder: Path, node: Node, resumed_from: int | None = None
 ) -> int:
     save_config(config, folder.config)
+    write_versions(folder.versions)
+    with kept_console(folder):
+        return _timed_run(config, filename, folder, model_folder, node, resumed_from)
+
+
+def _timed_run(
+    config: Config, filename: str, folder: RunFolder, model_folder: Path, node: Node, resumed_from: int | None
+) -> int:
     provisional = " (provisional)" if config.eval.provisional else ""
     print(
         f"{config.benchmark}, {config.division} division, seed {config.seed}, "

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from reasoning_grpo.commands import review
-from reasoning_grpo.commands.run import assist, require_shared_folder, run
+from reasoning_grpo.commands.run import assist, run
 from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.launch.inputs import ready_inputs
+from reasoning_grpo.launch.inputs import ready_inputs, require_shared_folder
 from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.log import read_log

@@ -140,11 +140,24 @@ class _Audit:
             "groups_rescued": sum(group.rescued for group in groups),
             "loss_tokens": sum(group.lengths[index] for group in groups for index in group.chosen),
         }
+        if "trained_tokens" in event.value:  # release 0.1 logged no speed
+            recomputed["trained_tokens"] = self._trained_tokens(groups)
+            if not self._config.rollout.max_lag:  # under lag a step generates the next one's
+                recomputed["generated_tokens"] = sum(sum(group.lengths) for group in groups)
         for name, value in recomputed.items():
             if event.value.get(name) != value:
                 yield Finding(
                     "metrics", f"{name} is {event.value.get(name)!r}; the records give {value!r}.", event.line
                 )
+
+    def _trained_tokens(self, groups: list[GroupRow]) -> int:
+        skips = self._config.system.skip_zero_advantage and not self._config.loss.kl_weight
+        chosen = [
+            (group.lengths[index], one)
+            for group in groups
+            for index, one in zip(group.chosen, group.advantages, strict=False)
+        ]
+        return sum(length for length, advantage in chosen if advantage or not skips)
 
     def _group(self, group: GroupRow, verdicts: list[Verdict], version: int) -> Iterator[tuple[str, str]]:
         selection, loss, longest = self._config.selection, self._config.loss, self._config.rollout.max_new_tokens

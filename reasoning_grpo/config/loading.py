@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from reasoning_grpo.config import engine_options
 from reasoning_grpo.config.schema import FORMAT_VERSION, KEYS, Config
 from reasoning_grpo.config.yaml_values import parse_override, read_yaml_values
 from reasoning_grpo.errors import BadInput
@@ -45,8 +46,12 @@ def load_config(benchmark: str, overrides: Sequence[str] = ()) -> Config:
 def build_config(values: dict[str, Any]) -> Config:
     nested: dict[str, Any] = {section: {} for section in SECTIONS}
     for key, value in values.items():
-        section, _, name = key.rpartition(".")
-        (nested[section] if section else nested)[name] = value
+        *sections, name = key.split(".")
+        place = nested
+        for section in sections:  # copied, since engine options may come from another config
+            place[section] = dict(place[section]) if isinstance(place.get(section), dict) else {}
+            place = place[section]
+        place[name] = value
     try:
         return Config.model_validate(nested)
     except ValidationError as error:
@@ -94,7 +99,9 @@ def _read_layer(path: Path) -> dict[str, Any]:
     if version != str(FORMAT_VERSION):
         raise BadInput(f"{path} has format_version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
     # A section whose lines are all commented out reads as null.
-    values = {key: value for key, value in values.items() if not (key in SECTIONS and value is None)}
+    values = {
+        key: value for key, value in values.items() if not (key in {*SECTIONS, engine_options.KEY} and value is None)
+    }
     for key in values:
         _require_known(key, f"{path}: ")
     return values
@@ -124,7 +131,7 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def _require_known(key: str, place: str = "") -> None:
-    if key not in KEYS:
+    if key not in KEYS and not key.startswith(f"{engine_options.KEY}."):
         same_ending = [name for name in KEYS if name.rpartition(".")[2] == key.rpartition(".")[2]]
         raise BadInput(
             f"{place}{key} is not a config key.{_suggest(key, same_ending or KEYS, cutoff=0)} "

@@ -3,12 +3,13 @@
 import difflib
 import re
 from functools import reduce
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from reasoning_grpo.algorithm.advantages import Baseline
 from reasoning_grpo.algorithm.selection import Strategy
+from reasoning_grpo.config.engine_options import checked_options
 from reasoning_grpo.config.keys import Section, declared_keys, fixed, free, tunable
 from reasoning_grpo.verifier.extraction import Extraction
 
@@ -136,7 +137,24 @@ class SubmissionConfig(Section):
     )
 
 
+class BenchConfig(Section):
+    """The fixed work of `bench` and `tune`. A run ignores it."""
+
+    median_tokens: int | None = free(
+        None, "bench: the median length of an answer. null is half of rollout.max_new_tokens.", ge=1, le=2**17
+    )
+    spread: float = free(0.5, "bench: the deviation of a length's logarithm. 0 makes all alike.", ge=0, le=4)
+    min_tokens: int = free(1, "bench: the shortest answer. The longest is rollout.max_new_tokens.", ge=1, le=2**17)
+    prompt_tokens: int = free(128, "bench: the length of a prompt, up to data.max_prompt_tokens.", ge=1, le=2**17)
+    accuracy: float = free(0.5, "bench: the chance that an answer is rewarded.", gt=0, lt=1)
+
+
 class SystemConfig(Section):
+    device: str = free(
+        "auto",
+        "cpu, cuda (AMD's too) or another of torch's device types. auto takes an accelerator if there is one.",
+        pattern=r"^[a-z]+$",
+    )
     ranks: int = free(1, "Processes in the whole job, one for each device.", ge=1, le=4096)
     nodes: int = free(1, "Hosts, among which the ranks are divided evenly.", ge=1, le=4096)
     rollout_ranks: int = free(0, "The last ranks, which only generate. With 0, every rank trains and generates.", ge=0)
@@ -160,10 +178,22 @@ class SystemConfig(Section):
     engine_sequences: int = free(256, "Most sequences that an engine generates at once.", ge=1)
     engine_memory: float = free(0.4, "Share of a GPU's memory that vLLM takes.", gt=0, lt=1)
     engine_cpu_cache_gib: float = free(0.5, "Size of vLLM's key-value cache on a CPU.", gt=0)
+    engine_batch_invariant: bool = free(
+        False, "Use vLLM's slower GPU kernels whose results do not depend on the batch."
+    )
+    engine_options: Annotated[dict[str, Any], BeforeValidator(checked_options)] = free(
+        {}, "More arguments for the engine, each as system.engine_options.NAME=VALUE."
+    )
     verifier_workers: int = free(2, "Processes in each rank for symbolic answers.", ge=1, le=256)
     profile_steps: tuple[int, ...] = free((), "Steps that get a torch.profiler trace, such as [2, 3].")
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = free(
+        (), "Where to send the metrics live: tensorboard, wandb or both."
+    )
+    peak_tflops: float | None = free(None, "A device's stated peak, for a second figure of MFU.", gt=0, le=1e9)
     sync_bucket_mib: float = free(64, "Weights in one broadcast to separate workers. A larger tensor goes alone.", gt=0)
-    device_memory_gib: float | None = free(None, "Memory of one accelerator. null asks this host.", gt=0)
+    device_memory_gib: float | None = free(
+        None, "Memory of one accelerator, which must then exist. null asks this host.", gt=0
+    )
     checkpoint_every: int = free(0, "Save after every so many steps, on SIGTERM and at the end. 0 never saves.", ge=0)
     checkpoints_kept: int = free(2, "The newest checkpoints to keep.", ge=1)
 
@@ -210,6 +240,10 @@ class SystemConfig(Section):
     def shards(self) -> int:
         return self.shard_ranks or self.training_ranks
 
+    @property
+    def needs_accelerator(self) -> bool:
+        return self.device != "cpu" and (self.device != "auto" or self.device_memory_gib is not None)
+
     def full_precision(self, on_cpu: bool) -> bool:
         return self.precision == "fp32" or (self.precision == "auto" and on_cpu)
 
@@ -251,6 +285,7 @@ class Config(Section):
     eval: EvalConfig
     submission: SubmissionConfig = SubmissionConfig()
     system: SystemConfig = SystemConfig()
+    bench: BenchConfig = BenchConfig()
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

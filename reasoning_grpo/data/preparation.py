@@ -17,6 +17,7 @@ from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data.prepared import FORMAT_VERSION, PreparedData, bare_answer, problem_id
 from reasoning_grpo.data.sources import GENERATED, local_file, read_problems
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.models.files import declares_bos
 from reasoning_grpo.records import Problem, Verdict
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from reasoning_grpo.verifier.grading import Verifier
@@ -38,6 +39,7 @@ def locate_data(config: Config, model_folder: Path) -> PreparedData:
         settings,
         dict(config.prompt),
         dict(config.verifier),
+        *(["bos"] if declares_bos(model_folder) else []),  # release 0.1 counted such prompts a token short
     ]
     root = Path(os.environ.get("REASONING_GRPO_DATA") or Path.home() / ".cache" / "reasoning-grpo")
     return PreparedData(root.absolute() / hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:16])

@@ -17,6 +17,8 @@ import torch.distributed as dist
 
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.channel import TIMEOUT, Channel
+from reasoning_grpo.distributed.devices import device_type
+from reasoning_grpo.distributed.network import use_routed_interface
 from reasoning_grpo.distributed.weight_link import WeightLink
 
 STORE_VARIABLE = "REASONING_GRPO_STORE"
@@ -45,6 +47,10 @@ class Job:
     def barrier(self) -> None:
         self.everyone.barrier()
 
+    @property
+    def precision(self) -> str:
+        return "fp32" if self.dtype == torch.float32 else "bfloat16"
+
     def peak_memory_gib(self) -> float:
         if self.device.type == "cpu":
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
@@ -54,9 +60,9 @@ class Job:
 @contextmanager
 def join_job(system: SystemConfig) -> Iterator[Job]:
     place, everyone = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    device = torch.device("cpu")
-    if accelerator := torch.accelerator.current_accelerator(check_available=True):
-        device = torch.device(accelerator.type, int(os.environ["LOCAL_RANK"]))
+    device = torch.device(device_type(system))
+    if device.type != "cpu":
+        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
         torch.accelerator.set_device_index(device)
     dtype = torch.float32 if system.full_precision(device.type == "cpu") else torch.bfloat16
 
@@ -64,6 +70,8 @@ def join_job(system: SystemConfig) -> Iterator[Job]:
     meeting = f"file://{os.environ[STORE_VARIABLE]}" if STORE_VARIABLE in os.environ else "env://"
     store, _, _ = next(dist.rendezvous(meeting, place, everyone, timeout=TIMEOUT))
     store.set_timeout(TIMEOUT)
+    if system.nodes > 1:
+        use_routed_interface(store, place, everyone)
     channel = Channel(dist.PrefixStore("everyone", store), place, everyone)
 
     workers = system.rollout_ranks

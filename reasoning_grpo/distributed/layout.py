@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.distributed.devices import accelerator_bytes
 from reasoning_grpo.errors import BadInput
 
 # The most of an engine's memory that weights may take, so that the rest can hold its cache.
@@ -17,14 +16,13 @@ class EngineLayout:
     ranks: int = 1
     expert_parallel: bool = False
 
-
-def accelerator_bytes(system: SystemConfig) -> float | None:
-    """The memory of one accelerator, or None on a CPU."""
-    if system.device_memory_gib:
-        return system.device_memory_gib * 2**30
-    if accelerator := torch.accelerator.current_accelerator(check_available=True):
-        return torch.get_device_module(accelerator).get_device_properties(0).total_memory
-    return None
+    def own_experts(self, rank: int, experts: int) -> range:
+        """Those of which this generating rank holds any part, as vLLM deals them out."""
+        if not self.expert_parallel:
+            return range(experts)
+        each, spare = divmod(experts, self.ranks)
+        first, stop = (seat * each + min(seat, spare) for seat in (rank % self.ranks, rank % self.ranks + 1))
+        return range(first, stop)
 
 
 def engine_layout(system: SystemConfig, model_folder: Path) -> EngineLayout:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reasoning_grpo.distributed.channel import TIMEOUT, Channel
+from reasoning_grpo.distributed.channel import Channel
 from reasoning_grpo.models.weights import Bucket, WeightStream, buckets
 
 
@@ -17,10 +17,7 @@ class WeightLink:
     def __init__(self, store: dist.Store, member: int, members: int, device: torch.device, bucket_bytes: int) -> None:
         self._channel = Channel(store, member, members)
         self._bucket_bytes = bucket_bytes
-        self._device, self._backend = torch.device("cpu"), self._channel.backend
-        if device.type == "cuda":  # any other accelerator's weights pass through the host
-            nccl: Any = dist.ProcessGroupNCCL
-            self._device, self._backend = device, nccl(dist.PrefixStore("nccl", store), member, members, TIMEOUT)
+        self._device, self._backend = self._channel.for_tensors(device)
 
     def send(self, weights: WeightStream) -> None:
         for bucket in buckets(weights, self._bucket_bytes):

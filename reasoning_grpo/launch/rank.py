@@ -1,21 +1,27 @@
 """The program that torchrun starts for each device. Verifier workers import it too, so it stays light."""
 
+import faulthandler
 import gc
 import json
 import os
 import pkgutil
 import signal
+import socket
 import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
-from reasoning_grpo.errors import BenchmarkError, RunFailed
+from reasoning_grpo.errors import BenchmarkError, Interrupted, RunFailed
+
+TRACEBACKS = "traceback.txt"
 
 
 def main(task: str, run: str, model_folder: str, data_folder: str, reports: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher explains an interruption, once
+    faulthandler.enable()  # a crash in native code leaves its Python stack on the console
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
     name = f"Rank {os.environ['RANK']}"
     try:
@@ -33,7 +39,14 @@ def main(task: str, run: str, model_folder: str, data_folder: str, reports: str)
         perform(config, folder, Path(model_folder), PreparedData(Path(data_folder)))
         gc.freeze()  # for a quick exit
     except Exception as error:
+        _keep_traceback(name, error, Path(run))
         _report(name, error, Path(reports))
+
+
+def _keep_traceback(name: str, error: Exception, run: Path) -> None:
+    if not isinstance(error, Interrupted):
+        with suppress(OSError), (run / TRACEBACKS).open("a", encoding="utf-8", errors="replace") as file:
+            file.write(f"{name} on {socket.gethostname()}:\n{''.join(traceback.format_exception(error))}\n")
 
 
 def _report(name: str, error: Exception, reports: Path) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 from torch.distributed import DistError
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -31,14 +30,6 @@ ALLOCATOR_SETTINGS = {
 }
 SECONDS_TO_MEET = 1800
 SECONDS_TO_SAVE = 1800  # after SIGTERM, to finish the step and write a checkpoint
-
-
-def require_devices(system: SystemConfig) -> None:
-    devices = torch.accelerator.device_count() if torch.accelerator.is_available() else None
-    if devices is not None and system.ranks_per_node > devices:
-        raise BadInput(
-            f"system.ranks puts {system.ranks_per_node} ranks on this host, which has {devices} accelerators. Lower it."
-        )
 
 
 def rank_environment(ranks: int, alone: bool = True) -> dict[str, str]:

@@ -30,11 +30,23 @@ def fetch_model(model: ModelConfig) -> Path:
     return folder.resolve()
 
 
-def fetch_model_config(model: ModelConfig) -> Path:
-    """A folder with the model's config.json. The shipped benchmarks' models need no network."""
+def is_downloaded(model: ModelConfig) -> bool:
+    folder = Path(model.name).expanduser()
+    return folder.is_dir() or bool((cached := _cached(model)) and not _missing_file(cached))
+
+
+def local_model_config(model: ModelConfig) -> Path | None:
+    """A folder on this host with the model's config.json. Those of the shipped benchmarks' models are in configs/."""
     folder, shipped = Path(model.name).expanduser(), CONFIGS / "models" / model.name
-    if not folder.is_dir():
-        folder = _cached(model) or (shipped if shipped.is_dir() else _download(model, ["config.json"]))
+    found = folder if folder.is_dir() else _cached(model) or (shipped if shipped.is_dir() else None)
+    return found and _with_config(found)
+
+
+def fetch_model_config(model: ModelConfig) -> Path:
+    return local_model_config(model) or _with_config(_download(model, ["config.json"]))
+
+
+def _with_config(folder: Path) -> Path:
     if not (folder / "config.json").exists():
         raise BadInput(f"model.name: {folder} has no config.json. Give a Hugging Face model.")
     _require_readable(folder / "config.json")
@@ -43,6 +55,19 @@ def fetch_model_config(model: ModelConfig) -> Path:
 
 def model_settings(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "config.json").read_bytes())
+
+
+def declares_bos(folder: Path) -> bool:
+    """Transformers 5 ignores add_bos_token where there is a tokenizer.json, as DeepSeek-V3 has."""
+    path = folder / "tokenizer_config.json"
+    if not path.exists():
+        return False
+    _require_readable(path)
+    return json.loads(path.read_bytes()).get("add_bos_token") is True
+
+
+def has_random_weights(folder: Path) -> bool:
+    return model_settings(folder).get("random_weights") is True
 
 
 def fp8_block(folder: Path) -> list[int] | None:

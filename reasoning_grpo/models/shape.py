@@ -1,7 +1,8 @@
 """A model's sizes, from its config alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,25 @@ class ModelShape:
         config = self.config
         usual = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         return getattr(config, "qk_head_dim", usual)
+
+    @cached_property
+    def _active_weights(self) -> int:
+        """Those of the layers' matrices that one token passes through."""
+        total = 0
+        for name, (rows, length) in self.parameters.items():
+            if name.startswith("model.layers.") and length > 1:
+                total += length * (self.config.num_experts_per_tok if holds_experts(name) else rows)
+        return total
+
+    def training_flops(self, prompt: int, answers: Sequence[int]) -> int:
+        """The matrix products that a group's gradient needs: its prompt once, and no padding or recomputation."""
+        config = self.config
+        inputs = [length - 1 for length in answers]  # the last token is only predicted
+        seen = prompt * (prompt + 1) // 2 + sum(count * prompt + count * (count + 1) // 2 for count in inputs)
+        pair = config.num_attention_heads * (self.head_size + getattr(config, "v_head_dim", self.head_size))
+        head = config.hidden_size * config.vocab_size
+        forward = self._active_weights * (prompt + sum(inputs)) + config.num_hidden_layers * pair * seen
+        return 6 * (forward + head * (1 + sum(inputs)))
 
     def cache_per_token(self, engine_ranks: int) -> int:
         """Values that one of an engine's ranks keeps for a token. Latent attention's are not divided."""

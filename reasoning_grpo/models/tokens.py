@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.models.files import declares_bos
 
 
 class Tokens:
@@ -26,8 +27,8 @@ class Tokens:
                 raise BadInput(f"model.name: {config.model.name} has no chat template. Set prompt.chat=false.")
             turn = [{"role": "user", "content": frame}]
             frame = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-        elif tokenizer.encode("a")[0] == tokenizer.bos_token_id and not frame.startswith(tokenizer.bos_token):
-            frame = tokenizer.bos_token + frame
+        elif tokenizer.bos_token and (declares_bos(folder) or tokenizer.encode("a")[0] == tokenizer.bos_token_id):
+            frame = tokenizer.bos_token + frame.removeprefix(tokenizer.bos_token)
         self._before, _, self._after = frame.partition("{question}")
         self._control_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 

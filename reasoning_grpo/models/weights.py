@@ -1,6 +1,6 @@
 """Weights under their checkpoint names: the form that files, the trainer and engines agree on."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +54,17 @@ def checkpoint_views(name: str, tensor: Tensor, first_expert: int = 0) -> Iterat
             yield f"{layer}.{expert}.{matrix}.weight", view
 
 
-def checkpoint_tensors(model: Any) -> dict[str, Tensor]:
-    return dict(view for item in stored_tensors(model).items() for view in checkpoint_views(*item))
+def checkpoint_tensors(model: Any, own_experts: Callable[[int], range] = range) -> dict[str, Tensor]:
+    """`own_experts` picks from a layer's count of experts."""
+    views: dict[str, Tensor] = {}
+    for name, tensor in stored_tensors(model).items():
+        own = own_experts(len(tensor)) if holds_experts(name) else None
+        views.update(
+            checkpoint_views(name, tensor)
+            if own is None
+            else checkpoint_views(name, tensor[own.start : own.stop], own.start)
+        )
+    return views
 
 
 def require_complete(weights: WeightStream, expected: Iterable[str]) -> Iterator[tuple[str, Tensor]]:

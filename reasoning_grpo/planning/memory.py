@@ -3,6 +3,7 @@
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.models.shape import ModelShape
+from reasoning_grpo.models.weights import holds_experts
 from reasoning_grpo.training.logprobs import CPU_CHUNK_LOGITS, DEVICE_CHUNK_LOGITS
 
 # Libraries, kernels and communication buffers. Both are rough, and the accelerator's is unmeasured.
@@ -19,7 +20,7 @@ def peaks(config: Config, shape: ModelShape, layout: EngineLayout, accelerator: 
     awake = {"engine's weights": engine["engine's weights"]} if on_cpu and shared else {}  # no sleep on a CPU
     return {
         "training": runtime | kept | _passing(config, shape, on_cpu) | awake,
-        "generating": runtime | (kept if shared else {}) | engine,
+        "generating": runtime | (kept if shared else {}) | engine | _reload(config, shape, layout, on_cpu),
     }
 
 
@@ -56,3 +57,11 @@ def _engine(config: Config, shape: ModelShape, layout: EngineLayout, accelerator
     one_sequence = width * shape.cache_per_token(layout.ranks) * config.max_sequence_length
     given = system.engine_memory * accelerator - weights if accelerator else system.engine_cpu_cache_gib * 2**30
     return {"engine's weights": weights, "engine's cache": max(given, one_sequence)}
+
+
+def _reload(config: Config, shape: ModelShape, layout: EngineLayout, on_cpu: bool) -> Parts:
+    """vLLM holds a module's incoming tensors whole until the last has come, and then builds the module anew."""
+    width = 4 if config.system.full_precision(on_cpu) else 2
+    experts = sum(shape.count(name) for name in shape.parameters if holds_experts(name) and shape.last_layer in name)
+    incoming = max(experts / (layout.ranks if layout.expert_parallel else 1), shape.count("model.embed_tokens."))
+    return {"weights being reloaded": 2 * width * incoming}

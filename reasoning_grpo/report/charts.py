@@ -26,6 +26,18 @@ STYLE: Any = {
     "legend.frameon": False,
 }
 PHASES = ["generation", "verification", "selection", "waiting", "training", "weight_sync", "evaluation"]
+GROUPS = {"groups_kept": "kept", "groups_dropped": "dropped", "groups_rescued": "rescued"}
+RATES = {
+    "tokens_per_second_per_device": "whole step",
+    "generation_tokens_per_second_per_device": "generation",
+    "training_tokens_per_second_per_device": "training",
+}
+SHARES = {
+    "training_mfu": "MFU",
+    "training_mfu_of_peak": "of peak",
+    "engine_idle": "engines idle",
+    "trainer_idle": "trainers idle",
+}
 # The same figures, as the official GRPO reference names them.
 OFFICIAL_NAMES = {
     "exposed_generation_time": "waiting_seconds",
@@ -61,8 +73,11 @@ def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> dict[str, s
         "Accuracy against samples": lambda axes: _accuracy(axes, runs, targets, "samples"),
         "Mean reward": lambda axes: _by_step(axes, runs, "reward"),
         "Tokens in an answer": lambda axes: _by_step(axes, runs, "completion_length"),
-        "Groups after selection": lambda axes: _selection(axes, runs),
+        "Groups after selection": lambda axes: _several(axes, runs, GROUPS),
         "Time by phase": lambda axes: _phases(axes, runs),
+        "Tokens a second on each device": lambda axes: _several(axes, runs, RATES),
+        "Training MFU and idle time, as shares": lambda axes: _several(axes, runs, SHARES),
+        "Peak GiB on a rank": lambda axes: _by_step(axes, runs, "peak_memory_gib"),
     }
     drawn = {}
     with matplotlib.rc_context(STYLE):
@@ -125,14 +140,16 @@ def _by_step(axes: Axes, runs: Sequence[Series], name: str) -> None:
     _count_steps(axes)
 
 
-def _selection(axes: Axes, runs: Sequence[Series]) -> None:
+def _several(axes: Axes, runs: Sequence[Series], labels: dict[str, str]) -> None:
+    """Several runs have only the first figure, each in its own colour."""
     if len(runs) > 1:
-        _by_step(axes, runs, "groups_kept")
-        axes.set_ylabel("kept")
+        name, label = next(iter(labels.items()))
+        _by_step(axes, runs, name)
+        axes.set_ylabel(label)
         return
-    for name, colour in (("kept", "C0"), ("rescued", "C2"), ("dropped", "C3")):
-        if points := runs[0].by_step(f"groups_{name}"):
-            axes.plot(list(points), list(points.values()), ".-", color=colour, label=name)
+    for name, label in labels.items():
+        if points := runs[0].by_step(name):
+            axes.plot(list(points), list(points.values()), ".-", label=label)
     _count_steps(axes)
 
 

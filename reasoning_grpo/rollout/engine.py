@@ -1,6 +1,7 @@
 """What the benchmark needs from a generation engine."""
 
 import importlib.util
+import os
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import torch
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.files import model_settings
+from reasoning_grpo.models.files import has_random_weights, model_settings
 from reasoning_grpo.models.weights import WeightStream
 from reasoning_grpo.records import Completion, Request
 
@@ -30,12 +31,16 @@ class EngineSetup:
 
     @property
     def starts_blank(self) -> bool:
-        """Quantised files would give an engine that cannot take the trainer's weights, which come first."""
-        return self.for_training and "quantization_config" in model_settings(self.model_folder)
+        """The trainer's weights come first, and the folder has none, or quantised ones that could not be replaced."""
+        folder = self.model_folder
+        return self.for_training and ("quantization_config" in model_settings(folder) or has_random_weights(folder))
 
 
 class Engine(Protocol):
-    """Starts with the weights in the model's folder, unless `starts_blank`."""
+    """Starts with the weights in the model's folder, unless `starts_blank`.
+
+    It may have `precisions`, such as {"attn": "fp8"}, for the parts that it computes below `EngineSetup.dtype`.
+    """
 
     name: str
 
@@ -57,6 +62,9 @@ class Engine(Protocol):
 
 def start_engine(setup: EngineSetup) -> Engine:
     choice = setup.system.engine
+    _separate_compile_cache(setup.device)
+    if setup.system.engine_batch_invariant and setup.device.type != "cpu":
+        os.environ["VLLM_BATCH_INVARIANT"] = "1"
     if ":" in choice:
         return _own_engine(choice)(setup)
     if choice != "transformers" and importlib.util.find_spec("vllm"):
@@ -72,6 +80,13 @@ def start_engine(setup: EngineSetup) -> Engine:
     from reasoning_grpo.rollout.transformers_engine import TransformersEngine
 
     return TransformersEngine(setup)
+
+
+def _separate_compile_cache(device: torch.device) -> None:
+    """vLLM files compiled code by RANK, which does not tell the device: each role counts from 0."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root, name = Path(os.environ.get("VLLM_CACHE_ROOT") or cache / "vllm"), f"{device.type}-{device.index or 0}"
+    os.environ["VLLM_CACHE_ROOT"] = str(root if root.name == name else root / name)
 
 
 def _own_engine(name: str) -> Callable[[EngineSetup], Engine]:

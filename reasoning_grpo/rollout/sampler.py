@@ -1,29 +1,26 @@
 """One worker's part of a step: generate candidates, grade them, and choose each group."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 
 from reasoning_grpo.algorithm.advantages import group_advantages
 from reasoning_grpo.algorithm.selection import select_candidates
 from reasoning_grpo.config import Config
-from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.models.weights import WeightStream
-from reasoning_grpo.records import Candidate, Group, Problem, Request, Verdict
+from reasoning_grpo.records import Group, Problem, Request
 from reasoning_grpo.rollout.engine import Engine
+from reasoning_grpo.rollout.task import Attempt, Task
 from reasoning_grpo.runs.phases import PhaseTimer
 from reasoning_grpo.seeds import derive_seed
-from reasoning_grpo.verifier.extraction import Extraction
-from reasoning_grpo.verifier.grading import Pair
 
 Draws = Sequence[tuple[int, Problem]]
-Grade = Callable[[Sequence[Pair], Extraction], list[Verdict]]
 
 
 class Sampler:
-    def __init__(self, config: Config, engine: Engine, tokens: Tokens, grade: Grade, timer: PhaseTimer) -> None:
+    def __init__(self, config: Config, engine: Engine, task: Task, timer: PhaseTimer) -> None:
         self.engine = engine
         self._config = config
-        self._tokens = tokens
-        self._grade = grade
+        self._task = task
         self._timer = timer
         self._weights_version = 0
 
@@ -47,38 +44,44 @@ class Sampler:
         self._add_candidates(groups, step=0, numbers=range(1), temperature=0.0)
         return groups
 
+    def warm_up(self) -> None:
+        """Meet the longest prompt and a shrinking batch, sampled and greedy, before the clock starts."""
+        config = self._config
+        batch = min(config.system.engine_sequences, config.prompts_per_step * config.selection.candidates)
+        for temperature, count in ((config.rollout.temperature, batch), (0.0, 2)):
+            prompts = [[1] * config.data.max_prompt_tokens] + [[number % 8] for number in range(1, count)]
+            lengths = [min(1 + number % 4, config.rollout.max_new_tokens) for number in range(count)]
+            self.engine.generate(
+                [Request(prompt, seed, temperature, lengths[seed]) for seed, prompt in enumerate(prompts)]
+            )
+
     def _new_groups(self, draws: Draws) -> list[Group]:
         with self._timer.phase("generation"):
             return [
-                Group(draw, problem, self._tokens.prompt_ids(problem.question), self._weights_version)
-                for draw, problem in draws
+                Group(draw, problem, self._task.prompt_ids(problem), self._weights_version) for draw, problem in draws
             ]
 
     def _add_candidates(self, groups: list[Group], step: int, numbers: range, temperature: float) -> None:
-        if not groups:
+        seed = self._config.seed or 0
+        wanted = [(group, derive_seed(seed, step, group.draw, number)) for group in groups for number in numbers]
+        if not wanted:
             return
-        config = self._config
-        owners = [group for group in groups for _ in numbers]
         with self._timer.phase("generation"):
             requests = [
-                Request(
-                    group.prompt_ids,
-                    derive_seed(config.seed or 0, step, group.draw, number),
-                    temperature,
-                    config.rollout.max_new_tokens,
-                )
-                for group in groups
-                for number in numbers
+                Request(group.prompt_ids, seed, temperature, self._task.max_new_tokens(group.problem, seed))
+                for group, seed in wanted
             ]
+            start = time.perf_counter()
             completions = self.engine.generate(requests)
+        if temperature:  # an evaluation is no part of a step's figures
+            self._timer.count("engine_seconds", time.perf_counter() - start)
+            self._timer.count("generated_tokens", sum(len(one.token_ids) for one in completions))
         with self._timer.phase("verification"):
-            texts = [self._tokens.decode(completion.token_ids) for completion in completions]
-            rows = list(zip(owners, completions, texts, strict=True))
-            finished = [(group.problem.answer, text) for group, completion, text in rows if completion.finished]
-            verdicts = iter(self._grade(finished, config.verifier.extract))
-            for group, completion, text in rows:
-                verdict = next(verdicts) if completion.finished else Verdict.CUT_OFF
-                group.candidates.append(Candidate(completion, text, verdict))
+            attempts = [
+                Attempt(group.problem, seed, one) for (group, seed), one in zip(wanted, completions, strict=True)
+            ]
+            for (group, _), candidate in zip(wanted, self._task.judge(attempts), strict=True):
+                group.candidates.append(candidate)
 
     def _choose(self, group: Group) -> bool:
         selection, loss, rewards = self._config.selection, self._config.loss, group.rewards

@@ -1,13 +1,17 @@
 """vLLM inside a torchrun rank."""
 
+import dataclasses
+import difflib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from vllm import LLM, SamplingParams
+from pydantic import ValidationError
+from vllm import LLM, EngineArgs, SamplingParams
 from vllm.platforms import current_platform
 
-from reasoning_grpo.errors import RunFailed
+from reasoning_grpo.config.engine_options import lowered_precisions
+from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.weights import WeightStream, checkpoint_tensors, empty_model, require_complete
 from reasoning_grpo.records import Completion, Request
 from reasoning_grpo.rollout.engine import EngineSetup
@@ -24,7 +28,9 @@ class VllmEngine:
         system = setup.system
         self._on_cpu = setup.device.type == "cpu"
         self._stop_ids = setup.stop_ids
-        self._weight_names = list(checkpoint_tensors(empty_model(setup.model_folder)))
+        model, rank = empty_model(setup.model_folder), torch.distributed.get_rank()
+        self._weight_names = list(checkpoint_tensors(model))
+        self._own_names = set(checkpoint_tensors(model, lambda count: setup.layout.own_experts(rank, count)))
         self._asleep = False
         options: dict[str, Any]
         if self._on_cpu:
@@ -36,20 +42,20 @@ class VllmEngine:
             options = {"gpu_memory_utilization": system.engine_memory, "enable_sleep_mode": not system.rollout_ranks}
         if setup.starts_blank:
             options |= {"load_format": "dummy", "hf_overrides": {"quantization_config": None}}
-        self.llm = LLM(
+        options |= {"max_num_seqs": system.engine_sequences, "enable_prefix_caching": True, "use_tqdm_on_load": False}
+        self.precisions = lowered_precisions(system.engine_options)
+        self.llm = _start(
             str(setup.model_folder),
             dtype=str(setup.dtype).removeprefix("torch."),
             distributed_executor_backend="external_launcher",
             tensor_parallel_size=setup.layout.ranks,
             enable_expert_parallel=setup.layout.expert_parallel,
             max_model_len=setup.max_length,
-            max_num_seqs=system.engine_sequences,
-            enable_prefix_caching=True,
             skip_tokenizer_init=True,
             generation_config="vllm",  # the model's own may switch on top-k or top-p
             logprobs_mode="processed_logprobs",  # the default ignores the temperature
             seed=0,
-            use_tqdm_on_load=False,
+            given=system.engine_options,
             **options,
         )
 
@@ -63,6 +69,7 @@ class VllmEngine:
                 temperature=request.temperature,
                 max_tokens=request.max_new_tokens,
                 stop_token_ids=self._stop_ids,
+                ignore_eos=True,  # only our stop ids end an answer
                 logprobs=0,
                 detokenize=False,
             )
@@ -77,7 +84,8 @@ class VllmEngine:
         if waking:
             torch.accelerator.empty_cache()
             self.llm.wake_up(tags=["weights"])
-        stream = require_complete(weights, self._weight_names)
+        # vLLM would keep other ranks' experts too, until their whole layer has come.
+        stream = (item for item in require_complete(weights, self._weight_names) if item[0] in self._own_names)
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
         if self._on_cpu:
             from reasoning_grpo.rollout.vllm_cpu import repack_weights
@@ -98,6 +106,24 @@ class VllmEngine:
     def close(self) -> None:
         # Left to the interpreter's exit, this would fail on process groups that are already gone.
         self.llm.llm_engine.engine_core.shutdown()
+
+
+def _start(model: str, *, given: dict[str, Any], **arguments: Any) -> Any:
+    try:
+        return LLM(model, **arguments | _known(given))
+    except ValidationError as error:
+        if not given:
+            raise
+        reasons = "; ".join(f"{'.'.join(map(str, one['loc']))} {one['msg']}".strip() for one in error.errors())
+        raise BadInput(f"vLLM refused its arguments: {reasons}. Check system.engine_options.") from error
+
+
+def _known(options: dict[str, Any]) -> dict[str, Any]:
+    arguments = [field.name for field in dataclasses.fields(EngineArgs)]
+    for name in options.keys() - arguments:
+        (nearest,) = difflib.get_close_matches(name, arguments, n=1, cutoff=0)
+        raise BadInput(f"system.engine_options.{name} is no argument of this vLLM. Did you mean {nearest}?")
+    return options
 
 
 def _completion(output: Any) -> Completion:

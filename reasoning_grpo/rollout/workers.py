@@ -23,10 +23,12 @@ class Workers:
     def __init__(self, job: Job, sampler: Sampler | None, layout: EngineLayout, timer: PhaseTimer) -> None:
         self._job = job
         self._sampler = sampler
-        self._timer = timer
+        self.timer = timer
         self._shared = job.trains and job.generates
         self.layout = layout
-        self.engine_name = job.gather(sampler.engine.name if sampler else "")[-1]
+        engines = job.gather((sampler.engine.name, getattr(sampler.engine, "precisions", {})) if sampler else None)
+        self._generating_ranks = sum(map(bool, engines))
+        self.engine_name, self.engine_precisions = next(filter(None, engines))
 
     def generate(self, step: int, problems: Sequence[Problem]) -> list[Group]:
         """This rank's part of a step's groups, for `collect`."""
@@ -34,24 +36,24 @@ class Workers:
 
     def collect(self, own: list[Group]) -> list[Group]:
         """Wait for every worker's groups."""
-        with self._timer.phase("generation" if self._shared else "waiting"):
+        with self.timer.phase("generation" if self._shared else "waiting"):
             speaks = own and self._job.rank % self.layout.ranks == 0  # an engine's ranks all hold the same
             parts = filter(None, self._job.gather(own if speaks else None))
             return sorted((group for part in parts for group in part), key=lambda group: group.draw)
 
     def evaluate(self, problems: Sequence[Problem]) -> list[Group]:
-        with self._timer.phase("evaluation"):
+        with self.timer.phase("evaluation"):
             return self.collect(self._sampler.answer_greedily(self._own_draws(problems)) if self._sampler else [])
 
     def sleep(self) -> None:
         """Leave shared devices to the trainer until the next `publish`."""
         if self._sampler and self._shared:
-            with self._timer.phase("generation"):
+            with self.timer.phase("generation"):
                 self._sampler.engine.sleep()
 
     def publish(self, weights: WeightStream, version: int) -> None:
         link = self._job.weight_link
-        with self._timer.phase("weight_sync"):
+        with self.timer.phase("weight_sync"):
             if self._sampler:
                 self._sampler.load_weights(link.receive() if link else weights, version)
             elif link:
@@ -63,13 +65,24 @@ class Workers:
         self._job.barrier()
 
     def lap(self) -> dict[str, float]:
-        """This rank's seconds by phase. Those of separate workers are the slowest one's."""
-        if self._shared:
-            return self._timer.lap()
-        with self._timer.phase("weight_sync"):  # the workers may still be loading
-            laps = self._job.gather(self._timer.lap() if self._sampler else None)
-        slowest = max(filter(None, laps), key=lambda lap: sum(lap[phase] for phase in ROLLOUT_PHASES))
-        return self._timer.lap() | {phase: slowest[phase] for phase in ROLLOUT_PHASES}
+        """The step's seconds by phase, and the whole job's counts. Separate workers' phases are the slowest one's."""
+        job, timer = self._job, self.timer
+        with timer.phase("weight_sync"):  # other ranks may still be loading
+            own = [timer.counts["generated_tokens"], timer.counts["engine_seconds"], timer.compilations]
+            tokens, engine_seconds, compilations = job.everyone.total(own)
+            peak, *slowest = job.everyone.most([job.peak_memory_gib(), *map(timer.lap().__getitem__, ROLLOUT_PHASES)])
+        seconds = timer.lap() | ({} if self._shared else dict(zip(ROLLOUT_PHASES, slowest, strict=True)))
+        return {f"{phase}_seconds": value for phase, value in seconds.items()} | {
+            "engine_seconds": engine_seconds / self._generating_ranks,
+            "generated_tokens": round(tokens / self.layout.ranks),
+            "compilations": round(compilations),
+            "peak_memory_gib": peak,
+        }
+
+    def close(self) -> None:
+        self._job.barrier()
+        if self._sampler:
+            self._sampler.engine.close()
 
     def _own_draws(self, problems: Sequence[Problem]) -> Draws:
         engine, engines = self._job.rank // self.layout.ranks, self._job.ranks // self.layout.ranks

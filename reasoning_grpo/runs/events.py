@@ -10,7 +10,8 @@ from reasoning_grpo.config.schema import KEYS, Config
 from reasoning_grpo.runs import folder as run_folder
 from reasoning_grpo.verifier import CONTRACT_VERSION
 
-UNLOGGED = ("output_dir", "resume")  # a resumed run logs resumed_from_step
+# A resumed run logs resumed_from_step.
+UNLOGGED = ("output_dir", "resume", *(name for name in KEYS if name.startswith("bench.")))
 
 
 class _Appender(logging.Handler):
@@ -60,15 +61,6 @@ class EventLog:
         }
         for key, value in (settings | derived).items():
             self.point(key, value)
-
-    def describe_system(self, engine: str, device: str, precision: str, micro_batch_tokens: int) -> None:
-        self.point("generation_backend", engine)
-        self.point("device", device)
-        for part in ("linear", "attn", "comm"):
-            self.point(f"lowest_numerical_precision_in_{part}", precision)
-        for kind in ("tensor", "pipeline", "context", "expert"):
-            self.point(f"{kind}_parallelism", 1)
-        self.point("micro_batch_size", micro_batch_tokens, unit="tokens")
 
     def _write(self, method: Any, key: str, value: Any, metadata: dict[str, Any]) -> None:
         method(key, value, metadata, stack_offset=3)

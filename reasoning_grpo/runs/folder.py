@@ -90,6 +90,13 @@ class RunFolder:
     def report(self) -> Path:
         return self.path / "report.html"
 
+    @property
+    def versions(self) -> Path:
+        return self.path / "versions.json"
+
+    def console(self, node: int = 0) -> Path:
+        return self.path / (f"console_node_{node}.txt" if node else "console.txt")
+
     def earlier_log(self, attempt: int) -> Path:
         return self.path / f"attempt_{attempt}.txt"
 

@@ -1,6 +1,7 @@
 """Where a step's time goes."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +21,16 @@ class PhaseTimer:
 
     def start_lap(self) -> None:
         self._seconds = dict.fromkeys(get_args(Phase), 0.0)
+        self.counts: defaultdict[str, float] = defaultdict(float)
+        self._compiled_before = _compiled_graphs()
         self._lap_start = time.perf_counter()
+
+    def count(self, name: str, amount: float) -> None:
+        self.counts[name] += amount
+
+    @property
+    def compilations(self) -> int:
+        return _compiled_graphs() - self._compiled_before
 
     @contextmanager
     def phase(self, name: Phase) -> Iterator[None]:
@@ -41,6 +51,10 @@ class PhaseTimer:
     def lap(self) -> dict[str, float]:
         """Seconds in each phase since `start_lap`, and the wall time, measured apart, as `step`."""
         return {**self._seconds, "step": time.perf_counter() - self._lap_start}
+
+
+def _compiled_graphs() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 @contextmanager

@@ -10,10 +10,9 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from reasoning_grpo.training.packing import to_device
+from reasoning_grpo.training.packing import BLOCK, to_device
 
 IMPLEMENTATION = "reasoning_grpo_packed"
-BLOCK = 128
 # (query, key, value, scale) -> output; each tensor is (1, heads, tokens, head size).
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 

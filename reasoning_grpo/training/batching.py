@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -76,6 +77,18 @@ def plan_micro_batches(groups: list[list[Sample]], ranks: int, token_budget: int
     # Ranks wait for each other at every layer, so batches that run together should be alike.
     by_size = [batches[number] for _, number in sorted(loads, reverse=True)]
     return [by_size[rank::ranks] for rank in range(ranks)]
+
+
+def made_up_samples(tokens: int, longest: int, vocabulary: int) -> list[Sample]:
+    """About so many tokens of noise, for warming up."""
+    noise = random.Random(0)
+    lengths = [min(longest, tokens - start) for start in range(0, tokens, longest)]
+    answers = [Completion(noise.choices(range(vocabulary), k=length), [0.0] * length, True) for length in lengths]
+    return [Sample([0], answer, advantage=1.0, in_loss=True) for answer in answers]
+
+
+def answer_lengths(samples: Sequence[Sample]) -> list[int]:
+    return [len(sample.completion.token_ids) for sample in samples]
 
 
 def _tokens(group: list[Sample]) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,12 @@ def target_logprobs(
         to_device(targets, device).split(sizes),
         strict=True,
     )
-    compute = _compiled_chunk_logprobs() if compiled else _chunk_logprobs
+
+    def compute(rows_of_hidden: Tensor, *rest: Any) -> Tensor:
+        # A single row would be compiled apart.
+        kernel = _compiled_chunk_logprobs() if compiled and len(rows_of_hidden) > 1 else _chunk_logprobs
+        return kernel(rows_of_hidden, *rest)
+
     # The backward pass recomputes each chunk's logits, except those of the last, where it begins.
     parts = [
         checkpoint(compute, *chunk, projection, temperature, use_reentrant=False, preserve_rng_state=False)

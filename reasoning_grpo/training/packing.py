@@ -1,4 +1,4 @@
-"""A micro-batch as one row of tokens with no padding.
+"""A micro-batch as one row of tokens, with no padding between its samples.
 
 Samples are laid out as a prefix tree in depth-first order, so whatever they start with in common,
 their prompt above all, is computed once:
@@ -11,14 +11,17 @@ Token q attends to token k exactly when k <= q < end[k], which is when k is on t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from reasoning_grpo.algorithm.loss import token_advantages
 from reasoning_grpo.training.batching import Sample
+
+BLOCK = 128  # tokens that attention takes together
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,21 @@ def pack_samples(samples: Sequence[Sample]) -> Pack:
         engine_logprobs=torch.from_numpy(np.concatenate([one.logprobs for one in completions])).float()[order],
         advantages=token_advantages(torch.tensor([sample.advantage for sample in samples]), lengths)[order],
         in_loss=torch.tensor([sample.in_loss for sample in samples]).repeat_interleave(lengths)[order],
+    )
+
+
+def padded(pack: Pack) -> Pack:
+    """In two or more whole blocks, since a compiled kernel is built anew for any other length.
+
+    The added tokens see only themselves, and predict nothing.
+    """
+    size = len(pack.input_ids)
+    added = torch.arange(size, max(2 * BLOCK, size + -size % BLOCK))
+    return replace(
+        pack,
+        input_ids=pad(pack.input_ids, (0, len(added))),
+        positions=pad(pack.positions, (0, len(added))),
+        ends=torch.cat([pack.ends, added + 1]),
     )
 
 

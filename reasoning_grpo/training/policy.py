@@ -1,13 +1,11 @@
 """The model under FSDP2: fp32 shards, gathered a layer at a time in the precision of computation."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -15,12 +13,11 @@ from torch.distributed.tensor import DTensor
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.job import Job
-from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.files import fp8_block, weight_files
 from reasoning_grpo.models.weights import checkpoint_views, empty_model, holds_experts, stored_tensors
 from reasoning_grpo.training.attention import IMPLEMENTATION, packed_attention
+from reasoning_grpo.training.loading import load_shards, local_rows, rows_in_a_shard
 from reasoning_grpo.training.logprobs import target_logprobs
-from reasoning_grpo.training.packing import Pack, to_device
+from reasoning_grpo.training.packing import Pack, padded, to_device
 
 
 class Policy(nn.Module):
@@ -34,6 +31,8 @@ class Policy(nn.Module):
     def forward(self, pack: Pack) -> Tensor:
         """The log-prob of each of the pack's targets."""
         device = self._job.device
+        if self._compiled or device.type == "cuda":
+            pack = padded(pack)
         hidden = self.model.model(
             input_ids=to_device(pack.input_ids, device)[None],
             position_ids=to_device(pack.positions, device)[None],
@@ -61,13 +60,13 @@ class Policy(nn.Module):
 
 def _experts_in_turn(name: str, stacked: DTensor, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Each from the rank that holds it: a whole layer of them can be larger than a device."""
-    shard, first = _local_rows(stacked)
+    shard, first = local_rows(stacked)
     group = stacked.device_mesh.get_group("shard")
     for expert in range(len(stacked)):
         piece = shard.new_empty(1, *stacked.shape[1:], dtype=dtype)
         if first <= expert < first + len(shard):
             piece.copy_(shard[expert - first])
-        dist.broadcast(piece, group=group, group_src=expert // _rows_in_a_shard(stacked))
+        dist.broadcast(piece, group=group, group_src=expert // rows_in_a_shard(stacked))
         yield from checkpoint_views(name, piece, expert)
 
 
@@ -78,6 +77,8 @@ def load_policy(folder: Path, config: Config, job: Job) -> Policy:
     if config.system.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
 
+    # Or sizes that happen to be equal at first are compiled as one, and again when they differ.
+    torch.fx.experimental._config.use_duck_shape = False
     if config.system.compile:
         for layer in model.model.layers:
             layer.compile(dynamic=True)
@@ -88,7 +89,7 @@ def load_policy(folder: Path, config: Config, job: Job) -> Policy:
     policy.to_empty(device=job.device)
     model.tie_weights()
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(job.device)  # no file holds its buffers
-    _load_shards(model, folder)
+    load_shards(model, folder)
     return policy
 
 
@@ -103,38 +104,6 @@ def _shard(policy: Policy, job: Job, shards: int) -> None:
     fully_shard(policy, mesh=mesh, mp_policy=precision)
 
 
-def _load_shards(model: Any, folder: Path) -> None:
-    block = fp8_block(folder)
-    with ExitStack() as stack:
-        files = [stack.enter_context(safe_open(path, "pt")) for path in weight_files(folder)]
-        file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118 - not a dict
-        for name, tensor in stored_tensors(model).items():
-            shard, first_row = _local_rows(tensor)
-            rows = slice(None) if holds_experts(name) else slice(first_row, first_row + len(shard))
-            for stored_name, view in checkpoint_views(name, shard, first_row):
-                if stored_name not in file_of:
-                    raise BadInput(f"model.name: the weights in {folder} lack {stored_name}. Download them again.")
-                if view.numel():
-                    view.copy_(file_of[stored_name].get_slice(stored_name)[rows])
-                    if block and (scale := f"{stored_name}_scale_inv") in file_of:
-                        _apply_scales(view, file_of[scale].get_tensor(scale), block, rows.start or 0)
-
-
-def _apply_scales(rows: Tensor, scales: Tensor, block: list[int], first_row: int) -> None:
-    row_blocks = torch.arange(first_row, first_row + len(rows)) // block[0]
-    rows *= scales[row_blocks][:, torch.arange(rows.shape[1]) // block[1]].to(rows.device)
-
-
 def whole(tensor: Tensor) -> Tensor:
     """Gather a tensor if it is sharded."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def _local_rows(tensor: Tensor) -> tuple[Tensor, int]:
-    if not isinstance(tensor, DTensor):
-        return tensor, 0
-    return tensor.to_local(), _rows_in_a_shard(tensor) * tensor.device_mesh.get_local_rank("shard")
-
-
-def _rows_in_a_shard(tensor: DTensor) -> int:
-    return -(-len(tensor) // tensor.device_mesh.size(-1))

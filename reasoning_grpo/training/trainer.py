@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor
 from reasoning_grpo.algorithm.loss import policy_loss
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.job import Job
+from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weights import WeightStream, stored_tensors
 from reasoning_grpo.records import Completion, Group
 from reasoning_grpo.training import guard
-from reasoning_grpo.training.batching import Sample, plan_micro_batches, step_samples
+from reasoning_grpo.training.batching import Sample, answer_lengths, made_up_samples, plan_micro_batches, step_samples
 from reasoning_grpo.training.packing import Pack, pack_samples, to_device
 from reasoning_grpo.training.policy import load_policy, whole
 
@@ -36,7 +38,9 @@ class StepBatch:
 
     micro_batches: list[MicroBatch]
     loss_tokens: int
-    skipped_samples: int
+    skipped_samples: int = 0
+    trained_tokens: int = 0
+    flops: int = 0
 
 
 class NoTrainer:
@@ -44,6 +48,9 @@ class NoTrainer:
 
     def update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
         return {}
+
+    def warm_up(self) -> None:
+        pass
 
     def weights(self) -> WeightStream:
         return ()
@@ -58,6 +65,7 @@ class Trainer:
         self._job = job
         self.micro_batch_tokens = config.system.micro_batch(job.device.type == "cpu")
         self._gap_limit = config.rollout.max_logprob_gap or guard.GAP_LIMITS[job.dtype]
+        self._shape = model_shape(model_folder)
         self.policy = load_policy(model_folder, config, job)
         self.reference = load_policy(model_folder, config, job).requires_grad_(False) if config.loss.kl_weight else None
         # Lagged groups come from the weights before the last update, so the guard needs those.
@@ -92,7 +100,21 @@ class Trainer:
             "loss_tokens": batch.loss_tokens,
             "skipped_samples": batch.skipped_samples,
             "micro_batches": len(batch.micro_batches),
+            "trained_tokens": batch.trained_tokens,
+            "training_flops": batch.flops * adamw.updates_per_step,
         }
+
+    def warm_up(self) -> None:
+        """Compile and allocate for the largest pack and the smallest. No weight and none of Adam's state moves."""
+        config = self._config
+        tokens = min(self.micro_batch_tokens, config.samples_per_step * config.max_sequence_length)
+        for members in (made_up_samples(tokens, config.max_sequence_length, self._shape.config.vocab_size), [FILLER]):
+            micro = MicroBatch(pack_samples(members), is_filler=False)
+            if self._earlier is not None:
+                with torch.no_grad():
+                    self._earlier(micro.pack)
+            self.accumulate_gradient(StepBatch([micro], loss_tokens=tokens))
+            self.optimizer.zero_grad()
 
     def weights(self) -> WeightStream:
         return self.policy.weights()
@@ -115,7 +137,9 @@ class Trainer:
         samples = step_samples(groups, self._config.system.skip_zero_advantage and self.reference is None)
         own = plan_micro_batches(samples.by_group, self._job.ranks, self.micro_batch_tokens)[self._job.rank]
         micro_batches = [MicroBatch(pack_samples(members or [FILLER]), is_filler=not members) for members in own]
-        return StepBatch(micro_batches, samples.loss_tokens, samples.skipped)
+        trained = [(len(group[0].prompt_ids), answer_lengths(group)) for group in samples.by_group if group[0].in_loss]
+        tokens, flops = sum(sum(lengths) for _, lengths in trained), sum(starmap(self._shape.training_flops, trained))
+        return StepBatch(micro_batches, samples.loss_tokens, samples.skipped, tokens, flops)
 
     def accumulate_gradient(self, batch: StepBatch) -> dict[str, float]:
         """Leave the raw gradient of the step's loss in the parameters."""

@@ -1,1 +1,1 @@
-"""Finding fast values for the free keys, and proving that they change no mathematics."""
+"""The vendor's tools: `doctor`, `bench` and `tune`."""

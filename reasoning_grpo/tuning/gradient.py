@@ -1,6 +1,7 @@
 """The gradient of one fixed batch: saved under one system, and compared under another."""
 
 import json
+import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,11 +16,11 @@ from reasoning_grpo.algorithm.advantages import group_advantages
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.job import Job, join_job
-from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Candidate, Completion, Group, Problem, Verdict
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.training.policy import whole
 from reasoning_grpo.training.trainer import Trainer
+from reasoning_grpo.tuning.fixed_work import FixedTask
 
 GROUPS = 8
 # What rounding may explain, as a share of the gradient's norm.
@@ -27,14 +28,14 @@ TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 
 
 def save_gradient(config: Config, folder: RunFolder, model_folder: Path, data: PreparedData) -> None:
-    with _gradient(config, model_folder, data) as (job, gradient):
+    with _gradient(config, model_folder) as (job, gradient):
         dcp.save(gradient, checkpoint_id=folder.path / "gradient")
         if job.leads:
             (folder.path / "tolerance.json").write_text(json.dumps(TOLERANCES[job.dtype]))
 
 
 def compare_gradient(config: Config, folder: RunFolder, model_folder: Path, data: PreparedData) -> None:
-    with _gradient(config, model_folder, data) as (job, gradient):
+    with _gradient(config, model_folder) as (job, gradient):
         saved = {name: torch.empty_like(tensor) for name, tensor in gradient.items()}
         dcp.load(saved, checkpoint_id=folder.path / "gradient")
         difference = _norm([gradient[name] - saved[name] for name in saved]) / _norm(list(saved.values()))
@@ -45,28 +46,28 @@ def compare_gradient(config: Config, folder: RunFolder, model_folder: Path, data
 
 
 @contextmanager
-def _gradient(config: Config, model_folder: Path, data: PreparedData) -> Iterator[tuple[Job, dict[str, Any]]]:
+def _gradient(config: Config, model_folder: Path) -> Iterator[tuple[Job, dict[str, Any]]]:
     with join_job(config.system) as job:
-        trainer, tokens = Trainer(config, model_folder, job), Tokens(model_folder, config)
-        problems = data.load("train")[:GROUPS]
-        trainer.accumulate_gradient(
-            trainer.make_batch([_made_up_group(config, tokens, *one) for one in enumerate(problems)])
-        )
+        trainer = Trainer(config, model_folder, job)
+        trainer.accumulate_gradient(trainer.make_batch(made_up_groups(config, model_folder)))
         yield job, {name: one.grad for name, one in trainer.policy.model.named_parameters() if one.grad is not None}
 
 
-def _made_up_group(config: Config, tokens: Tokens, draw: int, problem: Problem) -> Group:
+def made_up_groups(config: Config, model_folder: Path) -> list[Group]:
     """Ragged answers drawn from the prompt's tokens. The second group has no advantage, so it may be skipped."""
-    generator, size = random.Random(draw), config.selection.group_size
-    group = Group(draw, problem, tokens.prompt_ids(problem.question), weights_version=0, chosen=list(range(size)))
-    for number in range(size):
-        ids = generator.choices(group.prompt_ids, k=generator.randint(1, config.rollout.max_new_tokens))
-        verdict = Verdict.CORRECT if number % 2 and draw != 1 else Verdict.WRONG
-        # So unlikely under the engine that every importance weight is at its cap.
-        group.candidates.append(Candidate(Completion(ids, [-1000.0] * len(ids), finished=True), "", verdict))
-    group.advantages = group_advantages(group.rewards, config.loss.baseline, config.loss.normalize)
-    return group
+    task, size, groups = FixedTask(config, model_folder), config.selection.group_size, []
+    for draw in range(GROUPS):
+        noise, problem = random.Random(draw), Problem(str(draw), "", "")
+        group = Group(draw, problem, task.prompt_ids(problem), weights_version=0, chosen=list(range(size)))
+        for number in range(size):
+            ids = noise.choices(group.prompt_ids, k=noise.randint(1, config.rollout.max_new_tokens))
+            verdict = Verdict.CORRECT if number % 2 and draw != 1 else Verdict.WRONG
+            # So unlikely under the engine that every importance weight is at its cap.
+            group.candidates.append(Candidate(Completion(ids, [-1000.0] * len(ids), finished=True), "", verdict))
+        group.advantages = group_advantages(group.rewards, config.loss.baseline, config.loss.normalize)
+        groups.append(group)
+    return groups
 
 
 def _norm(tensors: list[Tensor]) -> float:
-    return whole(torch.nn.utils.get_total_norm(tensors)).item()
+    return math.hypot(*(whole(tensor).norm().item() for tensor in tensors))

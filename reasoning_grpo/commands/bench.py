@@ -1,0 +1,99 @@
+"""`bench`: the speed of the real loop on fixed work."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from reasoning_grpo import __version__
+from reasoning_grpo.config import Config
+from reasoning_grpo.errors import BenchmarkError
+from reasoning_grpo.launch.inputs import require_shared_folder
+from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.tuning.fixed_work import fixed_config
+from reasoning_grpo.tuning.measurement import Measurement, find_model, launch_fixed_work, measure, save_random_model
+
+FORMAT_VERSION = 1
+NOTE = "Speed on made-up work. This is not a time to target."
+# Each figure's label and format.
+ROWS = {
+    "step_seconds": ("Seconds a step", ",.3f"),
+    "generation_seconds": ("  generation", ",.3f"),
+    "verification_seconds": ("  verification", ",.3f"),
+    "selection_seconds": ("  selection", ",.3f"),
+    "training_seconds": ("  training", ",.3f"),
+    "weight_sync_seconds": ("  weight sync", ",.3f"),
+    "waiting_seconds": ("  waiting for workers", ",.3f"),
+    "generated_tokens": ("Tokens generated a step", ",.0f"),
+    "trained_tokens": ("Tokens trained a step", ",.0f"),
+    "tokens_per_second_per_device": ("Tokens/s a device", ",.1f"),
+    "generation_tokens_per_second_per_device": ("  in generation", ",.1f"),
+    "training_tokens_per_second_per_device": ("  in training", ",.1f"),
+    "training_mfu": ("Training MFU, of the measured rate", ".1%"),
+    "training_mfu_of_peak": ("Training MFU, of the stated peak", ".1%"),
+    "engine_idle": ("Engines idle", ".1%"),
+    "trainer_idle": ("Trainers idle", ".1%"),
+    "peak_memory_gib": ("Peak GiB on a rank", ",.2f"),
+    "compilations": ("Compilations a step", ".1f"),
+}
+
+
+def bench(config: Config, steps: int, random_weights: bool, node: Node, as_json: bool) -> int:
+    require_shared_folder(config)
+    work = fixed_config(config, steps)
+    if config.output_dir and not node.number:
+        RunFolder.at(config.output_dir).require_unused()
+    model_folder = find_model(work, random_weights)
+    if node.number:  # the first node sets up the folder before it meets the others
+        folder = RunFolder.at(config.output_dir or "")
+        launch_fixed_work(work, folder.path / "model" if random_weights else model_folder, folder, node)
+        return 0
+
+    folder = RunFolder.create(config.output_dir, f"bench-{config.benchmark}")
+    with folder.claimed():
+        if random_weights:
+            model_folder = save_random_model(model_folder, folder.path / "model")
+        try:
+            result = _result(work, measure(work, model_folder, folder, node), random_weights)
+        except BenchmarkError as error:
+            raise type(error)(f"{error}\nFolder: {folder.path}") from error
+    (folder.path / "bench.json").write_text(json.dumps(result, indent=2) + "\n")
+    print(json.dumps(result) if as_json else "\n".join([*_table(result), f"Folder: {folder.path}"]))
+    return 0
+
+
+def _result(config: Config, measured: Measurement, random_weights: bool) -> dict[str, Any]:
+    means, platform = measured.means(), measured.platform
+    figures = [name for name in ROWS if name in means]
+    return {
+        "format_version": FORMAT_VERSION,
+        "note": NOTE,
+        "version": __version__,
+        "benchmark": config.benchmark,
+        "model": config.model.name,
+        "random_weights": random_weights,
+        "seed": config.seed,
+        "steps": len(measured.steps),
+        "devices": config.system.ranks,
+        **{name: platform[name] for name in ("device", "engine", "precision", "engine_precisions", "matmul_tflops")},
+        "peak_tflops": config.system.peak_tflops,
+        **{name: means[name] for name in figures},
+        "spread": {name: measured.spread(name) for name in figures},
+    }
+
+
+def _table(result: dict[str, Any]) -> Iterator[str]:
+    lowered = "".join(f", {part} in {name}" for part, name in result["engine_precisions"].items())
+    yield NOTE
+    weights = " with random weights" if result["random_weights"] else ""
+    yield f"{result['benchmark']}: {result['model']}{weights}, seed {result['seed']}"
+    yield (
+        f"{result['devices']} × {result['device']} in {result['precision']}{lowered}; engine {result['engine']}; "
+        f"matrix products at {result['matmul_tflops']:.3g} TFLOP/s a device"
+    )
+    steps = f"Over {result['steps']} steps"
+    yield f"\n{steps:36}" + "".join(f"{name:>12}" for name in ("mean", "deviation", "min", "max"))
+    for name, spread in result["spread"].items():
+        label, form = ROWS[name]
+        values = [result[name], spread["deviation"], spread["min"], spread["max"]]
+        yield f"{label:36}" + "".join(f"{'-' if value is None else format(value, form):>12}" for value in values)

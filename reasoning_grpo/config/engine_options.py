@@ -1,0 +1,79 @@
+"""Which of vLLM's arguments system.engine_options may set, and what they do to the logged precisions."""
+
+import json
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Any
+
+KEY = "system.engine_options"
+# Patterns of names, by the reason for refusing them.
+REFUSED = {
+    "it changes what is sampled, or the log-probs that the trainer is given": (
+        "logprobs_mode max_logprobs *generation_config logits_processors seed spec_* speculative_* watermark_config "
+        "structured_outputs_config reasoning_* diffusion_config enable_trace_replay"
+    ),
+    "the engine must run the trainer's model on token ids": (
+        "model model_weights model_class_overrides hf_* *revision load_format runner convert *lora* "
+        "*tokenizer* trust_remote_code kv_transfer_config weight_transfer_config"
+    ),
+    "the ranks are laid out by system.engine_tensor_parallel and system.engine_expert_parallel": (
+        "*_parallel_size data_parallel_* enable_expert_parallel enable_elastic_ep *eplb* expert_placement_strategy "
+        "distributed_executor_backend device_ids nnodes node_rank master_*"
+    ),
+    "the precision is set by system.precision, or by the options quantization and kv_cache_dtype": (
+        "dtype quantization_config"
+    ),
+    "the length is data.max_prompt_tokens + rollout.max_new_tokens": "max_model_len",
+    "the engine sleeps whenever it shares its device with the trainer": "enable_sleep_mode",
+}
+REFUSED_ATTENTION = {
+    "use_non_causal": "it changes what is sampled",
+    "use_prefill_query_quantization": "the log would not show its precision",
+}
+# For each option that lowers a precision: the part that it lowers, and MLPerf's name for each value.
+LOWERING = {
+    "quantization": ("linear", {"fp8": "fp8"}),
+    "kv_cache_dtype": (
+        "attn",
+        {"bfloat16": "bfloat16", "float16": "fp16", "nvfp4": "nvfp4"}
+        | dict.fromkeys(["fp8", "fp8_e4m3", "fp8_e5m2"], "fp8"),
+    ),
+}
+
+
+def checked_options(options: Any) -> dict[str, Any]:
+    if not isinstance(options, dict):
+        raise ValueError(f"{KEY} holds names with values. Set one with {KEY}.NAME=VALUE")
+    options = _typed(options)
+    for name, value in options.items():
+        if not name.isidentifier():
+            raise ValueError(f"{KEY}.{name} is no name of an argument. Write it as Python does, such as block_size")
+        for reason, patterns in REFUSED.items():
+            if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+                raise ValueError(f"{KEY}.{name} is refused, because {reason}. Leave it out")
+        if name in LOWERING and value not in (None, "auto", *LOWERING[name][1]):
+            raise ValueError(
+                f"{KEY}.{name}={value} has a precision that the log cannot name. "
+                f"Choose from {', '.join(LOWERING[name][1])}"
+            )
+    attention = options.get("attention_config")
+    for name, reason in REFUSED_ATTENTION.items():
+        if isinstance(attention, dict) and attention.get(name):
+            raise ValueError(f"{KEY}.attention_config.{name} is refused, because {reason}. Leave it out")
+    return options
+
+
+def lowered_precisions(options: dict[str, Any]) -> dict[str, str]:
+    return {part: names[options[name]] for name, (part, names) in LOWERING.items() if options.get(name) in names}
+
+
+def _typed(value: Any) -> Any:
+    """No schema knows these values, so text that is JSON is read as JSON."""
+    if isinstance(value, dict):
+        return {str(name): _typed(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    return value

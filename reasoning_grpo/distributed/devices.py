@@ -1,0 +1,48 @@
+"""The device that a system's keys ask for."""
+
+import time
+
+import torch
+
+from reasoning_grpo.config.schema import SystemConfig
+
+
+def device_type(system: SystemConfig) -> str:
+    """What a rank on this host would use."""
+    accelerator = system.device != "cpu" and torch.accelerator.current_accelerator(check_available=True)
+    return accelerator.type if accelerator else "cpu"
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def accelerator_bytes(system: SystemConfig) -> float | None:
+    """The memory of one accelerator, or None on a CPU."""
+    if system.device_memory_gib and system.device != "cpu":
+        return system.device_memory_gib * 2**30
+    kind = device_type(system)
+    return None if kind == "cpu" else torch.get_device_module(kind).get_device_properties(0).total_memory
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """The best FLOP/s of square products, which grow until they fill the device or take long."""
+    generator, best = torch.Generator(device).manual_seed(0), 0.0
+    for size in (256, 512, 1024, 2048, 4096, 8192):
+        matrix = torch.randn(size, size, generator=generator, device=device, dtype=dtype)
+        product, repeats, seconds = torch.empty_like(matrix), 1 if device.type == "cpu" else 20, []
+        for _ in range(3):
+            start = time.perf_counter()
+            for _ in range(repeats):
+                torch.mm(matrix, matrix, out=product)
+            synchronize(device)
+            seconds.append((time.perf_counter() - start) / repeats)
+        best = max(best, 2 * size**3 / min(seconds))
+        if min(seconds) > 0.01:
+            break
+    return best

@@ -1,0 +1,68 @@
+"""Builds a rank's stages, off the clock."""
+
+from pathlib import Path
+
+from reasoning_grpo.config import Config
+from reasoning_grpo.data.prepared import PreparedData
+from reasoning_grpo.distributed.devices import device_name, matmul_rate
+from reasoning_grpo.distributed.job import Job
+from reasoning_grpo.distributed.layout import EngineLayout, engine_layout
+from reasoning_grpo.loop import train_to_target
+from reasoning_grpo.rollout.engine import EngineSetup, start_engine
+from reasoning_grpo.rollout.sampler import Sampler
+from reasoning_grpo.rollout.task import Task
+from reasoning_grpo.rollout.workers import Workers
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runs.journal import Journal, Platform
+from reasoning_grpo.runs.phases import PhaseTimer
+from reasoning_grpo.training.saving import Checkpoints
+from reasoning_grpo.training.trainer import NoTrainer, Trainer
+
+
+def rank_engine_layout(config: Config, model_folder: Path, job: Job) -> EngineLayout:
+    layout = engine_layout(config.system, model_folder)
+    # vLLM's CPU kernel ignores which experts a rank holds, and crashes.
+    return EngineLayout(layout.ranks) if job.device.type == "cpu" else layout
+
+
+def start_workers(config: Config, model_folder: Path, job: Job, task: Task | None, for_training: bool) -> Workers:
+    """A rank that only trains has no task."""
+    timer, layout, sampler = PhaseTimer(job.device), rank_engine_layout(config, model_folder, job), None
+    if job.generates and task:
+        length, system = config.max_sequence_length, config.system
+        setup = EngineSetup(model_folder, job.device, job.dtype, task.stop_ids, length, system, layout, for_training)
+        sampler = Sampler(config, start_engine(setup), task, timer)
+        if for_training:
+            sampler.warm_up()  # the first weight sync then clears its cache
+    return Workers(job, sampler, layout, timer)
+
+
+def train(
+    config: Config,
+    folder: RunFolder,
+    model_folder: Path,
+    data: PreparedData,
+    job: Job,
+    workers: Workers,
+    journal: Journal,
+) -> None:
+    workers.sleep()
+    trainer = Trainer(config, model_folder, job) if job.trains else NoTrainer()
+    checkpoints = Checkpoints(config, folder, job, trainer)
+    start = checkpoints.restore()
+    trainer.warm_up()
+    (rates,) = job.everyone.total([matmul_rate(job.device, job.dtype) if job.trains else 0])
+    workers.publish(trainer.weights(), version=start.step)  # so that the first step's guard tests the sync
+
+    layout = workers.layout
+    parallelism = {f"{kind}_parallelism": 1 for kind in ("tensor", "pipeline", "context", "expert")} | {
+        "generation_tensor_parallelism": layout.ranks,
+        "generation_expert_parallelism": layout.ranks if layout.expert_parallel else 1,
+    }
+    tflops = rates / config.system.training_ranks / 1e12
+    journal.record_platform(
+        Platform(
+            workers.engine_name, device_name(job.device), job.precision, workers.engine_precisions, parallelism, tflops
+        )
+    )
+    train_to_target(config, data, start, workers, trainer, checkpoints, journal)

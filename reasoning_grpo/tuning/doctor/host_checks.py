@@ -1,0 +1,141 @@
+"""What `doctor` asks of each host before any rank starts."""
+
+import json
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from huggingface_hub import constants
+
+from reasoning_grpo.config import Config, changed
+from reasoning_grpo.distributed.devices import accelerator_bytes, device_type
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.launch import host
+from reasoning_grpo.models.files import is_downloaded
+from reasoning_grpo.models.shape import model_shape
+from reasoning_grpo.planning.plan import make_plan, remedies
+from reasoning_grpo.runs.versions import driver_version
+from reasoning_grpo.tuning.doctor.rows import Row, Status
+
+GIB = 2**30
+SHARED_MEMORY = Path("/dev/shm")
+Outcome = tuple[Status, str, str]  # a row without its name
+UNKNOWN_MODEL: Outcome = "warning", "The model's config is not on this host.", "Run `reasoning-grpo prepare` first."
+
+
+class HostChecks:
+    def __init__(self, config: Config, model_folder: Path | None) -> None:
+        self._config, self._system, self._model_folder = config, config.system, model_folder
+
+    def rows(self, seconds: float) -> Iterator[Row]:
+        for check in (
+            self.devices,
+            self.driver,
+            self.packages,
+            self.compiler,
+            self.memory,
+            self.shared_memory,
+            self.disk,
+        ):
+            yield Row(check.__name__.replace("_", " "), *_guarded(check, seconds))
+
+    def devices(self) -> Outcome:
+        host.require_devices(self._system)
+        kind = device_type(self._system)
+        if kind != "cpu":
+            name = torch.get_device_module(kind).get_device_properties(0).name
+            return "ok", f"{torch.accelerator.device_count()} × {name}, for {self._system.ranks_per_node} ranks", ""
+        if self._system.device == "auto" and driver_version():
+            return (
+                "warning",
+                "The host has a GPU driver, but torch sees no GPU.",
+                "Set system.device=cuda to learn why.",
+            )
+        return "ok", f"CPU, for {self._system.ranks_per_node} ranks", ""
+
+    def driver(self) -> Outcome:
+        version, build = driver_version(), f"torch {torch.__version__}"
+        if not self._system.needs_accelerator and device_type(self._system) == "cpu":
+            return "ok", f"None is needed; {build}", ""
+        if device_type(self._system) != "cpu":
+            return "ok", f"{version or 'It works'}; {build}", ""
+        if reason := host.outdated_driver():
+            raise BadInput(reason)
+        if version:
+            return "ok", f"{version}; {build}", ""
+        return "failed", "No GPU driver answers.", "Install one. CUDA 13 needs NVIDIA's 580 or newer."
+
+    def packages(self) -> Outcome:
+        host.require_packages(self._system)
+        return "ok", "All that the system keys name are installed.", ""
+
+    def compiler(self) -> Outcome:
+        compiler = host.require_compiler(self._system)
+        if compiler is None:
+            return "ok", "None is needed.", ""
+        return "ok", f"{compiler}, with Python.h", ""
+
+    def memory(self) -> Outcome:
+        if not self._model_folder:
+            return UNKNOWN_MODEL
+        config = self._config
+        if device_type(self._system) != "cpu":  # the device that is here, and not the one that the file describes
+            own = accelerator_bytes(self._system.model_copy(update={"device_memory_gib": None})) or 0
+            config = changed(config, {"system.device_memory_gib": own / GIB})
+        plan = make_plan(config, self._model_folder)
+        needed = max(sum(parts.values()) for parts in plan.peaks.values())
+        detail = f"A rank needs about {needed / GIB:.1f} of {plan.capacity / GIB:.1f} GiB."
+        if not plan.shortfall:
+            return "ok", detail, ""
+        changes, best = remedies(plan, self._model_folder)
+        settings = " ".join(f"{key}={json.dumps(value)}" for key, value in changes.items())
+        return "failed", detail, "Use devices with more memory." if best.shortfall else f"Set {settings}"
+
+    def shared_memory(self) -> Outcome:
+        # NCCL and vLLM pass data between a host's ranks through it. Docker gives 64 MiB unless told otherwise.
+        needed = GIB if self._system.ranks_per_node > 1 and device_type(self._system) != "cpu" else GIB / 64
+        return _room(SHARED_MEMORY, needed, "Enlarge it, in Docker with --shm-size 16g.")
+
+    def disk(self) -> Outcome:
+        config, system = self._config, self._system
+        parameters = model_shape(self._model_folder).count() if self._model_folder else 0
+        checkpoint = parameters * (16 if config.rollout.max_lag else 12)
+        records = (
+            config.max_steps * config.prompts_per_step * config.selection.candidates * config.rollout.max_new_tokens * 4
+        )
+        # A new checkpoint is written before the oldest is dropped.
+        needed = records + (checkpoint * (system.checkpoints_kept + 1) if system.checkpoint_every else 0)
+        fix = "Free some space, choose another output_dir, or lower system.checkpoints_kept."
+        outcomes = [_room(Path(config.output_dir or "results"), needed, fix)]
+        if not is_downloaded(config.model):
+            outcomes.append(_room(Path(constants.HF_HUB_CACHE), 2 * parameters, "Free some space, or set HF_HOME."))
+        return next((outcome for outcome in outcomes if outcome[0] != "ok"), outcomes[0])
+
+
+def _room(path: Path, needed: float, fix: str) -> Outcome:
+    path = path.expanduser().absolute()
+    existing = next(one for one in (path, *path.parents) if one.exists())
+    free = shutil.disk_usage(existing).free
+    detail = f"{existing} has {free / GIB:,.2f} GiB free, and needs {needed / GIB:,.2f}."
+    return ("ok", detail, "") if free >= needed else ("failed", detail, fix)
+
+
+def _guarded(check: Callable[[], Outcome], seconds: float) -> Outcome:
+    """In a thread, since a call into a broken driver may never return."""
+    outcomes: list[Outcome] = [("failed", f"It did not finish in {seconds:g} s.", "Check the host's driver and disks.")]
+
+    def attempt() -> None:
+        try:
+            outcomes.append(check())
+        except BadInput as error:
+            cause, _, fix = str(error).partition(". ")
+            outcomes.append(("failed", f"{cause}.", fix))
+        except Exception as error:
+            outcomes.append(("failed", f"It crashed: {error!r}", "Check the installation with scripts/install.sh."))
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return outcomes[-1]
