@@ -34,6 +34,7 @@ SMALL_MODEL = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "tie_word_embeddings": True,
+    "eos_token_id": 0,
 }
 
 

@@ -17,6 +17,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test reaches beyond this host
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 os.environ.pop("CLEAR_CACHES", None)
 SHARED_DATA = os.environ.get("REASONING_GRPO_TEST_DATA")
 
@@ -34,6 +35,8 @@ def pytest_runtest_setup(item):
         pytest.skip("REASONING_GRPO_TEST_DATA does not name the folder of public data sets")
     if item.get_closest_marker("browser") and not (shutil.which("chromium") and shutil.which("chromedriver")):
         pytest.skip("needs Debian's chromium and chromium-driver")
+    if item.get_closest_marker("namespaces") and not (os.geteuid() == 0 and shutil.which("ip")):
+        pytest.skip("needs root and Debian's iproute2")
     if item.get_closest_marker("gpu"):
         import torch
 
@@ -113,6 +116,17 @@ def cli(monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def hide_packages(monkeypatch):
+    def hide(*names):
+        find = importlib.util.find_spec
+        monkeypatch.setattr(
+            importlib.util, "find_spec", lambda name, *rest: None if name in names else find(name, *rest)
+        )
+
+    return hide
+
+
 @contextmanager
 def ranks_in_this_process(job):
     """Saves the 15 seconds that a rank takes to start, for tests that are not about processes."""
@@ -185,5 +199,11 @@ def finished_run(tmp_path_factory, benchmark_file):
 
     folder = tmp_path_factory.mktemp("finished") / "run"
     return folder, command(
-        "run", benchmark_file, f"output_dir={folder}", "system.profile_steps=[2]", "system.checkpoint_every=2"
+        "run",
+        benchmark_file,
+        f"output_dir={folder}",
+        "system.profile_steps=[2]",
+        "system.checkpoint_every=2",
+        "system.trackers=tensorboard,wandb",
+        "system.peak_tflops=2",
     )

@@ -31,6 +31,7 @@ def test_deepseek_v3_does_not_fit_and_the_plan_says_why(cli):
     assert (round(result["parameters"] / 1e9), result["engine_ranks"], result["change"]) == (671, 32, None)
     out = cli("plan", "deepseek_v3", "system=64x8xh100")[1]
     assert "4 × 32 (engines × ranks), on ranks of their own, with expert parallelism" in out
+    assert 1 < result["gib"]["generating"]["weights being reloaded"] < 4  # its own experts, and not all 21 GiB
     assert "needs expert parallelism in the trainer" in out
 
 

@@ -126,25 +126,16 @@ def test_an_existing_folder_is_never_overwritten(cli, benchmark_file, tmp_path):
         ("sead=1", "Did you mean seed"),
         ("data.train=no.jsonl", "is not a file"),
         ("system.engine=vllm", "not installed"),
+        ("system.trackers=wandb", "wandb is not installed"),
+        ("system.trackers=tensorbord", "Did you mean tensorboard"),
     ],
 )
-def test_bad_input_leaves_nothing_behind(cli, tmp_path, monkeypatch, override, message):
+def test_bad_input_leaves_nothing_behind(cli, tmp_path, monkeypatch, hide_packages, override, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(launching.importlib.util, "find_spec", lambda name: None)
+    hide_packages("vllm", "wandb")
     status, _, err = cli("run", override)
     assert (status, message in err) == (2, True)
     assert list(tmp_path.iterdir()) == []
-
-
-def test_more_ranks_than_accelerators(monkeypatch):
-    from reasoning_grpo.config.schema import SystemConfig
-    from reasoning_grpo.errors import BadInput
-    from reasoning_grpo.launch import torchrun
-
-    monkeypatch.setattr(torchrun.torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torchrun.torch.accelerator, "device_count", lambda: 1)
-    with pytest.raises(BadInput, match="has 1 accelerators"):
-        torchrun.require_devices(SystemConfig(ranks=2))
 
 
 def test_unseeded_runs_get_different_seeds():

@@ -18,6 +18,7 @@ def test_the_fastest_is_written_and_a_crash_is_a_row(quick_cli, benchmark_file, 
     assert process.returncode == 0, process.stderr
     _, header, first, second, *rest = process.stdout.splitlines()
     assert header.split()[1:4] == ["step", "generation", "verification"]
+    assert first.startswith("* 1")
     assert first.endswith("  system.engine=transformers")
     assert second.endswith("as given")
     assert "Oversized: Rank 0 ran out of memory" in rest[0]
@@ -35,7 +36,7 @@ def test_a_winner_must_keep_the_gradient(quick_cli, benchmark_file, tmp_path, mo
         return plan(groups[1:] or groups if cheats and budget > 1 else groups, ranks, budget)
 
     monkeypatch.setattr(trainer, "plan_micro_batches", leave_work_out)
-    monkeypatch.setattr("reasoning_grpo.commands.tune._step_seconds", lambda trial: not trial.changes)
+    monkeypatch.setattr("reasoning_grpo.tuning.search.is_faster", lambda *_: True)
     (tmp_path / "start.yaml").write_text("system:\n  micro_batch_tokens: 1\n")
     settings = [f"system={tmp_path / 'start.yaml'}", "system.micro_batch_tokens=1,999", "--steps=1"]
     status, out, _ = quick_cli("tune", benchmark_file, *settings, "-o", tmp_path / "best.yaml")
@@ -77,5 +78,8 @@ def test_lists_are_told_from_settings():
         given[2:],
         {"system.compile": [False, True], "system.micro_batch_tokens": [1, None]},
     )
+    assert split_choices(["system.engine_options.block_size=16,32"])[1] == {
+        "system.engine_options.block_size": [16, 32]
+    }
     choices = default_choices(SystemConfig(ranks=8), on_cpu=False)
     assert (choices["system.rollout_ranks"], choices["system.engine_tensor_parallel"]) == ([0, 4, 2], [2])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from reasoning_grpo.models.weights import buckets
 from reasoning_grpo.runs.log import read_log
-from tests import miniature, runs
+from tests import comparing, miniature
 from tests.miniature import read_rows
 from tests.processes import DEADLINE, command, running
 
@@ -35,19 +35,19 @@ def test_separate_workers_repeat_a_shared_engine_at_tensor_parallelism_2(benchma
     out = finish(0, "run", benchmark_file, *parallel, f"output_dir={shared}")
     assert "Engine: vllm (chosen by system.engine=auto)" in out
     assert read_log(shared).value("generation_tensor_parallelism") == 2
-    assert max(row["logprob_gap"] for row in runs.metrics(shared)) < 1e-4
+    assert max(row["logprob_gap"] for row in comparing.metrics(shared)) < 1e-4
     finish(0, "run", benchmark_file, *VLLM, *ONE_EACH, f"output_dir={separate}")
-    runs.assert_equal_up_to_rounding(separate, shared)
+    comparing.assert_equal_up_to_rounding(separate, shared)
 
 
 @pytest.mark.vllm
 def test_deepseek_v3_with_two_ranks_in_each_role(cli, benchmark_file, models, tmp_path):
     run, exported = tmp_path / "run", tmp_path / "model"
-    layout = ["system=64x8xh100", "system.nodes=1", "system.ranks=4", "system.rollout_ranks=2"]
+    layout = ["system=64x8xh100", "system.device=cpu", "system.nodes=1", "system.ranks=4", "system.rollout_ranks=2"]
     layout += ["system.engine_tensor_parallel=2", "system.checkpoint_every=9", *VLLM]
     small = miniature.shrunk(benchmark_file, models("deepseek_v3_fp8"))
     finish(1, "run", "deepseek_v3", *small, *layout, f"output_dir={run}")
-    rows = runs.metrics(run)
+    rows = comparing.metrics(run)
     assert max(row["logprob_gap"] for row in rows) < 1e-4
     assert rows[-1]["lag_gap"] > 1e-3  # so the weights did move
     on_gpus = read_log(run).value("device") != "cpu"
@@ -75,7 +75,7 @@ def test_a_dead_worker_is_named_and_resume_under_lag_is_exact(benchmark_file, tm
     assert "Traceback" not in err
     assert not read_log(broken).succeeded
     finish(0, "run", *settings, "resume=true", f"output_dir={broken}")
-    runs.assert_identical(broken, unbroken)
+    comparing.assert_identical(broken, unbroken)
 
 
 def rank_of(process):
@@ -85,7 +85,7 @@ def rank_of(process):
 def test_lag_is_fixed_and_recorded(quick_cli, benchmark_file, finished_run, tmp_path):
     assert quick_cli("run", benchmark_file, "rollout.max_lag=1", f"output_dir={tmp_path}")[0] == 0
     assert read_log(tmp_path).value("rollout.max_lag") == 1
-    rows = runs.metrics(tmp_path)
+    rows = comparing.metrics(tmp_path)
     for row in rows:
         step = row["step"]
         assert {one["weights_version"] for one in read_rows(tmp_path / f"rollouts/step_{step:06}.jsonl")} == {
@@ -93,7 +93,7 @@ def test_lag_is_fixed_and_recorded(quick_cli, benchmark_file, finished_run, tmp_
         }
         assert row["logprob_gap"] < 1e-5
         assert (row["lag_gap"] > 1e-3) == (step > 1)
-    assert rows[0]["grad_norm"] == runs.metrics(finished_run[0])[0]["grad_norm"]
+    assert rows[0]["grad_norm"] == comparing.metrics(finished_run[0])[0]["grad_norm"]
     assert quick_cli("audit", tmp_path)[0] == 0
 
 

@@ -1,5 +1,6 @@
 """Jobs of several nodes. scripts/try_slurm.sh runs one under a real Slurm."""
 
+import json
 import os
 import socket
 import subprocess
@@ -7,14 +8,15 @@ import subprocess
 import pytest
 
 from reasoning_grpo.commands import run
-from tests import runs
+from tests import comparing
+from tests.hosts import two_hosts
 from tests.processes import DEADLINE, ROOT, start
 
 
 def test_a_trainer_and_two_workers_on_three_nodes(benchmark_file, finished_run, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    meeting = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    meeting = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     settings = [benchmark_file, "system.nodes=3", "system.ranks=3", "system.rollout_ranks=2", f"output_dir={tmp_path}"]
     launchers = [start("run", *settings, env=meeting | {"NODE_RANK": str(node)}) for node in range(3)]
     try:
@@ -23,7 +25,21 @@ def test_a_trainer_and_two_workers_on_three_nodes(benchmark_file, finished_run, 
         for launcher in launchers:
             launcher.kill()
     assert [launcher.returncode for launcher in launchers] == [0, 0, 0], outputs
-    runs.assert_equal_up_to_rounding(tmp_path, finished_run[0])
+    comparing.assert_equal_up_to_rounding(tmp_path, finished_run[0])
+    assert (tmp_path / "console_node_2.txt").exists()
+
+
+@pytest.mark.namespaces
+def test_hosts_whose_names_resolve_to_loopback(benchmark_file, tmp_path):
+    settings = [benchmark_file, "system.nodes=2", "system.ranks=2", f"output_dir={tmp_path / 'shared'}", "--json"]
+    with two_hosts(tmp_path) as on_both:
+        first, second = on_both("doctor", *settings, "system.engine=tests.rollout.faulty_engines:Late")
+        assert (first.returncode, second.returncode, second.stdout) == (1, 1, ""), first.stderr + second.stderr
+        rows = json.loads(first.stdout)["checks"]
+        assert [row["name"] for row in rows if row["status"] != "ok"] == ["weight sync"]
+        first, second = on_both("bench", *settings, "--random-weights", "--steps=1")
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
+    assert json.loads(first.stdout)["devices"] == 2
 
 
 @pytest.mark.parametrize(
@@ -64,3 +80,7 @@ def test_run_sub_starts_a_launcher_on_each_node(tmp_path, image):
     assert (
         f"--container-image=grpo.sqsh --container-mounts={tmp_path}:/data,{tmp_path}/results:/results" in last
     ) == bool(image)
+    assert ("--container-writable" in last) == bool(image)
+    doctor = subprocess.check_output([ROOT / "scripts/run.sub", "doctor", "gsm8k"], env=job, cwd=tmp_path, text=True)
+    assert doctor.endswith(f"{root}/scripts/reasoning-grpo.sh doctor gsm8k system.nodes=2 output_dir={results}/job-7\n")
+    assert "--kill-on-bad-exit" not in doctor

@@ -12,7 +12,7 @@ import torch
 
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.log import read_log
-from tests import runs
+from tests import comparing
 from tests.miniature import read_rows, write_rows
 from tests.processes import DEADLINE, command, running
 
@@ -31,7 +31,7 @@ def test_kill_9_in_the_middle_of_a_save(quick_cli, finished_run, benchmark_file,
 
     status, out, err = quick_cli("run", benchmark_file, SAVING, "resume=true", f"output_dir={killed}")
     assert (status, "Resuming after step" in out, "[resumed]" in out) == (0, True, True), err
-    runs.assert_identical(killed, finished_run[0])
+    comparing.assert_identical(killed, finished_run[0])
     assert read_log(killed).value("resumed_from_step") >= 2
     assert read_log(killed / "attempt_1.txt").first("run_start")
     assert len(list((killed / "checkpoints").iterdir())) == 2
@@ -39,8 +39,8 @@ def test_kill_9_in_the_middle_of_a_save(quick_cli, finished_run, benchmark_file,
 
     process = command("run", copy / "config.yaml", "system.ranks=2", "resume=true", f"output_dir={copy}")
     assert process.returncode == 0, process.stderr
-    runs.assert_equal_up_to_rounding(copy, finished_run[0])
-    torch.testing.assert_close(runs.last_weights(copy), runs.last_weights(killed), atol=2e-4, rtol=0)
+    comparing.assert_equal_up_to_rounding(copy, finished_run[0])
+    torch.testing.assert_close(comparing.last_weights(copy), comparing.last_weights(killed), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("lag", [0, 1])
@@ -72,7 +72,7 @@ def test_a_kill_at_any_moment(quick_cli, benchmark_file, tmp_path, lag):
     for folder in dict.fromkeys([moments[1][1], *chosen, moments[-1][1]]):
         status, _, err = quick_cli("run", *settings, "resume=true", f"output_dir={folder}")
         assert status == 1, err
-        runs.assert_identical(folder, unbroken)
+        comparing.assert_identical(folder, unbroken)
 
 
 def test_a_checkpoint_from_before_any_update(quick_cli, benchmark_file, tmp_path):
@@ -81,9 +81,9 @@ def test_a_checkpoint_from_before_any_update(quick_cli, benchmark_file, tmp_path
     quick_cli("run", *settings, "system.checkpoint_every=99", "max_steps=6", f"output_dir={tmp_path / 'whole'}")
     for steps in (1, 6):
         quick_cli("run", *settings, SAVING, f"max_steps={steps}", "resume=true", f"output_dir={tmp_path / 'parts'}")
-    tokens = [row["loss_tokens"] for row in runs.metrics(tmp_path / "whole")]
+    tokens = [row["loss_tokens"] for row in comparing.metrics(tmp_path / "whole")]
     assert (tokens[0], any(tokens)) == (0, True)
-    runs.assert_identical(tmp_path / "parts", tmp_path / "whole")
+    comparing.assert_identical(tmp_path / "parts", tmp_path / "whole")
 
 
 def test_sigterm_saves_first_and_only_loopback_listens(quick_cli, benchmark_file, tmp_path):
@@ -113,7 +113,7 @@ def test_a_full_disk_stops_the_run_and_spares_the_last_checkpoint(quick_cli, ben
     assert not read_log(tmp_path).succeeded
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step_000002"]
     assert quick_cli("run", *settings)[0] == 0
-    runs.assert_identical(tmp_path, finished_run[0])
+    comparing.assert_identical(tmp_path, finished_run[0])
 
 
 @pytest.fixture
@@ -148,7 +148,7 @@ def test_a_moved_file_of_the_same_problems_is_accepted(quick_cli, benchmark_file
     seed = read_log(stopped).value("seed")
     settings = [f"data.train={moved}", "seed=null", "max_steps=3", "resume=true", f"output_dir={stopped}"]
     assert quick_cli("run", benchmark_file, *settings)[0] in (0, 1)
-    assert (len(runs.metrics(stopped)), read_log(stopped).value("seed")) == (3, seed)
+    assert (len(comparing.metrics(stopped)), read_log(stopped).value("seed")) == (3, seed)
 
 
 def test_a_damaged_or_newer_checkpoint_is_named(quick_cli, stopped):

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM
 
 from reasoning_grpo.models import export
 from reasoning_grpo.models.weights import checkpoint_tensors
-from tests import miniature, runs
+from tests import comparing, miniature
 from tests.miniature import read_rows
 
 
@@ -19,7 +19,7 @@ def test_the_exported_model_is_the_trained_one(quick_cli, benchmark_file, models
 
     model, report = AutoModelForCausalLM.from_pretrained(exported, output_loading_info=True)
     assert not any(report.values())
-    torch.testing.assert_close(checkpoint_tensors(model), runs.last_weights(run), atol=0, rtol=0)
+    torch.testing.assert_close(checkpoint_tensors(model), comparing.last_weights(run), atol=0, rtol=0)
     small = [benchmark_file, *miniature.shrunk(benchmark_file, exported)]
     quick_cli("evaluate", *small, f"output_dir={tmp_path / 'again'}")
     again, then = read_rows(tmp_path / "again/evals/step_000000.jsonl"), read_rows(run / "evals/step_000003.jsonl")

@@ -38,6 +38,17 @@ def copy(models, tmp_path):
     return shutil.copytree(models(), tmp_path / "model")
 
 
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_bos_that_only_the_tokenizer_config_asks_for(copy, declared):
+    """DeepSeek-V3's layout."""
+    for name, change in (
+        ("tokenizer.json", {"post_processor": None}),
+        ("tokenizer_config.json", {"add_bos_token": declared}),
+    ):
+        (copy / name).write_text(json.dumps(json.loads((copy / name).read_text()) | change))
+    assert tokens_of(copy, "prompt.chat=false").prompt_ids("1+1?").count(BOS) == declared
+
+
 def test_a_model_without_a_chat_template_is_explained(copy):
     (copy / "chat_template.jinja").unlink()
     with pytest.raises(BadInput, match=r"prompt\.chat=false"):

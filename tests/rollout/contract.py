@@ -10,7 +10,7 @@ import torch
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.distributed.job import join_job
-from reasoning_grpo.errors import RunFailed
+from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.models.weights import checkpoint_tensors
 from reasoning_grpo.records import Request
@@ -152,7 +152,11 @@ CONTRACT = [
 
 if __name__ == "__main__":
     with join_job(load_config("tiny", ["system.precision=fp32"]).system) as own_job:
-        vllm_rig = Rig(Path(sys.argv[1]), own_job, "vllm")
+        vllm_rig = Rig(Path(sys.argv[1]), own_job, "vllm", "system.engine_options.max_num_batched_tokens=300")
+        assert vllm_rig.engine.llm.llm_engine.vllm_config.scheduler_config.max_num_batched_tokens == 300
+        for option, message in (("blok_size=16", "Did you mean block_size"), ("block_size=many", "refused its")):
+            with pytest.raises(BadInput, match=message):
+                Rig(Path(sys.argv[1]), own_job, "vllm", f"system.engine_options.{option}")
         for clause in [vllm_guards_fire, *CONTRACT]:
             clause(vllm_rig)
         own_job.barrier()

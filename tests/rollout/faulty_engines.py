@@ -2,9 +2,11 @@
 
 import time
 from collections import deque
+from dataclasses import replace
 
 import torch
 
+from reasoning_grpo.config.engine_options import lowered_precisions
 from reasoning_grpo.rollout.transformers_engine import TransformersEngine
 
 
@@ -36,3 +38,36 @@ class Slow(TransformersEngine):
 class Oversized(TransformersEngine):
     def generate(self, requests):
         torch.empty(2**50)
+
+
+class Stuck(TransformersEngine):
+    """It hangs the second time that it is woken with the weights that it had."""
+
+    unchanged = 0
+
+    def load_weights(self, weights):
+        before = self.model.model.norm.weight.clone()
+        super().load_weights(weights)
+        self.unchanged += torch.equal(before, self.model.model.norm.weight)
+        if self.unchanged == 2:
+            time.sleep(3600)
+
+
+class Impatient(TransformersEngine):
+    """It stops at a token of its own choice."""
+
+    def __init__(self, setup):
+        super().__init__(replace(setup, stop_ids=list(range(16))))
+
+
+class Cold(TransformersEngine):
+    """It ignores the temperature."""
+
+    def generate(self, requests):
+        return super().generate([replace(request, temperature=0.3) for request in requests])
+
+
+class Quantised(TransformersEngine):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.precisions = lowered_precisions(setup.system.engine_options)

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.weights import require_complete
 from reasoning_grpo.records import Request
@@ -101,6 +103,36 @@ def test_a_prompt_runs_once_and_finished_answers_leave_the_batch(models, job):
 def test_a_weight_sent_twice_is_refused():
     with pytest.raises(RunFailed, match="does not expect or already has"):
         list(require_complete([("a", torch.ones(1))] * 2, ["a"]))
+
+
+def test_each_device_has_a_compile_cache_of_its_own(monkeypatch, tmp_path):
+    roots = set()
+    for index in (0, 1, 1):
+        monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+        for _ in range(2):  # a second engine in the process finds the same
+            engine._separate_compile_cache(torch.device("cuda", index))
+            roots.add(os.environ["VLLM_CACHE_ROOT"])
+    assert roots == {str(tmp_path / "cuda-0"), str(tmp_path / "cuda-1")}
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_batch_invariance_is_on_before_a_gpu_engine_starts(monkeypatch, asked):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    system = SystemConfig(engine="builtins:id", engine_batch_invariant=asked)
+    engine.start_engine(engine.EngineSetup(None, torch.device("cuda", 0), torch.bfloat16, [], 8, system))
+    assert ("VLLM_BATCH_INVARIANT" in os.environ) == asked
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(("experts", "ranks"), [(256, 32), (7, 3), (4, 4)])
+def test_own_experts_are_those_that_vllm_gives_a_rank(experts, ranks):
+    from vllm.model_executor.layers.fused_moe.expert_map_manager import determine_expert_map
+
+    for rank in range(2 * ranks):
+        local = determine_expert_map(ranks, rank % ranks, experts)[1]
+        assert (
+            list(engine.EngineLayout(ranks, True).own_experts(rank, experts)) == (local >= 0).nonzero()[:, 0].tolist()
+        )
 
 
 def test_vllm_is_never_silently_replaced(models, job, monkeypatch):

@@ -7,6 +7,7 @@ from reasoning_grpo.config import load_config
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Completion, Problem, Verdict
 from reasoning_grpo.rollout.sampler import Sampler
+from reasoning_grpo.rollout.task import VerifiedTask
 from reasoning_grpo.runs.phases import PhaseTimer
 from reasoning_grpo.training.batching import step_samples
 from reasoning_grpo.training.packing import pack_samples
@@ -37,7 +38,9 @@ def make_sampler(benchmark_file, models, verifier):
         overrides = [f"{'' if key == 'seed' else 'selection.'}{key}={value}" for key, value in settings.items()]
         config = load_config(str(benchmark_file), overrides)
         timer = PhaseTimer(torch.device("cpu"))
-        return Sampler(config, ScriptedEngine(answers), Tokens(models(), config), verifier.grade, timer)
+        return Sampler(
+            config, ScriptedEngine(answers), VerifiedTask(config, Tokens(models(), config), verifier.grade), timer
+        )
 
     return make
 

@@ -11,7 +11,7 @@ from reasoning_grpo.records import Completion
 from reasoning_grpo.training import logprobs
 from reasoning_grpo.training.attention import BLOCK, BlockSparseAttention, GatheredAttention, sees
 from reasoning_grpo.training.batching import Sample, plan_micro_batches
-from reasoning_grpo.training.packing import pack_samples
+from reasoning_grpo.training.packing import pack_samples, padded
 
 CPU = torch.device("cpu")
 few_ids = st.lists(st.integers(0, 2), min_size=1, max_size=6)
@@ -59,6 +59,15 @@ def test_a_plan_holds_each_sample_once_within_the_budget(lengths, ranks, budget)
     assert len(set(map(len, plan))) == 1
     assert sorted(id(one) for batch in batches for one in batch) == sorted(id(one) for g in groups for one in g)
     assert all(len(pack_samples(batch).input_ids) <= budget for batch in batches if len(batch) > 1)
+
+
+@pytest.mark.parametrize("length", [1, 127, 128, 129, 256, 257, 384])
+def test_padding_makes_whole_blocks_that_no_real_token_sees(length):
+    pack = pack_samples([sample([1], [2] * length)])
+    visible = dense_mask(padded(pack).ends)
+    assert len(visible) % BLOCK == 0
+    assert max(256, length) <= len(visible) < max(257, length + BLOCK)
+    assert torch.equal(visible, torch.block_diag(dense_mask(pack.ends), torch.eye(len(visible) - length).bool()))
 
 
 def test_ranks_get_nearly_equal_tokens():

@@ -4,9 +4,13 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils.flop_counter import FlopCounterMode
 
 from reasoning_grpo.errors import BadInput, RunFailed
+from reasoning_grpo.models.shape import model_shape
+from reasoning_grpo.runs.phases import PhaseTimer
 from reasoning_grpo.training.policy import whole
+from reasoning_grpo.tuning.measurement import save_random_model
 from tests import plain
 from tests.miniature import EOS
 from tests.training.parity import make_trainer
@@ -87,6 +91,56 @@ def test_one_forward_pass_and_no_second_model_without_kl(models, job):
     trainer.update(1, [honest_group(models(), [1.0, -1.0])])
     assert seen == [len(PROMPT) + 2 + 1]  # the prompt once, and no closing token
     assert trainer.reference is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_warming_up_leaves_no_trace(models, job, dtype):
+    settings = [
+        "rollout.max_lag=1",
+        "loss.kl_weight=0.1",
+        "rollout.max_logprob_gap=100",
+        "optimizer.learning_rate=0.01",
+    ]
+    cold, warm = (make_trainer(models(), replace(job, dtype=dtype), *settings)[1] for _ in range(2))
+    for step in (1, 2):  # the second is as after a resume, when Adam has state
+        warm.warm_up()
+        assert warm.update(step, plain.ragged_groups()) == cold.update(step, plain.ragged_groups())
+    for ours, theirs in zip(warm.state().values(), cold.state().values(), strict=True):
+        assert torch.equal(whole(ours), whole(theirs))
+
+
+def test_after_warming_up_no_pack_compiles(models, job):
+    torch.compiler.reset()
+    settings = ["system.compile=true", "loss.kl_weight=0.1", "rollout.max_logprob_gap=100"]
+    _, trainer = make_trainer(models(), job, *settings)
+    timer = PhaseTimer(job.device)
+    trainer.warm_up()
+    assert timer.compilations > 0
+    timer.start_lap()
+    for length in (1, 2, 64, 127, 128, 129, 256, 300, 600):
+        answers = [([5] * length, [-3.0] * length), ([6], [-3.0])]
+        trainer.update(1, [plain.group(0, [1], answers, [1.0, -1.0])])
+    assert timer.compilations == 0
+
+
+def test_random_weights_need_only_a_config(models, job, tmp_path):
+    folder = save_random_model(models("deepseek_v3_fp8"), tmp_path)
+    assert [path.name for path in folder.iterdir()] == ["config.json"]
+    first, second = (dict(make_trainer(folder, job)[1].weights()) for _ in range(2))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    experts = [first[f"model.layers.1.mlp.experts.{number}.up_proj.weight"] for number in (0, 1)]
+    assert experts[0].std().item() == pytest.approx(0.1, rel=0.1)
+    assert not torch.equal(*experts)
+
+
+def test_flops_are_those_that_torch_counts(models, job):
+    model, config = plain.load(models("qwen3_untied")), plain.load(models("qwen3_untied")).config
+    with FlopCounterMode(display=False) as counter:
+        model(torch.ones(1, 40, dtype=torch.long)).logits.sum().backward()
+    # The plain model also computes the pairs of tokens that the mask hides.
+    hidden_pairs = 12 * config.num_hidden_layers * config.num_attention_heads * config.head_dim * 40 * 39 // 2
+    counted = model_shape(models("qwen3_untied")).training_flops(1, [40])
+    assert counted == pytest.approx(counter.get_total_flops() - hidden_pairs, rel=1e-3)
 
 
 def test_a_missing_weight_is_refused(models, job, tmp_path):

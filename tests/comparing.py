@@ -1,5 +1,7 @@
 """Comparing two runs by what they stored."""
 
+import re
+
 import pytest
 import torch
 
@@ -7,10 +9,12 @@ from reasoning_grpo.models.export import _weights
 from reasoning_grpo.runs.folder import RunFolder
 from tests.miniature import read_rows
 
+MEASURED = re.compile("second|mfu|idle|tflops|memory")  # these differ from one run to the next
+
 
 def metrics(folder):
     rows = read_rows(folder / "metrics.jsonl")
-    return [{name: value for name, value in row.items() if not name.endswith("_seconds")} for row in rows]
+    return [{name: value for name, value in row.items() if not MEASURED.search(name)} for row in rows]
 
 
 def records(folder):

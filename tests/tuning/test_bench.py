@@ -1,0 +1,113 @@
+import json
+import os
+import shutil
+import statistics
+
+import pytest
+
+from reasoning_grpo import __version__
+from reasoning_grpo.config import load_config
+from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.records import Problem
+from reasoning_grpo.runs.figures import speed_figures
+from reasoning_grpo.tuning.fixed_work import FixedTask
+from tests.miniature import read_rows
+from tests.processes import command
+
+WORK = ["--random-weights", "--steps=2", "rollout.max_new_tokens=40", "prompts_per_step=3", "bench.prompt_tokens=9"]
+
+
+@pytest.fixture(scope="module")
+def bare_model(models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bare")
+    shutil.copy(models() / "config.json", folder)
+    return f"model.name={folder}"
+
+
+def counts(folder):
+    return [
+        (row["generated_tokens"], row["trained_tokens"], row["training_flops"])
+        for row in read_rows(folder / "metrics.jsonl")
+    ]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param(["system.engine=vllm", "system.engine_cpu_cache_gib=0.1"], marks=pytest.mark.vllm),
+        ["system.engine=transformers", "system.rollout_ranks=1"],
+    ],
+)
+def test_any_layout_does_the_same_tokens(quick_cli, bare_model, tmp_path, layout):
+    alone, spread = tmp_path / "alone", tmp_path / "spread"
+    assert quick_cli("bench", "tiny", bare_model, *WORK, "system.engine=transformers", f"output_dir={alone}")[0] == 0
+    process = command("bench", "tiny", bare_model, *WORK, "system.ranks=2", *layout, f"output_dir={spread}", "--json")
+    assert process.returncode == 0, process.stderr
+    assert counts(spread) == counts(alone)
+    result = json.loads(process.stdout)
+    assert result["generated_tokens"] == statistics.fmean(row[0] for row in counts(alone)[1:])
+    assert result["tokens_per_second_per_device"] == result["generated_tokens"] / result["step_seconds"] / 2
+    assert all(0 < result[name] < 1 for name in ("training_mfu", "engine_idle", "trainer_idle"))
+    assert result["spread"]["step_seconds"]["min"] <= result["step_seconds"] <= result["spread"]["step_seconds"]["max"]
+
+
+def test_it_never_passes_as_a_time_to_target(quick_cli, benchmark_file, tmp_path):
+    status, out, _ = quick_cli("bench", benchmark_file, "--steps=1", "system.peak_tflops=1", f"output_dir={tmp_path}")
+    assert status == 0
+    for text in ("not a time to target", "weight sync", "of the stated peak", "Engines idle", "Peak GiB"):
+        assert text in out
+    assert not any(b"MLLOG" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert [quick_cli(name, tmp_path)[0] for name in ("check", "score", "bench")] == [2, 2, 2]
+    assert "never overwritten" in quick_cli("bench", benchmark_file, f"output_dir={tmp_path}")[2]
+
+
+def test_it_and_doctor_start_without_the_packages_that_they_do_not_use(bare_model, tmp_path):
+    missing = ["vllm", "datasets", "mlperf_logging", "math_verify", "matplotlib"]
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({missing}))")
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
+    for arguments in (["bench", *WORK], ["doctor"]):
+        process = command(*arguments, bare_model, **options)
+        assert process.returncode == 0, process.stdout + process.stderr
+
+
+def test_lengths_and_rewards_follow_the_keys(models):
+    keys = ["division=open", "rollout.max_new_tokens=2000", "bench.median_tokens=300", "bench.min_tokens=100"]
+    task = FixedTask(load_config("tiny", [*keys, "bench.spread=0.8", "bench.accuracy=0.2"]), models())
+    lengths = [task.max_new_tokens(Problem("", "", ""), seed) for seed in range(4000)]
+    assert (min(lengths), max(lengths)) == (100, 2000)
+    assert statistics.median(lengths) == pytest.approx(300, rel=0.05)
+    assert statistics.fmean(lengths) > 1.25 * 300  # the long tail
+    assert statistics.fmean(task.verdict(seed) == "correct" for seed in range(4000)) == pytest.approx(0.2, abs=0.02)
+
+
+def test_the_figures_by_hand():
+    step = {"step_seconds": 12, "evaluation_seconds": 2, "training_seconds": 4, "generation_seconds": 8}
+    step |= {"engine_seconds": 7, "generated_tokens": 800, "trained_tokens": 600}
+    step |= {"training_flops": 24e12, "matmul_tflops": 5}
+    assert speed_figures(step, SystemConfig(ranks=4, rollout_ranks=1, peak_tflops=10)) == pytest.approx(
+        {
+            "tokens_per_second_per_device": 20,
+            "generation_tokens_per_second_per_device": 100,
+            "training_tokens_per_second_per_device": 50,
+            "training_mfu": 0.4,
+            "training_mfu_of_peak": 0.2,
+            "engine_idle": 0.3,
+            "trainer_idle": 0.6,
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    ("setting", "status", "message"),
+    [
+        ("bench.min_tokens=99", 2, "is above rollout.max_new_tokens"),
+        ("system.engine=tests.rollout.faulty_engines:Impatient", 3, "the work is not fixed"),
+    ],
+)
+def test_work_that_is_not_as_asked_is_refused(quick_cli, benchmark_file, tmp_path, setting, status, message):
+    ended, _, err = quick_cli("bench", benchmark_file, setting, f"output_dir={tmp_path}")
+    assert (ended, message in err) == (status, True), err
+
+
+def test_version(cli):
+    assert cli("--version")[:2] == cli("run", "--version")[:2] == (0, f"reasoning-grpo {__version__}\n")

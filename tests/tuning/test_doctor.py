@@ -1,0 +1,87 @@
+import json
+import shutil
+import time
+
+import pytest
+import torch
+
+from reasoning_grpo.config import load_config
+from reasoning_grpo.training import trainer
+from reasoning_grpo.tuning.doctor import host_checks
+from tests.processes import ROOT, command
+
+FAULTY = "system.engine=tests.rollout.faulty_engines"
+
+
+def not_ok(out):
+    report = json.loads(out)
+    assert len(report["checks"]) == 13
+    rows = {row["name"]: row for row in report["checks"] if row["status"] != "ok"}
+    assert all(row["fix"] for row in rows.values())
+    assert report["ready"] == all(row["status"] == "warning" for row in rows.values())
+    return rows
+
+
+@pytest.mark.vllm
+def test_real_vllm_on_two_ranks(tmp_path):
+    process = command("doctor", "tiny", "system.ranks=2", "system.engine=vllm", cwd=tmp_path)
+    assert process.returncode == 0, process.stdout + process.stderr
+    for text in ("bus bandwidth", "vllm: its log-probs", "After two sleeps", "bit for bit", "Ready for tiny"):
+        assert text in process.stdout
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe", "deepseek_v3_fp8"])
+def test_every_architecture_has_a_miniature(quick_cli, benchmark_file, models, kind):
+    status, out, _ = quick_cli("doctor", benchmark_file, f"model.name={models(kind)}", "rollout.max_lag=1", "--json")
+    assert (status, not_ok(out)) == (0, {})
+
+
+@pytest.mark.parametrize(
+    ("engine", "failing"),
+    [("Late", {"weight sync"}), ("Cold", {"engine", "sleep and wake", "weight sync"})],
+)
+def test_a_broken_engine_fails_its_rows_only(quick_cli, benchmark_file, engine, failing):
+    status, out, _ = quick_cli("doctor", benchmark_file, f"{FAULTY}:{engine}", "--json")
+    assert (status, not_ok(out).keys()) == (1, failing)
+
+
+def test_a_hang_does_not_end_the_rest(benchmark_file):
+    process = command("doctor", benchmark_file, f"{FAULTY}:Stuck", "--seconds=25", "--json", cwd=ROOT)
+    rows = not_ok(process.stdout)
+    assert (process.returncode, list(rows)) == (1, ["sleep and wake"])
+    assert "did not finish in 25 s" in rows["sleep and wake"]["detail"]
+    assert "faulty_engines.py" in process.stderr
+
+
+def test_a_wrong_gradient_and_a_lost_checkpoint_show(quick_cli, benchmark_file, monkeypatch):
+    loss = trainer.policy_loss
+    monkeypatch.setattr(trainer, "policy_loss", lambda *args, **options: 1.01 * loss(*args, **options))
+    monkeypatch.setattr("torch.distributed.checkpoint.load", lambda *args, **options: None)
+    status, out, _ = quick_cli("doctor", benchmark_file, "--json")
+    assert (status, list(not_ok(out))) == (1, ["gradients", "checkpoint"])
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a host without an accelerator")
+def test_a_missing_device(cli):
+    status, out, _ = cli("doctor", "gsm8k", "system=1xh100", "--json")
+    rows = not_ok(out)
+    assert (status, rows["devices"]["status"], rows["engine"]["status"]) == (1, "failed", "skipped")
+    assert "memory" not in rows
+
+
+def test_each_lack_of_the_host_is_a_row(monkeypatch, models):
+    config = load_config("tiny", ["division=open", f"model.name={models()}", "system=cpu", "system.compile=true"])
+    checks = host_checks.HostChecks(config, ROOT / "configs/models/deepseek-ai/DeepSeek-V3-Base")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path, usage=shutil.disk_usage: usage(path)._replace(free=0))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(host_checks.host, "require_packages", lambda system: 1 / 0)
+    failed = {row.name: row.detail for row in checks.rows(60) if row.status == "failed"}
+    assert list(failed) == ["packages", "compiler", "memory", "shared memory", "disk"]
+    assert "ZeroDivisionError" in failed["packages"]
+    assert "did not finish" in host_checks._guarded(lambda: time.sleep(5), 0.01)[1]
+
+
+def test_an_unknown_model_is_not_downloaded(quick_cli, benchmark_file):
+    status, out, _ = quick_cli("doctor", benchmark_file, "model.name=nobody/nothing", "--json")
+    assert (status, not_ok(out)["memory"]["status"]) == (0, "warning")
