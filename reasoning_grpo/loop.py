@@ -7,12 +7,13 @@ problems ─▶ rollout ─▶ verifier ─▶ candidate selection ─▶ token 
       held-out evaluation ─▶ target reached?
 
 Step n trains on groups from weights version n - 1 - max_lag, and publishes version n.
+Only the first rank has the data and sees whole groups. Each other rank is sent its own work.
 """
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import PreparedData
-from reasoning_grpo.records import Progress, mean_reward
+from reasoning_grpo.records import Progress
 from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.runs.journal import Journal
 from reasoning_grpo.runs.phases import traced
@@ -22,7 +23,7 @@ from reasoning_grpo.training.trainer import NoTrainer, Trainer
 
 def train_to_target(
     config: Config,
-    data: PreparedData,
+    data: PreparedData | None,
     progress: Progress,
     workers: Workers,
     trainer: Trainer | NoTrainer,
@@ -32,7 +33,7 @@ def train_to_target(
     workers.barrier()
     journal.start_run()
     workers.barrier()  # the clock starts before any rank touches the data
-    train_problems, eval_problems = data.load("train"), data.load("eval")
+    train_problems, eval_problems = (data.load("train"), data.load("eval")) if data else ([], [])
     journal.record_data(train_problems, eval_problems)
     order = ProblemOrder(train_problems, config.seed or 0, config.prompts_per_step)
     lagged = config.rollout.max_lag == 1
@@ -42,7 +43,8 @@ def train_to_target(
         with traced(journal.trace_path(step)):
             journal.start_step(step)
             workers.timer.start_lap()
-            groups = progress.next_groups or workers.collect(workers.generate(step, order.problems(step)))
+            ready = lagged and step > 1
+            groups = progress.next_groups if ready else workers.collect(workers.generate(step, order.problems(step)))
             journal.record_rollouts(step, groups)
             # Separate workers spend the trainers' update in this call.
             underway = workers.generate(step + 1, order.problems(step + 1)) if lagged else []
@@ -56,7 +58,7 @@ def train_to_target(
                 journal.start_evaluation(step)
                 answers = workers.evaluate(eval_problems)
                 journal.record_evaluation(step, answers)
-                reached = mean_reward(answers) >= config.eval.target
+                reached = workers.accuracy(answers) >= config.eval.target
             journal.record_step(step, metrics, workers.lap())
         if reached or step == config.max_steps:
             break

@@ -140,7 +140,8 @@ def main() -> None:
         parser.error("TRL is not installed. Run scripts/install.sh --trl.")
 
     os.environ.update(ALLOCATOR_SETTINGS)  # TRL gets them too
-    engine, result = f"system.engine={options.engine}", {}
+    engine = f"system.engine={options.engine}"
+    result: dict[str, Any] = {}
     if "long" in options.work:
         result |= compare_long_answers(options.steps, options.long_micro_batches, engine)
     if "tiny" in options.work:

@@ -16,6 +16,7 @@ ARCHITECTURES = {
     "qwen2": ("qwen2", {**GROUPED, "hidden_size": 128, "tie_word_embeddings": True}),
     "qwen3_untied": ("qwen3", {**GROUPED, "tie_word_embeddings": False}),
     "qwen3_moe": ("qwen3_moe", {**GROUPED, **EXPERTS, "num_experts": 3, "tie_word_embeddings": False}),
+    "qwen3_moe_8": ("qwen3_moe", {**GROUPED, **EXPERTS, "num_experts": 8, "tie_word_embeddings": True}),
     "deepseek_v3": (
         "deepseek_v3",
         {
@@ -43,7 +44,7 @@ ARCHITECTURES = {
     ),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 1, "n_head": 2}),
 }
-TRAINABLE = [kind for kind in ARCHITECTURES if kind != "gpt2"]
+TRAINABLE = [kind for kind in ARCHITECTURES if kind not in ("gpt2", "qwen3_moe_8")]
 
 
 def save_model(kind, folder):

@@ -1,5 +1,7 @@
 """Real processes for tests: the command line, and ranks under torchrun."""
 
+import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -35,6 +37,21 @@ def running(*arguments, until="step"):
     while any(map(is_alive, descendants)) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not any(map(is_alive, descendants))
+
+
+@contextmanager
+def nodes(count, *arguments):
+    """A launcher for each node of a job on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    # Under tensor parallelism vLLM would spend a minute compiling one mask.
+    environment = os.environ | meeting | {"TORCH_COMPILE_DISABLE": "1"}
+    launchers = [start(*arguments, env=environment | {"NODE_RANK": str(node)}) for node in range(count)]
+    try:
+        yield launchers
+    finally:
+        for launcher in launchers:
+            launcher.kill()
 
 
 def on_ranks(ranks, module, *arguments):

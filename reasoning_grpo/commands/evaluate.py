@@ -26,6 +26,7 @@ def evaluate(config: Config, as_json: bool) -> int:
         "system.ranks": config.system.generating_ranks,
         "system.rollout_ranks": 0,
         "system.shard_ranks": None,
+        "system.expert_ranks": 1,
     }
     config = changed(config, only_workers)
     inputs = ready_inputs(config, for_training=False)

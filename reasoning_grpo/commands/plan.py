@@ -1,29 +1,60 @@
-"""`plan`: the layout and the memory of a benchmark on a system, without loading a weight."""
+"""`plan`: the layout, the memory and rough times of a benchmark on a system, without loading a weight."""
 
 import json
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from reasoning_grpo.config import Config
+from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.models.files import fetch_model_config, require_trainable
 from reasoning_grpo.planning.plan import Plan, make_plan, remedies
+from reasoning_grpo.planning.times import Rates, lengths, step_seconds
 
 GIB = 2**30
 
 
-def plan(config: Config, as_json: bool) -> int:
+def plan(config: Config, as_json: bool, rates: Rates) -> int:
     folder = fetch_model_config(config.model)
     require_trainable(folder)
     asked = make_plan(config, folder)
     changes, best = remedies(asked, folder)
+    dtype = torch.float32 if config.system.full_precision(not asked.accelerator) else torch.bfloat16
+    traffic = plan_transfers(folder, asked.layout, dtype, config.system.sync_bucket_mib).traffic()
+    sent, received = (max(by_rank.values()) for by_rank in traffic)
+    seconds = step_seconds(asked, rates, max(sent, received)) if asked.accelerator else None
     if as_json:
-        sizes = {phase: {part: size / GIB for part, size in parts.items()} for phase, parts in asked.peaks.items()}
-        summary = {"fits": not asked.shortfall, "parameters": asked.shape.count(), "engine_ranks": asked.layout.ranks}
-        advice = None if best.shortfall else changes
-        print(json.dumps(summary | {"capacity_gib": asked.capacity / GIB, "gib": sizes, "change": advice}))
+        summary = {
+            "fits": not asked.shortfall,
+            "parameters": asked.shape.count(),
+            "engine_ranks": asked.layout.engine.ranks,
+            "expert_ranks": asked.layout.expert_ranks,
+            "capacity_gib": asked.capacity / GIB,
+            "gib": {phase: {part: size / GIB for part, size in parts.items()} for phase, parts in asked.peaks.items()},
+            "change": None if best.shortfall else changes,
+            "sync_gb": {"most_sent": sent / 1e9, "most_received": received / 1e9},
+            "estimated_seconds": seconds,
+            "assumed_rates": asdict(rates),
+        }
+        print(json.dumps(summary))
     else:
-        print(*_layout_lines(asked), "", *_memory_lines(asked), "", _verdict(asked, changes, best), sep="\n")
+        sync = f"Sync:     a rank sends at most {sent / 1e9:.3g} GB, and receives at most {received / 1e9:.3g} GB"
+        times = [*_time_lines(asked, rates, seconds), ""] if seconds else []
+        print(
+            *_layout_lines(asked), sync, "", *_memory_lines(asked), "", *times, _verdict(asked, changes, best), sep="\n"
+        )
     return 1 if asked.shortfall else 0
+
+
+def _time_lines(plan: Plan, rates: Rates, seconds: dict[str, float]) -> Iterator[str]:
+    yield "Estimated seconds: " + ", ".join(f"{name.replace('_', ' ')} {value:.3g}" for name, value in seconds.items())
+    yield (
+        f"These are estimates, not measurements. They assume answers of {lengths(plan)[1]} tokens,\n"
+        f"and for each device {rates.network_gb:g} GB/s of network, {rates.memory_gb:g} GB/s of memory "
+        f"and {rates.tflops:g} TFLOP/s."
+    )
 
 
 def _layout_lines(plan: Plan) -> Iterator[str]:
@@ -32,11 +63,12 @@ def _layout_lines(plan: Plan) -> Iterator[str]:
     device = "accelerator" if plan.accelerator else "CPU"
     yield f"{plan.config.benchmark}: {plan.shape.count() / 1e9:.3g} billion parameters, in {precision}"
     yield f"Ranks:    {system.nodes} × {system.ranks_per_node} (nodes × {device} ranks)"
-    yield f"Training: {system.training_ranks // system.shards} × {system.shards} (copies of the model × shards)"
+    experts = f", with the experts divided {layout.expert_ranks} ways" if layout.expert_ranks > 1 else ""
+    yield f"Training: {layout.copies} × {layout.shards} (copies of the model × shards){experts}"
     yield (
-        f"Rollout:  {system.generating_ranks // layout.ranks} × {layout.ranks} (engines × ranks), "
+        f"Rollout:  {len(layout.engines)} × {layout.engine.ranks} (engines × ranks), "
         + ("on ranks of their own" if system.rollout_ranks else "on the trainers' ranks")
-        + (", with expert parallelism" if layout.expert_parallel else "")
+        + (", with expert parallelism" if layout.engine.expert_parallel else "")
     )
 
 
@@ -55,11 +87,4 @@ def _verdict(asked: Plan, changes: dict[str, Any], best: Plan) -> str:
     if not best.shortfall:
         settings = " ".join(f"{key}={json.dumps(value)}" for key, value in changes.items())
         return f"It does not fit in {room}. It would with: {settings}"
-    parts = best.peaks["training"]
-    text = f"It does not fit in {room}, and no change of system keys mends that."
-    if best.shape.has_experts and max(parts, key=parts.__getitem__) == "gathered layers":
-        text += (
-            "\nEach trainer gathers a whole layer with all its experts, however many ranks there are. "
-            "This model needs expert parallelism in the trainer, which is not implemented."
-        )
-    return f"{text}\nUse devices with more memory, or a smaller model."
+    return f"It does not fit in {room}, and no change of system keys mends that. Use larger devices or a smaller model."

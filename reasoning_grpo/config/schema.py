@@ -159,6 +159,13 @@ class SystemConfig(Section):
     nodes: int = free(1, "Hosts, among which the ranks are divided evenly.", ge=1, le=4096)
     rollout_ranks: int = free(0, "The last ranks, which only generate. With 0, every rank trains and generates.", ge=0)
     shard_ranks: int | None = free(None, "Trainers that share one copy of the model. null is all of them.", ge=1)
+    expert_ranks: int | None = free(
+        None, "Trainers that divide a layer's experts. null is 1 if a layer is small, and else the most possible.", ge=1
+    )
+    keep_gathered: bool | None = free(
+        None,
+        "Gather the model and reduce its gradient once a step, not once a micro-batch. null is true if it is small.",
+    )
     engine: str = free(
         "auto", "vllm, transformers or your own module:Class. auto is vLLM where it is installed for the device."
     )
@@ -174,7 +181,7 @@ class SystemConfig(Section):
     engine_tensor_parallel: int | None = free(
         None, "Ranks that make one vLLM engine. null is the fewest that hold the model, and 1 on a CPU.", ge=1
     )
-    engine_expert_parallel: bool = free(False, "Give each of an engine's ranks whole experts. No effect on a CPU.")
+    engine_expert_parallel: bool = free(False, "Give each of an engine's ranks whole experts.")
     engine_sequences: int = free(256, "Most sequences that an engine generates at once.", ge=1)
     engine_memory: float = free(0.4, "Share of a GPU's memory that vLLM takes.", gt=0, lt=1)
     engine_cpu_cache_gib: float = free(0.5, "Size of vLLM's key-value cache on a CPU.", gt=0)
@@ -190,7 +197,9 @@ class SystemConfig(Section):
         (), "Where to send the metrics live: tensorboard, wandb or both."
     )
     peak_tflops: float | None = free(None, "A device's stated peak, for a second figure of MFU.", gt=0, le=1e9)
-    sync_bucket_mib: float = free(64, "Weights in one broadcast to separate workers. A larger tensor goes alone.", gt=0)
+    sync_bucket_mib: float = free(
+        64, "Weights that a rank receives at once in a sync. A larger tensor goes alone.", gt=0
+    )
     device_memory_gib: float | None = free(
         None, "Memory of one accelerator, which must then exist. null asks this host.", gt=0
     )
@@ -216,6 +225,7 @@ class SystemConfig(Section):
         for key, count, what in (
             ("nodes", self.ranks, "system.ranks"),
             ("shard_ranks", self.training_ranks, "the number of ranks that train"),
+            ("expert_ranks", self.shards, "the number of trainers that share a copy of the model"),
             ("engine_tensor_parallel", self.generating_ranks, "the number of ranks that generate"),
         ):
             if count % (getattr(self, key) or 1):

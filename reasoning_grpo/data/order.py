@@ -18,5 +18,7 @@ class ProblemOrder:
         )
 
     def problems(self, step: int) -> list[Problem]:
+        if not self._count:  # a rank that was given none
+            return []
         draws = range((step - 1) * self._per_step, step * self._per_step)
         return [self._epoch(draw // self._count)[draw % self._count] for draw in draws]

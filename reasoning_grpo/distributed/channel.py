@@ -1,16 +1,16 @@
-"""Collectives among ranks that share no default process group."""
+"""Messages among ranks that share no default process group."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 # Ranks wait for the slowest one's generation or evaluation. torchrun notices a dead rank at once.
 TIMEOUT = timedelta(hours=2)
+SIZE, CONTENT = 0, 1  # tags
 T = TypeVar("T")
 
 
@@ -20,6 +20,7 @@ class Channel:
     def __init__(self, store: dist.Store, rank: int, ranks: int) -> None:
         self.rank, self.ranks, self._store = rank, ranks, store
         self.backend: Any = dist.ProcessGroupGloo(store, rank, ranks, TIMEOUT)
+        self.received_bytes = 0
         self._nccl: Any = None
 
     def for_tensors(self, device: torch.device) -> tuple[torch.device, Any]:
@@ -31,19 +32,27 @@ class Channel:
             self._nccl = nccl(dist.PrefixStore("nccl", self._store), self.rank, self.ranks, TIMEOUT)
         return device, self._nccl
 
+    def exchange(self, outgoing: Mapping[int, Any], senders: Iterable[int]) -> list[Any]:
+        """Send each value to its rank, and get one from each sender. No other rank takes part."""
+        sending = [work for rank, value in outgoing.items() if rank != self.rank for work in self._send(value, rank)]
+        incoming = [outgoing[rank] if rank == self.rank else self._receive(rank) for rank in senders]
+        for work in sending:
+            work.wait()
+        return incoming
+
+    def scatter(self, parts: Mapping[int, T], among: range) -> T | None:
+        """The first rank has a part for each of `among`."""
+        mine = self.exchange(parts if self.rank == 0 else {}, [0] if self.rank in among else [])
+        return mine[0] if mine else None
+
+    def collect(self, value: T, among: range) -> list[T]:
+        """The first rank gets the values of `among`, and the others get nothing."""
+        return self.exchange({0: value} if self.rank in among else {}, among if self.rank == 0 else [])
+
     def gather(self, value: T) -> list[T]:
-        """Every rank's value. None is not sent, so it costs nothing."""
-        if self.ranks == 1:
-            return [value]
-        own = torch.empty(0) if value is None else torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        sizes = torch.zeros(self.ranks, dtype=torch.int64)
-        sizes[self.rank] = len(own)
-        self.backend.allreduce(sizes).wait()
-        parts = [torch.empty(size, dtype=torch.uint8) for size in sizes.tolist()]
-        parts[self.rank] = own
-        for arrival in [self.backend.broadcast(part, rank) for rank, part in enumerate(parts) if len(part)]:
-            arrival.wait()
-        return list(map(_unpickled, parts))
+        """Every rank gets every value. That grows with the job, so no step uses it."""
+        everyone = range(self.ranks)
+        return self.scatter(dict.fromkeys(everyone, self.collect(value, everyone)), everyone) or []
 
     def total(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM)
@@ -51,14 +60,26 @@ class Channel:
     def most(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.MAX)
 
-    def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
-        tensor = torch.tensor(values, dtype=torch.float64)
-        self.backend.allreduce(tensor, operation).wait()
-        return tensor.tolist()
-
     def barrier(self) -> None:
         self.total([0])
 
+    def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64)
+        self.backend.allreduce(tensor, operation).wait()
+        self.received_bytes += tensor.nbytes
+        return tensor.tolist()
 
-def _unpickled(part: Tensor) -> Any:
-    return pickle.loads(part.numpy().data) if len(part) else None
+    def _send(self, value: Any, rank: int) -> list[Any]:
+        content = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        return [
+            self.backend.send([torch.tensor([len(content)])], rank, SIZE),
+            self.backend.send([content], rank, CONTENT),
+        ]
+
+    def _receive(self, rank: int) -> Any:
+        size = torch.zeros(1, dtype=torch.int64)
+        self.backend.recv([size], rank, SIZE).wait()
+        content = torch.empty(int(size), dtype=torch.uint8)
+        self.backend.recv([content], rank, CONTENT).wait()
+        self.received_bytes += len(content)
+        return pickle.loads(content.numpy().data)

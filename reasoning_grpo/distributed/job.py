@@ -18,8 +18,8 @@ import torch.distributed as dist
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.channel import TIMEOUT, Channel
 from reasoning_grpo.distributed.devices import device_type
+from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.distributed.network import use_routed_interface
-from reasoning_grpo.distributed.weight_link import WeightLink
 
 STORE_VARIABLE = "REASONING_GRPO_STORE"
 T = TypeVar("T")
@@ -34,11 +34,11 @@ class Job:
     trains: bool
     generates: bool
     everyone: Channel
-    weight_link: WeightLink | None  # held by separate rollout workers and the trainer that feeds them
+    feed: Channel | None  # the first trainer, and then the separate rollout workers
 
     @property
     def leads(self) -> bool:
-        """The first trainer writes the run's records."""
+        """The first trainer reads the problems, deals out the work and writes the records."""
         return self.everyone.rank == 0
 
     def gather(self, value: T) -> list[T]:
@@ -74,18 +74,18 @@ def join_job(system: SystemConfig) -> Iterator[Job]:
         use_routed_interface(store, place, everyone)
     channel = Channel(dist.PrefixStore("everyone", store), place, everyone)
 
-    workers = system.rollout_ranks
-    trains = place < everyone - workers
-    rank, ranks = (place, everyone - workers) if trains else (place - (everyone - workers), workers)
+    roles = Layout(everyone, system.rollout_ranks)
+    trains, generates = place in roles.trainers, place in roles.generators
+    peers = roles.trainers if trains else roles.generators
+    rank, ranks = peers.index(place), len(peers)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))  # vLLM reads them
     role_store = dist.PrefixStore("trainers" if trains else "workers", store)
     backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, store=role_store, timeout=TIMEOUT, world_size=ranks, rank=rank)
-    link = None
-    if workers and (place == 0 or not trains):
-        member, bucket_bytes = 0 if trains else 1 + rank, int(system.sync_bucket_mib * 2**20)
-        link = WeightLink(dist.PrefixStore("weights", store), member, 1 + workers, device, bucket_bytes)
+    feed = None
+    if system.rollout_ranks and (place == 0 or generates):
+        feed = Channel(dist.PrefixStore("feed", store), 1 + rank if generates else 0, 1 + system.rollout_ranks)
 
-    yield Job(rank, ranks, device, dtype, trains, not (trains and workers), channel, link)
+    yield Job(rank, ranks, device, dtype, trains, generates, channel, feed)
     if dist.is_initialized():  # vLLM ends the groups when it closes
         dist.destroy_process_group()

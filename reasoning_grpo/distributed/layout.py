@@ -1,14 +1,10 @@
-"""How many ranks make one engine."""
+"""Which rank does what, and which part of the model it holds. The trainer, the sync, `plan` and the log all read it."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.distributed.devices import accelerator_bytes
-from reasoning_grpo.errors import BadInput
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-# The most of an engine's memory that weights may take, so that the rest can hold its cache.
-WEIGHTS_SHARE = 0.75
+Meshes = tuple[DeviceMesh, DeviceMesh | None]  # the trainers', for dense weights and for parallel experts
 
 
 @dataclass(frozen=True)
@@ -25,27 +21,74 @@ class EngineLayout:
         return range(first, stop)
 
 
-def engine_layout(system: SystemConfig, model_folder: Path) -> EngineLayout:
-    memory, ranks = accelerator_bytes(system), system.engine_tensor_parallel
-    if ranks == 1 or system.generating_ranks == 1 or system.engine == "transformers" or not (ranks or memory):
-        return EngineLayout()
-    from reasoning_grpo.models.shape import model_shape  # slow to import
+@dataclass(frozen=True)
+class Layout:
+    """Trainers come first. Each `shards` neighbours among them hold one copy of the model."""
 
-    shape = model_shape(model_folder)
-    heads = shape.config.num_attention_heads
-    key_heads = getattr(shape.config, "num_key_value_heads", heads)
-    possible = [
-        size
-        for size in range(1, heads + 1)
-        if system.generating_ranks % size == heads % size == 0 and (key_heads % size == 0 or size % key_heads == 0)
-    ]
-    if ranks is None:
-        weights = shape.count() * (4 if system.full_precision(on_cpu=False) else 2)
-        room = WEIGHTS_SHARE * system.engine_memory * (memory or 0)
-        ranks = next((size for size in possible if weights / size <= room), possible[-1])
-    elif ranks not in possible:
-        raise BadInput(
-            f"system.engine_tensor_parallel={ranks} does not divide the model's {heads} attention heads and "
-            f"{key_heads} key heads. Choose from {', '.join(map(str, possible))}."
-        )
-    return EngineLayout(ranks, system.engine_expert_parallel and shape.has_experts and ranks > 1)
+    ranks: int
+    rollout_ranks: int = 0
+    shards: int = 1
+    expert_ranks: int = 1  # neighbours that divide a layer's experts; the rest of a copy divides their rows
+    keeps_gathered: bool = False  # the whole model, for all of a step's micro-batches
+    engine: EngineLayout = EngineLayout()
+
+    @property
+    def trainers(self) -> range:
+        return range(self.ranks - self.rollout_ranks)
+
+    @property
+    def generators(self) -> range:
+        return range(self.ranks - (self.rollout_ranks or self.ranks), self.ranks)
+
+    @property
+    def copies(self) -> int:
+        return len(self.trainers) // self.shards
+
+    @property
+    def engines(self) -> range:
+        """The first rank of each."""
+        return self.generators[:: self.engine.ranks]
+
+    def meshes(self, device_type: str) -> Meshes:
+        def mesh(**sizes: int) -> DeviceMesh:
+            sizes = {"copy": self.copies} | sizes if self.copies > 1 else sizes
+            return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+        dense = mesh(shard=self.shards)
+        return dense, mesh(
+            rows=self.shards // self.expert_ranks, expert=self.expert_ranks
+        ) if self.expert_ranks > 1 else None
+
+    def own_rows(self, trainer: int, rows: int) -> range:
+        return _part(rows, self.shards, trainer % self.shards)
+
+    def own_expert_rows(self, trainer: int, experts: int, rows: int) -> tuple[range, range]:
+        """The experts of which a trainer holds rows, and those rows."""
+        if self.expert_ranks == 1:
+            return self.own_rows(trainer, experts), range(rows)
+        row_part, expert_part = divmod(trainer % self.shards, self.expert_ranks)
+        return _part(experts, self.expert_ranks, expert_part), _part(rows, self.shards // self.expert_ranks, row_part)
+
+    def deal(self, generator: int, prompts: int) -> tuple[range, range]:
+        """A generating rank's draws, and its team: one rank of each engine that shares their candidates."""
+        engines, seat = len(self.engines), generator - self.generators.start
+        engine, peers = seat // self.engine.ranks, self.generators[seat % self.engine.ranks :: self.engine.ranks]
+        teams = min(prompts, engines)
+        return range(engine % teams, prompts, engines), peers[engine % teams :: teams]
+
+    def parallelism(self) -> dict[str, int]:
+        """By the log's keys."""
+        return {
+            **{f"{kind}_parallelism": 1 for kind in ("tensor", "pipeline", "context")},
+            "expert_parallelism": self.expert_ranks,
+            "data_parallelism": len(self.trainers),
+            "weight_shards": self.shards,
+            "generation_tensor_parallelism": self.engine.ranks,
+            "generation_expert_parallelism": self.engine.ranks if self.engine.expert_parallel else 1,
+        }
+
+
+def _part(count: int, parts: int, part: int) -> range:
+    """As FSDP cuts: equal parts, of which the last may be short or empty."""
+    size = -(-count // parts)
+    return range(min(part * size, count), min((part + 1) * size, count))

@@ -9,10 +9,12 @@ from pathlib import Path
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.job import Job, join_job
-from reasoning_grpo.launch.stages import rank_engine_layout, start_workers, train
+from reasoning_grpo.distributed.sizing import choose_layout
+from reasoning_grpo.launch.stages import start_workers, train
 from reasoning_grpo.models.tokens import Tokens
+from reasoning_grpo.rollout.peer_grading import PeerGrading
 from reasoning_grpo.rollout.task import VerifiedTask
-from reasoning_grpo.rollout.workers import PeerGrading, Workers
+from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.runs.folder import RunFolder, append_rows, evaluation_rows
 from reasoning_grpo.runs.journal import Journal
 from reasoning_grpo.runs.run_journal import RunJournal
@@ -22,7 +24,7 @@ from reasoning_grpo.verifier.grading import Verifier
 def run(config: Config, folder: RunFolder, model_folder: Path, data: PreparedData) -> None:
     with _verified_workers(config, model_folder, for_training=True) as (job, workers):
         train(config, folder, model_folder, data, job, workers, RunJournal(config, folder) if job.leads else Journal())
-        peaks = job.gather(job.peak_memory_gib())
+        peaks = job.everyone.collect(job.peak_memory_gib(), range(job.everyone.ranks))
         if job.leads:
             folder.memory.write_text(json.dumps({"peak_gib_by_rank": peaks}) + "\n")
 
@@ -31,7 +33,7 @@ def evaluate(config: Config, folder: RunFolder, model_folder: Path, data: Prepar
     with _verified_workers(config, model_folder, for_training=False) as (job, workers):
         if job.leads:
             print(f"Engine: {workers.engine_name}", file=sys.stderr, flush=True)
-        answers = workers.evaluate(data.load("eval"))
+        answers = workers.evaluate(data.load("eval") if job.leads else [])
         if job.leads:
             append_rows(folder.evaluation(0), evaluation_rows(answers))
 
@@ -41,7 +43,7 @@ def _verified_workers(config: Config, model_folder: Path, for_training: bool) ->
     with join_job(config.system) as job, Verifier(config.system.verifier_workers) as verifier:
         task = None
         if job.generates:
-            peers = rank_engine_layout(config, model_folder, job).ranks
+            peers = choose_layout(config.system, model_folder).engine.ranks
             grade = PeerGrading(verifier, peers).grade if peers > 1 else verifier.grade
             task = VerifiedTask(config, Tokens(model_folder, config), grade)
         workers = start_workers(config, model_folder, job, task, for_training)

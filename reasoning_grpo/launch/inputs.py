@@ -43,14 +43,14 @@ def ready_data(config: Config, model_folder: Path, afresh: bool = False) -> Prep
 def ready_inputs(config: Config, for_training: bool) -> Inputs:
     require_sources(config)
     # No earlier refusal waits for torch, and none of these for a download.
-    from reasoning_grpo.distributed.layout import engine_layout
+    from reasoning_grpo.distributed.sizing import choose_layout
     from reasoning_grpo.launch.host import require_host
 
     require_host(config.system)
     model_folder = fetch_model(config.model)
     if for_training:
         require_trainable(model_folder)
-    engine_layout(config.system, model_folder)
+    choose_layout(config.system, model_folder)
     return Inputs(model_folder, ready_data(config, model_folder))
 
 

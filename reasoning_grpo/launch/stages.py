@@ -6,7 +6,7 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.devices import device_name, matmul_rate
 from reasoning_grpo.distributed.job import Job
-from reasoning_grpo.distributed.layout import EngineLayout, engine_layout
+from reasoning_grpo.distributed.sizing import choose_layout
 from reasoning_grpo.loop import train_to_target
 from reasoning_grpo.rollout.engine import EngineSetup, start_engine
 from reasoning_grpo.rollout.sampler import Sampler
@@ -19,22 +19,21 @@ from reasoning_grpo.training.saving import Checkpoints
 from reasoning_grpo.training.trainer import NoTrainer, Trainer
 
 
-def rank_engine_layout(config: Config, model_folder: Path, job: Job) -> EngineLayout:
-    layout = engine_layout(config.system, model_folder)
-    # vLLM's CPU kernel ignores which experts a rank holds, and crashes.
-    return EngineLayout(layout.ranks) if job.device.type == "cpu" else layout
-
-
 def start_workers(config: Config, model_folder: Path, job: Job, task: Task | None, for_training: bool) -> Workers:
     """A rank that only trains has no task."""
-    timer, layout, sampler = PhaseTimer(job.device), rank_engine_layout(config, model_folder, job), None
+    timer, layout, sampler = PhaseTimer(job.device), choose_layout(config.system, model_folder), None
     if job.generates and task:
         length, system = config.max_sequence_length, config.system
-        setup = EngineSetup(model_folder, job.device, job.dtype, task.stop_ids, length, system, layout, for_training)
+        setup = EngineSetup(
+            model_folder, job.device, job.dtype, task.stop_ids, length, system, layout.engine, for_training
+        )
         sampler = Sampler(config, start_engine(setup), task, timer)
         if for_training:
             sampler.warm_up()  # the first weight sync then clears its cache
-    return Workers(job, sampler, layout, timer)
+    workers = Workers(job, layout, sampler, timer)
+    if for_training:
+        workers.plan_sync(model_folder, config.system.sync_bucket_mib)
+    return workers
 
 
 def train(
@@ -52,17 +51,13 @@ def train(
     start = checkpoints.restore()
     trainer.warm_up()
     (rates,) = job.everyone.total([matmul_rate(job.device, job.dtype) if job.trains else 0])
-    workers.publish(trainer.weights(), version=start.step)  # so that the first step's guard tests the sync
+    workers.publish(trainer.weights(), version=start.step)  # the engine may have started blank
 
-    layout = workers.layout
-    parallelism = {f"{kind}_parallelism": 1 for kind in ("tensor", "pipeline", "context", "expert")} | {
-        "generation_tensor_parallelism": layout.ranks,
-        "generation_expert_parallelism": layout.ranks if layout.expert_parallel else 1,
-    }
+    parallelism = workers.layout.parallelism()
     tflops = rates / config.system.training_ranks / 1e12
     journal.record_platform(
         Platform(
             workers.engine_name, device_name(job.device), job.precision, workers.engine_precisions, parallelism, tflops
         )
     )
-    train_to_target(config, data, start, workers, trainer, checkpoints, journal)
+    train_to_target(config, data if job.leads else None, start, workers, trainer, checkpoints, journal)

@@ -12,16 +12,24 @@ from reasoning_grpo.models.weights import empty_model, holds_experts
 @dataclass(frozen=True)
 class ModelShape:
     config: Any
-    parameters: dict[str, tuple[int, int]]  # the rows of each, along which it is sharded, and their length
+    parameters: dict[str, tuple[int, int]]  # the first dimension of each, and the values under one of its entries
 
-    def count(self, prefix: str = "", shards: int = 1) -> int:
-        """Values in one shard of the parameters whose names start so. FSDP pads shards to equal rows."""
-        sizes = (size for name, size in self.parameters.items() if name.startswith(prefix))
-        return sum(-(-rows // shards) * length for rows, length in sizes)
+    def count(self, prefix: str = "") -> int:
+        """Values in the parameters whose names start so."""
+        return sum(rows * length for name, (rows, length) in self.parameters.items() if name.startswith(prefix))
+
+    def expert_rows(self, name: str) -> int:
+        return self.config.hidden_size if name.endswith("down_proj") else 2 * self.config.moe_intermediate_size
 
     @property
-    def has_experts(self) -> bool:
-        return any(map(holds_experts, self.parameters))
+    def experts(self) -> int:
+        """In a layer that has any."""
+        return next((rows for name, (rows, _) in self.parameters.items() if holds_experts(name)), 0)
+
+    @property
+    def experts_in_a_layer(self) -> int:
+        """Their values."""
+        return sum(self.count(name) for name in self.parameters if holds_experts(name) and self.last_layer in name)
 
     @property
     def last_layer(self) -> str:
@@ -35,7 +43,7 @@ class ModelShape:
         return getattr(config, "qk_head_dim", usual)
 
     @cached_property
-    def _active_weights(self) -> int:
+    def active_weights(self) -> int:
         """Those of the layers' matrices that one token passes through."""
         total = 0
         for name, (rows, length) in self.parameters.items():
@@ -50,7 +58,7 @@ class ModelShape:
         seen = prompt * (prompt + 1) // 2 + sum(count * prompt + count * (count + 1) // 2 for count in inputs)
         pair = config.num_attention_heads * (self.head_size + getattr(config, "v_head_dim", self.head_size))
         head = config.hidden_size * config.vocab_size
-        forward = self._active_weights * (prompt + sum(inputs)) + config.num_hidden_layers * pair * seen
+        forward = self.active_weights * (prompt + sum(inputs)) + config.num_hidden_layers * pair * seen
         return 6 * (forward + head * (1 + sum(inputs)))
 
     def cache_per_token(self, engine_ranks: int) -> int:
@@ -64,7 +72,7 @@ class ModelShape:
         """Values that one layer keeps for the backward pass."""
         config = self.config
         inner = config.intermediate_size
-        if self.has_experts:
+        if self.experts:
             active = config.num_experts_per_tok + getattr(config, "n_shared_experts", 0)
             inner = active * (config.moe_intermediate_size + config.hidden_size // 2)
         attention = (3 * config.num_attention_heads + 4 * config.num_key_value_heads) * self.head_size

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from reasoning_grpo.errors import RunFailed
 
 WeightStream = Iterable[tuple[str, Tensor]]
+Checksums = dict[str, Tensor]
 Bucket = list[tuple[str, Tensor]]
 
 
@@ -47,11 +48,16 @@ def checkpoint_views(name: str, tensor: Tensor, first_expert: int = 0) -> Iterat
     if not holds_experts(name):
         yield name, tensor
         return
+    for expert, rows in enumerate(tensor, first_expert):
+        matrices = expert_matrices(name, expert)
+        yield from zip(matrices, rows.chunk(len(matrices)), strict=True)
+
+
+def expert_matrices(name: str, expert: int) -> list[str]:
+    """The checkpoint's names for one expert's part of a stacked tensor, from its first rows to its last."""
     layer, _, stacked = name.rpartition(".")
     matrices = ("gate_proj", "up_proj") if stacked == "gate_up_proj" else ("down_proj",)
-    for expert, rows in enumerate(tensor, first_expert):
-        for matrix, view in zip(matrices, rows.chunk(len(matrices)), strict=True):
-            yield f"{layer}.{expert}.{matrix}.weight", view
+    return [f"{layer}.{expert}.{matrix}.weight" for matrix in matrices]
 
 
 def checkpoint_tensors(model: Any, own_experts: Callable[[int], range] = range) -> dict[str, Tensor]:
@@ -77,6 +83,21 @@ def require_complete(weights: WeightStream, expected: Iterable[str]) -> Iterator
         yield name, tensor
     if waiting:
         raise RunFailed(f"The weight sync left out {len(waiting)} tensors, such as {min(waiting)}.")
+
+
+def checksum(rows: Tensor, first_row: int = 0) -> Tensor:
+    """The sum of each row's bits, weighted by the row's number. Those of a tensor's shards add up to its own."""
+    bits = (rows if rows.ndim > 1 else rows[:, None]).view(torch.int32 if rows.itemsize == 4 else torch.int16)
+    numbers = torch.arange(first_row + 1, first_row + 1 + len(rows), device=rows.device)
+    return (bits.sum(1, dtype=bits.dtype) * numbers).sum()
+
+
+def checksummed(weights: WeightStream, checksums: Checksums) -> Iterator[tuple[str, Tensor]]:
+    """Pass a stream on, and leave in `checksums` those of what was taken from it."""
+    checksums.clear()
+    for name, tensor in weights:
+        checksums[name] = checksum(tensor)
+        yield name, tensor
 
 
 def buckets(weights: WeightStream, limit: int) -> Iterator[Bucket]:

@@ -1,7 +1,7 @@
 """An estimate of the memory that one rank needs, in bytes by part."""
 
 from reasoning_grpo.config import Config
-from reasoning_grpo.distributed.layout import EngineLayout
+from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.models.shape import ModelShape
 from reasoning_grpo.models.weights import holds_experts
 from reasoning_grpo.training.logprobs import CPU_CHUNK_LOGITS, DEVICE_CHUNK_LOGITS
@@ -12,56 +12,90 @@ DEVICE_RUNTIME = 3 * 2**30
 Parts = dict[str, float]
 
 
-def peaks(config: Config, shape: ModelShape, layout: EngineLayout, accelerator: float | None) -> dict[str, Parts]:
+def peaks(config: Config, shape: ModelShape, layout: Layout, accelerator: float | None) -> dict[str, Parts]:
     """What a rank holds while it trains, and while it generates."""
-    on_cpu, shared = accelerator is None, not config.system.rollout_ranks
+    on_cpu, shared = accelerator is None, not layout.rollout_ranks
+    width = 4 if config.system.full_precision(on_cpu) else 2
     runtime = {"runtime": CPU_RUNTIME if on_cpu else DEVICE_RUNTIME}
-    kept, engine = _kept(config, shape), _engine(config, shape, layout, accelerator)
+    kept, engine = _kept(config, shape, layout, width), _engine(config, shape, layout, width, accelerator)
     awake = {"engine's weights": engine["engine's weights"]} if on_cpu and shared else {}  # no sleep on a CPU
     return {
-        "training": runtime | kept | _passing(config, shape, on_cpu) | awake,
-        "generating": runtime | (kept if shared else {}) | engine | _reload(config, shape, layout, on_cpu),
+        "training": runtime | kept | _passing(config, shape, layout, width, on_cpu) | awake,
+        "generating": runtime | (kept if shared else {}) | engine | _reload(shape, layout, width),
     }
 
 
-def _kept(config: Config, shape: ModelShape) -> Parts:
-    shard = shape.count(shards=config.system.shards)
-    copies = {"reference model": config.loss.kl_weight, "earlier weights": config.rollout.max_lag}
-    return {"weights and Adam's state": 12 * shard} | {name: 4 * shard for name, held in copies.items() if held}
+def _shard(shape: ModelShape, layout: Layout, prefix: str = "") -> int:
+    """Values in the first trainer's shard, to whose size FSDP pads the others."""
+    total = 0
+    for name, (rows, length) in shape.parameters.items():
+        if name.startswith(prefix) and holds_experts(name):
+            height = shape.expert_rows(name)
+            experts, own = layout.own_expert_rows(0, rows, height)
+            total += len(experts) * len(own) * length // height
+        elif name.startswith(prefix):
+            total += len(layout.own_rows(0, rows)) * length
+    return total
 
 
-def _passing(config: Config, shape: ModelShape, on_cpu: bool) -> Parts:
+def _gathered(shape: ModelShape, layout: Layout, prefix: str = "") -> float:
+    """Parallel experts are gathered only by the ranks that compute them."""
+    experts = sum(shape.count(name) for name in shape.parameters if name.startswith(prefix) and holds_experts(name))
+    return shape.count(prefix) - experts + experts / layout.expert_ranks
+
+
+def _is_sharded(layout: Layout, width: int) -> bool:
+    return len(layout.trainers) > 1 or width != 4
+
+
+def _kept(config: Config, shape: ModelShape, layout: Layout, width: int) -> Parts:
+    shard = _shard(shape, layout)
+    parts: Parts = {"weights and Adam's state": 12 * shard}
+    if config.loss.kl_weight:
+        stays = layout.keeps_gathered and _is_sharded(layout, width)
+        parts["reference model"] = 4 * shard + stays * width * _gathered(shape, layout)
+    return parts | ({"earlier weights": 4 * shard} if config.rollout.max_lag else {})
+
+
+def _passing(config: Config, shape: ModelShape, layout: Layout, width: int, on_cpu: bool) -> Parts:
     system, layers = config.system, shape.config.num_hidden_layers
-    width = 4 if system.full_precision(on_cpu) else 2
     tokens = max(system.micro_batch(on_cpu), config.max_sequence_length)
     per_layer = shape.activations_per_token()
     saved = layers * shape.config.hidden_size + per_layer if system.activation_checkpointing else layers * per_layer
     logits = min(tokens * shape.config.vocab_size, CPU_CHUNK_LOGITS if on_cpu else DEVICE_CHUNK_LOGITS)
-    parts: Parts = {
-        "gradients": 4 * shape.count(shards=system.shards),
-        "activations": tokens * saved * width,
-        "logits": 3 * 4 * logits,
-    }
-    if system.training_ranks > 1 or width != 4:
-        outside = shape.count() - shape.count("model.layers.")
-        layer, padded = shape.count(shape.last_layer), system.shards * shape.count(shape.last_layer, system.shards)
-        # Weights and their gradients, the next layer on its way, and gradients in fp32 for the reduction.
-        parts["gathered layers"] = 2 * width * (outside + layer) + width * padded + 4 * max(padded, outside)
-    return parts
+    gradients: Parts = {"gradients": 4 * _shard(shape, layout)}
+    forward: Parts = {"activations": tokens * saved * width, "logits": 3 * 4 * logits}
+    if not _is_sharded(layout, width):
+        return gradients | forward
+
+    outside, layer = shape.count() - shape.count("model.layers."), _gathered(shape, layout, shape.last_layer)
+    padded = layer if layout.expert_ranks > 1 else layout.shards * _shard(shape, layout, shape.last_layer)
+    head = shape.config.vocab_size * shape.config.hidden_size
+    if layout.keeps_gathered:  # with a whole gradient in fp32
+        held = (width + 4) * _gathered(shape, layout)
+        gathered = [held + width * head, held + (width + 4) * padded, held + 4 * outside]
+    else:  # a layer has its gradient, the next layer on its way, and two gradients in fp32 for the reduction
+        held = width * (outside + head)
+        gathered = [
+            held + width * head,
+            held + 2 * width * layer + (width + 8) * padded,
+            (width + 4) * outside + 4 * padded,
+        ]
+    # The peak is at one of three moments of the backward pass: its start, a layer, or its end.
+    beside = [forward, {"activations": forward["activations"]}, {}]
+    moments = [parts | {"gathered weights": size} for parts, size in zip(beside, gathered, strict=True)]
+    return gradients | max(moments, key=lambda parts: sum(parts.values()))
 
 
-def _engine(config: Config, shape: ModelShape, layout: EngineLayout, accelerator: float | None) -> Parts:
-    system = config.system
-    width = 4 if system.full_precision(accelerator is None) else 2
-    weights = width * shape.count() / layout.ranks
-    one_sequence = width * shape.cache_per_token(layout.ranks) * config.max_sequence_length
+def _engine(config: Config, shape: ModelShape, layout: Layout, width: int, accelerator: float | None) -> Parts:
+    system, ranks = config.system, layout.engine.ranks
+    weights = width * shape.count() / ranks
+    one_sequence = width * shape.cache_per_token(ranks) * config.max_sequence_length
     given = system.engine_memory * accelerator - weights if accelerator else system.engine_cpu_cache_gib * 2**30
     return {"engine's weights": weights, "engine's cache": max(given, one_sequence)}
 
 
-def _reload(config: Config, shape: ModelShape, layout: EngineLayout, on_cpu: bool) -> Parts:
+def _reload(shape: ModelShape, layout: Layout, width: int) -> Parts:
     """vLLM holds a module's incoming tensors whole until the last has come, and then builds the module anew."""
-    width = 4 if config.system.full_precision(on_cpu) else 2
-    experts = sum(shape.count(name) for name in shape.parameters if holds_experts(name) and shape.last_layer in name)
-    incoming = max(experts / (layout.ranks if layout.expert_parallel else 1), shape.count("model.embed_tokens."))
-    return {"weights being reloaded": 2 * width * incoming}
+    experts = shape.experts_in_a_layer / (layout.engine.ranks if layout.engine.expert_parallel else 1)
+    return {"weights being reloaded": 2 * width * max(experts, shape.count("model.embed_tokens."))}

@@ -1,13 +1,13 @@
 """Whether a benchmark fits a system, and which free keys would make it fit."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.distributed.devices import accelerator_bytes
-from reasoning_grpo.distributed.layout import EngineLayout, engine_layout
+from reasoning_grpo.distributed.layout import Layout
+from reasoning_grpo.distributed.sizing import choose_layout, rank_bytes
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.shape import ModelShape, model_shape
 from reasoning_grpo.planning.memory import Parts, peaks
@@ -17,14 +17,13 @@ from reasoning_grpo.planning.memory import Parts, peaks
 class Plan:
     config: Config
     shape: ModelShape
-    layout: EngineLayout
+    layout: Layout
     accelerator: float | None
     peaks: dict[str, Parts]
 
     @property
     def capacity(self) -> float:
-        host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return self.accelerator or host / self.config.system.ranks_per_node
+        return rank_bytes(self.config.system)
 
     @property
     def shortfall(self) -> float:
@@ -37,7 +36,7 @@ class Plan:
 
 
 def make_plan(config: Config, folder: Path) -> Plan:
-    shape, layout = model_shape(folder), engine_layout(config.system, folder)
+    shape, layout = model_shape(folder), choose_layout(config.system, folder)
     accelerator = accelerator_bytes(config.system)
     if config.system.needs_accelerator and not accelerator:
         raise BadInput(f"This host has no {config.system.device} device to measure. Set system.device_memory_gib.")
@@ -50,6 +49,9 @@ def remedies(current: Plan, folder: Path) -> tuple[dict[str, Any], Plan]:
     options: list[dict[str, Any]] = [
         {"system.engine_tensor_parallel": None},
         {"system.shard_ranks": None},
+        {"system.expert_ranks": None},
+        {"system.keep_gathered": False},
+        {"system.engine_expert_parallel": True},
         *({"system.micro_batch_tokens": system.micro_batch(not current.accelerator) // part or 1} for part in (2, 4)),
         {"system.activation_checkpointing": True},
         {"system.micro_batch_tokens": current.config.max_sequence_length},

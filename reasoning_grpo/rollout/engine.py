@@ -39,7 +39,11 @@ class EngineSetup:
 class Engine(Protocol):
     """Starts with the weights in the model's folder, unless `starts_blank`.
 
-    It may have `precisions`, such as {"attn": "fp8"}, for the parts that it computes below `EngineSetup.dtype`.
+    It may also have these attributes:
+    - `precisions`, such as {"attn": "fp8"}, for the parts that it computes below `EngineSetup.dtype`;
+    - `takes_own_experts = True`, to be sent only those of `EngineSetup.layout.own_experts`;
+    - `checksums`, a dict that it fills through `models.weights.checksummed` where it loads the weights. Without it,
+      the sync verifies what the engine took from the stream.
     """
 
     name: str

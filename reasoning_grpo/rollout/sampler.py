@@ -1,19 +1,32 @@
 """One worker's part of a step: generate candidates, grade them, and choose each group."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from reasoning_grpo.algorithm.advantages import group_advantages
 from reasoning_grpo.algorithm.selection import select_candidates
 from reasoning_grpo.config import Config
-from reasoning_grpo.models.weights import WeightStream
-from reasoning_grpo.records import Group, Problem, Request
+from reasoning_grpo.models.weights import Checksums, WeightStream, checksummed
+from reasoning_grpo.records import Candidate, Group, Problem, Request
 from reasoning_grpo.rollout.engine import Engine
 from reasoning_grpo.rollout.task import Attempt, Task
 from reasoning_grpo.runs.phases import PhaseTimer
 from reasoning_grpo.seeds import derive_seed
 
 Draws = Sequence[tuple[int, Problem]]
+
+
+@dataclass(frozen=True)
+class Team:
+    """Engines that share a problem, when there are more of them than problems. Each makes some of its candidates."""
+
+    seat: int = 0
+    size: int = 1
+    swap: Callable[[list[Candidate]], list[list[Candidate]]] = lambda own: [own]  # for every seat's
+
+
+ALONE = Team()
 
 
 class Sampler:
@@ -24,24 +37,27 @@ class Sampler:
         self._timer = timer
         self._weights_version = 0
 
-    def load_weights(self, weights: WeightStream, version: int) -> None:
-        self.engine.load_weights(weights)
+    def load_weights(self, weights: WeightStream, version: int) -> Checksums:
+        """Returns the checksums of what the engine says that it loaded, or else of what it took."""
+        own, taken = getattr(self.engine, "checksums", None), Checksums()
+        self.engine.load_weights(checksummed(weights, taken) if own is None else weights)
         self._weights_version = version
+        return taken if own is None else own
 
-    def sample(self, step: int, draws: Draws) -> list[Group]:
+    def sample(self, step: int, draws: Draws, team: Team = ALONE) -> list[Group]:
         selection = self._config.selection
         groups = undecided = self._new_groups(draws)
         at_a_time = selection.min_candidates or selection.candidates
         for first in range(0, selection.candidates, at_a_time):
             numbers = range(first, min(first + at_a_time, selection.candidates))
-            self._add_candidates(undecided, step, numbers, self._config.rollout.temperature)
+            self._add_candidates(undecided, step, numbers, self._config.rollout.temperature, team)
             with self._timer.phase("selection"):
                 undecided = [group for group in undecided if not self._choose(group)]
         return groups
 
-    def answer_greedily(self, draws: Draws) -> list[Group]:
+    def answer_greedily(self, draws: Draws, team: Team = ALONE) -> list[Group]:
         groups = self._new_groups(draws)
-        self._add_candidates(groups, step=0, numbers=range(1), temperature=0.0)
+        self._add_candidates(groups, step=0, numbers=range(1), temperature=0.0, team=team)
         return groups
 
     def warm_up(self) -> None:
@@ -61,11 +77,18 @@ class Sampler:
                 Group(draw, problem, self._task.prompt_ids(problem), self._weights_version) for draw, problem in draws
             ]
 
-    def _add_candidates(self, groups: list[Group], step: int, numbers: range, temperature: float) -> None:
+    def _add_candidates(self, groups: list[Group], step: int, numbers: range, temperature: float, team: Team) -> None:
         seed = self._config.seed or 0
         wanted = [(group, derive_seed(seed, step, group.draw, number)) for group in groups for number in numbers]
-        if not wanted:
-            return
+        own = wanted[team.seat :: team.size]
+        made = self._make_candidates(own, temperature) if own else []
+        if wanted:
+            with self._timer.phase("generation"):
+                by_seat = team.swap(made)
+            for index, (group, _) in enumerate(wanted):
+                group.candidates.append(by_seat[index % team.size][index // team.size])
+
+    def _make_candidates(self, wanted: list[tuple[Group, int]], temperature: float) -> list[Candidate]:
         with self._timer.phase("generation"):
             requests = [
                 Request(group.prompt_ids, seed, temperature, self._task.max_new_tokens(group.problem, seed))
@@ -77,11 +100,8 @@ class Sampler:
             self._timer.count("engine_seconds", time.perf_counter() - start)
             self._timer.count("generated_tokens", sum(len(one.token_ids) for one in completions))
         with self._timer.phase("verification"):
-            attempts = [
-                Attempt(group.problem, seed, one) for (group, seed), one in zip(wanted, completions, strict=True)
-            ]
-            for (group, _), candidate in zip(wanted, self._task.judge(attempts), strict=True):
-                group.candidates.append(candidate)
+            pairs = zip(wanted, completions, strict=True)
+            return self._task.judge([Attempt(group.problem, seed, completion) for (group, seed), completion in pairs])
 
     def _choose(self, group: Group) -> bool:
         selection, loss, rewards = self._config.selection, self._config.loss, group.rewards

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from torch import Tensor
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -13,6 +14,34 @@ class Worker(CPUWorker):
         self.distributed_init_method = f"env://{os.getpid()}"
         super().init_device()
 
+    def load_model(self, *arguments: Any, **options: Any) -> None:
+        super().load_model(*arguments, **options)
+        _use_own_experts(self.get_model())
+
+
+class _OwnExperts:
+    """Stands before the CPU's kernel for experts, which takes a rank to hold them all."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernel, name)
+
+    def apply(self, *, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None, **arguments: Any) -> Any:
+        if expert_map is not None:
+            own = expert_map[topk_ids]  # -1 for another rank's, which gets no weight here
+            topk_ids, topk_weights = own.clamp(min=0).to(topk_ids.dtype), topk_weights * (own >= 0)
+        return self._kernel.apply(topk_ids=topk_ids, topk_weights=topk_weights, expert_map=None, **arguments)
+
+
+def _use_own_experts(model: Any) -> None:
+    for layer in model.modules():
+        if hasattr(layer, "w13_weight"):
+            runner = layer.quant_method.moe_kernel.impl
+            if not isinstance(runner.fused_experts, _OwnExperts):
+                runner.fused_experts = _OwnExperts(runner.fused_experts)
+
 
 def repack_weights(model: Any) -> None:
     """CPU kernels keep packed copies of a tied head and of experts, which a reload leaves stale."""
@@ -21,3 +50,4 @@ def repack_weights(model: Any) -> None:
     for layer in model.modules():
         if hasattr(layer, "w13_weight"):
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+    _use_own_experts(model)  # a reload builds new kernels

@@ -12,7 +12,14 @@ from vllm.platforms import current_platform
 
 from reasoning_grpo.config.engine_options import lowered_precisions
 from reasoning_grpo.errors import BadInput, RunFailed
-from reasoning_grpo.models.weights import WeightStream, checkpoint_tensors, empty_model, require_complete
+from reasoning_grpo.models.weights import (
+    Checksums,
+    WeightStream,
+    checkpoint_tensors,
+    checksummed,
+    empty_model,
+    require_complete,
+)
 from reasoning_grpo.records import Completion, Request
 from reasoning_grpo.rollout.engine import EngineSetup
 
@@ -23,20 +30,22 @@ def supports(device: torch.device) -> bool:
 
 class VllmEngine:
     name = "vllm"
+    takes_own_experts = True  # it would keep the others too, until their whole layer had come
 
     def __init__(self, setup: EngineSetup) -> None:
         system = setup.system
         self._on_cpu = setup.device.type == "cpu"
         self._stop_ids = setup.stop_ids
         model, rank = empty_model(setup.model_folder), torch.distributed.get_rank()
-        self._weight_names = list(checkpoint_tensors(model))
-        self._own_names = set(checkpoint_tensors(model, lambda count: setup.layout.own_experts(rank, count)))
+        self._weight_names = list(checkpoint_tensors(model, lambda count: setup.layout.own_experts(rank, count)))
+        self.checksums = Checksums()
         self._asleep = False
         options: dict[str, Any]
         if self._on_cpu:
             cache_bytes = int(system.engine_cpu_cache_gib * 2**30)
             # A group shares its prompt in whole blocks, and the default block holds 128 tokens.
             options = {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes, "block_size": 32}
+            options["enable_chunked_prefill"] = False  # a seeded request whose prompt is split crashes there
             options["worker_cls"] = "reasoning_grpo.rollout.vllm_cpu.Worker"
         else:
             options = {"gpu_memory_utilization": system.engine_memory, "enable_sleep_mode": not system.rollout_ranks}
@@ -84,8 +93,7 @@ class VllmEngine:
         if waking:
             torch.accelerator.empty_cache()
             self.llm.wake_up(tags=["weights"])
-        # vLLM would keep other ranks' experts too, until their whole layer has come.
-        stream = (item for item in require_complete(weights, self._weight_names) if item[0] in self._own_names)
+        stream = checksummed(require_complete(weights, self._weight_names), self.checksums)
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
         if self._on_cpu:
             from reasoning_grpo.rollout.vllm_cpu import repack_weights

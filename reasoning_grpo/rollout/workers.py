@@ -1,49 +1,62 @@
 """The rollout workers of a whole job, as the loop sees them."""
 
-from collections import deque
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
-from reasoning_grpo.distributed.channel import TIMEOUT
 from reasoning_grpo.distributed.job import Job
-from reasoning_grpo.distributed.layout import EngineLayout
-from reasoning_grpo.models.weights import WeightStream
-from reasoning_grpo.records import Group, Problem, Verdict
-from reasoning_grpo.rollout.sampler import Draws, Sampler
+from reasoning_grpo.distributed.layout import EngineLayout, Layout
+from reasoning_grpo.distributed.shards import ShardedWeights
+from reasoning_grpo.distributed.transfer_plan import plan_transfers
+from reasoning_grpo.distributed.weight_sync import WeightSync
+from reasoning_grpo.records import Group, Problem, mean_reward
+from reasoning_grpo.rollout.sampler import Draws, Sampler, Team
 from reasoning_grpo.runs.phases import ROLLOUT_PHASES, PhaseTimer
-from reasoning_grpo.verifier.extraction import Extraction
-from reasoning_grpo.verifier.grading import Pair, Verifier
 
 
 class Workers:
-    """Every rank calls every method. A rank that only trains has no sampler."""
+    """Every rank calls every method. Only the first is given the problems, and only it gets the groups."""
 
-    def __init__(self, job: Job, sampler: Sampler | None, layout: EngineLayout, timer: PhaseTimer) -> None:
+    def __init__(self, job: Job, layout: Layout, sampler: Sampler | None, timer: PhaseTimer) -> None:
         self._job = job
-        self._sampler = sampler
-        self.timer = timer
+        self._sampler = sampler  # a rank that only trains has none
         self._shared = job.trains and job.generates
+        self._sync: WeightSync | None = None
+        self._speaks = False  # for its team
         self.layout = layout
-        engines = job.gather((sampler.engine.name, getattr(sampler.engine, "precisions", {})) if sampler else None)
-        self._generating_ranks = sum(map(bool, engines))
-        self.engine_name, self.engine_precisions = next(filter(None, engines))
+        self.timer = timer
+        own: Any = sampler and sampler.engine
+        traits: Any = own and (own.name, getattr(own, "precisions", {}), getattr(own, "takes_own_experts", False))
+        self.engine_name, self.engine_precisions, self._takes_own_experts = job.gather(traits)[-1]
+
+    def plan_sync(self, model_folder: Path, bucket_mib: float) -> None:
+        layout = self.layout if self._takes_own_experts else replace(self.layout, engine=EngineLayout())
+        self._sync = WeightSync(self._job, plan_transfers(model_folder, layout, self._job.dtype, bucket_mib))
 
     def generate(self, step: int, problems: Sequence[Problem]) -> list[Group]:
         """This rank's part of a step's groups, for `collect`."""
-        return self._sampler.sample(step, self._own_draws(problems)) if self._sampler else []
+        share = self._deal(problems)
+        return self._sampler.sample(step, *share) if self._sampler and share else []
 
     def collect(self, own: list[Group]) -> list[Group]:
         """Wait for every worker's groups."""
-        with self.timer.phase("generation" if self._shared else "waiting"):
-            speaks = own and self._job.rank % self.layout.ranks == 0  # an engine's ranks all hold the same
-            parts = filter(None, self._job.gather(own if speaks else None))
+        with self._waiting():
+            # The ranks of an engine hold the same groups, and so do the engines of a team.
+            parts = self._job.everyone.collect(own if self._speaks else [], self.layout.engines)
             return sorted((group for part in parts for group in part), key=lambda group: group.draw)
 
     def evaluate(self, problems: Sequence[Problem]) -> list[Group]:
         with self.timer.phase("evaluation"):
-            return self.collect(self._sampler.answer_greedily(self._own_draws(problems)) if self._sampler else [])
+            share = self._deal(problems)
+            return self.collect(self._sampler.answer_greedily(*share) if self._sampler and share else [])
+
+    def accuracy(self, answers: Sequence[Group]) -> float:
+        """The first rank's, for all."""
+        with self.timer.phase("evaluation"):
+            return self._job.everyone.total([mean_reward(answers) if answers else 0])[0]
 
     def sleep(self) -> None:
         """Leave shared devices to the trainer until the next `publish`."""
@@ -51,15 +64,12 @@ class Workers:
             with self.timer.phase("generation"):
                 self._sampler.engine.sleep()
 
-    def publish(self, weights: WeightStream, version: int) -> None:
-        link = self._job.weight_link
+    def publish(self, weights: ShardedWeights | None, version: int) -> None:
+        assert self._sync
         with self.timer.phase("weight_sync"):
-            if self._sampler:
-                self._sampler.load_weights(link.receive() if link else weights, version)
-            elif link:
-                link.send(weights)
-            else:
-                deque(weights, maxlen=0)  # reading the stream lends this rank's shards to the sender
+            self._sync.run(
+                weights, version, partial(self._sampler.load_weights, version=version) if self._sampler else None
+            )
 
     def barrier(self) -> None:
         self._job.barrier()
@@ -73,8 +83,8 @@ class Workers:
             peak, *slowest = job.everyone.most([job.peak_memory_gib(), *map(timer.lap().__getitem__, ROLLOUT_PHASES)])
         seconds = timer.lap() | ({} if self._shared else dict(zip(ROLLOUT_PHASES, slowest, strict=True)))
         return {f"{phase}_seconds": value for phase, value in seconds.items()} | {
-            "engine_seconds": engine_seconds / self._generating_ranks,
-            "generated_tokens": round(tokens / self.layout.ranks),
+            "engine_seconds": engine_seconds / len(self.layout.generators),
+            "generated_tokens": round(tokens / self.layout.engine.ranks),
             "compilations": round(compilations),
             "peak_memory_gib": peak,
         }
@@ -84,25 +94,18 @@ class Workers:
         if self._sampler:
             self._sampler.engine.close()
 
-    def _own_draws(self, problems: Sequence[Problem]) -> Draws:
-        engine, engines = self._job.rank // self.layout.ranks, self._job.ranks // self.layout.ranks
-        return list(enumerate(problems))[engine::engines]
+    def _deal(self, problems: Sequence[Problem]) -> tuple[Draws, Team] | None:
+        channel, layout = self._job.everyone, self.layout
+        with self._waiting():
+            dealt = {rank: layout.deal(rank, len(problems)) for rank in layout.generators if self._job.leads}
+            parts = {rank: ([(draw, problems[draw]) for draw in draws], team) for rank, (draws, team) in dealt.items()}
+            if not (share := channel.scatter(parts, layout.generators)):
+                return None
+        draws, team = share
+        self._speaks = team[0] == channel.rank
+        return draws, Team(
+            team.index(channel.rank), len(team), lambda own: channel.exchange(dict.fromkeys(team, own), team)
+        )
 
-
-class PeerGrading:
-    """The ranks of one engine split its answers and share the verdicts.
-
-    Were one to time out where another did not, they could ask for different candidates, and hang.
-    """
-
-    def __init__(self, verifier: Verifier, peers: int) -> None:
-        self._verifier = verifier
-        self._peers = peers
-        self._group, _ = dist.new_subgroups(peers, backend="gloo", timeout=TIMEOUT)
-
-    def grade(self, cases: Sequence[Pair], extraction: Extraction) -> list[Verdict]:
-        peers = self._peers
-        parts: list[Any] = [None] * peers
-        own = self._verifier.grade(cases[dist.get_rank(self._group) :: peers], extraction)
-        dist.all_gather_object(parts, own, group=self._group)
-        return [parts[index % peers][index // peers] for index in range(len(cases))]
+    def _waiting(self) -> AbstractContextManager[None]:
+        return self.timer.phase("generation" if self._shared else "waiting")

@@ -1,6 +1,7 @@
 """The journal of a timed run, which adds MLLOG events and the records of every answer to the metrics."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.prepared import problems_sha256
@@ -14,6 +15,7 @@ class RunJournal(MetricsJournal):
     def __init__(self, config: Config, folder: RunFolder) -> None:
         super().__init__(config, folder)
         self._events = EventLog(folder.log)
+        self._writer, self._writing = ThreadPoolExecutor(1), Future[None]()
         self._step = 0
         self._in_block = False
         self._accuracy = "  -  "
@@ -49,7 +51,9 @@ class RunJournal(MetricsJournal):
 
     def record_rollouts(self, step: int, groups: Sequence[Group]) -> None:
         super().record_rollouts(step, groups)
-        append_rows(self.folder.rollouts(step), rollout_rows(groups))
+        self._writing = self._writer.submit(append_rows, self.folder.rollouts(step), rollout_rows(groups))
+        if not self.config.rollout.max_lag:  # under lag it is written while the devices work
+            self._writing.result()
 
     def start_evaluation(self, step: int) -> None:
         self._events.stop("block", **self.position(step))
@@ -65,6 +69,7 @@ class RunJournal(MetricsJournal):
         self._accuracy = f"{accuracy:.3f}"
 
     def record_step(self, step: int, training: dict[str, float], lap: dict[str, float]) -> None:
+        self._writing.result()
         super().record_step(step, training, lap)
         self._events.point("tracked_stats", self.metrics, **self.position(step))
         self._step = step

@@ -5,7 +5,10 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap
 
+from reasoning_grpo.config import Config
+from reasoning_grpo.models.shape import ModelShape
 from reasoning_grpo.records import Completion, Group
 
 # The guard compares at least this many samples, even when none is trained on.
@@ -30,6 +33,29 @@ class StepSamples:
     by_group: list[list[Sample]]
     loss_tokens: int  # the loss's denominator, which counts skipped samples too
     skipped: int
+
+
+@dataclass(frozen=True)
+class Share:
+    """One trainer's micro-batches, and the whole step's counts."""
+
+    micro_batches: list[list[Sample]]
+    counts: dict[str, int]
+
+
+def deal_step(
+    groups: Sequence[Group], config: Config, shape: ModelShape, trainers: int, token_budget: int
+) -> list[Share]:
+    # Under a KL term, a sample with no advantage still has a gradient.
+    samples = step_samples(groups, config.system.skip_zero_advantage and not config.loss.kl_weight)
+    trained = [(len(group[0].prompt_ids), _answer_lengths(group)) for group in samples.by_group if group[0].in_loss]
+    counts = {
+        "loss_tokens": samples.loss_tokens,
+        "skipped_samples": samples.skipped,
+        "trained_tokens": sum(sum(lengths) for _, lengths in trained),
+        "training_flops": sum(starmap(shape.training_flops, trained)) * config.optimizer.updates_per_step,
+    }
+    return [Share(own, counts) for own in plan_micro_batches(samples.by_group, trainers, token_budget)]
 
 
 def step_samples(groups: Sequence[Group], skip_zero_advantage: bool) -> StepSamples:
@@ -87,7 +113,7 @@ def made_up_samples(tokens: int, longest: int, vocabulary: int) -> list[Sample]:
     return [Sample([0], answer, advantage=1.0, in_loss=True) for answer in answers]
 
 
-def answer_lengths(samples: Sequence[Sample]) -> list[int]:
+def _answer_lengths(samples: Sequence[Sample]) -> list[int]:
     return [len(sample.completion.token_ids) for sample in samples]
 
 

@@ -21,11 +21,10 @@ def target_logprobs(
     """log softmax(hidden[predictor] · projectionᵀ / temperature)[target], for sorted predictors."""
     device = hidden.device
     chunk_rows = max(1, (CPU_CHUNK_LOGITS if device.type == "cpu" else DEVICE_CHUNK_LOGITS) // len(projection))
-    distinct, rows = predictors.unique_consecutive(return_inverse=True)
-    sizes = torch.bincount(rows // chunk_rows).tolist()
+    distinct, rows, sizes = plan_chunks(predictors, chunk_rows)
     *earlier, last = zip(
         hidden.index_select(0, to_device(distinct, device)).split(chunk_rows),
-        to_device(rows % chunk_rows, device).split(sizes),
+        to_device(rows, device).split(sizes),
         to_device(targets, device).split(sizes),
         strict=True,
     )
@@ -41,6 +40,12 @@ def target_logprobs(
         for chunk in earlier
     ]
     return torch.cat([*parts, compute(*last, projection, temperature)])
+
+
+def plan_chunks(predictors: Tensor, chunk_rows: int) -> tuple[Tensor, Tensor, list[int]]:
+    """The distinct predictors, each target's row within its chunk of them, and the targets in each chunk."""
+    distinct, rows = predictors.unique_consecutive(return_inverse=True)
+    return distinct, rows % chunk_rows, torch.bincount(rows // chunk_rows).tolist()
 
 
 def _chunk_logprobs(hidden: Tensor, rows: Tensor, targets: Tensor, projection: Tensor, temperature: float) -> Tensor:

@@ -1,30 +1,32 @@
 """The model under FSDP2: fp32 shards, gathered a layer at a time in the precision of computation."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.job import Job
-from reasoning_grpo.models.weights import checkpoint_views, empty_model, holds_experts, stored_tensors
+from reasoning_grpo.distributed.layout import Layout, Meshes
+from reasoning_grpo.distributed.shards import local
+from reasoning_grpo.models.weights import empty_model, holds_experts, stored_tensors
 from reasoning_grpo.training.attention import IMPLEMENTATION, packed_attention
-from reasoning_grpo.training.loading import load_shards, local_rows, rows_in_a_shard
+from reasoning_grpo.training.experts import ParallelExperts
+from reasoning_grpo.training.loading import load_shards
 from reasoning_grpo.training.logprobs import target_logprobs
 from reasoning_grpo.training.packing import Pack, padded, to_device
 
 
 class Policy(nn.Module):
-    def __init__(self, model: Any, config: Config, job: Job) -> None:
+    def __init__(self, model: Any, config: Config, job: Job, layout: Layout) -> None:
         super().__init__()
         self.model = model
         self._job = job
+        self._layout = layout
         self._temperature = config.rollout.temperature
         self._compiled = config.system.compile
 
@@ -42,38 +44,46 @@ class Policy(nn.Module):
         projection = self.model.lm_head.weight
         return target_logprobs(hidden, projection, pack.predictors, pack.targets, self._temperature, self._compiled)
 
+    def stored(self) -> dict[str, Tensor]:
+        """The live weights. This also makes FSDP drop what it has gathered, which a change would leave stale."""
+        return {name: self.as_stored(name, tensor) for name, tensor in stored_tensors(self.model).items()}
+
+    def as_stored(self, name: str, tensor: Tensor) -> Tensor:
+        """A view of a parameter, or of what has its shape, with the dimensions in a checkpoint's order."""
+        return tensor.detach().transpose(0, 1) if self._layout.expert_ranks > 1 and holds_experts(name) else tensor
+
     def copy_weights(self, source: "Policy") -> None:
-        """Shard to shard. `stored_tensors` also makes FSDP drop what it gathered, which would now be stale."""
-        for own, theirs in zip(stored_tensors(self.model).values(), stored_tensors(source.model).values(), strict=True):
-            own.copy_(theirs)
+        for own, theirs in zip(self.stored().values(), source.stored().values(), strict=True):
+            local(own).copy_(local(theirs))
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, gathered one at a time. Every rank must read the stream to its end."""
-        for name, tensor in stored_tensors(self.model).items():
-            if not isinstance(tensor, DTensor):
-                yield from checkpoint_views(name, tensor)
-            elif holds_experts(name):
-                yield from _experts_in_turn(name, tensor, self._job.dtype)
-            else:
-                yield name, whole(tensor.to(self._job.dtype))
+    def gradient(self) -> dict[str, Tensor]:
+        return {name: self.as_stored(name, one.grad) for name, one in self.model.named_parameters()}
 
+    def expect_more(self, micro_batches_follow: bool) -> None:
+        """Put off whatever can wait for the step's last micro-batch."""
+        if isinstance(self, FSDPModule):
+            self.set_requires_gradient_sync(not (micro_batches_follow and self._layout.keeps_gathered))
+            self.set_reshard_after_backward(not (micro_batches_follow and self._layout.keeps_gathered))
+            self.set_requires_all_reduce(not micro_batches_follow)
 
-def _experts_in_turn(name: str, stacked: DTensor, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """Each from the rank that holds it: a whole layer of them can be larger than a device."""
-    shard, first = local_rows(stacked)
-    group = stacked.device_mesh.get_group("shard")
-    for expert in range(len(stacked)):
-        piece = shard.new_empty(1, *stacked.shape[1:], dtype=dtype)
-        if first <= expert < first + len(shard):
-            piece.copy_(shard[expert - first])
-        dist.broadcast(piece, group=group, group_src=expert // rows_in_a_shard(stacked))
-        yield from checkpoint_views(name, piece, expert)
+    def clip_gradient(self, limit: float) -> float:
+        """Returns the norm from before. torch's own function cannot take tensors of two meshes."""
+        shards = [local(parameter.grad) for parameter in self.model.parameters()]
+        square = torch.nn.utils.get_total_norm(shards).square() / self._layout.copies
+        dist.all_reduce(square)
+        torch._foreach_mul_(shards, (limit / (square.sqrt() + 1e-6)).clamp(max=1))
+        return square.sqrt().item()
+
+    def expert_layers(self) -> list[nn.Module]:
+        return [layer.mlp.experts for layer in self.model.model.layers if hasattr(layer.mlp, "experts")]
 
 
-def load_policy(folder: Path, config: Config, job: Job) -> Policy:
+def load_policy(
+    folder: Path, config: Config, job: Job, layout: Layout, meshes: Meshes | None, frozen: bool = False
+) -> Policy:
     """Built on the meta device and loaded by shards, so that no rank holds the whole model."""
     model = empty_model(folder, attn_implementation=IMPLEMENTATION)
-    policy = Policy(model, config, job)
+    policy = Policy(model, config, job, layout)
     if config.system.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
 
@@ -82,28 +92,31 @@ def load_policy(folder: Path, config: Config, job: Job) -> Policy:
     if config.system.compile:
         for layer in model.model.layers:
             layer.compile(dynamic=True)
-    # One rank in fp32 has nothing to shard or cast, and FSDP's copies would take a third of its time.
-    if job.ranks > 1 or job.dtype != torch.float32:
-        _shard(policy, job, config.system.shard_ranks or job.ranks)
+    if meshes:
+        _shard(policy, meshes, job.dtype, layout.keeps_gathered, frozen)
 
     policy.to_empty(device=job.device)
     model.tie_weights()
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(job.device)  # no file holds its buffers
-    load_shards(model, folder)
-    return policy
+    load_shards(policy.stored(), folder, layout, job.rank)
+    return policy.requires_grad_(not frozen)
 
 
-def _shard(policy: Policy, job: Job, shards: int) -> None:
-    """Neighbouring ranks share a copy of the model, and the copies only add up their gradients."""
-    sizes = {"copy": job.ranks // shards, "shard": shards} if shards < job.ranks else {"shard": shards}
-    mesh = init_device_mesh(job.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    precision = MixedPrecisionPolicy(job.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+def _shard(policy: Policy, meshes: Meshes, dtype: torch.dtype, keeps_gathered: bool, frozen: bool) -> None:
+    dense, sparse = meshes
+    precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+
+    def shard(module: nn.Module, mesh: DeviceMesh, stays: bool = keeps_gathered) -> None:
+        unit = fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=not stays)
+        # Each rank's loss is its share of the step's, so gradients add up. gloo needs to be told twice.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+
     for layer in policy.model.model.layers:
-        fully_shard(layer, mesh=mesh, mp_policy=precision)
+        if sparse and hasattr(layer.mlp, "experts"):
+            layer.mlp.experts = ParallelExperts(layer.mlp.experts, sparse["expert"])
+            shard(layer.mlp.experts, sparse[("copy", "rows") if sparse.ndim == 3 else "rows"])
+        shard(layer, dense)
     # The embedding and the output projection fall in this one unit, which keeps them tied.
-    fully_shard(policy, mesh=mesh, mp_policy=precision)
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """Gather a tensor if it is sharded."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    # A backward pass starts there, so it stays gathered.
+    shard(policy, dense, stays=keeps_gathered or not frozen)

@@ -33,7 +33,10 @@ class Checkpoints:
         """Load the newest checkpoint, if there is one. From here on, SIGTERM waits for the next."""
         progress = Progress()
         if published := self._shelf.published():
-            progress = read_manifest(published[-1]).progress
+            if self._job.leads:  # under lag it holds a step's groups, which no other rank needs
+                progress = read_manifest(published[-1]).progress
+            self._trainer.version = int(self._job.everyone.total([progress.step])[0])
+            progress = Progress(self._trainer.version, progress.next_groups)
             if self._job.trains:
                 try:
                     dcp.FileSystemReader(published[-1]).read_metadata()  # `load` would print a traceback first
@@ -48,7 +51,7 @@ class Checkpoints:
 
     def save_if_due(self, progress: Progress) -> None:
         if every := self._config.system.checkpoint_every:
-            terminated = any(self._job.gather(self._terminated))
+            (terminated,) = self._job.everyone.most([self._terminated])
             if terminated or progress.step % every == 0:
                 self._save(progress)
             if terminated:

@@ -1,8 +1,8 @@
 """One step's update: accumulate the gradient over micro-batches, check it, and apply AdamW."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import starmap
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,13 +12,16 @@ from torch import Tensor
 from reasoning_grpo.algorithm.loss import policy_loss
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.job import Job
+from reasoning_grpo.distributed.shards import ShardedWeights
+from reasoning_grpo.distributed.sizing import choose_layout
 from reasoning_grpo.models.shape import model_shape
-from reasoning_grpo.models.weights import WeightStream, stored_tensors
+from reasoning_grpo.models.weights import holds_experts
 from reasoning_grpo.records import Completion, Group
 from reasoning_grpo.training import guard
-from reasoning_grpo.training.batching import Sample, answer_lengths, made_up_samples, plan_micro_batches, step_samples
+from reasoning_grpo.training.batching import Sample, deal_step, made_up_samples
+from reasoning_grpo.training.experts import ExpertLoad
 from reasoning_grpo.training.packing import Pack, pack_samples, to_device
-from reasoning_grpo.training.policy import load_policy, whole
+from reasoning_grpo.training.policy import load_policy
 
 # Run forward and backward by a rank with no work, so that it joins the others' collectives.
 FILLER = Sample(prompt_ids=[0, 0], completion=Completion([0], [0.0], finished=True))
@@ -37,14 +40,13 @@ class StepBatch:
     """This rank's micro-batches, and the whole step's counts."""
 
     micro_batches: list[MicroBatch]
-    loss_tokens: int
-    skipped_samples: int = 0
-    trained_tokens: int = 0
-    flops: int = 0
+    counts: dict[str, int]
 
 
 class NoTrainer:
     """Stands in on a rank that only generates."""
+
+    version = 0
 
     def update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
         return {}
@@ -52,8 +54,8 @@ class NoTrainer:
     def warm_up(self) -> None:
         pass
 
-    def weights(self) -> WeightStream:
-        return ()
+    def weights(self) -> None:
+        pass
 
     def state(self) -> dict[str, Tensor]:
         return {}
@@ -65,14 +67,24 @@ class Trainer:
         self._job = job
         self.micro_batch_tokens = config.system.micro_batch(job.device.type == "cpu")
         self._gap_limit = config.rollout.max_logprob_gap or guard.GAP_LIMITS[job.dtype]
-        self._shape = model_shape(model_folder)
-        self.policy = load_policy(model_folder, config, job)
-        self.reference = load_policy(model_folder, config, job).requires_grad_(False) if config.loss.kl_weight else None
+        self._shape, self.layout = model_shape(model_folder), choose_layout(config.system, model_folder)
+        # One rank in fp32 has nothing to shard or cast, and FSDP's copies would take a third of its time.
+        meshes = self.layout.meshes(job.device.type) if job.ranks > 1 or job.dtype != torch.float32 else None
+        load = partial(load_policy, model_folder, config, job, meshes=meshes)
+        self.policy = load(self.layout)
+        self.reference = load(self.layout, frozen=True) if config.loss.kl_weight else None
         # Lagged groups come from the weights before the last update, so the guard needs those.
-        self._earlier = load_policy(model_folder, config, job).requires_grad_(False) if config.rollout.max_lag else None
-        adamw = config.optimizer
+        self._earlier = (
+            load(replace(self.layout, keeps_gathered=False), frozen=True) if config.rollout.max_lag else None
+        )
+        self._load = (
+            ExpertLoad(self.policy.expert_layers(), self._shape.experts, job.device) if self._shape.experts else None
+        )
+        self.version = 0  # the last step that was trained
+        adamw, named = config.optimizer, list(self.policy.model.named_parameters())
         self.optimizer = torch.optim.AdamW(
-            self.policy.parameters(),
+            # The fused kernel takes tensors of one mesh at a time.
+            [{"params": [one for name, one in named if holds_experts(name) == kind]} for kind in (False, True)],
             lr=adamw.learning_rate,
             betas=(adamw.beta1, adamw.beta2),
             eps=adamw.epsilon,
@@ -81,10 +93,11 @@ class Trainer:
         )
 
     def update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
-        """Train on the groups of the whole step, which every rank passes. Returns the step's metrics."""
+        """Train on the groups of the whole step, which the first rank passes. Returns the step's metrics."""
         adamw = self._config.optimizer
         learning_rate = adamw.learning_rate * min(1, step / max(adamw.warmup_steps, 1))
-        self.optimizer.param_groups[0]["lr"] = learning_rate
+        for parameters in self.optimizer.param_groups:
+            parameters["lr"] = learning_rate
         batch = self.make_batch(groups)
         earlier_gap = None
         if self._earlier is not None:
@@ -95,14 +108,8 @@ class Trainer:
         first = self._update_once(step, batch, earlier_gap)
         for _ in range(adamw.updates_per_step - 1):
             self._update_once(step, batch, earlier_gap)
-        return first | {
-            "learning_rate": learning_rate,
-            "loss_tokens": batch.loss_tokens,
-            "skipped_samples": batch.skipped_samples,
-            "micro_batches": len(batch.micro_batches),
-            "trained_tokens": batch.trained_tokens,
-            "training_flops": batch.flops * adamw.updates_per_step,
-        }
+        self.version = step
+        return first | batch.counts | {"learning_rate": learning_rate, "micro_batches": len(batch.micro_batches)}
 
     def warm_up(self) -> None:
         """Compile and allocate for the largest pack and the smallest. No weight and none of Adam's state moves."""
@@ -113,33 +120,35 @@ class Trainer:
             if self._earlier is not None:
                 with torch.no_grad():
                     self._earlier(micro.pack)
-            self.accumulate_gradient(StepBatch([micro], loss_tokens=tokens))
+            self.accumulate_gradient(StepBatch([micro], {"loss_tokens": tokens}))
             self.optimizer.zero_grad()
 
-    def weights(self) -> WeightStream:
-        return self.policy.weights()
+    def weights(self) -> ShardedWeights:
+        return ShardedWeights(self.version, self.policy.stored())
 
     def state(self) -> dict[str, Tensor]:
-        """The live weights and Adam's state, by names that no layout changes. Loading fills them in place."""
-        state = {f"weights.{name}": tensor for name, tensor in stored_tensors(self.policy.model).items()}
+        """The live weights and Adam's state, named and shaped alike in any layout. Loading fills them in place."""
+        state = {f"weights.{name}": tensor for name, tensor in self.policy.stored().items()}
         if self._earlier is not None:
-            state |= {f"earlier.{name}": tensor for name, tensor in stored_tensors(self._earlier.model).items()}
+            state |= {f"earlier.{name}": tensor for name, tensor in self._earlier.stored().items()}
         for name, parameter in self.policy.model.named_parameters():
             adam = self.optimizer.state[parameter]
             if not adam:  # as AdamW would make it; torch's own helper takes a step, which shifts its bias correction
                 adam["step"] = torch.zeros((), device=self._job.device)
                 adam["exp_avg"], adam["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
-            state |= {f"adam.{name}.{part}": tensor for part, tensor in adam.items()}
+            state |= {
+                f"adam.{name}.{part}": self.policy.as_stored(name, one) if one.ndim else one
+                for part, one in adam.items()
+            }
         return state
 
     def make_batch(self, groups: Sequence[Group]) -> StepBatch:
-        # Under a KL term, a sample with no advantage still has a gradient.
-        samples = step_samples(groups, self._config.system.skip_zero_advantage and self.reference is None)
-        own = plan_micro_batches(samples.by_group, self._job.ranks, self.micro_batch_tokens)[self._job.rank]
-        micro_batches = [MicroBatch(pack_samples(members or [FILLER]), is_filler=not members) for members in own]
-        trained = [(len(group[0].prompt_ids), answer_lengths(group)) for group in samples.by_group if group[0].in_loss]
-        tokens, flops = sum(sum(lengths) for _, lengths in trained), sum(starmap(self._shape.training_flops, trained))
-        return StepBatch(micro_batches, samples.loss_tokens, samples.skipped, tokens, flops)
+        job = self._job
+        shares = deal_step(groups, self._config, self._shape, job.ranks, self.micro_batch_tokens) if job.leads else []
+        own = job.everyone.scatter(dict(enumerate(shares)), self.layout.trainers)
+        assert own
+        packed = [MicroBatch(pack_samples(members or [FILLER]), is_filler=not members) for members in own.micro_batches]
+        return StepBatch(packed, own.counts)
 
     def accumulate_gradient(self, batch: StepBatch) -> dict[str, float]:
         """Leave the raw gradient of the step's loss in the parameters."""
@@ -150,6 +159,7 @@ class Trainer:
             if self.reference is not None and micro.reference_logprobs is None:
                 with torch.no_grad():
                     micro.reference_logprobs = self.reference(micro.pack)
+            self.policy.expect_more(micro is not batch.micro_batches[-1])
             logprobs = self.policy(micro.pack)
             if micro.old_logprobs is None:
                 micro.old_logprobs = logprobs.detach()  # the weights have not moved yet
@@ -160,17 +170,18 @@ class Trainer:
                 engine_logprobs=to_device(micro.pack.engine_logprobs, device),
                 advantages=to_device(micro.pack.advantages, device),
                 mask=to_device(micro.pack.in_loss, device),
-                total_tokens=max(batch.loss_tokens, 1),
+                total_tokens=max(batch.counts["loss_tokens"], 1),
                 clip_low=settings.clip_low,
                 clip_high=settings.clip_high,
                 importance_cap=settings.importance_cap,
                 kl_weight=settings.kl_weight,
                 reference_logprobs=micro.reference_logprobs,
             )
-            (loss * self._job.ranks).backward()  # FSDP averages over the ranks, and we want their sum
+            loss.backward()
             total_loss += loss.detach()
         dist.all_reduce(total_loss)
-        return {"loss": total_loss.item(), "logprob_gap": self._gap(before_updates)}
+        metrics = {"loss": total_loss.item(), "logprob_gap": self._gap(before_updates)}
+        return metrics | ({"expert_imbalance": self._load.imbalance()} if self._load else {})
 
     def _gap(self, scored: Sequence[tuple[MicroBatch, Tensor]]) -> float:
         """The mean distance of these log-probs from the engine's, over all ranks."""
@@ -186,11 +197,10 @@ class Trainer:
         metrics = self.accumulate_gradient(batch)
         if earlier_gap is not None:
             metrics |= {"lag_gap": metrics["logprob_gap"], "logprob_gap": earlier_gap}
-        norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self._config.optimizer.clip_norm)
-        metrics["grad_norm"] = whole(norm).item()
+        metrics["grad_norm"] = self.policy.clip_gradient(self._config.optimizer.clip_norm)
         guard.require_agreement(step, metrics["logprob_gap"], self._gap_limit)
         guard.require_finite(step, metrics["grad_norm"])
-        if batch.loss_tokens:  # with every group dropped, momentum alone must not move the weights
+        if batch.counts["loss_tokens"]:  # with every group dropped, momentum alone must not move the weights
             self.optimizer.step()
         self.optimizer.zero_grad()
         return metrics

@@ -46,6 +46,8 @@ def default_choices(system: SystemConfig, on_cpu: bool) -> Choices:
         "system.activation_checkpointing": [False, True],
         "system.engine_sequences": [2 * system.engine_sequences],
     }
+    if system.training_ranks > 1 or not on_cpu:
+        choices["system.keep_gathered"] = [True, False]
     if not on_cpu:
         choices["system.engine_memory"] = [0.6, 0.8]
     if system.ranks % 2 == 0 and system.engine != "transformers":

@@ -16,9 +16,9 @@ from reasoning_grpo.algorithm.advantages import group_advantages
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.job import Job, join_job
+from reasoning_grpo.distributed.shards import whole
 from reasoning_grpo.records import Candidate, Completion, Group, Problem, Verdict
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.training.policy import whole
 from reasoning_grpo.training.trainer import Trainer
 from reasoning_grpo.tuning.fixed_work import FixedTask
 
@@ -50,7 +50,7 @@ def _gradient(config: Config, model_folder: Path) -> Iterator[tuple[Job, dict[st
     with join_job(config.system) as job:
         trainer = Trainer(config, model_folder, job)
         trainer.accumulate_gradient(trainer.make_batch(made_up_groups(config, model_folder)))
-        yield job, {name: one.grad for name, one in trainer.policy.model.named_parameters() if one.grad is not None}
+        yield job, trainer.policy.gradient()
 
 
 def made_up_groups(config: Config, model_folder: Path) -> list[Group]:
@@ -70,4 +70,4 @@ def made_up_groups(config: Config, model_folder: Path) -> list[Group]:
 
 
 def _norm(tensors: list[Tensor]) -> float:
-    return math.hypot(*(whole(tensor).norm().item() for tensor in tensors))
+    return math.hypot(*(whole(tensor.square().sum()).item() ** 0.5 for tensor in tensors))

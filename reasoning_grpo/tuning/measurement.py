@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from reasoning_grpo.config import Config, save_config
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.distributed.layout import engine_layout
+from reasoning_grpo.distributed.sizing import choose_layout
 from reasoning_grpo.launch.host import require_host
 from reasoning_grpo.launch.inputs import Inputs, launch
 from reasoning_grpo.launch.nodes import Node
@@ -49,7 +49,7 @@ def find_model(config: Config, random_weights: bool) -> Path:
     folder = fetch_model_config(config.model) if random_weights else fetch_model(config.model)
     require_trainable(folder)
     require_room(folder, config.max_sequence_length)
-    engine_layout(config.system, folder)
+    choose_layout(config.system, folder)
     return folder
 
 

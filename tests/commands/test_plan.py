@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -7,6 +9,7 @@ from reasoning_grpo.config.loading import shipped
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.training.trainer import Trainer
+from tests.processes import DEADLINE, ROOT
 
 
 def plan(cli, *arguments):
@@ -23,16 +26,40 @@ def test_a_system_file_is_free_and_combines_with_any_benchmark(cli, system):
     for benchmark in shipped("benchmarks"):
         assert load_config(benchmark, [f"system={system}"]).division == "closed"
         fits = plan(cli, benchmark, f"system={system}")["fits"]
-        assert system == "cpu" or fits == (benchmark != "deepseek_v3")
+        assert system == "cpu" or fits == (benchmark != "deepseek_v3" or system == "64x8xh100")
 
 
-def test_deepseek_v3_does_not_fit_and_the_plan_says_why(cli):
+def test_deepseek_v3_fits_512_gpus(cli):
     result = plan(cli, "deepseek_v3", "system=64x8xh100")
-    assert (round(result["parameters"] / 1e9), result["engine_ranks"], result["change"]) == (671, 32, None)
-    out = cli("plan", "deepseek_v3", "system=64x8xh100")[1]
-    assert "4 × 32 (engines × ranks), on ranks of their own, with expert parallelism" in out
+    assert result["fits"]
+    assert (round(result["parameters"] / 1e9), result["engine_ranks"], result["expert_ranks"]) == (671, 32, 128)
     assert 1 < result["gib"]["generating"]["weights being reloaded"] < 4  # its own experts, and not all 21 GiB
-    assert "needs expert parallelism in the trainer" in out
+    own_experts, dense = 58 * 8 * 3 * 2048 * 7168 * 2, (result["parameters"] - 58 * 256 * 3 * 2048 * 7168) * 2
+    assert result["sync_gb"]["most_received"] == pytest.approx((own_experts + dense) / 1e9)
+    assert max(result["sync_gb"].values()) < 100
+    out = cli("plan", "deepseek_v3", "system=64x8xh100", "--network-gb=10")[1]
+    assert "4 × 32 (engines × ranks), on ranks of their own, with expert parallelism" in out
+    assert f"weight sync {max(result['sync_gb'].values()) / 10:.3g}" in out
+    assert "estimates, not measurements" in out
+
+
+def test_without_expert_parallelism_it_does_not(cli):
+    assert plan(cli, "deepseek_v3", "system=64x8xh100", "system.expert_ranks=1")["change"] == {
+        "system.expert_ranks": None
+    }
+    status, _, err = cli("plan", "deepseek_v3", "system=64x8xh100", "system.expert_ranks=3")
+    assert (status, "does not divide the model's 256 experts" in err) == (2, True)
+
+
+def test_the_rehearsal_agrees_with_the_plan_and_with_arithmetic():
+    program = [sys.executable, ROOT / "scripts/rehearse.py", "--layers=5"]
+    result = json.loads(subprocess.check_output(program, timeout=DEADLINE).splitlines()[-1])
+    assert result["peak_gib"] == pytest.approx(result["plan_gib"], rel=0.15)
+    # Two layers have experts. Each micro-batch has the reference's pass, the policy's, its recomputation and the
+    # backward pass; the guard makes one more. In each, 8 copies of every token go out and come back.
+    exchanges = 2 * 2 * (2 * 4 + 1)
+    sent = exchanges * 4096 * 8 * 7168 * 2 * 127 / 128
+    assert result["collectives"]["all-to-all over 128"] == {"bytes": pytest.approx(sent, rel=1e-3), "calls": exchanges}
 
 
 @pytest.mark.parametrize("memory", [40, 16])

@@ -2,7 +2,7 @@ import pytest
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.training import trainer
+from reasoning_grpo.training import batching
 from reasoning_grpo.tuning.choices import default_choices, split_choices
 from tests.processes import ROOT, command
 
@@ -30,12 +30,12 @@ def test_the_fastest_is_written_and_a_crash_is_a_row(quick_cli, benchmark_file, 
 
 @pytest.mark.parametrize("cheats", [False, True])
 def test_a_winner_must_keep_the_gradient(quick_cli, benchmark_file, tmp_path, monkeypatch, cheats):
-    plan = trainer.plan_micro_batches
+    plan = batching.plan_micro_batches
 
     def leave_work_out(groups, ranks, budget):
         return plan(groups[1:] or groups if cheats and budget > 1 else groups, ranks, budget)
 
-    monkeypatch.setattr(trainer, "plan_micro_batches", leave_work_out)
+    monkeypatch.setattr(batching, "plan_micro_batches", leave_work_out)
     monkeypatch.setattr("reasoning_grpo.tuning.search.is_faster", lambda *_: True)
     (tmp_path / "start.yaml").write_text("system:\n  micro_batch_tokens: 1\n")
     settings = [f"system={tmp_path / 'start.yaml'}", "system.micro_batch_tokens=1,999", "--steps=1"]

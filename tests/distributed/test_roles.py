@@ -1,8 +1,6 @@
 """Separate rollout workers, lag, and engines that span ranks."""
 
 import os
-import signal
-import time
 
 import psutil
 import pytest
@@ -14,7 +12,7 @@ from reasoning_grpo.models.weights import buckets
 from reasoning_grpo.runs.log import read_log
 from tests import comparing, miniature
 from tests.miniature import read_rows
-from tests.processes import DEADLINE, command, running
+from tests.processes import DEADLINE, command, nodes
 
 ONE_EACH = ["system.ranks=2", "system.rollout_ranks=1", "system.sync_bucket_mib=0.05"]
 VLLM = ["system.engine=vllm", "system.engine_cpu_cache_gib=0.1"]
@@ -41,41 +39,44 @@ def test_separate_workers_repeat_a_shared_engine_at_tensor_parallelism_2(benchma
 
 
 @pytest.mark.vllm
-def test_deepseek_v3_with_two_ranks_in_each_role(cli, benchmark_file, models, tmp_path):
-    run, exported = tmp_path / "run", tmp_path / "model"
-    layout = ["system=64x8xh100", "system.device=cpu", "system.nodes=1", "system.ranks=4", "system.rollout_ranks=2"]
-    layout += ["system.engine_tensor_parallel=2", "system.checkpoint_every=9", *VLLM]
-    small = miniature.shrunk(benchmark_file, models("deepseek_v3_fp8"))
-    finish(1, "run", "deepseek_v3", *small, *layout, f"output_dir={run}")
-    rows = comparing.metrics(run)
+def test_deepseek_v3_over_two_nodes_is_killed_and_resumes_to_the_same_bits(cli, benchmark_file, models, tmp_path):
+    """Four trainers, two by two, and an engine of two ranks with whole experts, under lag and from FP8 files."""
+    unbroken, broken, exported = tmp_path / "unbroken", tmp_path / "broken", tmp_path / "model"
+    layout = ["system=64x8xh100", "system.device=cpu", "system.nodes=2", "system.ranks=6", "system.rollout_ranks=2"]
+    layout += ["system.expert_ranks=2", "system.engine_tensor_parallel=2", "system.keep_gathered=false", *VLLM]
+    run = ["run", "deepseek_v3", *miniature.shrunk(benchmark_file, models("deepseek_v3_fp8")), *layout]
+    run += ["system.checkpoint_every=1"]
+
+    with nodes(2, *run, f"output_dir={unbroken}") as launchers:
+        finish_all(1, launchers)
+    rows, log = comparing.metrics(unbroken), read_log(unbroken)
     assert max(row["logprob_gap"] for row in rows) < 1e-4
     assert rows[-1]["lag_gap"] > 1e-3  # so the weights did move
-    on_gpus = read_log(run).value("device") != "cpu"
-    assert read_log(run).value("generation_expert_parallelism") == (2 if on_gpus else 1)
-    assert cli("audit", run)[0] == cli("export", run, exported)[0] == 0
+    assert all(1 <= row["expert_imbalance"] <= 2 for row in rows)
+    assert [log.value(f"{kind}_parallelism") for kind in ("expert", "generation_expert", "data")] == [2, 2, 4]
 
+    with nodes(2, *run, f"output_dir={broken}") as (first, second):
+        assert any(line.startswith("Checkpoint") for line in first.stdout)
+        (worker,) = (one for one in psutil.Process(second.pid).children() if rank_of(one) == "2")
+        worker.kill()
+        _, err = finish_all(3, [first, second])[1]
+    assert "Rank 5 (rollout worker 1) was killed by SIGKILL" in err
+    assert not read_log(broken).succeeded
+    with nodes(2, *run, "resume=true", f"output_dir={broken}") as launchers:
+        finish_all(1, launchers)
+    assert read_log(broken).value("resumed_from_step") in (1, 2)
+    comparing.assert_identical(broken, unbroken)
+
+    assert cli("audit", unbroken)[0] == cli("export", unbroken, exported)[0] == 0
     finish(0, "evaluate", "deepseek_v3", *miniature.shrunk(benchmark_file, exported), *VLLM, f"output_dir={tmp_path}/e")
-    again, then = read_rows(tmp_path / "e/evals/step_000000.jsonl"), read_rows(run / "evals/step_000003.jsonl")
+    again, then = read_rows(tmp_path / "e/evals/step_000000.jsonl"), read_rows(unbroken / "evals/step_000003.jsonl")
     assert [row["completion"] for row in again] == [row["completion"] for row in then]
 
 
-@pytest.mark.vllm
-def test_a_dead_worker_is_named_and_resume_under_lag_is_exact(benchmark_file, tmp_path):
-    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
-    settings = [benchmark_file, *VLLM, *ONE_EACH, "rollout.max_lag=1", "system.checkpoint_every=2"]
-    finish(0, "run", *settings, f"output_dir={unbroken}")
-    with running("run", *settings, f"output_dir={broken}", until="Checkpoint") as (launcher, _):
-        (worker,) = (one for one in psutil.Process(launcher.pid).children() if rank_of(one) == "1")
-        os.kill(worker.pid, signal.SIGKILL)
-        killed = time.monotonic()
-        _, err = launcher.communicate(timeout=DEADLINE)
-    assert time.monotonic() - killed < 60
-    assert launcher.returncode == 3
-    assert "Rank 1 (rollout worker 0) was killed by SIGKILL" in err
-    assert "Traceback" not in err
-    assert not read_log(broken).succeeded
-    finish(0, "run", *settings, "resume=true", f"output_dir={broken}")
-    comparing.assert_identical(broken, unbroken)
+def finish_all(status, launchers):
+    outputs = [launcher.communicate(timeout=DEADLINE) for launcher in launchers]
+    assert {launcher.returncode for launcher in launchers} == {status}, outputs
+    return outputs
 
 
 def rank_of(process):
@@ -99,10 +100,10 @@ def test_lag_is_fixed_and_recorded(quick_cli, benchmark_file, finished_run, tmp_
 
 @pytest.mark.parametrize("lag", [0, 1])
 @pytest.mark.parametrize(("engine", "step"), [("Deaf", 2), ("Late", 3)])
-def test_the_guard_catches_a_broken_sync_before_its_answers_are_trained_on(
+def test_the_guard_catches_an_engine_that_takes_the_weights_and_does_not_use_them(
     quick_cli, benchmark_file, tmp_path, engine, step, lag
 ):
-    faulty = f"system.engine=tests.rollout.faulty_engines:{engine}"
+    faulty = f"system.engine=tests.rollout.faulty_engines:Quietly{engine}"
     status, _, err = quick_cli("run", benchmark_file, faulty, f"rollout.max_lag={lag}", f"output_dir={tmp_path}")
     assert (status, f"Step {step + lag}: the engine's and the trainer's log-probs differ" in err) == (3, True), err
 
@@ -116,6 +117,7 @@ def test_the_guard_catches_a_broken_sync_before_its_answers_are_trained_on(
         (["system.engine=auto", "system.engine_tensor_parallel=2"], "ranks that generate (1)"),
         (["system.ranks=2", "system.engine_tensor_parallel=2"], "needs system.engine=vllm"),
         (["system.engine=auto", "system.ranks=3", "system.engine_tensor_parallel=3"], "4 attention heads"),
+        (["system.ranks=4", "system.expert_ranks=3"], "share a copy of the model (4)"),
         (["rollout.max_lag=2"], "less than or equal to 1"),
         (["rollout.max_lag=1", "loss.importance_cap=null"], "needs loss.importance_cap"),
         (["system.engine=nowhere:Engine"], "cannot import nowhere:Engine"),

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 
 import pytest
@@ -10,20 +9,13 @@ import pytest
 from reasoning_grpo.commands import run
 from tests import comparing
 from tests.hosts import two_hosts
-from tests.processes import DEADLINE, ROOT, start
+from tests.processes import DEADLINE, ROOT, nodes
 
 
 def test_a_trainer_and_two_workers_on_three_nodes(benchmark_file, finished_run, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    meeting = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     settings = [benchmark_file, "system.nodes=3", "system.ranks=3", "system.rollout_ranks=2", f"output_dir={tmp_path}"]
-    launchers = [start("run", *settings, env=meeting | {"NODE_RANK": str(node)}) for node in range(3)]
-    try:
+    with nodes(3, "run", *settings) as launchers:
         outputs = [launcher.communicate(timeout=DEADLINE) for launcher in launchers]
-    finally:
-        for launcher in launchers:
-            launcher.kill()
     assert [launcher.returncode for launcher in launchers] == [0, 0, 0], outputs
     comparing.assert_equal_up_to_rounding(tmp_path, finished_run[0])
     assert (tmp_path / "console_node_2.txt").exists()

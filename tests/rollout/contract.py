@@ -18,6 +18,7 @@ from reasoning_grpo.rollout.engine import EngineSetup, start_engine
 from reasoning_grpo.training.trainer import Trainer
 from tests import plain
 from tests.miniature import END_TURN, EOS, VOCABULARY
+from tests.training.parity import synced
 
 TEMPERATURE = 0.6
 LONG_PROMPT = [1] + [4 + number % 17 for number in range(150)]  # longer than any cache block
@@ -30,7 +31,7 @@ class Rig:
             [
                 *("division=open", f"system.engine={engine}", f"rollout.temperature={TEMPERATURE}"),
                 *("rollout.stop_at_newline=false", "optimizer.learning_rate=0.002", "system.engine_memory=0.1"),
-                *("system.engine_cpu_cache_gib=0.1", *overrides),
+                *("system.engine_cpu_cache_gib=0.1", f"system.ranks={job.ranks}", *overrides),
             ],
         )
         self.folder, self.job = folder, job
@@ -104,7 +105,9 @@ def it_follows_the_trainer_and_stale_weights_trip_the_guard(rig):
         groups = rig.groups()
         rig.engine.sleep()
         assert trainer.update(step, groups)["logprob_gap"] < 1e-4
-        rig.engine.load_weights(trainer.policy.weights())
+        rig.engine.load_weights(
+            (name, one.to(rig.job.device)) for name, one in synced(rig.folder, rig.job, trainer).items()
+        )
     assert abs(rig.sample(LONG_PROMPT, 4)[0].logprobs[0] - start[0].logprobs[0]) > 0.01
 
     trainer.update(4, rig.groups())  # the control: this update is not synced

@@ -1,5 +1,6 @@
 """Engines that a test plugs in with system.engine=module:Class."""
 
+import re
 import time
 from collections import deque
 from dataclasses import replace
@@ -71,3 +72,28 @@ class Quantised(TransformersEngine):
     def __init__(self, setup):
         super().__init__(setup)
         self.precisions = lowered_precisions(setup.system.engine_options)
+
+
+class Swapping(TransformersEngine):
+    def load_weights(self, weights):
+        swap = {"experts.0.": "experts.1.", "experts.1.": "experts.0."}
+        super().load_weights(
+            (re.sub(r"experts\.[01]\.", lambda found: swap[found[0]], name), one) for name, one in weights
+        )
+
+
+class Quietly:
+    """As a vendor's engine may, it does not say what it loaded."""
+
+    def __init__(self, setup):
+        inner = self.kind(setup)
+        self.name, self.generate, self.load_weights = inner.name, inner.generate, inner.load_weights
+        self.sleep, self.close = inner.sleep, inner.close
+
+
+class QuietlyLate(Quietly):
+    kind = Late
+
+
+class QuietlyDeaf(Quietly):
+    kind = Deaf

@@ -1,6 +1,7 @@
 """Compares the trainer with the plain implementation. As a program, it is one of several ranks."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -8,15 +9,33 @@ import torch
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.job import join_job
-from reasoning_grpo.models.weights import checkpoint_tensors
-from reasoning_grpo.training.policy import whole
+from reasoning_grpo.distributed.layout import EngineLayout
+from reasoning_grpo.distributed.shards import whole
+from reasoning_grpo.distributed.transfer_plan import plan_transfers
+from reasoning_grpo.distributed.weight_sync import WeightSync
+from reasoning_grpo.models.weights import checkpoint_tensors, checksummed
 from reasoning_grpo.training.trainer import Trainer
 from tests import plain
 
 
 def make_trainer(folder, job, *overrides):
-    config = load_config("tiny", ["division=open", "rollout.temperature=0.7", *overrides])
+    config = load_config("tiny", ["division=open", "rollout.temperature=0.7", f"system.ranks={job.ranks}", *overrides])
     return config, Trainer(config, folder, job)
+
+
+def synced(folder, job, trainer, load=None, engine=EngineLayout(), bucket_mib=0.04):  # noqa: B008
+    """What the real sync hands to this rank's engine. `load` stands for the engine."""
+    received, checksums = {}, {}
+    plan = plan_transfers(folder, replace(trainer.layout, engine=engine), job.dtype, bucket_mib)
+
+    def receive(stream):
+        if load:
+            return load(stream)
+        received.update((name, tensor.to("cpu", copy=True)) for name, tensor in checksummed(stream, checksums))
+        return checksums
+
+    WeightSync(job, plan).run(trainer.weights(), trainer.version, receive)
+    return received
 
 
 def assert_same_gradient(folder, job, groups, *overrides, tolerance=2e-5):
@@ -31,10 +50,10 @@ def assert_same_gradient(folder, job, groups, *overrides, tolerance=2e-5):
 
     metrics = trainer.accumulate_gradient(trainer.make_batch(groups))
     assert abs(metrics["loss"] - expected_loss.item()) < tolerance
-    ours, expected = dict(trainer.policy.model.named_parameters()), dict(model.named_parameters())
+    ours, expected = trainer.policy.gradient(), dict(model.named_parameters())
     assert ours.keys() == expected.keys()  # so a tie is kept, and none is made
     for name, parameter in expected.items():
-        error = (whole(ours[name].grad).cpu() - parameter.grad).norm()
+        error = (whole(ours[name]).cpu() - parameter.grad).norm()
         assert error <= tolerance * parameter.grad.norm() + 1e-7, (name, error, parameter.grad.norm(), overrides)
 
 
@@ -60,23 +79,37 @@ def assert_same_updates(folder, job, *overrides):
             optimizer.step()
         assert norms[0] > 0.1
         assert abs(trainer.update(step, groups)["grad_norm"] / norms[0] - 1) < 1e-3
-    streamed = {name: tensor.cpu() for name, tensor in trainer.policy.weights()}
+    streamed = synced(folder, job, trainer)
     torch.testing.assert_close(streamed, checkpoint_tensors(model), atol=1e-4, rtol=0)
 
 
-def assert_lag_is_judged_by_the_earlier_weights(folder, job, tolerance=1e-5):
+def assert_lag_is_judged_by_the_earlier_weights(folder, job, *overrides, tolerance=1e-5):
     settings = ["rollout.max_lag=1", "rollout.max_logprob_gap=100", "optimizer.learning_rate=0.01"]
-    _, trainer = make_trainer(folder, job, *settings)
+    _, trainer = make_trainer(folder, job, *settings, *overrides)
     engine, answers = plain.load(folder), [[8, 9, 10], [11, 12], [13], [9, 9]]
     for step in (1, 2, 3, 4):
         values = plain.logprobs(engine, [([1, 5], ids) for ids in answers], 0.7)
         sampled = list(zip(answers, [one.tolist() for one in values], strict=True))
         published = checkpoint_tensors(engine)
-        for name, tensor in trainer.weights():  # too late for this step's answers
+        for name, tensor in synced(folder, job, trainer).items():  # too late for this step's answers
             published[name].copy_(tensor)
         metrics = trainer.update(step, [plain.group(0, [1, 5], sampled, [1.0, -1.0, 0.5, -0.5])])
         assert metrics["logprob_gap"] < tolerance
         assert (metrics["lag_gap"] > 0.1) == (step > 1), metrics
+
+
+def assert_a_small_model_is_reduced_once(folder, job):
+    def collectives(*settings):
+        _, trainer = make_trainer(folder, job, *settings)
+        batch = trainer.make_batch(plain.ragged_groups())
+        with torch.profiler.profile() as profile:
+            trainer.accumulate_gradient(batch)
+        return sum(event.name.startswith("c10d::") for event in profile.events())
+
+    many, one = "system.micro_batch_tokens=20", "system.micro_batch_tokens=9999"
+    assert collectives(many) == collectives(one) < collectives(many, "system.keep_gathered=false") / 2
+    copies = ["system.shard_ranks=1", "system.keep_gathered=false"]
+    assert collectives(many, *copies) == collectives(one, *copies)
 
 
 def main(*folders):
@@ -95,7 +128,13 @@ def main(*folders):
         for folder in folders[:2]:
             assert_same_updates(Path(folder), job)
             assert_lag_is_judged_by_the_earlier_weights(Path(folder), job)
-        assert_same_gradient(first, job, groups, "system.ranks=2", "system.shard_ranks=1")
+        assert_same_gradient(first, job, groups, "system.shard_ranks=1", "system.micro_batch_tokens=40")
+        for folder in folders[:2]:
+            assert_same_gradient(
+                Path(folder), job, groups, "system.keep_gathered=false", "system.micro_batch_tokens=40"
+            )
+        assert_same_updates(Path(folders[1]), job, "system.keep_gathered=false")
+        assert_a_small_model_is_reduced_once(first, job)
 
 
 if __name__ == "__main__":

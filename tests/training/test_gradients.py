@@ -55,11 +55,20 @@ def test_whole_updates(models, job):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
 def test_the_guard_under_lag(models, job, dtype, tolerance):
-    assert_lag_is_judged_by_the_earlier_weights(models(), replace(job, dtype=dtype), tolerance)
+    assert_lag_is_judged_by_the_earlier_weights(models(), replace(job, dtype=dtype), tolerance=tolerance)
 
 
-def test_hybrid_sharding_on_four_ranks(models):
-    on_ranks(4, "tests.training.hybrid", models("qwen3_moe"), models("deepseek_v3_fp8"))
+def test_hybrid_sharding_and_expert_parallelism_on_four_ranks(models, tmp_path):
+    on_ranks(
+        4,
+        "tests.training.four_ranks",
+        *map(models, ["qwen3_moe", "qwen3_moe_8", "deepseek_v3", "deepseek_v3_fp8"]),
+        tmp_path,
+    )
+
+
+def test_experts_whose_rows_divide_unevenly_on_six_ranks(models):
+    on_ranks(6, "tests.training.six_ranks", models("deepseek_v3"), models("deepseek_v3_fp8"))
 
 
 def test_two_ranks(models):

@@ -6,14 +6,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
+from reasoning_grpo.distributed.shards import whole
 from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.runs.phases import PhaseTimer
-from reasoning_grpo.training.policy import whole
 from reasoning_grpo.tuning.measurement import save_random_model
 from tests import plain
 from tests.miniature import EOS
-from tests.training.parity import make_trainer
+from tests.training.parity import make_trainer, synced
 
 PROMPT = [1, 5, 6, 7]
 
@@ -34,7 +34,9 @@ def test_a_small_step_moves_fp32_masters_under_bfloat16(models, job):
     assert before.dtype == torch.float32
     assert {value.dtype for state in trainer.optimizer.state.values() for value in state.values()} == {torch.float32}
     assert (snapshot(trainer) != before).float().mean() > 0.9
-    assert {tensor.dtype for _, tensor in trainer.policy.weights()} == {torch.bfloat16}
+    assert {tensor.dtype for tensor in synced(models(), replace(job, dtype=torch.bfloat16), trainer).values()} == {
+        torch.bfloat16
+    }
 
 
 def test_the_closing_token_has_a_gradient_though_it_is_also_the_pad(models, job):
@@ -126,7 +128,7 @@ def test_after_warming_up_no_pack_compiles(models, job):
 def test_random_weights_need_only_a_config(models, job, tmp_path):
     folder = save_random_model(models("deepseek_v3_fp8"), tmp_path)
     assert [path.name for path in folder.iterdir()] == ["config.json"]
-    first, second = (dict(make_trainer(folder, job)[1].weights()) for _ in range(2))
+    first, second = (synced(folder, job, make_trainer(folder, job)[1]) for _ in range(2))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     experts = [first[f"model.layers.1.mlp.experts.{number}.up_proj.weight"] for number in (0, 1)]
     assert experts[0].std().item() == pytest.approx(0.1, rel=0.1)

@@ -14,7 +14,7 @@ FAULTY = "system.engine=tests.rollout.faulty_engines"
 
 
 def not_ok(out):
-    report = json.loads(out)
+    report = json.loads(out.splitlines()[-1])  # a rank in this process prints to the same stream
     assert len(report["checks"]) == 13
     rows = {row["name"]: row for row in report["checks"] if row["status"] != "ok"}
     assert all(row["fix"] for row in rows.values())

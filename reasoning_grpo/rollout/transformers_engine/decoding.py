@@ -14,7 +14,14 @@ from transformers import AutoModelForCausalLM, Cache, DynamicCache
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import TRAINABLE
-from reasoning_grpo.models.weights import WeightStream, blank_model, checkpoint_tensors, require_complete
+from reasoning_grpo.models.weights import (
+    Checksums,
+    WeightStream,
+    blank_model,
+    checkpoint_tensors,
+    checksummed,
+    require_complete,
+)
 from reasoning_grpo.records import Completion, Request
 from reasoning_grpo.rollout.engine import EngineSetup
 from reasoning_grpo.rollout.transformers_engine.dense_layer import SharedStarts, use_dense_layers
@@ -44,6 +51,7 @@ class TransformersEngine:
             raise BadInput(f"model.name: the Transformers engine cannot run {min(kinds)} layers. Use vLLM.")
         self.model.to(setup.device)
         self._weight_names = list(checkpoint_tensors(self.model))
+        self.checksums = Checksums()
         self._packed: dict[str, PackedLinear] = {}
         if self.model.config.model_type in TRAINABLE:  # any other model can still be evaluated, as it is
             self.model.set_attn_implementation(GROUPED_ATTENTION)
@@ -62,7 +70,7 @@ class TransformersEngine:
 
     def load_weights(self, weights: WeightStream) -> None:
         own = checkpoint_tensors(self.model)
-        for name, tensor in require_complete(weights, self._weight_names):
+        for name, tensor in checksummed(require_complete(weights, self._weight_names), self.checksums):
             if name in own:
                 own[name].copy_(tensor)
             if name in self._packed:

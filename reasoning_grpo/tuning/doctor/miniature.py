@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
 from reasoning_grpo.config import Config, changed
-from reasoning_grpo.distributed.layout import engine_layout
+from reasoning_grpo.distributed.sizing import choose_layout
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.tuning.fixed_work import fixed_config
 
@@ -20,7 +20,11 @@ LEARNING_RATE = 2e-3
 
 def miniature_config(config: Config, real_model: Path | None) -> Config:
     system = config.system
-    engine_ranks = engine_layout(system, real_model).ranks if real_model else system.engine_tensor_parallel or 1
+    engine_ranks, as_real = system.engine_tensor_parallel or 1, {}
+    if real_model:  # or a small model would be laid out in another way
+        layout = choose_layout(system, real_model)
+        engine_ranks = layout.engine.ranks
+        as_real = {"system.expert_ranks": layout.expert_ranks, "system.keep_gathered": layout.keeps_gathered}
     small = {
         "prompts_per_step": max(4, system.generating_ranks // engine_ranks),
         "data.max_prompt_tokens": PROMPT_TOKENS,
@@ -40,7 +44,7 @@ def miniature_config(config: Config, real_model: Path | None) -> Config:
         "bench.min_tokens": 2,
         "bench.accuracy": 0.5,
     }
-    return fixed_config(changed(config, small), timed_steps=3)
+    return fixed_config(changed(config, small | as_real), timed_steps=3)
 
 
 def save_miniature(config: Config, real_model: Path | None, folder: Path) -> None:
@@ -57,8 +61,8 @@ def save_miniature(config: Config, real_model: Path | None, folder: Path) -> Non
         "intermediate_size": 128 * engine_ranks,
         **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]),
     }
-    if real_model and model_shape(real_model).has_experts:
-        experts = math.lcm(8, engine_ranks)
+    if real_model and model_shape(real_model).experts:
+        experts = math.lcm(8, engine_ranks, config.system.expert_ranks or 1)
         sizes |= dict.fromkeys(["n_routed_experts", "num_experts", "num_local_experts"], experts)
         sizes |= {"moe_intermediate_size": 128 * (1 if config.system.engine_expert_parallel else engine_ranks)}
         sizes |= {

@@ -17,6 +17,7 @@ from reasoning_grpo.config import Config, changed
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.devices import synchronize
 from reasoning_grpo.distributed.job import Job, join_job
+from reasoning_grpo.distributed.shards import whole
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.launch.stages import start_workers, train
 from reasoning_grpo.records import Progress
@@ -24,7 +25,6 @@ from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.journal import Journal
 from reasoning_grpo.training.guard import GAP_LIMITS
-from reasoning_grpo.training.policy import whole
 from reasoning_grpo.training.saving import Checkpoints
 from reasoning_grpo.training.trainer import NoTrainer, Trainer
 from reasoning_grpo.tuning.doctor.plain_model import PlainModel
@@ -107,7 +107,7 @@ class RankChecks:
         job, groups, error = self._job, made_up_groups(self._config, self._model_folder), 0.0
         if isinstance(trainer := self._trainer(), Trainer):
             trainer.accumulate_gradient(trainer.make_batch(groups))
-            ours = {name: whole(one.grad).cpu() for name, one in trainer.policy.model.named_parameters()}
+            ours = {name: whole(one).cpu() for name, one in trainer.policy.gradient().items()}
             plain = PlainModel(self._model_folder, self._config).gradient(groups)
             error = _norm([ours[name] - plain[name] for name in plain]) / _norm(list(plain.values()))
         if not error <= GRADIENT_LIMITS[job.dtype]:
@@ -124,7 +124,7 @@ class RankChecks:
         return f"After two sleeps the engine is within {gap:.1e} of a plain model.", ""
 
     def weight_sync(self) -> tuple[str, str]:
-        """The real loop, whose guard raises."""
+        """The real loop, whose checksums and guard raise."""
         journal = _Gaps()
         train(self._config, self._folder, self._model_folder, self._data, self._job, self._workers, journal)
         return f"The gap stayed within {max(journal.gaps):.1e} over {len(journal.gaps)} updates.", ""

@@ -1,0 +1,99 @@
+"""What travels in a weight sync, and between whom. Every rank works it out from the model's config, once."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain, groupby, product
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from reasoning_grpo.distributed.layout import Layout
+from reasoning_grpo.distributed.shards import overlap
+from reasoning_grpo.models.weights import Bucket, buckets, empty_model, expert_matrices, holds_experts, stored_tensors
+
+
+class ExpertRound(NamedTuple):
+    """Each generating rank gets these of its own experts, counted from its first, of one stacked tensor."""
+
+    name: str
+    like: Tensor
+    turn: slice
+
+    @property
+    def kind(self) -> tuple[torch.Size, int]:
+        """Rounds of one kind move the same pieces between the same ranks."""
+        return self.like.shape, self.turn.start
+
+
+class Piece(NamedTuple):
+    experts: range
+    rows: range
+
+
+@dataclass(frozen=True)
+class TransferPlan:
+    layout: Layout
+    transfers: list[Bucket | ExpertRound]  # in the model's order; their tensors are shapes without memory
+    dtypes: dict[str, torch.dtype]  # of each stored tensor, as it travels
+    names: list[str]  # of every matrix, in the order of the table of checksums
+
+    def wanted(self, generator: int, transfer: ExpertRound) -> range:
+        seat = generator - self.layout.generators.start
+        return self.layout.engine.own_experts(seat, len(transfer.like))[transfer.turn]
+
+    def piece(self, trainer: int, generator: int, transfer: ExpertRound) -> Piece:
+        """What one rank sends to another, which is mostly nothing. The copies of the model share the sending."""
+        layout = self.layout
+        if trainer not in layout.trainers or generator not in layout.generators:
+            return Piece(range(0), range(0))
+        experts, rows = layout.own_expert_rows(trainer, *transfer.like.shape[:2])
+        serves = trainer // layout.shards == layout.generators.index(generator) * layout.copies // len(
+            layout.generators
+        )
+        return Piece(overlap(experts, self.wanted(generator, transfer)) if serves else range(0), rows)
+
+    def traffic(self) -> tuple[Counter[int], Counter[int]]:
+        """The bytes that each rank sends, and that it receives. Gathers and broadcasts are taken to run in rings."""
+        layout, sent, received = self.layout, Counter[int](), Counter[int]()
+        dense = sum(tensor.nbytes for one in self.transfers if isinstance(one, list) for _, tensor in one)
+        gatherers = range(layout.shards) if layout.rollout_ranks else layout.trainers
+        for bytes_of in (sent, received):
+            bytes_of.update(dict.fromkeys(gatherers, dense - dense // layout.shards))
+        if layout.rollout_ranks:
+            sent.update(dict.fromkeys([0, *layout.generators[:-1]], dense))
+            received.update(dict.fromkeys(layout.generators, dense))
+        rounds = [one for one in self.transfers if isinstance(one, ExpertRound)]
+        alike = {one.kind: one for one in rounds}
+        for kind, times in Counter(one.kind for one in rounds).items():
+            for trainer, generator in product(layout.trainers, layout.generators):
+                experts, rows = self.piece(trainer, generator, alike[kind])
+                size = (
+                    times * len(experts) * len(rows) * kind[0][2] * alike[kind].like.itemsize * (trainer != generator)
+                )
+                sent[trainer] += size
+                received[generator] += size
+        return sent, received
+
+
+def plan_transfers(model_folder: Path, layout: Layout, dtype: torch.dtype, bucket_mib: float) -> TransferPlan:
+    model, limit = empty_model(model_folder), int(bucket_mib * 2**20)
+    buffers = dict(model.named_buffers())  # these keep their precision
+    tensors = {name: one if name in buffers else one.to(dtype) for name, one in stored_tensors(model).items()}
+    transfers: list[Bucket | ExpertRound] = []
+    for are_experts, run in groupby(tensors.items(), lambda item: holds_experts(item[0])):
+        if not are_experts:
+            transfers += buckets(run, limit)
+            continue
+        for name, like in run:
+            most, at_once = len(layout.engine.own_experts(0, len(like))), max(1, limit // like[0].nbytes)
+            transfers += [ExpertRound(name, like, slice(first, first + at_once)) for first in range(0, most, at_once)]
+    names = [
+        matrix
+        for name, like in tensors.items()
+        for matrix in (
+            chain(*(expert_matrices(name, one) for one in range(len(like)))) if holds_experts(name) else [name]
+        )
+    ]
+    return TransferPlan(layout, transfers, {name: like.dtype for name, like in tensors.items()}, names)

@@ -1,0 +1,101 @@
+"""Expert parallelism: a token travels to the ranks that hold its experts, and their results travel back."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.nn.functional import linear
+
+from reasoning_grpo.distributed.shards import local
+
+
+class ParallelExperts(nn.Module):
+    """Stands in for a layer's experts.
+
+    They are stored as (rows, experts, columns). This class divides the experts, and FSDP the rows: it can cut only a
+    first dimension unevenly, as 384 trainers need.
+    """
+
+    def __init__(self, experts: Any, mesh: DeviceMesh) -> None:
+        super().__init__()
+        self._group, self._ranks, self._count = mesh.get_group(), mesh.size(), len(experts.down_proj)
+        self._activation = experts.act_fn
+        self.gate_up_proj, self.down_proj = (_own_part(one, mesh) for one in (experts.gate_up_proj, experts.down_proj))
+
+    @torch.compiler.disable  # its shapes differ in every pack
+    def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """`chosen` and `weights` give each token's experts, and their shares of its result."""
+        by_expert = chosen.flatten().argsort(stable=True)
+        sent, received = self.counts(chosen)
+        out_sizes, in_sizes = ([sum(of_rank) for of_rank in counts] for counts in (sent, received))
+        rows = _Exchange.apply(hidden[by_expert // chosen.shape[1]], out_sizes, in_sizes, self._group)
+        rows = _Exchange.apply(self._compute(rows, received), in_sizes, out_sizes, self._group)
+        rows = rows[by_expert.argsort()].view(*chosen.shape, -1)
+        return (rows * weights[..., None]).sum(1).to(hidden.dtype)
+
+    def counts(self, chosen: Tensor) -> list[list[list[int]]]:
+        """The tokens that go to each rank's each expert, and that come from each rank for each of this one's."""
+        sent = tokens_by_expert(chosen, self._count).view(self._ranks, -1)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=self._group)
+        return torch.stack([sent, received]).tolist()
+
+    def _compute(self, rows: Tensor, received: list[list[int]]) -> Tensor:
+        """An expert with no token is computed too, so that every rank has a gradient to reduce."""
+        own = len(received[0])
+        parts = list(rows.split([count for of_rank in received for count in of_rank]))
+        matrices = zip(local(self.gate_up_proj).unbind(1), local(self.down_proj).unbind(1), strict=True)
+        for expert, (gate_up, down) in enumerate(matrices):
+            gate, up = linear(torch.cat(parts[expert::own]), gate_up).chunk(2, -1)
+            parts[expert::own] = linear(self._activation(gate) * up, down).split([one[expert] for one in received])
+        return torch.cat(parts)
+
+
+class ExpertLoad:
+    """Counts the tokens that a model sends to each expert of each layer."""
+
+    def __init__(self, layers: list[nn.Module], experts: int, device: torch.device) -> None:
+        self._counts = torch.zeros(len(layers), experts, dtype=torch.int64, device=device)
+        for counts, layer in zip(self._counts, layers, strict=True):
+            layer.register_forward_pre_hook(partial(_count, counts))
+
+    def imbalance(self) -> float:
+        """Since the last call and over all trainers: the busiest expert's tokens ÷ the mean of its layer."""
+        dist.all_reduce(self._counts)
+        worst = (self._counts.amax(1) / self._counts.float().mean(1)).max().item()
+        self._counts.zero_()
+        return worst
+
+
+def tokens_by_expert(chosen: Tensor, experts: int) -> Tensor:
+    """`bincount` would wait for the device."""
+    return chosen.new_zeros(experts).scatter_add_(0, chosen.flatten(), torch.ones_like(chosen).flatten())
+
+
+@torch.compiler.disable
+def _count(counts: Tensor, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+    counts += tokens_by_expert(arguments[1], len(counts))
+
+
+def _own_part(stacked: Tensor, mesh: DeviceMesh) -> nn.Parameter:
+    experts, rows, columns = stacked.shape
+    return nn.Parameter(DTensor.from_local(stacked.new_empty(rows, experts // mesh.size(), columns), mesh, [Shard(1)]))
+
+
+class _Exchange(torch.autograd.Function):
+    """An all-to-all, whose gradient takes the way back."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, out_sizes: list[int], in_sizes: list[int], group: Any) -> Tensor:
+        context.way_back = in_sizes, out_sizes, group
+        arrived = rows.new_empty(sum(in_sizes), rows.shape[1])
+        dist.all_to_all_single(arrived, rows.contiguous(), in_sizes, out_sizes, group)
+        return arrived
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Exchange.apply(gradient, *context.way_back), None, None, None

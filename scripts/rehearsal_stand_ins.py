@@ -1,0 +1,110 @@
+"""What rehearse.py replaces in the trainer: all that reads values, or has no kernel for a CPU."""
+
+from contextlib import ExitStack
+from typing import Any, Self
+from unittest.mock import patch
+
+import torch
+import torch.distributed._tools.fake_collectives  # lets collectives take fake tensors
+from rehearsal_meter import Meter
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.utils._python_dispatch import _disable_current_modes
+
+from reasoning_grpo.distributed.shards import local
+from reasoning_grpo.training import logprobs, policy
+from reasoning_grpo.training.experts import ParallelExperts
+
+
+class Stage(ExitStack):
+    def __init__(self, meter: Meter, skew: float, sequence_tokens: int) -> None:
+        super().__init__()
+        self.fake = FakeTensorMode(allow_non_fake_inputs=True)
+        self._meter, self._skew, self._sequence_tokens = meter, skew, sequence_tokens
+
+    def __enter__(self) -> Self:
+        meter, resize, infer = (
+            self._meter,
+            torch.UntypedStorage.resize_,
+            ShardingPropagator._propagate_tensor_meta_non_cached,
+        )
+
+        def weighed_resize(storage: torch.UntypedStorage, size: int) -> None:
+            """This is how FSDP frees what it gathered."""
+            resize(storage, size)
+            meter.weigh(storage)
+
+        def unweighed_inference(*arguments: Any) -> Any:
+            """DTensor learns a result's shape by trying the operation on whole tensors that never exist."""
+            with patch.object(meter, "paused", True):
+                return infer(*arguments)
+
+        for owner, name, stand_in in (
+            (torch.UntypedStorage, "resize_", weighed_resize),
+            (ShardingPropagator, "_propagate_tensor_meta_non_cached", unweighed_inference),
+            (policy, "load_shards", lambda *_: None),
+            (policy.Policy, "to_empty", lambda module, device: self._make_fake(module)),
+            (policy, "packed_attention", lambda ends, device: self._attend),
+            (logprobs, "CPU_CHUNK_LOGITS", logprobs.DEVICE_CHUNK_LOGITS),
+            (logprobs, "plan_chunks", self._on_real_tensors(logprobs.plan_chunks)),
+            (ParallelExperts, "counts", lambda experts, chosen: self._even_counts(experts, chosen)),
+        ):
+            self.enter_context(patch.object(owner, name, stand_in))
+        return self
+
+    def _make_fake(self, model: nn.Module) -> None:
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                with self.fake:
+                    made = torch.empty(local(parameter).shape)
+                    if isinstance(parameter, DTensor):
+                        made = DTensor(made, parameter._spec, requires_grad=False)
+                    module.register_parameter(name, nn.Parameter(made))
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                with self.fake:
+                    setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+        with self.fake:
+            for unit in model.modules():
+                if isinstance(unit, FSDPModule):
+                    for group in unit._get_fsdp_state()._fsdp_param_groups:
+                        for one in group.fsdp_params:
+                            one.reset_sharded_param()
+
+    def _on_real_tensors(self, function: Any) -> Any:
+        def call(*arguments: Any) -> Any:
+            with _disable_current_modes():
+                return function(*arguments)
+
+        return call
+
+    def _even_counts(self, experts: ParallelExperts, chosen: Tensor) -> list[list[list[int]]]:
+        ranks, count = experts._ranks, experts._count
+        sent = [
+            [len(range(rank * count // ranks + own, chosen.numel(), count)) for own in range(count // ranks)]
+            for rank in range(ranks)
+        ]
+        return [sent, [[round(self._skew * one) for one in sent[0]]] * ranks]
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        flops = query.shape[1] * query.shape[2] * self._sequence_tokens * (query.shape[3] + value.shape[3])
+        return _FusedAttention.apply(query, key, value, self._meter, flops)
+
+
+class _FusedAttention(torch.autograd.Function):
+    """Keeps and computes as much as a fused causal kernel does."""
+
+    @staticmethod
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, meter: Meter, flops: int) -> Tensor:
+        output = query.new_empty(*query.shape[:3], value.shape[3])
+        context.save_for_backward(query, key, value, output, query.new_empty(query.shape[:3], dtype=torch.float32))
+        context.meter, context.flops = meter, flops
+        meter.flops += flops
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        context.meter.flops += context.flops * 5 // 2
+        return *map(torch.empty_like, context.saved_tensors[:3]), None, None

@@ -1,0 +1,107 @@
+"""One trainer of a whole job takes a step, on tensors that have shapes but no memory.
+
+It needs no GPU, no weights and no other rank. It prints the peak memory, the FLOPs, and the bytes and calls of each
+collective. The last line of stdout is JSON. rehearsal_stand_ins.py has all that differs from a real trainer.
+"""
+
+import argparse
+import json
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from rehearsal_meter import Meter
+from rehearsal_stand_ins import Stage
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from reasoning_grpo.config import Config, load_config
+from reasoning_grpo.distributed.job import Job
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.models.files import fetch_model_config, model_settings
+from reasoning_grpo.planning.plan import make_plan
+from reasoning_grpo.training.batching import made_up_samples
+from reasoning_grpo.training.packing import pack_samples
+from reasoning_grpo.training.trainer import MicroBatch, StepBatch, Trainer
+
+GIB = 2**30
+
+
+class RehearsedTrainer(Trainer):
+    batch: StepBatch
+
+    def make_batch(self, groups: Any) -> StepBatch:
+        return self.batch
+
+
+def rehearse(config: Config, folder: Path, micro_batches: int, skew: float) -> dict[str, Any]:
+    system, plan = config.system, make_plan(config, folder)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=system.training_ranks)
+    dtype = torch.float32 if system.full_precision(not plan.accelerator) else torch.bfloat16
+    no_channel: Any = None
+    job = Job(0, system.training_ranks, torch.device("cpu"), dtype, True, False, no_channel, None)
+    tokens = max(system.micro_batch(not plan.accelerator), config.max_sequence_length)
+    pack = pack_samples(made_up_samples(tokens, config.max_sequence_length, plan.shape.config.vocab_size))
+
+    meter = Meter()
+    with Stage(meter, skew, min(tokens, config.max_sequence_length)) as stage:
+        trainer = RehearsedTrainer(config, folder, job)
+        trainer.batch = StepBatch([MicroBatch(pack, False) for _ in range(micro_batches)], {"loss_tokens": tokens})
+        with stage.fake:
+            meter.hold([*trainer.state().values(), *(trainer.reference.parameters() if trainer.reference else ())])
+            state = meter.live_bytes
+            with meter:
+                trainer.update(1, [])
+    estimate = {part: size for part, size in plan.peaks["training"].items() if part != "runtime"}
+    return {
+        "layers": plan.shape.config.num_hidden_layers,
+        "trainers": system.training_ranks,
+        "expert_ranks": plan.layout.expert_ranks,
+        "tokens": tokens,
+        "micro_batches": micro_batches,
+        "state_gib": state / GIB,
+        "peak_gib": meter.peak_bytes / GIB,
+        "plan_gib": sum(estimate.values()) / GIB,
+        "flops": meter.flops,
+        "collectives": {name: {"bytes": size, "calls": meter.calls[name]} for name, size in meter.sent.items()},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmark", nargs="?", default="deepseek_v3")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="default: system=64x8xh100")
+    parser.add_argument("--layers", type=int, help="default: all")
+    parser.add_argument("--micro-batches", type=int, default=2, help="from the second on, gradients are held too")
+    parser.add_argument("--skew", type=float, default=1, help="times its fair share of tokens that the experts get")
+    options = parser.parse_intermixed_args()
+    if min(options.layers or 1, options.micro_batches) < 1 or options.layers == 0 or not 0 <= options.skew <= 1000:
+        parser.error("counts must be positive, and --skew from 0 to 1000")
+    warnings.simplefilter("ignore")
+    given = {one.partition("=")[0] for one in options.overrides}
+    defaults = [one for one in ("system=64x8xh100", "division=open") if one.partition("=")[0] not in given]
+    try:
+        config = load_config(options.benchmark, [*defaults, *options.overrides])
+        settings = model_settings(fetch_model_config(config.model))
+        with tempfile.TemporaryDirectory() as folder:
+            settings |= {"num_hidden_layers": options.layers, "layer_types": None} if options.layers else {}
+            (Path(folder) / "config.json").write_text(json.dumps(settings))
+            result = rehearse(config, Path(folder), options.micro_batches, options.skew)
+    except BadInput as error:
+        parser.error(str(error))
+
+    print(
+        "One of {trainers} trainers, {layers} layers, experts divided {expert_ranks} ways, "
+        "{micro_batches} micro-batches of {tokens} tokens\n"
+        "Peak memory {peak_gib:.1f} GiB, of which {state_gib:.1f} is state; `plan` estimates {plan_gib:.1f}\n"
+        "FLOPs {flops:.3g}".format(**result)
+    )
+    for name, one in result["collectives"].items():
+        print(f"  {name:28}{one['bytes'] / 1e9:10.2f} GB sent in {one['calls']} calls")
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""As a program, one of four ranks, under hybrid sharding and under expert parallelism."""
+
+import shutil
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.distributed.job import join_job
+from reasoning_grpo.distributed.layout import EngineLayout
+from reasoning_grpo.distributed.shards import whole
+from reasoning_grpo.models.export import export_model
+from reasoning_grpo.models.weights import checkpoint_tensors
+from reasoning_grpo.records import Progress
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.training.saving import Checkpoints
+from tests import plain
+from tests.training.parity import (
+    assert_lag_is_judged_by_the_earlier_weights,
+    assert_same_gradient,
+    assert_same_updates,
+    make_trainer,
+    synced,
+)
+
+HYBRID = "system.shard_ranks=2"
+TWO_BY_TWO, FOUR_BY_ONE = "system.expert_ranks=2", "system.expert_ranks=4"
+IN_TURN = "system.keep_gathered=false", "system.micro_batch_tokens=100"
+
+
+def assert_fp8_is_scaled(folder, job, *layout):
+    stored = load_file(folder / "model.safetensors")
+    for name, tensor in synced(folder, job, make_trainer(folder, job, *layout)[1]).items():
+        expected = stored[name].float()
+        if f"{name}_scale_inv" in stored:
+            expected *= torch.kron(stored[f"{name}_scale_inv"], torch.ones(24, 32))[: len(tensor), : tensor.shape[1]]
+        assert torch.equal(tensor, expected), name
+
+
+def assert_only_a_shard_is_held(folder, job):
+    for layout, parts in ((HYBRID, 2), (TWO_BY_TWO, 4)):
+        _, trainer = make_trainer(folder, job, layout)
+        assert all(one.to_local().numel() * parts == one.numel() for one in trainer.policy.parameters())
+
+
+def assert_an_engine_gets_its_own_experts_only(folder, job, *layout):
+    _, trainer = make_trainer(folder, job, *layout)
+    for engine in (EngineLayout(4, True), EngineLayout(2, True), EngineLayout(2)):
+        expected = checkpoint_tensors(plain.load(folder), partial(engine.own_experts, job.rank))
+        torch.testing.assert_close(synced(folder, job, trainer, engine=engine), expected, atol=0, rtol=0)
+
+
+def assert_a_rank_may_receive_no_token(folder, job, scratch):
+    """The router's bias sends every token to experts 0 and 1."""
+    lopsided = scratch / f"lopsided-{job.rank}"
+    tensors = load_file(shutil.copytree(folder, lopsided) / "model.safetensors")
+    tensors["model.layers.1.mlp.gate.e_score_correction_bias"][:2] = 100
+    save_file(tensors, lopsided / "new.safetensors", metadata={"format": "pt"})
+    (lopsided / "new.safetensors").replace(lopsided / "model.safetensors")
+    for layout in (TWO_BY_TWO, FOUR_BY_ONE):
+        assert_same_gradient(lopsided, job, plain.ragged_groups(), layout, *IN_TURN)
+        _, trainer = make_trainer(lopsided, job, layout)
+        assert trainer.accumulate_gradient(trainer.make_batch(plain.ragged_groups()))["expert_imbalance"] == 2
+
+
+def assert_checkpoints_cross_layouts(folder, job, scratch):
+    settings = ["system.checkpoint_every=1", "rollout.max_lag=1", "rollout.max_logprob_gap=100"]
+    run, saved = RunFolder(scratch / "run"), None
+    for step, layout in enumerate(([HYBRID], [TWO_BY_TWO], [FOUR_BY_ONE], [HYBRID, TWO_BY_TWO], []), 1):
+        config, trainer = make_trainer(folder, job, *settings, *layout)
+        checkpoints = Checkpoints(config, run, job, trainer)
+        assert checkpoints.restore().step == step - 1
+        if saved:
+            torch.testing.assert_close(
+                {name: whole(one) for name, one in trainer.state().items()}, saved, atol=0, rtol=0
+            )
+        trainer.update(step, plain.ragged_groups())
+        checkpoints.save_last(Progress(step))
+        saved = {name: whole(one).clone() for name, one in trainer.state().items()}
+        if layout == [TWO_BY_TWO]:
+            (exported := scratch / f"export-{job.rank}").mkdir()
+            export_model(run.checkpoints.published()[-1], folder, exported, "float32")
+            torch.testing.assert_close(
+                checkpoint_tensors(plain.load(exported)), synced(folder, job, trainer), atol=0, rtol=0
+            )
+
+
+if __name__ == "__main__":
+    three_experts, eight_experts, deepseek, fp8, scratch_folder = map(Path, sys.argv[1:])
+    with join_job(SystemConfig(precision="fp32")) as own_job:
+        groups = plain.ragged_groups()
+        assert_same_gradient(three_experts, own_job, groups, HYBRID, *IN_TURN)
+        assert_same_updates(three_experts, own_job, HYBRID)
+        assert_same_gradient(three_experts, own_job, groups)  # so one rank holds none
+        assert_an_engine_gets_its_own_experts_only(three_experts, own_job)
+        assert_only_a_shard_is_held(eight_experts, own_job)
+        for keys in ([], [TWO_BY_TWO], [FOUR_BY_ONE], [HYBRID, TWO_BY_TWO]):
+            assert_fp8_is_scaled(fp8, own_job, *keys)
+            assert_an_engine_gets_its_own_experts_only(eight_experts, own_job, *keys)
+        for keys in ([TWO_BY_TWO], [FOUR_BY_ONE, *IN_TURN], [HYBRID, TWO_BY_TWO, *IN_TURN]):
+            for model in (eight_experts, deepseek):
+                assert_same_gradient(model, own_job, groups, *keys)
+            assert_same_updates(eight_experts, own_job, *keys)
+        for key in ("loss.kl_weight=0.3", "system.activation_checkpointing=true"):
+            assert_same_gradient(deepseek, own_job, groups, TWO_BY_TWO, key, *IN_TURN)
+            assert_same_gradient(deepseek, own_job, groups[-1:], TWO_BY_TWO, key)  # two ranks have only filler
+        assert_lag_is_judged_by_the_earlier_weights(deepseek, own_job, TWO_BY_TWO)
+        assert_a_rank_may_receive_no_token(deepseek, own_job, scratch_folder)
+        assert_checkpoints_cross_layouts(deepseek, own_job, scratch_folder)
+        assert_same_gradient(deepseek, replace(own_job, dtype=torch.bfloat16), groups, TWO_BY_TWO, tolerance=0.3)
