@@ -113,9 +113,15 @@ def verify_data(arguments: Arguments = None) -> None:
 
 
 @app.command()
-def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
+def evaluate(
+    arguments: Arguments = None,
+    samples: Annotated[
+        int | None, typer.Option(help="Sample this many answers a problem, for pass@k and avg@k.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Score a model (model.name=...) on a benchmark's evaluation set."""
-    config = _any_config(arguments)
+    config = _any_config([*(arguments or []), *([] if samples is None else [f"evaluate.samples={samples}"])])
     from reasoning_grpo.commands import evaluate
 
     raise typer.Exit(evaluate.evaluate(config, as_json))
@@ -219,11 +225,15 @@ def check(paths: Paths, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def audit(paths: Paths, as_json: AsJson = False) -> None:
+def audit(
+    paths: Paths,
+    reward: Annotated[str | None, typer.Option(help="The module:function of a run's own reward, to run it.")] = None,
+    as_json: AsJson = False,
+) -> None:
     """Grade and replay runs from their records, and compare the result with their logs."""
     from reasoning_grpo.commands import review
 
-    raise typer.Exit(review.audit(paths, as_json))
+    raise typer.Exit(review.audit(paths, as_json, reward))
 
 
 @app.command()

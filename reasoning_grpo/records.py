@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,6 +11,7 @@ class Problem:
     id: str
     question: str
     answer: str
+    columns: dict[str, Any] = field(default_factory=dict, hash=False)  # the rest of its row, for verifier.reward
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,9 @@ class Verdict(StrEnum):
     FAULT = "fault"
 
 
+Grade = tuple[Verdict, float | None]  # a candidate's verdict and score
+
+
 @dataclass(frozen=True, slots=True)
 class Candidate:
     """A graded completion. The text is for the verifier and the records; training uses the ids."""
@@ -46,10 +51,11 @@ class Candidate:
     completion: Completion
     text: str
     verdict: Verdict
+    score: float | None = None  # from verifier.reward
 
     @property
     def reward(self) -> float:
-        return float(self.verdict is Verdict.CORRECT)
+        return float(self.verdict is Verdict.CORRECT) if self.score is None else self.score
 
 
 @dataclass(slots=True)
@@ -81,3 +87,8 @@ class Progress:
 def mean_reward(groups: Sequence[Group]) -> float:
     rewards = [reward for group in groups for reward in group.rewards]
     return sum(rewards) / len(rewards)
+
+
+def accuracy(groups: Sequence[Group]) -> float:
+    verdicts = [candidate.verdict for group in groups for candidate in group.candidates]
+    return verdicts.count(Verdict.CORRECT) / len(verdicts)

@@ -10,6 +10,8 @@ import time
 from measuring import peak_memory_gb
 
 ROWS, PROBLEMS = 1_000_000, 600_000
+# 29% of the golds are not plain numbers, as in that data set's sample, and nearly all of those differ.
+SYMBOLIC = [r"{}\sqrt{{{}}}", r"\frac{{{}\pi}}{{{}}}", r"x^2 + {}x - {}", r"\left( {}, \frac{{1}}{{{}}} \right]"]
 STORY = "A tank holds {} litres, and a pump drains a fixed share of what is left in it every hour. " * 3
 
 
@@ -18,7 +20,7 @@ def main() -> None:
         with open(f"{folder}/rows.jsonl", "w") as file:  # noqa: PTH123
             for row in random.Random(0).sample(range(ROWS), ROWS):
                 number = row % PROBLEMS
-                answer = str(number) if number % 10 else rf"{number % 500}\sqrt{{{number % 97}}}"
+                answer = str(number) if number % 100 >= 29 else SYMBOLIC[number % 4].format(number, 2 + number % 97)
                 fields = {"problem": STORY.format(*[number] * 3), "generated_solution": STORY * 4}
                 file.write(json.dumps(fields | {"expected_answer": answer}) + "\n")
         os.environ["REASONING_GRPO_DATA"] = folder

@@ -1,5 +1,5 @@
 # DeepSeek-V3 on OpenMathInstruct-2, after the recipe proposed to MLCommons in mlcommons/training pull request 856.
-# It is meant for system=64x8xh100, where `reasoning-grpo plan` shows that this trainer does not fit.
+# It is meant for system=64x8xh100.
 format_version: 1
 benchmark: deepseek_v3
 max_steps: 50

@@ -69,3 +69,17 @@ def policy_loss(
         drift = log_ratio(reference_logprobs.detach(), logprobs)
         losses = losses + kl_weight * (drift.expm1() - drift)
     return losses.sum() / total_tokens
+
+
+def clipped_tokens(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+) -> Tensor:
+    """Those whose gradient the clip removes."""
+    ratio = (logprobs - old_logprobs).exp()
+    return ((advantages > 0) & (ratio > 1 + clip_high)) | ((advantages < 0) & (ratio < 1 - clip_low))
+
+
+def kl_estimate(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
+    """For tokens drawn from the first policy, terms whose mean is its KL divergence from the other."""
+    drift = (other_logprobs - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return drift.expm1() - drift

@@ -24,6 +24,11 @@ def prepare(config: Config, model_only: bool) -> int:
     if not model_only:
         require_sources(config)
     model_folder = fetch_model(config.model)
+    from reasoning_grpo.models.completeness import require_whole_model  # both are slow to import
+    from reasoning_grpo.models.tokens import Tokens
+
+    require_whole_model(model_folder)
+    Tokens(model_folder, config)  # refuses a broken tokenizer or template
     print(f"Model: {model_folder}")
     if not model_only:
         data = ready_data(config, model_folder, afresh=True)

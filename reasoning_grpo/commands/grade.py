@@ -6,6 +6,7 @@ from collections import Counter
 from typing import get_args
 
 from reasoning_grpo.data import columns
+from reasoning_grpo.data.golds import final_answer
 from reasoning_grpo.data.sources import read_rows
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Verdict
@@ -44,7 +45,7 @@ def _read_cases(source: str, extraction: Extraction | None) -> list[tuple[str, s
     extract = next(iter(columns.matching_columns(names, ["extract"])), "extract")
     cases = []
     for place, row in rows:
-        gold = columns.final_answer(columns.cell_text(row.get(answer), place, answer))
+        gold = final_answer(columns.answer_text(row, place, answer))
         if not gold or completion not in row:
             raise BadInput(f"{place}: {completion if gold else answer} is missing. {FIX}")
         way = extraction or columns.cell_text(row.get(extract), place, extract).casefold() or "boxed"

@@ -21,12 +21,16 @@ def check(paths: Sequence[Path], as_json: bool) -> int:
     return _print_results("Check", [result for runs in find_run_sets(paths) for result in check_set(runs)], as_json)
 
 
-def audit(paths: Sequence[Path], as_json: bool) -> int:
+def audit(paths: Sequence[Path], as_json: bool, reward: str | None = None) -> int:
     from reasoning_grpo.compliance.audit import audit_run
+    from reasoning_grpo.compliance.regrading import AUDIT_SECONDS
     from reasoning_grpo.verifier.grading import Verifier
+    from reasoning_grpo.verifier.rewards import import_reward
 
-    with Verifier() as verifier:
-        results = [audit_run(log, verifier) for runs in find_run_sets(paths) for log in runs.logs]
+    if reward:
+        import_reward(reward)
+    with Verifier(seconds=AUDIT_SECONDS) as verifier:
+        results = [audit_run(log, verifier, reward) for runs in find_run_sets(paths) for log in runs.logs]
     return _print_results("Audit", results, as_json)
 
 

@@ -2,14 +2,20 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from reasoning_grpo.algorithm.advantages import group_advantages
 from reasoning_grpo.algorithm.selection import select_candidates
 from reasoning_grpo.compliance.findings import CheckResult, Finding
+from reasoning_grpo.compliance.regrading import Regrading, Stored
 from reasoning_grpo.compliance.run_rules import logged_config
 from reasoning_grpo.compliance.run_sets import records_of
+from reasoning_grpo.config import Config
+from reasoning_grpo.config.rules import RULES
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import Split, problem_id, problems_sha256
 from reasoning_grpo.errors import BadInput
@@ -19,21 +25,22 @@ from reasoning_grpo.runs.stored_rows import (
     AnswerRow,
     GroupRow,
     MetricsRow,
-    ProblemRow,
+    PreparedRow,
     UnreadableRecord,
     read_rows,
 )
-from reasoning_grpo.verifier import CONTRACT_VERSION
 from reasoning_grpo.verifier.grading import Verifier
 
 MAX_FINDINGS = 50
-JUDGED = (Verdict.CORRECT, Verdict.WRONG)
 
 
-def audit_run(log: Log, verifier: Verifier) -> CheckResult:
+def audit_run(log: Log, verifier: Verifier, reward: str | None = None) -> CheckResult:
     findings: list[Finding] = []
+    stack = ExitStack()
     try:
-        for finding in _Audit(log, verifier).findings():
+        config = logged_config(log)
+        regrading = stack.enter_context(closing(Regrading(config, log.value("verifier_version"), verifier, reward)))
+        for finding in _Audit(log, config, regrading).findings():
             findings.append(finding)
             if sum(one.is_failure for one in findings) == MAX_FINDINGS:
                 findings.append(Finding("records", f"The audit stopped after {MAX_FINDINGS} errors."))
@@ -42,22 +49,25 @@ def audit_run(log: Log, verifier: Verifier) -> CheckResult:
         findings.append(Finding("records", str(error), error.line, file=error.path))
     except BadInput:
         findings.append(Finding("format", "The log holds no config of this benchmark, so there is nothing to replay."))
+    finally:
+        stack.close()
     return CheckResult(log.path, findings)
 
 
 class _Audit:
-    def __init__(self, log: Log, verifier: Verifier) -> None:
+    def __init__(self, log: Log, config: Config, regrading: Regrading) -> None:
         self._log = log
-        self._verifier = verifier
-        self._config = logged_config(log)
+        self._regrading = regrading
+        self._config = config
         self._folder = records_of(log)
 
     def findings(self) -> Iterator[Finding]:
         log, config = self._log, self._config
-        if log.value("verifier_version") != CONTRACT_VERSION:
-            message = f"The run was graded by another contract than {CONTRACT_VERSION}. Audit it with its own release."
+        if log.rules_version not in RULES or log.value("verifier_version") != RULES[log.rules_version].grading_contract:
+            message = "The run's grading contract is not that of its rules, or is newer than this release."
             yield Finding("verifier", message, log.line("verifier_version"))
             return
+        yield from self._regrading.limits()
         train, held_out = self._problems("train"), self._problems("eval")
         if wrong := [*self._data("train", train), *self._data("eval", held_out)]:
             yield from wrong
@@ -78,8 +88,8 @@ class _Audit:
                 )
 
     def _problems(self, split: Split) -> list[Problem]:
-        rows = read_rows(self._folder.data.file(split), ProblemRow)
-        return [Problem(problem_id(row.question), row.question, row.answer) for _, row in rows]
+        rows = read_rows(self._folder.data.file(split), PreparedRow)
+        return [Problem(problem_id(row.question), row.question, row.answer, row.columns) for _, row in rows]
 
     def _data(self, split: Split, problems: list[Problem]) -> Iterator[Finding]:
         logged = self._log.value(f"{split}_data_sha256"), self._log.value(f"{split}_samples")
@@ -100,17 +110,28 @@ class _Audit:
         step = self._step(event)
         path = self._folder.evaluation(step)
         rows = list(read_rows(path, AnswerRow))
-        given, due = Counter(row.problem for _, row in rows), Counter(problems)
+        given, due = Counter(row.problem for _, row in rows), Counter(map(_recorded, problems))
         if given != due:
             missing, extra = (due - given).total(), (given - due).total()
             yield Finding("coverage", f"{missing} problems are missing; {extra} are repeated or foreign.", file=path)
-        verdicts = self._grade([(row.answer, row.completion, row.verdict) for _, row in rows])
-        for (line, row), verdict in zip(rows, verdicts, strict=True):
-            if row.verdict != verdict or row.correct != (verdict is Verdict.CORRECT):
-                yield Finding("grading", f"This answer grades as {verdict}.", line, file=path)
+        whole = {_recorded(problem): problem for problem in problems}
+        stored = [
+            Stored(
+                whole.get(row.problem, row.problem),
+                row.completion,
+                row.verdict,
+                float(row.correct) if row.reward is None else row.reward,
+            )
+            for _, row in rows
+        ]
+        for (line, row), finding in zip(rows, self._regrading.findings(stored), strict=True):
+            if row.correct != (row.verdict is Verdict.CORRECT):
+                finding = Finding("grading", f"Its verdict is {row.verdict}, which `correct` belies.")
+            if finding:
+                yield replace(finding, line=line, file=path)
             if row.weights_version != step:
                 yield Finding("weights", f"It comes from version {row.weights_version}, not {step}.", line, file=path)
-        accuracy = verdicts.count(Verdict.CORRECT) / len(problems)
+        accuracy = sum(row.verdict is Verdict.CORRECT for _, row in rows) / len(problems)
         if event.value != accuracy:
             yield Finding("accuracy", f"eval_accuracy is {event.value!r}; the answers give {accuracy!r}.", event.line)
 
@@ -118,17 +139,20 @@ class _Audit:
         path = self._folder.rollouts(step)
         rows = list(read_rows(path, GroupRow))
         groups = [row for _, row in rows]
-        if [(group.draw, group.problem) for group in groups] != list(enumerate(problems)):
+        if [(group.draw, group.problem) for group in groups] != list(enumerate(map(_recorded, problems))):
             yield Finding("order", f"These are not the problems that the seed draws in step {step}.", file=path)
             return
         version = max(0, step - 1 - self._config.rollout.max_lag)
-        cases = [
-            (group.answer, *pair) for group in groups for pair in zip(group.completions, group.verdicts, strict=True)
+        stored = [
+            Stored(problem, *answer)
+            for problem, group in zip(problems, groups, strict=True)
+            for answer in zip(group.completions, group.verdicts, group.rewards, strict=True)
         ]
-        graded = iter(self._grade(cases))
+        graded = iter(self._regrading.findings(stored))
         for line, group in rows:
-            verdicts = [next(graded) for _ in group.verdicts]
-            for rule, message in self._group(group, verdicts, version):
+            regraded = filter(None, dict.fromkeys(islice(graded, len(group.verdicts))))
+            yield from (replace(finding, line=line, file=path) for finding in regraded)
+            for rule, message in self._group(group, version):
                 yield Finding(rule, message, line, file=path)
 
         rewards = [reward for group in groups for reward in group.rewards]
@@ -159,18 +183,14 @@ class _Audit:
         ]
         return sum(length for length, advantage in chosen if advantage or not skips)
 
-    def _group(self, group: GroupRow, verdicts: list[Verdict], version: int) -> Iterator[tuple[str, str]]:
+    def _group(self, group: GroupRow, version: int) -> Iterator[tuple[str, str]]:
         selection, loss, longest = self._config.selection, self._config.loss, self._config.rollout.max_new_tokens
         if group.weights_version != version:
             yield "weights", f"It comes from version {group.weights_version}, not {version}."
-        if verdicts != group.verdicts:
-            yield "grading", f"These answers grade as {', '.join(verdicts)}."
-        lengths = zip(group.lengths, group.verdicts, strict=True)
+        verdicts = group.verdicts
+        lengths = zip(group.lengths, verdicts, strict=True)
         if any(length > longest or (verdict is Verdict.CUT_OFF and length < longest) for length, verdict in lengths):
             yield "length", f"An answer is longer than {longest} tokens, or was cut off before that."
-        if group.rewards != [float(verdict is Verdict.CORRECT) for verdict in group.verdicts]:
-            yield "reward", "The rewards do not follow from the verdicts."
-            return
 
         def choose(count: int, strategy: Any = selection.strategy) -> list[int] | None:
             return select_candidates(group.rewards[:count], selection.group_size, strategy, selection.bounds)
@@ -190,8 +210,7 @@ class _Audit:
         if len(advantages) != len(group.advantages) or not all(map(math.isclose, advantages, group.advantages)):
             yield "advantage", f"The advantages should be {advantages}."
 
-    def _grade(self, cases: Sequence[tuple[str, str, Verdict]]) -> list[Verdict]:
-        """A cut-off, a timeout and a fault cannot be replayed. They score 0, so they are taken as given."""
-        judged = [(gold, text) for gold, text, verdict in cases if verdict in JUDGED]
-        again = iter(self._verifier.grade(judged, self._config.verifier.extract))
-        return [next(again) if verdict in JUDGED else verdict for _, _, verdict in cases]
+
+def _recorded(problem: Problem) -> Problem:
+    """A record does not repeat a problem's other columns."""
+    return replace(problem, columns={})

@@ -21,7 +21,7 @@ def build_references(logs: Sequence[Log], target: float | None) -> tuple[Referen
     by_batch: dict[int, list[Log]] = {}
     for log in logs:
         by_batch.setdefault(log.value("global_batch_size"), []).append(log)
-    findings += differences(logs, [*(KEYS[name].log_name for name in FIXED_KEYS), *IDENTITY])
+    findings += differences(logs, [*(KEYS[name].log_name for name in FIXED_KEYS), "rules_version", *IDENTITY])
 
     points = []
     for batch_size, runs in sorted(by_batch.items()):
@@ -47,7 +47,11 @@ def build_references(logs: Sequence[Log], target: float | None) -> tuple[Referen
         return None, list(dict.fromkeys(findings))
     identity = {key: logs[0].value(key) for key in IDENTITY}
     references = References(
-        format_version=FORMAT_VERSION, benchmark=logs[0].benchmark, identity=identity, points=points
+        format_version=FORMAT_VERSION,
+        benchmark=logs[0].benchmark,
+        rules_version=logs[0].rules_version or 1,
+        identity=identity,
+        points=points,
     )
     return references, [
         Finding("runs", f"Too few for MLPerf: {text}.", is_failure=False) for text in references.shortcomings()

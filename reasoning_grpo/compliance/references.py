@@ -35,6 +35,7 @@ class Point(BaseModel):
 class References(BaseModel):
     format_version: int
     benchmark: str
+    rules_version: int = 1  # of the runs that made them
     identity: dict[str, Any] = {}
     points: list[Point] = Field(min_length=1)
 
@@ -65,7 +66,10 @@ class References(BaseModel):
             return [] if log.benchmark == self.benchmark else ["benchmark"]
         config, reference = logged_config(log), loading.build_config(self.points[0].config)
         fixed = [name for name in FIXED_KEYS if config.value(name) != reference.value(name)]
-        return fixed + [key for key, value in self.identity.items() if log.value(key) != value]
+        differing = fixed + [key for key, value in self.identity.items() if log.value(key) != value]
+        if self.rules_version < (log.rules_version or 0):  # they serve until there are newer ones, with a warning
+            return [key for key in differing if key != "verifier_version"]
+        return differing + ["rules_version"] * (self.rules_version != log.rules_version)
 
     def _few_runs(self) -> Sequence[Point]:
         return [point for point in self.points if len(point.samples_to_converge) < SEEDS]
@@ -76,8 +80,10 @@ def shipped_references(log: Log) -> References | None:
     if log.value("submission_division") != "closed":
         return None
     if not is_official(log):
-        files = {path.stem: path for path in (loading.CONFIGS / "rcps").glob("*.json")}
-        return References.read(files[log.benchmark]) if log.benchmark in files else None
+        files = [*loading.CONFIGS.glob("rcps/*.json"), *loading.CONFIGS.glob("earlier_rules/*/*.json")]
+        own = [References.read(path) for path in files if path.stem == log.benchmark]
+        in_force = (one for one in own if one.rules_version <= (log.rules_version or 0))
+        return max(in_force, key=lambda one: one.rules_version, default=None)
     records = json.loads((OFFICIAL_RCPS / f"rcps_{log.benchmark}.json").read_bytes()).values()
     points = [
         Point(

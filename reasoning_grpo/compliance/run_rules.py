@@ -8,11 +8,10 @@ import yaml
 
 from reasoning_grpo.compliance.findings import Finding
 from reasoning_grpo.config import Config, closed_division_violations, loading
+from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runs import folder as run_folder
 from reasoning_grpo.runs.log import Log, number
-from reasoning_grpo.verifier import CONTRACT_VERSION
 
 PROBLEM_COUNTS = loading.CONFIGS / "problem_counts.yaml"
 
@@ -32,15 +31,22 @@ def status_findings(log: Log) -> Iterator[Finding]:
 
 def run_findings(log: Log) -> Iterator[Finding]:
     yield from _clock(log)
-    if (version := log.value("run_format_version")) != run_folder.FORMAT_VERSION:
-        message = f"run_format_version is {version!r}; this release checks {run_folder.FORMAT_VERSION}."
+    version = log.rules_version or 0
+    if version not in RULES or log.value("run_format_version") != RULES[version].run_format:
+        given = " and ".join(f"{key} is {log.value(key)!r}" for key in ("rules_version", "run_format_version"))
+        message = f"{given}; this release checks the rules up to version {RULES_VERSION}."
         yield Finding("format", message, log.line("run_format_version"))
         return
+    if version < RULES_VERSION:
+        message = f"The run is judged by rules version {version}, which it ran under, and not ranked with later runs."
+        yield Finding("earlier-rules", message, is_failure=False)
     for name, key in KEYS.items():
         events = log.all(key.log_name)
-        if len(events) > 1 or (not events and key.kind != "free"):
+        if len(events) > 1 or (not events and key.kind != "free" and key.since <= version):
             line = events[-1].line if events else None
             yield Finding("config", f"{name} is logged {len(events)} times, not once.", line)
+        elif events and key.since > version:
+            yield Finding("config", f"{name} did not exist under rules version {version}.", events[0].line)
     try:
         config = logged_config(log)
     except BadInput as error:
@@ -52,7 +58,7 @@ def run_findings(log: Log) -> Iterator[Finding]:
     yield from _expect(log, "global_batch_size", config.samples_per_step, "batch-size")
     yield from _expect(log, "max_sequence_length", config.max_sequence_length, "config")
     if config.division == "closed":
-        yield from _closed_division(log, config)
+        yield from _closed_division(log, config, version)
     start = 0
     if resumed := log.first("resumed_from_step"):
         start = int(number(resumed.value) or 0)
@@ -64,10 +70,10 @@ def run_findings(log: Log) -> Iterator[Finding]:
         yield Finding("provisional", "The target is provisional: no reference runs back it yet.", is_failure=False)
 
 
-def _closed_division(log: Log, config: Config) -> Iterator[Finding]:
-    for name, message in closed_division_violations(config).items():
+def _closed_division(log: Log, config: Config, version: int) -> Iterator[Finding]:
+    for name, message in closed_division_violations(config, version).items():
         yield Finding("closed-division", message, log.line(KEYS[name].log_name))
-    yield from _expect(log, "verifier_version", CONTRACT_VERSION, "verifier")
+    yield from _expect(log, "verifier_version", RULES[version].grading_contract, "verifier")
     data, counts = config.data, yaml.safe_load(PROBLEM_COUNTS.read_bytes())
     for split, pin in (("train", data.train_sha256), ("eval", data.eval_sha256)):
         if pin:

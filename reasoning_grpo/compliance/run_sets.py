@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.log import Log, read_log
@@ -28,12 +29,13 @@ class RunSet:
 
     @property
     def name(self) -> str:
-        benchmark, platform, batch_size = _kind(self.logs[0])
-        return f"{benchmark} on {platform}, batch {batch_size}"
+        benchmark, platform, batch_size, rules = _kind(self.logs[0])
+        earlier = self.logs[0].first("run_format_version") and rules != RULES_VERSION
+        return f"{benchmark} on {platform}, batch {batch_size}" + (f", under rules version {rules}" if earlier else "")
 
 
 def find_run_sets(paths: Sequence[Path]) -> list[RunSet]:
-    """Runs outside a folder of results are grouped by benchmark, system and batch size."""
+    """Runs outside a folder of results are grouped by benchmark, system, batch size and rules."""
     found: dict[Path, tuple[Path, Path | None]] = {}
     for path in paths:
         if not path.exists():
@@ -71,5 +73,5 @@ def _log_files(path: Path, depth: int) -> Iterator[tuple[Path, Path | None]]:
                 yield from _log_files(entry, depth - 1)
 
 
-def _kind(log: Log) -> tuple[str, str, str]:
-    return log.benchmark, str(log.value("submission_platform")), str(log.value("global_batch_size"))
+def _kind(log: Log) -> tuple[str, str, str, int | None]:
+    return log.benchmark, str(log.value("submission_platform")), str(log.value("global_batch_size")), log.rules_version

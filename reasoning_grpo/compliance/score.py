@@ -50,6 +50,7 @@ def score_runs(runs: RunSet, references: References | None = None) -> Score:
         findings.append(Finding("rules", f"The logs fail today's rules: {', '.join(broken)}. `check` gives details."))
     if not runs.submission:  # whose check has covered these
         findings += set_findings(logs)
+    findings += {one for check in score.checks for one in check.findings if one.rule == "earlier-rules"}
     if any(log.value("target_provisional") for log in logs):
         findings.append(
             Finding("provisional", "The target is provisional: no reference runs back it.", is_failure=False)
@@ -87,5 +88,8 @@ def _test_convergence(score: Score, references: References) -> None:
     score.scale, score.rcp_test = result.scale, f"{'Passed' if result.passed else 'Failed'}. {result.explanation}"
     if not result.passed:
         score.findings.append(Finding("rcp", result.explanation))
+    if references.rules_version != logs[0].rules_version:
+        message = f"The references were made under rules version {references.rules_version}, with the same recipe."
+        score.findings.append(Finding("rcp", message, is_failure=False))
     if shortcomings := references.shortcomings():
         score.findings.append(Finding("rcp", f"The references are few: {'; '.join(shortcomings)}.", is_failure=False))

@@ -1,9 +1,9 @@
 """Which of vLLM's arguments system.engine_options may set, and what they do to the logged precisions."""
 
-import json
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
+
+from reasoning_grpo.config.open_values import named_values
 
 KEY = "system.engine_options"
 # Patterns of names, by the reason for refusing them.
@@ -42,12 +42,8 @@ LOWERING = {
 
 
 def checked_options(options: Any) -> dict[str, Any]:
-    if not isinstance(options, dict):
-        raise ValueError(f"{KEY} holds names with values. Set one with {KEY}.NAME=VALUE")
-    options = _typed(options)
+    options = named_values(KEY, options)
     for name, value in options.items():
-        if not name.isidentifier():
-            raise ValueError(f"{KEY}.{name} is no name of an argument. Write it as Python does, such as block_size")
         for reason, patterns in REFUSED.items():
             if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
                 raise ValueError(f"{KEY}.{name} is refused, because {reason}. Leave it out")
@@ -65,15 +61,3 @@ def checked_options(options: Any) -> dict[str, Any]:
 
 def lowered_precisions(options: dict[str, Any]) -> dict[str, str]:
     return {part: names[options[name]] for name, (part, names) in LOWERING.items() if options.get(name) in names}
-
-
-def _typed(value: Any) -> Any:
-    """No schema knows these values, so text that is JSON is read as JSON."""
-    if isinstance(value, dict):
-        return {str(name): _typed(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_typed, value))
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-    return value

@@ -18,14 +18,17 @@ class Key:
     field: FieldInfo
     kind: Literal["fixed", "tunable", "free"]
     mlperf_name: str | None
+    since: int = 1  # the version of the rules that brought it
 
     @property
     def log_name(self) -> str:
         return self.mlperf_name or self.name
 
 
-def _declare(kind: str, default: Any, description: str, mlperf: str | None = None, **limits: Any) -> Any:
-    extra: dict[str, Any] = {"kind": kind, "mlperf_name": mlperf}
+def _declare(
+    kind: str, default: Any, description: str, mlperf: str | None = None, since: int = 1, **limits: Any
+) -> Any:
+    extra: dict[str, Any] = {"kind": kind, "mlperf_name": mlperf, "since": since}
     return Field(default, description=description, json_schema_extra=extra, **limits)
 
 

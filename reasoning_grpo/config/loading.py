@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from reasoning_grpo.config import engine_options
-from reasoning_grpo.config.schema import FORMAT_VERSION, KEYS, Config
+from reasoning_grpo.config.rules import RULES_VERSION
+from reasoning_grpo.config.schema import FORMAT_VERSION, KEYS, OPEN_KEYS, Config
 from reasoning_grpo.config.yaml_values import parse_override, read_yaml_values
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.whole_files import write_whole
@@ -48,7 +48,7 @@ def build_config(values: dict[str, Any]) -> Config:
     for key, value in values.items():
         *sections, name = key.split(".")
         place = nested
-        for section in sections:  # copied, since engine options may come from another config
+        for section in sections:  # copied, since an open key's values may come from another config
             place[section] = dict(place[section]) if isinstance(place.get(section), dict) else {}
             place = place[section]
         place[name] = value
@@ -62,9 +62,9 @@ def changed(config: Config, changes: dict[str, Any]) -> Config:
     return build_config(config.values() | changes)
 
 
-def closed_division_violations(config: Config) -> dict[str, str]:
+def closed_division_violations(config: Config, rules_version: int = RULES_VERSION) -> dict[str, str]:
     """A message for each key that the closed division does not allow as it is."""
-    benchmarks = shipped("benchmarks")
+    benchmarks = shipped("benchmarks" if rules_version == RULES_VERSION else f"earlier_rules/{rules_version}")
     if config.benchmark not in benchmarks:
         return {"benchmark": f"benchmark: the closed division has only {', '.join(benchmarks)}."}
     reference = build_config(_read_layer(benchmarks[config.benchmark]))
@@ -99,9 +99,7 @@ def _read_layer(path: Path) -> dict[str, Any]:
     if version != str(FORMAT_VERSION):
         raise BadInput(f"{path} has format_version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
     # A section whose lines are all commented out reads as null.
-    values = {
-        key: value for key, value in values.items() if not (key in {*SECTIONS, engine_options.KEY} and value is None)
-    }
+    values = {key: value for key, value in values.items() if not (key in {*SECTIONS, *OPEN_KEYS} and value is None)}
     for key in values:
         _require_known(key, f"{path}: ")
     return values
@@ -131,7 +129,7 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def _require_known(key: str, place: str = "") -> None:
-    if key not in KEYS and not key.startswith(f"{engine_options.KEY}."):
+    if key not in KEYS and not key.startswith(tuple(f"{name}." for name in OPEN_KEYS)):
         same_ending = [name for name in KEYS if name.rpartition(".")[2] == key.rpartition(".")[2]]
         raise BadInput(
             f"{place}{key} is not a config key.{_suggest(key, same_ending or KEYS, cutoff=0)} "

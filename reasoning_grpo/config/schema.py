@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from functools import reduce
+from functools import partial, reduce
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
@@ -11,6 +11,7 @@ from reasoning_grpo.algorithm.advantages import Baseline
 from reasoning_grpo.algorithm.selection import Strategy
 from reasoning_grpo.config.engine_options import checked_options
 from reasoning_grpo.config.keys import Section, declared_keys, fixed, free, tunable
+from reasoning_grpo.config.open_values import named_values
 from reasoning_grpo.verifier.extraction import Extraction
 
 FORMAT_VERSION = 1
@@ -38,11 +39,17 @@ class DataConfig(Section):
 class PromptConfig(Section):
     template: str = fixed("{question}", "The prompt, with {question} where the problem goes.")
     chat: bool = fixed(True, "Send it as a user turn through the model's chat template.")
+    system: str | None = fixed(None, "A system turn before the user's. null leaves that to the template.", since=2)
+    chat_options: Annotated[dict[str, Any], BeforeValidator(partial(named_values, "prompt.chat_options"))] = fixed(
+        {}, "Options of the chat template, such as prompt.chat_options.enable_thinking=false.", since=2
+    )
 
     @model_validator(mode="after")
     def _has_a_place_for_the_question(self) -> Self:
         if self.template.count("{question}") != 1:
             raise ValueError("prompt.template must contain {question} exactly once")
+        if not self.chat and (self.system is not None or self.chat_options):
+            raise ValueError("prompt.system and prompt.chat_options need prompt.chat=true")
         return self
 
 
@@ -60,6 +67,12 @@ class RolloutConfig(Section):
 
 class VerifierConfig(Section):
     extract: Extraction = fixed("boxed", "Where the answer is: the last complete box, or the last number.")
+    reward: str | None = fixed(
+        None, "Your own module:function, in place of the verifier.", pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$", since=2
+    )
+    reward_seconds: float = fixed(10.0, "Time limit of one call of that function.", gt=0, le=3600, since=2)
+    failure_reward: float = fixed(0.0, "With that function, the reward if it fails or the answer is cut off.", since=2)
+    solved_at: float = fixed(1.0, "With that function, the least reward that counts toward accuracy.", since=2)
 
 
 class SelectionConfig(Section):
@@ -86,13 +99,6 @@ class SelectionConfig(Section):
                 f"selection.min_candidates ({self.min_candidates}) must be from "
                 f"selection.group_size ({self.group_size}) to selection.candidates ({self.candidates})"
             )
-        if self.bounds:
-            low, high = self.bounds
-            if not any(low < right / self.group_size < high for right in range(1, self.group_size)):
-                raise ValueError(
-                    f"selection.bounds [{low}, {high}] admit no group of {self.group_size} with both right "
-                    "and wrong answers, so nothing could be learned; [0, 1] admits them all"
-                )
         return self
 
 
@@ -141,12 +147,26 @@ class BenchConfig(Section):
     """The fixed work of `bench` and `tune`. A run ignores it."""
 
     median_tokens: int | None = free(
-        None, "bench: the median length of an answer. null is half of rollout.max_new_tokens.", ge=1, le=2**17
+        None, "bench: the median length of an answer. null is half of rollout.max_new_tokens.", ge=1, le=2**17, since=2
     )
-    spread: float = free(0.5, "bench: the deviation of a length's logarithm. 0 makes all alike.", ge=0, le=4)
-    min_tokens: int = free(1, "bench: the shortest answer. The longest is rollout.max_new_tokens.", ge=1, le=2**17)
-    prompt_tokens: int = free(128, "bench: the length of a prompt, up to data.max_prompt_tokens.", ge=1, le=2**17)
-    accuracy: float = free(0.5, "bench: the chance that an answer is rewarded.", gt=0, lt=1)
+    spread: float = free(0.5, "bench: the deviation of a length's logarithm. 0 makes all alike.", ge=0, le=4, since=2)
+    min_tokens: int = free(
+        1, "bench: the shortest answer. The longest is rollout.max_new_tokens.", ge=1, le=2**17, since=2
+    )
+    prompt_tokens: int = free(
+        128, "bench: the length of a prompt, up to data.max_prompt_tokens.", ge=1, le=2**17, since=2
+    )
+    accuracy: float = free(0.5, "bench: the chance that an answer is rewarded.", gt=0, lt=1, since=2)
+
+
+class EvaluateConfig(Section):
+    samples: int | None = free(
+        None,
+        "evaluate: answers to sample for each problem, for pass@k and avg@k. null is greedy.",
+        ge=1,
+        le=4096,
+        since=2,
+    )
 
 
 class SystemConfig(Section):
@@ -154,17 +174,22 @@ class SystemConfig(Section):
         "auto",
         "cpu, cuda (AMD's too) or another of torch's device types. auto takes an accelerator if there is one.",
         pattern=r"^[a-z]+$",
+        since=2,
     )
     ranks: int = free(1, "Processes in the whole job, one for each device.", ge=1, le=4096)
     nodes: int = free(1, "Hosts, among which the ranks are divided evenly.", ge=1, le=4096)
     rollout_ranks: int = free(0, "The last ranks, which only generate. With 0, every rank trains and generates.", ge=0)
     shard_ranks: int | None = free(None, "Trainers that share one copy of the model. null is all of them.", ge=1)
     expert_ranks: int | None = free(
-        None, "Trainers that divide a layer's experts. null is 1 if a layer is small, and else the most possible.", ge=1
+        None,
+        "Trainers that divide a layer's experts. null is 1 if a layer is small, and else the most possible.",
+        ge=1,
+        since=2,
     )
     keep_gathered: bool | None = free(
         None,
         "Gather the model and reduce its gradient once a step, not once a micro-batch. null is true if it is small.",
+        since=2,
     )
     engine: str = free(
         "auto", "vllm, transformers or your own module:Class. auto is vLLM where it is installed for the device."
@@ -186,17 +211,17 @@ class SystemConfig(Section):
     engine_memory: float = free(0.4, "Share of a GPU's memory that vLLM takes.", gt=0, lt=1)
     engine_cpu_cache_gib: float = free(0.5, "Size of vLLM's key-value cache on a CPU.", gt=0)
     engine_batch_invariant: bool = free(
-        False, "Use vLLM's slower GPU kernels whose results do not depend on the batch."
+        False, "Use vLLM's slower GPU kernels whose results do not depend on the batch.", since=2
     )
     engine_options: Annotated[dict[str, Any], BeforeValidator(checked_options)] = free(
-        {}, "More arguments for the engine, each as system.engine_options.NAME=VALUE."
+        {}, "More arguments for the engine, each as system.engine_options.NAME=VALUE.", since=2
     )
     verifier_workers: int = free(2, "Processes in each rank for symbolic answers.", ge=1, le=256)
     profile_steps: tuple[int, ...] = free((), "Steps that get a torch.profiler trace, such as [2, 3].")
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = free(
-        (), "Where to send the metrics live: tensorboard, wandb or both."
+        (), "Where to send the metrics live: tensorboard, wandb or both.", since=2
     )
-    peak_tflops: float | None = free(None, "A device's stated peak, for a second figure of MFU.", gt=0, le=1e9)
+    peak_tflops: float | None = free(None, "A device's stated peak, for a second figure of MFU.", gt=0, le=1e9, since=2)
     sync_bucket_mib: float = free(
         64, "Weights that a rank receives at once in a sync. A larger tensor goes alone.", gt=0
     )
@@ -296,11 +321,19 @@ class Config(Section):
     submission: SubmissionConfig = SubmissionConfig()
     system: SystemConfig = SystemConfig()
     bench: BenchConfig = BenchConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if self.rollout.max_lag and self.loss.importance_cap is None:
             raise ValueError("rollout.max_lag=1 needs loss.importance_cap, which corrects for the older weights")
+        if self.selection.bounds and not self.verifier.reward:
+            (low, high), size = self.selection.bounds, self.selection.group_size
+            if not any(low < right / size < high for right in range(1, size)):
+                raise ValueError(
+                    f"selection.bounds [{low}, {high}] admit no group of {size} with both right "
+                    "and wrong answers, so nothing could be learned; [0, 1] admits them all"
+                )
         if self.resume and not self.output_dir:
             raise ValueError("resume=true needs output_dir, the folder of the run to go on with")
         return self
@@ -330,6 +363,7 @@ class Config(Section):
 
 
 KEYS = {key.name: key for key in declared_keys(Config)}
+OPEN_KEYS = ("system.engine_options", "prompt.chat_options")  # any name may follow these
 # What decides each step's mathematics. The problems are known by their hashes, wherever they came from.
 RECIPE_KEYS = [
     name

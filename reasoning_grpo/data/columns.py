@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -10,6 +10,7 @@ from reasoning_grpo.errors import BadInput
 
 QUESTION_NAMES = ("question", "problem", "prompt", "query")
 ANSWER_NAMES = ("answer", "expected_answer", "final_answer", "gold", "ground_truth", "target")
+VERL_ANSWER = "reward_model.ground_truth"
 
 
 def plain_name(column: str) -> str:
@@ -20,15 +21,75 @@ def matching_columns(columns: Collection[str], names: Sequence[str]) -> list[str
     return [column for column in columns if plain_name(column) in map(plain_name, names)]
 
 
-def find_column(columns: Collection[str], names: Sequence[str], source: str, fix: str) -> str:
+def find_columns(columns: Collection[str], names: Sequence[str], source: str, fix: str) -> list[str]:
     found = [column for column in columns if (column,) == tuple(names)] or matching_columns(columns, names)
     if not found:
         raise BadInput(
             f"{source} has no column named {' or '.join(names)}; it has {', '.join(map(repr, columns))[:300]}. {fix}"
         )
+    return found
+
+
+def find_column(columns: Collection[str], names: Sequence[str], source: str, fix: str) -> str:
+    found = find_columns(columns, names, source, fix)
     if len(found) > 1:
         raise BadInput(f"{source} has the columns {' and '.join(map(repr, found))}, and either could be meant. {fix}")
     return found[0]
+
+
+def column_names(row: dict[str, Any]) -> Iterator[str]:
+    """With dotted names for the fields of a column that has any."""
+    for name, value in row.items():
+        yield name
+        if isinstance(value, dict):
+            yield from (f"{name}.{inner}" for inner in column_names(value))
+
+
+def cell(row: Any, column: str) -> Any:
+    if column in row:
+        return row[column]
+    inside = ((value, column[len(name) + 1 :]) for name, value in row.items() if column.startswith(f"{name}."))
+    return next((cell(value, rest) for value, rest in inside if isinstance(value, dict)), None)
+
+
+def agreed_text(texts: dict[str, str], place: str, fix: str) -> str:
+    """The one value of several columns that could each be meant."""
+    if len(distinct := set(texts.values()) - {""}) > 1:
+        raise BadInput(
+            f"{place}: the columns {' and '.join(map(repr, texts))} differ, and either could be meant. {fix}"
+        )
+    return distinct.pop() if distinct else ""
+
+
+def question_text(row: dict[str, Any], place: str, column: str, system: str | None) -> str:
+    """A chat is one user turn, perhaps after the system turn that the config gives too."""
+    value = cell(row, column)
+    if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
+        turns = [(turn["role"], cell_text(turn.get("content"), place, f"{column}'s content")) for turn in value]
+        if turns and turns[0][0] == "system" and (given := turns.pop(0)[1]) != cell_text(system, "prompt.system", "it"):
+            raise BadInput(
+                f"{place}: {column} has a system turn, {given[:200]!r}, which would be lost. "
+                "Give it as prompt.system, which must be the same for every row."
+            )
+        if (roles := [str(role) for role, _ in turns]) not in ([], ["user"]):
+            raise BadInput(
+                f"{place}: {column} holds {len(roles)} turns ({', '.join(roles)[:100]}). "
+                "A problem is one user turn, so remove the others."
+            )
+        value = turns[0][1] if turns else None
+    return cell_text(value, place, column)
+
+
+def answer_text(row: dict[str, Any], place: str, column: str) -> str:
+    value = cell(row, column)
+    if isinstance(value, list):
+        if len(value) > 1:
+            raise BadInput(
+                f"{place}: {column} holds {len(value)} answers, which could be parts or alternatives. "
+                "Join parts with commas, or keep one alternative."
+            )
+        value = value[0] if value else None
+    return cell_text(value, place, column)
 
 
 def cell_text(value: Any, place: str, column: str) -> str:
@@ -45,8 +106,3 @@ def cell_text(value: Any, place: str, column: str) -> str:
     except UnicodeEncodeError as error:
         raise BadInput(f"{place}: {column} holds half of a surrogate pair, which is not text.") from error
     return text
-
-
-def final_answer(text: str) -> str:
-    """GSM8K puts the worked solution first, and the answer after ####."""
-    return text.rpartition("####")[2].strip()

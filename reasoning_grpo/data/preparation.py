@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -14,15 +15,16 @@ from tqdm import tqdm
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import DataConfig
+from reasoning_grpo.data.files import data_files
 from reasoning_grpo.data.prepared import FORMAT_VERSION, PreparedData, bare_answer, problem_id
 from reasoning_grpo.data.sources import GENERATED, local_file, read_problems
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.files import declares_bos
-from reasoning_grpo.records import Problem, Verdict
+from reasoning_grpo.records import Problem
 from reasoning_grpo.verifier import CONTRACT_VERSION
-from reasoning_grpo.verifier.grading import Verifier
+from reasoning_grpo.verifier.golds import gold_fault
 
-GOLDS_AT_A_TIME = 1000
+PROBLEMS_AT_A_TIME = 1000
+NO_COLUMNS: dict[str, object] = {}  # shared, since a million empty ones would take 64 MB
 
 
 def locate_data(config: Config, model_folder: Path) -> PreparedData:
@@ -38,8 +40,8 @@ def locate_data(config: Config, model_folder: Path) -> PreparedData:
         tokenizer,
         settings,
         dict(config.prompt),
-        dict(config.verifier),
-        *(["bos"] if declares_bos(model_folder) else []),  # release 0.1 counted such prompts a token short
+        config.verifier.extract,
+        bool(config.verifier.reward),
     ]
     root = Path(os.environ.get("REASONING_GRPO_DATA") or Path.home() / ".cache" / "reasoning-grpo")
     return PreparedData(root.absolute() / hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:16])
@@ -48,7 +50,7 @@ def locate_data(config: Config, model_folder: Path) -> PreparedData:
 def prepare_data(config: Config, model_folder: Path, destination: PreparedData) -> None:
     from reasoning_grpo.models.tokens import Tokens  # slow to import, and needless once the data is prepared
 
-    data, encode = config.data, Tokens(model_folder, config).prompt_ids
+    data, tokens = config.data, Tokens(model_folder, config)
     dropped: dict[str, Counter[str]] = {"train": Counter(), "eval": Counter()}
     train = _distinct_problems(data.train, config, dropped["train"])
     held_out = _distinct_problems(data.eval, config, dropped["eval"]) if data.eval else {}
@@ -59,16 +61,13 @@ def prepare_data(config: Config, model_folder: Path, destination: PreparedData) 
             "Remove them from one, or set data.eval=null to split data.train by problem."
         )
 
-    with Verifier(config.system.verifier_workers) as verifier:
-        training = _usable(data.train, train.values(), config, encode, verifier, dropped["train"])
-        if data.eval:
-            evaluation = _usable(data.eval, held_out.values(), config, encode, verifier, dropped["eval"])
-        elif len(training) > data.holdout:
-            evaluation, training = training[: data.holdout], training[data.holdout :]
-        else:
-            raise BadInput(
-                f"data.holdout={data.holdout} leaves none of {len(training)} problems to train on. Lower it."
-            )
+    training = _usable(data.train, train.values(), config, tokens.prompt_lengths, dropped["train"])
+    if data.eval:
+        evaluation = _usable(data.eval, held_out.values(), config, tokens.prompt_lengths, dropped["eval"])
+    elif len(training) > data.holdout:
+        evaluation, training = training[: data.holdout], training[data.holdout :]
+    else:
+        raise BadInput(f"data.holdout={data.holdout} leaves none of {len(training)} problems to train on. Lower it.")
 
     destination.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.folder) as scratch:
@@ -81,16 +80,19 @@ def prepare_data(config: Config, model_folder: Path, destination: PreparedData) 
 def _distinct_problems(source: str, config: Config, dropped: Counter[str]) -> dict[str, Problem]:
     problems: dict[str, Problem] = {}
     conflicting = set()
-    for question, answer in _progress(read_problems(source, config.data), "Reading rows"):
-        if not question or not answer:
-            dropped["missing answer" if question else "missing question"] += 1
+    rows = read_problems(source, config.data, config.prompt.system, own_reward=bool(config.verifier.reward))
+    for question, answer, fault, others in _progress(rows, "Reading rows"):
+        if fault:
+            dropped[fault] += 1
             continue
-        problem = Problem(problem_id(question), question, answer)
+        problem = Problem(problem_id(question), question, answer, others or NO_COLUMNS)
         if known := problems.get(problem.id):
             dropped["duplicate"] += 1
             if bare_answer(known.answer).split() != bare_answer(answer).split():
                 conflicting.add(problem.id)
-            problem = min(known, problem, key=lambda one: (one.question, one.answer))  # whatever the row order
+            problem = min(
+                known, problem, key=lambda one: (one.question, one.answer, repr(one.columns))
+            )  # whatever the row order
         problems[problem.id] = problem
     for key in conflicting:
         dropped["conflicting answers"] += 1
@@ -102,25 +104,19 @@ def _usable(
     source: str,
     problems: Iterable[Problem],
     config: Config,
-    encode: Callable[[str], list[int]],
-    verifier: Verifier,
+    lengths: Callable[[list[str]], list[int]],
     dropped: Counter[str],
 ) -> list[Problem]:
     """Those that fit and can be graded, in the order of their ids: a shuffle that needs no seed."""
-    extraction, limit = config.verifier.extract, config.data.max_prompt_tokens
     remaining = iter(_progress(sorted(problems, key=lambda problem: problem.id), "Checking problems"))
-    gradable: dict[str, bool] = {}
+    fault_of = lru_cache(2**16)(partial(gold_fault, extraction=config.verifier.extract))
     usable = []
-    while batch := list(islice(remaining, GOLDS_AT_A_TIME)):
-        golds = list({problem.answer for problem in batch if problem.answer not in gradable})
-        cases = [(gold, f"\\boxed{{{gold}}}" if extraction == "boxed" else gold) for gold in golds]
-        for gold, verdict in zip(golds, verifier.grade(cases, extraction), strict=True):
-            gradable[gold] = verdict is Verdict.CORRECT
-        for problem in batch:
-            if len(encode(problem.question)) > limit:
+    while batch := list(islice(remaining, PROBLEMS_AT_A_TIME)):
+        for problem, length in zip(batch, lengths([problem.question for problem in batch]), strict=True):
+            if length > config.data.max_prompt_tokens:
                 dropped["over-long prompt"] += 1
-            elif not gradable[problem.answer]:
-                dropped["gold answer fails against itself"] += 1
+            elif not config.verifier.reward and (fault := fault_of(problem.answer)):
+                dropped[fault] += 1
             else:
                 usable.append(problem)
     if not usable:
@@ -139,7 +135,7 @@ def _progress(items: Iterable, label: str) -> Iterable:
 def _identity(source: str, data: DataConfig) -> object:
     if source in GENERATED:
         return list(read_problems(source, data))
-    return _digest(path) if (path := local_file(source)) else source
+    return list(map(_digest, data_files(path))) if (path := local_file(source)) else source
 
 
 def _digest(path: Path) -> str:

@@ -4,13 +4,14 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Problem
+from reasoning_grpo.verifier import CONTRACT_VERSION
 
 FORMAT_VERSION = 1
 Split = Literal["train", "eval"]
@@ -31,8 +32,14 @@ def bare_answer(answer: str) -> str:
 def problems_sha256(problems: Iterable[Problem]) -> str:
     digest = hashlib.sha256()
     for problem in problems:
-        digest.update(json.dumps([problem.question, bare_answer(problem.answer)]).encode() + b"\n")
+        row = [problem.question, bare_answer(problem.answer), *([problem.columns] if problem.columns else [])]
+        digest.update((json.dumps(row, sort_keys=True) if problem.columns else json.dumps(row)).encode() + b"\n")
     return digest.hexdigest()
+
+
+def _line(problem: Problem) -> str:
+    row = {"id": problem.id, "question": problem.question, "answer": problem.answer}
+    return json.dumps(row | ({"columns": problem.columns} if problem.columns else {})) + "\n"
 
 
 @dataclass(frozen=True)
@@ -54,10 +61,14 @@ class PreparedData:
             return [Problem(**json.loads(line)) for line in file]
 
     def save(self, problems: dict[Split, list[Problem]], dropped: dict[str, dict[str, int]]) -> None:
-        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "dropped": dropped}
+        manifest: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "verifier_version": CONTRACT_VERSION,
+            "dropped": dropped,
+        }
         for split in SPLITS:
             with self.file(split).open("w", encoding="utf-8") as file:
-                file.writelines(json.dumps(asdict(problem), ensure_ascii=False) + "\n" for problem in problems[split])
+                file.writelines(map(_line, problems[split]))
             manifest[split] = {"problems": len(problems[split]), "sha256": problems_sha256(problems[split])}
         (self.folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
 

@@ -1,33 +1,39 @@
-"""Where problems come from: the generator, the Hugging Face hub, or a file."""
+"""Where problems come from: the generator, the Hugging Face hub, or local files."""
 
 import glob
-from collections.abc import Iterator
-from itertools import chain, islice
+import json
+from collections.abc import Callable, Iterator
+from itertools import chain, islice, starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data import columns, text_tables
+from reasoning_grpo.data.files import data_files, file_kind
+from reasoning_grpo.data.golds import find_gold
 from reasoning_grpo.data.text_tables import Row
 from reasoning_grpo.data.word_problems import word_problems
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.verifier.extraction import last_box
 
 GENERATED = ("word_problems:train", "word_problems:eval")
-SUFFIXES = (*text_tables.SUFFIXES, ".parquet")
+SET_QUESTION, SET_ANSWER = "Set data.question_column.", "Set data.answer_column."
 MAX_ROWS = 20_000_000
 ROWS_TO_FIND_COLUMNS = 100  # a JSON row may leave a key out
 
 
+class RawProblem(NamedTuple):
+    question: str
+    answer: str
+    fault: str | None = None  # why the row must be dropped
+    columns: dict[str, Any] | None = None
+
+
 def local_file(source: str) -> Path | None:
-    """The file that a source names, or None for one that is generated or on the hub."""
+    """The file or folder that a source names, or None for one that is generated or on the hub."""
     if source in GENERATED or source.startswith("hub:"):
         return None
     path = Path(source).expanduser()
-    if not path.is_file():
-        raise BadInput(f"{source} is not a file. Check the path, which is relative to {Path.cwd()}.")
-    if path.suffix.lower() not in SUFFIXES:
-        raise BadInput(f"{source}: unknown file type. Save it as one of {', '.join(SUFFIXES)}.")
+    data_files(path)
     return path.absolute()
 
 
@@ -37,37 +43,66 @@ def read_rows(source: str) -> tuple[list[str], Iterator[Row]]:
     head = list(islice(rows, ROWS_TO_FIND_COLUMNS))
     if not head:
         raise BadInput(f"{source} has no rows.")
-    return list(dict.fromkeys(name for _, row in head for name in row)), chain(head, rows)
+    return list(dict.fromkeys(name for _, row in head for name in columns.column_names(row))), chain(head, rows)
 
 
-def read_problems(source: str, data: DataConfig) -> Iterator[tuple[str, str]]:
-    """(question, gold answer) for each row; either is empty if the row lacks it."""
+def read_problems(
+    source: str, data: DataConfig, system: str | None = None, own_reward: bool = False
+) -> Iterator[RawProblem]:
+    """A reward of the user's own gets the other columns too, and needs no gold."""
     if source in GENERATED:
-        yield from word_problems(source.partition(":")[2])
+        yield from starmap(RawProblem, word_problems(source.partition(":")[2]))
         return
     names, rows = read_rows(source)
-    wanted: tuple[str, ...] = (data.question_column,) if data.question_column else columns.QUESTION_NAMES
-    question = columns.find_column(names, wanted, source, "Set data.question_column.")
-    wanted = (data.answer_column,) if data.answer_column else columns.ANSWER_NAMES
-    if not data.answer_column and not columns.matching_columns(names, wanted):
-        wanted = (*wanted, "solution")
-    answer = columns.find_column(names, wanted, source, "Set data.answer_column.")
+    wanted = (data.question_column,) if data.question_column else columns.QUESTION_NAMES
+    questions = columns.find_columns(names, wanted, source, SET_QUESTION)
+    answers = _answer_columns(source, names, data, own_reward)
+    is_solution = any("solution" in columns.plain_name(name) for name in answers)
     # SVAMP and its like keep the story apart from the question.
-    parts = [question] if data.question_column else [*columns.matching_columns(names, ["body"]), question]
+    stories = [] if data.question_column else columns.matching_columns(names, ["body"])
 
     for place, row in rows:
-        texts = [columns.cell_text(row.get(name), place, name) for name in parts]
-        gold = columns.final_answer(columns.cell_text(row.get(answer), place, answer))
-        if "solution" in columns.plain_name(answer):
-            gold = last_box(gold) or gold
-        yield " ".join(texts).strip() if texts[-1] else "", gold
+        asked = {name: columns.question_text(row, place, name, system) for name in questions}
+        question = columns.agreed_text(asked, place, SET_QUESTION)
+        if question and stories:
+            question = " ".join(
+                [*(columns.cell_text(row.get(name), place, name) for name in stories), question]
+            ).strip()
+        if own_reward:
+            yield _with_columns(question, row, place, questions, answers)
+            continue
+        answer = columns.agreed_text(
+            {name: columns.answer_text(row, place, name) for name in answers}, place, SET_ANSWER
+        )
+        gold, fault = find_gold(answer, is_solution)
+        yield RawProblem(question, gold, fault if question else "missing question")
+
+
+def _answer_columns(source: str, names: list[str], data: DataConfig, optional: bool) -> list[str]:
+    if data.answer_column:
+        return columns.find_columns(names, [data.answer_column], source, SET_ANSWER)
+    for usual in (columns.ANSWER_NAMES, [columns.VERL_ANSWER], ["solution"]):
+        if found := columns.matching_columns(names, usual):
+            return found
+    return [] if optional else columns.find_columns(names, [*columns.ANSWER_NAMES, "solution"], source, SET_ANSWER)
+
+
+def _with_columns(
+    question: str, row: dict[str, Any], place: str, questions: list[str], answers: list[str]
+) -> RawProblem:
+    others = text_tables.as_json_values({name: value for name, value in row.items() if name not in questions})
+    value = columns.cell(row, answers[0]) if answers else None
+    is_nested = isinstance(value, list | dict)
+    answer = (
+        json.dumps(text_tables.as_json_values(value)) if is_nested else columns.cell_text(value, place, "the answer")
+    )
+    return RawProblem(question, answer, None if question else "missing question", others)
 
 
 def _stream(source: str) -> Iterator[Row]:
-    path = local_file(source)
+    path = Path(source).expanduser() if local_file(source) else None
     try:
-        is_text = path and path.suffix.lower() in text_tables.SUFFIXES
-        rows = text_tables.text_rows(Path(source).expanduser()) if is_text else _dataset_rows(source, path)
+        rows = chain.from_iterable(map(_file_rows, data_files(path))) if path else _hub_rows(source)
         yield from islice(rows, MAX_ROWS)
         if next(rows, None):
             raise BadInput(f"{source} has over {MAX_ROWS:,} rows. Give a part of it.")
@@ -75,23 +110,35 @@ def _stream(source: str) -> Iterator[Row]:
         raise BadInput(f"Cannot read {source}: {error.strerror}.") from error
 
 
-def _dataset_rows(source: str, parquet: Path | None) -> Iterator[Row]:
+def _file_rows(path: Path) -> Iterator[Row]:
+    if (kind := file_kind(path)) in text_tables.SUFFIXES:
+        return text_tables.text_rows(path, kind)
+    if kind == ".arrow":
+        return _dataset_rows(path, lambda datasets: datasets.IterableDataset.from_file(str(path)), "Save it again")
+    pattern = glob.escape(str(path.absolute()))
+    return _dataset_rows(
+        path,
+        lambda datasets: datasets.IterableDataset.from_parquet(pattern, batch_size=1000),
+        "Check that it is a Parquet file",
+    )
+
+
+def _hub_rows(source: str) -> Iterator[Row]:
+    *repository, split = source.split(":")[1:] or [""]
+    if len(repository) not in (1, 2):
+        raise BadInput(f"{source}: write hub:REPOSITORY:SPLIT or hub:REPOSITORY:CONFIG:SPLIT.")
+    fix = "Check the name and the network, or give a local file"
+    return _dataset_rows(source, lambda datasets: datasets.load_dataset(*repository, split=split, streaming=True), fix)
+
+
+def _dataset_rows(source: str | Path, stream: Callable[[Any], Any], fix: str) -> Iterator[Row]:
+    """Streamed, so that one split is fetched and little of it is held."""
     import datasets  # slow to import
 
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs errors that it also raises
-    *repository, split = source.split(":")[1:] or [""]
-    if not parquet and len(repository) not in (1, 2):
-        raise BadInput(f"{source}: write hub:REPOSITORY:SPLIT or hub:REPOSITORY:CONFIG:SPLIT.")
     try:
-        # Streamed, so that one split is fetched and little of it is held.
-        dataset: Any = (
-            datasets.IterableDataset.from_parquet(glob.escape(str(parquet)), batch_size=1000)
-            if parquet
-            else datasets.load_dataset(*repository, split=split, streaming=True)
-        )
-        for number, row in enumerate(dataset, 1):
+        for number, row in enumerate(stream(datasets), 1):
             yield f"{source}, row {number}", row
     except Exception as error:  # the hub's client, fsspec and Arrow each raise their own
         reason = str(error).strip().partition("\n")[0]
-        fix = "Check that it is a Parquet file" if parquet else "Check the name and the network, or give a local file"
         raise BadInput(f"Cannot load {source}: {reason}\n{fix}.") from error

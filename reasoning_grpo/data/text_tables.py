@@ -5,10 +5,13 @@ and their errors name no row.
 """
 
 import csv
+import gzip
 import json
+import math
 import re
+import zlib
 from collections.abc import Iterator
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +22,36 @@ MAX_LINE_BYTES = 2**28  # a JSON array is read whole, and may be one line
 # Where a row is, as a message would say it, and its values.
 Row = tuple[str, dict[str, Any]]
 
-_decode_json = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None).decode
+
+class _Number(str):
+    """A JSON number, as it was written."""
 
 
-def text_rows(path: Path) -> Iterator[Row]:
-    return _csv_rows(path) if path.suffix.lower() in (".csv", ".tsv") else _json_rows(path)
+_decode_json = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=lambda _: None).decode
+
+
+def text_rows(path: Path, kind: str) -> Iterator[Row]:
+    try:
+        yield from _csv_rows(path) if kind in (".csv", ".tsv") else _json_rows(path)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise BadInput(f"{path} is not a whole gzip file ({error}). Download or compress it again.") from error
+
+
+def as_json_values(value: Any) -> Any:
+    """With numbers as numbers, and as text whatever JSON cannot hold."""
+    if isinstance(value, dict):
+        return {str(name): as_json_values(one) for name, one in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_json_values, value))
+    if isinstance(value, _Number):
+        value = json.loads(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def _lines(path: Path) -> Iterator[str]:
-    with path.open("rb") as file:
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
             if len(line) == MAX_LINE_BYTES:
                 raise BadInput(f"{path}, line {number}: over 256 MiB. Save it as JSON Lines, a row to a line.")
@@ -40,7 +64,7 @@ def _lines(path: Path) -> Iterator[str]:
 def _json_rows(path: Path) -> Iterator[Row]:
     first = next((line for line in _lines(path) if line.strip()), "")
     if first.lstrip().startswith("["):
-        if path.stat().st_size > MAX_LINE_BYTES:
+        if any(size > MAX_LINE_BYTES for size in accumulate(map(len, _lines(path)))):
             raise BadInput(f"{path} is a JSON array of over 256 MiB. Save it as JSON Lines, a row to a line.")
         rows = ((f"row {number}", row) for number, row in enumerate(_parse(path, 1, "".join(_lines(path))), 1))
     else:
@@ -67,7 +91,8 @@ def _parse(path: Path, first_line: int, text: str) -> Any:
 def _csv_rows(path: Path) -> Iterator[Row]:
     csv.field_size_limit(MAX_LINE_BYTES)
     first = next((line for line in _lines(path) if line.strip()), "")
-    delimiter = max(",;\t", key=first.count)  # spreadsheets use all three
+    declared = re.match(r'"?sep=([^\r\n])"?[,;]*[\r\n]', first, re.IGNORECASE)  # Excel's own first line
+    delimiter = declared[1] if declared else max(",;\t", key=first.count)  # spreadsheets use all three
     lines = chain.from_iterable(re.split(r"(?<=\r)(?!\n|$)", line) for line in _lines(path))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
@@ -76,7 +101,9 @@ def _csv_rows(path: Path) -> Iterator[Row]:
             place = f"{path}, line {reader.line_num}"
             if not "".join(cells).strip():
                 continue
-            if not header:
+            if declared:
+                declared = None
+            elif not header:
                 header = cells
                 named = [name for name in header if name.strip()]
                 if len(set(named)) < len(named):

@@ -12,13 +12,12 @@ from reasoning_grpo.distributed.job import Job, join_job
 from reasoning_grpo.distributed.sizing import choose_layout
 from reasoning_grpo.launch.stages import start_workers, train
 from reasoning_grpo.models.tokens import Tokens
-from reasoning_grpo.rollout.peer_grading import PeerGrading
+from reasoning_grpo.rollout.judging import among_peers, open_judge
 from reasoning_grpo.rollout.task import VerifiedTask
 from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.runs.folder import RunFolder, append_rows, evaluation_rows
 from reasoning_grpo.runs.journal import Journal
 from reasoning_grpo.runs.run_journal import RunJournal
-from reasoning_grpo.verifier.grading import Verifier
 
 
 def run(config: Config, folder: RunFolder, model_folder: Path, data: PreparedData) -> None:
@@ -33,19 +32,18 @@ def evaluate(config: Config, folder: RunFolder, model_folder: Path, data: Prepar
     with _verified_workers(config, model_folder, for_training=False) as (job, workers):
         if job.leads:
             print(f"Engine: {workers.engine_name}", file=sys.stderr, flush=True)
-        answers = workers.evaluate(data.load("eval") if job.leads else [])
+        answers = workers.evaluate(data.load("eval") if job.leads else [], config.evaluate.samples)
         if job.leads:
             append_rows(folder.evaluation(0), evaluation_rows(answers))
 
 
 @contextmanager
 def _verified_workers(config: Config, model_folder: Path, for_training: bool) -> Iterator[tuple[Job, Workers]]:
-    with join_job(config.system) as job, Verifier(config.system.verifier_workers) as verifier:
+    with join_job(config.system) as job, open_judge(config) as judge:
         task = None
         if job.generates:
             peers = choose_layout(config.system, model_folder).engine.ranks
-            grade = PeerGrading(verifier, peers).grade if peers > 1 else verifier.grade
-            task = VerifiedTask(config, Tokens(model_folder, config), grade)
+            task = VerifiedTask(config, Tokens(model_folder, config), among_peers(judge, peers))
         workers = start_workers(config, model_folder, job, task, for_training)
         yield job, workers
         workers.close()

@@ -12,6 +12,7 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.models.files import fetch_model, require_room, require_trainable
 from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.verifier.rewards import import_reward
 
 RUN, EVALUATE = "reasoning_grpo.launch.assembly:run", "reasoning_grpo.launch.assembly:evaluate"
 
@@ -42,6 +43,8 @@ def ready_data(config: Config, model_folder: Path, afresh: bool = False) -> Prep
 
 def ready_inputs(config: Config, for_training: bool) -> Inputs:
     require_sources(config)
+    if config.verifier.reward:
+        import_reward(config.verifier.reward)
     # No earlier refusal waits for torch, and none of these for a download.
     from reasoning_grpo.distributed.sizing import choose_layout
     from reasoning_grpo.launch.host import require_host

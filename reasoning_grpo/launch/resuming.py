@@ -42,7 +42,9 @@ def require_same_data(data: PreparedData, folder: RunFolder) -> None:
         for split in SPLITS
         if then[split]["sha256"] != now[split]["sha256"]
     ]
-    if changes:
+    if changes and then.get("verifier_version", 1) != now["verifier_version"]:
+        print("Note: this release would prepare other problems. The run goes on with its own copy of them.")
+    elif changes:
         raise _refusal(folder, "data", changes)
 
 

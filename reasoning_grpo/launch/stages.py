@@ -8,6 +8,7 @@ from reasoning_grpo.distributed.devices import device_name, matmul_rate
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.sizing import choose_layout
 from reasoning_grpo.loop import train_to_target
+from reasoning_grpo.models.completeness import require_whole_model
 from reasoning_grpo.rollout.engine import EngineSetup, start_engine
 from reasoning_grpo.rollout.sampler import Sampler
 from reasoning_grpo.rollout.task import Task
@@ -22,6 +23,9 @@ from reasoning_grpo.training.trainer import NoTrainer, Trainer
 def start_workers(config: Config, model_folder: Path, job: Job, task: Task | None, for_training: bool) -> Workers:
     """A rank that only trains has no task."""
     timer, layout, sampler = PhaseTimer(job.device), choose_layout(config.system, model_folder), None
+    if job.leads:
+        require_whole_model(model_folder)
+    job.barrier()  # so that this refusal comes before any engine's crash
     if job.generates and task:
         length, system = config.max_sequence_length, config.system
         setup = EngineSetup(

@@ -12,6 +12,7 @@ from reasoning_grpo.config.schema import ModelConfig
 from reasoning_grpo.errors import BadInput
 
 PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+OPTIONAL = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 # The trainer applies the attention mask and the output projection itself, so it takes only the
 # architectures for which tests compare its log-probs with the model's own.
 TRAINABLE = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
@@ -25,7 +26,7 @@ def fetch_model(model: ModelConfig) -> Path:
         folder = cached if cached and not _missing_file(cached) else _download(model, PATTERNS)
     if missing := _missing_file(folder):
         raise BadInput(f"model.name: {folder} has no {missing}. Give a Hugging Face model in safetensors form.")
-    for path in _needed_files(folder):
+    for path in [*_needed_files(folder), *(folder / name for name in OPTIONAL if (folder / name).exists())]:
         _require_readable(path)
     return folder.resolve()
 
@@ -102,7 +103,10 @@ def weight_files(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if not index.exists():
         return [folder / "model.safetensors"]
-    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    _require_readable(index)
+    if not isinstance(file_of := json.loads(index.read_bytes()).get("weight_map"), dict):
+        raise BadInput(f"model.name: {index} has no weight_map. Download it again.")
+    return [folder / str(name) for name in sorted(set(file_of.values()))]
 
 
 def _needed_files(folder: Path) -> list[Path]:
@@ -115,8 +119,8 @@ def _missing_file(folder: Path) -> str | None:
 
 def _require_readable(path: Path) -> None:
     try:
-        json.loads(path.read_bytes()) if path.suffix == ".json" else safe_open(path, "numpy")
-    except (ValueError, SafetensorError) as error:
+        json.loads(path.read_bytes()).keys() if path.suffix == ".json" else safe_open(path, "numpy")
+    except (ValueError, AttributeError, SafetensorError) as error:
         raise BadInput(f"model.name: {path} is damaged or cut off ({error}). Download it again.") from error
 
 

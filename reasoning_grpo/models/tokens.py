@@ -1,12 +1,14 @@
 """The only place where text and token ids meet."""
 
+import re
 from functools import cached_property
 from pathlib import Path
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.models.chat import QUESTION, chat_frame
 from reasoning_grpo.models.files import declares_bos
 
 
@@ -16,28 +18,37 @@ class Tokens:
         self._stop_at_newline = config.rollout.stop_at_newline
         try:
             self._model_config = AutoConfig.from_pretrained(folder)
-            self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(folder)
-        except (OSError, ValueError) as error:
+            # Not AutoTokenizer: a model's own class may rebuild tokenizer.json by its own lights, and lose every space.
+            self._tokenizer = tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        except Exception as error:  # the tokenizers package raises a bare Exception
             reason = str(error).partition("\n")[0]
             raise BadInput(f"model.name: cannot read the model in {folder}: {reason}") from error
 
-        frame = config.prompt.template
+        frame = config.prompt.template.replace("{question}", QUESTION)
         if config.prompt.chat:
-            if not tokenizer.chat_template:
-                raise BadInput(f"model.name: {config.model.name} has no chat template. Set prompt.chat=false.")
-            turn = [{"role": "user", "content": frame}]
-            frame = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+            frame = chat_frame(tokenizer, frame, config, folder)
         elif tokenizer.bos_token and (declares_bos(folder) or tokenizer.encode("a")[0] == tokenizer.bos_token_id):
             frame = tokenizer.bos_token + frame.removeprefix(tokenizer.bos_token)
-        self._before, _, self._after = frame.partition("{question}")
-        self._control_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._before, _, self._after = frame.partition(QUESTION)
+        control = [re.escape(token.content) for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._control_token = re.compile("|".join(control) or "(?!)")
 
     def prompt_ids(self, question: str) -> list[int]:
-        if any(token in question for token in self._control_tokens):
+        if self._control_token.search(question):
             # A question that quotes a control token must not be able to end its turn.
             quoted = self._encode(question, as_text=True)
             return self._encode(self._before) + quoted + self._encode(self._after)
         return self._encode(self._before + question + self._after)
+
+    def prompt_lengths(self, questions: list[str]) -> list[int]:
+        """Those of `prompt_ids`, on all cores."""
+        self._encode("")  # undoes any truncation, padding or quoting that the backend was left with
+        prompts = [self._before + question + self._after for question in questions]
+        encoded = self._tokenizer.backend_tokenizer.encode_batch_fast(prompts, add_special_tokens=False)
+        return [
+            len(self.prompt_ids(question) if self._control_token.search(question) else ids)
+            for question, ids in zip(questions, encoded, strict=True)
+        ]
 
     def decode(self, token_ids: list[int]) -> str:
         """Ids in the embedding's padding, which no token has, decode to nothing."""

@@ -27,6 +27,7 @@ STYLE: Any = {
 }
 PHASES = ["generation", "verification", "selection", "waiting", "training", "weight_sync", "evaluation"]
 GROUPS = {"groups_kept": "kept", "groups_dropped": "dropped", "groups_rescued": "rescued"}
+DIVERGENCES = {"kl": "to the starting model", "sampling_kl": "engine to trainer"}
 RATES = {
     "tokens_per_second_per_device": "whole step",
     "generation_tokens_per_second_per_device": "generation",
@@ -74,6 +75,9 @@ def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> dict[str, s
         "Mean reward": lambda axes: _by_step(axes, runs, "reward"),
         "Tokens in an answer": lambda axes: _by_step(axes, runs, "completion_length"),
         "Groups after selection": lambda axes: _several(axes, runs, GROUPS),
+        "Entropy, in nats a token": lambda axes: _by_step(axes, runs, "entropy"),
+        "KL, in nats a token": lambda axes: _several(axes, runs, DIVERGENCES),
+        "Share of tokens clipped": lambda axes: _by_step(axes, runs, "clip_fraction"),
         "Time by phase": lambda axes: _phases(axes, runs),
         "Tokens a second on each device": lambda axes: _several(axes, runs, RATES),
         "Training MFU and idle time, as shares": lambda axes: _several(axes, runs, SHARES),
@@ -86,6 +90,7 @@ def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> dict[str, s
             figure.subplots_adjust(0.11, 0.16, 0.97, 0.9)
             draw(axes := figure.add_subplot())
             if axes.has_data():
+                axes.ticklabel_format(axis="y", scilimits=(-3, 5))
                 if axes.get_legend_handles_labels()[0]:
                     axes.legend(
                         loc="lower left",
@@ -141,9 +146,9 @@ def _by_step(axes: Axes, runs: Sequence[Series], name: str) -> None:
 
 
 def _several(axes: Axes, runs: Sequence[Series], labels: dict[str, str]) -> None:
-    """Several runs have only the first figure, each in its own colour."""
+    """Several runs have only the first figure that they log, each in its own colour."""
     if len(runs) > 1:
-        name, label = next(iter(labels.items()))
+        name, label = next((one for one in labels.items() if any(run.by_step(one[0]) for run in runs)), ("", ""))
         _by_step(axes, runs, name)
         axes.set_ylabel(label)
         return
@@ -155,7 +160,8 @@ def _several(axes: Axes, runs: Sequence[Series], labels: dict[str, str]) -> None
 
 def _count_steps(axes: Axes) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(xlabel="step", ylim=(0, axes.get_ylim()[1] * 1.05))
+    lowest = axes.dataLim.ymin if axes.has_data() else 0  # a reward of the user's may be negative
+    axes.set(xlabel="step", ylim=(min(0, lowest * 1.05), max(0, axes.get_ylim()[1] * 1.05)))
 
 
 def _phases(axes: Axes, runs: Sequence[Series]) -> None:

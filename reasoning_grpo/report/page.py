@@ -1,5 +1,6 @@
 """Gathers what the page says, and writes it."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from reasoning_grpo.compliance.findings import CheckResult
 from reasoning_grpo.compliance.references import References, shipped_references
 from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION, RunSet, records_of
 from reasoning_grpo.compliance.score import score_runs
+from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.report.charts import Series, draw_charts
 from reasoning_grpo.runs.log import Log, number
@@ -32,6 +34,7 @@ def write_report(
     series: list[Series] = []
     scores, rows = [], []
     checks: list[CheckResult] = []
+    differing = _differing_keys([log for runs in sets for log in runs.logs])
     for index, runs in enumerate(sets):
         score = score_runs(runs, references) if len(runs.logs) >= RUNS_IN_A_SUBMISSION else None
         results = score.checks if score else check_set(runs)
@@ -39,7 +42,8 @@ def write_report(
         scores += [(score, to_hex(f"C{index}") if len(sets) > 1 else None)] if score else []
         for position, log in enumerate(runs.logs):
             colour = to_hex(f"C{index if len(sets) > 1 else position}")
-            series.append(Series(log, runs.name, colour, references or shipped_references(log)))
+            settings = [f"{name}={json.dumps(_setting(log, name), ensure_ascii=False)[:80]}" for name in differing]
+            series.append(Series(log, "; ".join([runs.name, *settings]), colour, references or shipped_references(log)))
             rows.append({"run": series[-1], "check": results[position], "curve": log.curve()})
 
     logs = [run.log for run in series]
@@ -62,6 +66,19 @@ def write_report(
     )
     write_whole(path, page.encode(errors="replace").decode())  # JSON can hold half a surrogate pair
     return passed
+
+
+def _differing_keys(logs: Sequence[Log]) -> list[str]:
+    """The seed has a column of its own."""
+    return [name for name in KEYS if name != "seed" and len({repr(_setting(log, name)) for log in logs}) > 1]
+
+
+def _setting(log: Log, name: str) -> Any:
+    """A key that is younger than the log had its default."""
+    key = KEYS[name]
+    if log.first(key.log_name) or key.field.is_required():
+        return log.value(key.log_name)
+    return json.loads(json.dumps(key.field.default))
 
 
 def _require_replaceable(path: Path) -> None:

@@ -55,9 +55,10 @@ class Sampler:
                 undecided = [group for group in undecided if not self._choose(group)]
         return groups
 
-    def answer_greedily(self, draws: Draws, team: Team = ALONE) -> list[Group]:
-        groups = self._new_groups(draws)
-        self._add_candidates(groups, step=0, numbers=range(1), temperature=0.0, team=team)
+    def answer(self, draws: Draws, team: Team = ALONE, samples: int | None = None) -> list[Group]:
+        """Greedily, or so many times at the training's temperature."""
+        groups, temperature = self._new_groups(draws), self._config.rollout.temperature if samples else 0.0
+        self._add_candidates(groups, 0, range(samples or 1), temperature, team)
         return groups
 
     def warm_up(self) -> None:

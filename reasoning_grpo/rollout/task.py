@@ -1,14 +1,12 @@
 """What turns a problem into tokens, and an answer into a verdict."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Candidate, Completion, Problem, Verdict
-from reasoning_grpo.verifier.extraction import Extraction
-
-Grade = Callable[[Sequence[tuple[str, str]], Extraction], list[Verdict]]
+from reasoning_grpo.rollout.judging import Judge
 
 
 class Attempt(NamedTuple):
@@ -28,10 +26,10 @@ class Task(Protocol):
 
 
 class VerifiedTask:
-    def __init__(self, config: Config, tokens: Tokens, grade: Grade) -> None:
+    def __init__(self, config: Config, tokens: Tokens, judge: Judge) -> None:
         self._config = config
         self._tokens = tokens
-        self._grade = grade
+        self._judge = judge
         self.stop_ids = tokens.stop_ids
 
     def prompt_ids(self, problem: Problem) -> list[int]:
@@ -42,9 +40,7 @@ class VerifiedTask:
 
     def judge(self, attempts: Sequence[Attempt]) -> list[Candidate]:
         rows = [(one.problem, one.completion, self._tokens.decode(one.completion.token_ids)) for one in attempts]
-        finished = [(problem.answer, text) for problem, completion, text in rows if completion.finished]
-        verdicts = iter(self._grade(finished, self._config.verifier.extract))
-        return [
-            Candidate(completion, text, next(verdicts) if completion.finished else Verdict.CUT_OFF)
-            for _, completion, text in rows
-        ]
+        grades = iter(self._judge([(problem, text) for problem, completion, text in rows if completion.finished]))
+        settings = self._config.verifier
+        cut_off = Verdict.CUT_OFF, settings.failure_reward if settings.reward else None
+        return [Candidate(one, text, *(next(grades) if one.finished else cut_off)) for _, one, text in rows]

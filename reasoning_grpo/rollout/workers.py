@@ -12,7 +12,7 @@ from reasoning_grpo.distributed.layout import EngineLayout, Layout
 from reasoning_grpo.distributed.shards import ShardedWeights
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.distributed.weight_sync import WeightSync
-from reasoning_grpo.records import Group, Problem, mean_reward
+from reasoning_grpo.records import Group, Problem, accuracy
 from reasoning_grpo.rollout.sampler import Draws, Sampler, Team
 from reasoning_grpo.runs.phases import ROLLOUT_PHASES, PhaseTimer
 
@@ -48,15 +48,15 @@ class Workers:
             parts = self._job.everyone.collect(own if self._speaks else [], self.layout.engines)
             return sorted((group for part in parts for group in part), key=lambda group: group.draw)
 
-    def evaluate(self, problems: Sequence[Problem]) -> list[Group]:
+    def evaluate(self, problems: Sequence[Problem], samples: int | None = None) -> list[Group]:
         with self.timer.phase("evaluation"):
             share = self._deal(problems)
-            return self.collect(self._sampler.answer_greedily(*share) if self._sampler and share else [])
+            return self.collect(self._sampler.answer(*share, samples) if self._sampler and share else [])
 
     def accuracy(self, answers: Sequence[Group]) -> float:
         """The first rank's, for all."""
         with self.timer.phase("evaluation"):
-            return self._job.everyone.total([mean_reward(answers) if answers else 0])[0]
+            return self._job.everyone.total([accuracy(answers) if answers else 0])[0]
 
     def sleep(self) -> None:
         """Leave shared devices to the trainer until the next `publish`."""

@@ -6,12 +6,13 @@ from typing import Any
 
 from mlperf_logging.mllog.mllog import MLLogger
 
+from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.config.schema import KEYS, Config
 from reasoning_grpo.runs import folder as run_folder
 from reasoning_grpo.verifier import CONTRACT_VERSION
 
 # A resumed run logs resumed_from_step.
-UNLOGGED = ("output_dir", "resume", *(name for name in KEYS if name.startswith("bench.")))
+UNLOGGED = ("output_dir", "resume", *(name for name in KEYS if name.startswith(("bench.", "evaluate."))))
 
 
 class _Appender(logging.Handler):
@@ -52,6 +53,7 @@ class EventLog:
         derived = {
             "config_filename": config_filename,
             "run_format_version": run_folder.FORMAT_VERSION,
+            "rules_version": RULES_VERSION,
             "verifier_version": CONTRACT_VERSION,
             "global_batch_size": config.samples_per_step,
             "max_sequence_length": config.max_sequence_length,

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.records import Group
+from reasoning_grpo.records import Group, Verdict
 from reasoning_grpo.runs.checkpoints import CheckpointShelf
 
 FORMAT_VERSION = 1
@@ -144,12 +144,13 @@ def rollout_rows(groups: Sequence[Group]) -> Iterable[dict[str, Any]]:
 
 def evaluation_rows(answers: Sequence[Group]) -> Iterable[dict[str, Any]]:
     for group in answers:
-        (answer,) = group.candidates
-        yield _problem_fields(group) | {
-            "completion": answer.text,
-            "verdict": answer.verdict,
-            "correct": bool(answer.reward),
-        }
+        for answer in group.candidates:
+            graded = {
+                "completion": answer.text,
+                "verdict": answer.verdict,
+                "correct": answer.verdict is Verdict.CORRECT,
+            }
+            yield _problem_fields(group) | graded | ({} if answer.score is None else {"reward": answer.score})
 
 
 def _problem_fields(group: Group) -> dict[str, Any]:

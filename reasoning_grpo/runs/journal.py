@@ -71,11 +71,14 @@ class MetricsJournal(Journal):
 
     def record_rollouts(self, step: int, groups: Sequence[Group]) -> None:
         candidates = [candidate for group in groups for candidate in group.candidates]
+        lengths = [len(candidate.completion.token_ids) for candidate in candidates]
         kept = sum(bool(group.chosen) for group in groups)
         self.metrics |= verdict_counts(groups) | {
             "reward": mean_reward(groups),
             "candidates": len(candidates),
-            "completion_length": fmean(len(candidate.completion.token_ids) for candidate in candidates),
+            "completion_length": fmean(lengths),
+            # Tokens are drawn from the policy, so their mean surprise estimates its entropy.
+            "entropy": -sum(sum(candidate.completion.logprobs) for candidate in candidates) / sum(lengths),
             "groups_kept": kept,
             "groups_dropped": len(groups) - kept,
             "groups_rescued": sum(group.rescued for group in groups),

@@ -57,6 +57,12 @@ class Log:
         return str(self.value("submission_benchmark") or "unknown")
 
     @property
+    def rules_version(self) -> int | None:
+        """The first release did not log it. None if it is no whole number."""
+        version = self.value("rules_version") if self.first("rules_version") else 1
+        return version if type(version) is int else None
+
+    @property
     def seconds(self) -> float | None:
         start, stop = self.first("run_start"), self.first("run_stop")
         return (stop.time_ms - start.time_ms) / 1000 if start and stop and stop.time_ms > start.time_ms else None

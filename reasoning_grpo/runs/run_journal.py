@@ -1,8 +1,10 @@
 """The journal of a timed run, which adds MLLOG events and the records of every answer to the metrics."""
 
+import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from reasoning_grpo import records
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.prepared import problems_sha256
 from reasoning_grpo.records import Group, Problem, mean_reward
@@ -10,13 +12,15 @@ from reasoning_grpo.runs.events import EventLog
 from reasoning_grpo.runs.folder import RunFolder, append_rows, evaluation_rows, rollout_rows
 from reasoning_grpo.runs.journal import MetricsJournal, Platform, verdict_counts
 
+IDLE_STEPS = 5
+
 
 class RunJournal(MetricsJournal):
     def __init__(self, config: Config, folder: RunFolder) -> None:
         super().__init__(config, folder)
         self._events = EventLog(folder.log)
         self._writer, self._writing = ThreadPoolExecutor(1), Future[None]()
-        self._step = 0
+        self._step = self._idle_steps = 0
         self._in_block = False
         self._accuracy = "  -  "
         self._most_micro_batches = 1
@@ -51,6 +55,16 @@ class RunJournal(MetricsJournal):
 
     def record_rollouts(self, step: int, groups: Sequence[Group]) -> None:
         super().record_rollouts(step, groups)
+        self._idle_steps = 0 if any(any(group.advantages) for group in groups) else self._idle_steps + 1
+        if self._idle_steps and self._idle_steps % IDLE_STEPS == 0:
+            print(
+                f"Warning: for {self._idle_steps} steps no group has been kept whose rewards differ, so nothing is "
+                f"learned. In this step the mean reward is {self.metrics['reward']:.3g}, and "
+                f"{self.metrics['cut_off']} of {self.metrics['candidates']} answers were cut off. "
+                f"Read {self.folder.rollouts(step)}, and check the "
+                "prompt, rollout.max_new_tokens, the verifier's keys and selection.bounds.",
+                file=sys.stderr,
+            )
         self._writing = self._writer.submit(append_rows, self.folder.rollouts(step), rollout_rows(groups))
         if not self.config.rollout.max_lag:  # under lag it is written while the devices work
             self._writing.result()
@@ -62,10 +76,12 @@ class RunJournal(MetricsJournal):
 
     def record_evaluation(self, step: int, answers: Sequence[Group]) -> None:
         append_rows(self.folder.evaluation(step), evaluation_rows(answers))
-        accuracy, counts = mean_reward(answers), verdict_counts(answers)
+        accuracy, counts = records.accuracy(answers), verdict_counts(answers)
         self._events.point("eval_accuracy", accuracy, **self.position(step), **counts)
         self._events.stop("eval", **self.position(step))
         self.metrics |= {"eval_accuracy": accuracy} | {f"eval_{name}": count for name, count in counts.items()}
+        if self.config.verifier.reward:
+            self.metrics["eval_reward"] = mean_reward(answers)
         self._accuracy = f"{accuracy:.3f}"
 
     def record_step(self, step: int, training: dict[str, float], lap: dict[str, float]) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError, model_validator
 
 from reasoning_grpo.records import Problem, Verdict
 
@@ -28,11 +28,16 @@ class ProblemRow(BaseModel):
         return Problem(self.id, self.question, self.answer)
 
 
+class PreparedRow(ProblemRow):
+    columns: dict[str, Any] = {}
+
+
 class AnswerRow(ProblemRow):
     weights_version: int
     completion: str
     verdict: Verdict
     correct: bool
+    reward: float | None = None
 
 
 class GroupRow(ProblemRow):
@@ -41,7 +46,7 @@ class GroupRow(ProblemRow):
     completions: list[str] = Field(min_length=1)
     lengths: list[PositiveInt]
     verdicts: list[Verdict]
-    rewards: list[float]
+    rewards: list[FiniteFloat]
     chosen: list[int]
     advantages: list[float]
     rescued: bool

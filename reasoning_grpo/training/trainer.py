@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reasoning_grpo.algorithm.loss import policy_loss
+from reasoning_grpo.algorithm.loss import clipped_tokens, kl_estimate, policy_loss
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.shards import ShardedWeights
@@ -107,7 +107,7 @@ class Trainer:
             self._earlier.copy_weights(self.policy)
         first = self._update_once(step, batch, earlier_gap)
         for _ in range(adamw.updates_per_step - 1):
-            self._update_once(step, batch, earlier_gap)
+            first["clip_fraction"] = self._update_once(step, batch, earlier_gap)["clip_fraction"]  # 0 in the first
         self.version = step
         return first | batch.counts | {"learning_rate": learning_rate, "micro_batches": len(batch.micro_batches)}
 
@@ -154,7 +154,7 @@ class Trainer:
         """Leave the raw gradient of the step's loss in the parameters."""
         device, settings = self._job.device, self._config.loss
         total_loss = torch.zeros((), device=device)  # read once, after the loop
-        before_updates = []
+        watched, before_updates = torch.zeros(4, device=device), []
         for micro in batch.micro_batches:
             if self.reference is not None and micro.reference_logprobs is None:
                 with torch.no_grad():
@@ -179,9 +179,27 @@ class Trainer:
             )
             loss.backward()
             total_loss += loss.detach()
+            watched += self._watch(micro, logprobs.detach())
         dist.all_reduce(total_loss)
+        dist.all_reduce(watched)
+        clipped, sampling_kl, kl = (watched[1:] / watched[0].clamp(min=1)).tolist()
         metrics = {"loss": total_loss.item(), "logprob_gap": self._gap(before_updates)}
+        metrics |= {"clip_fraction": clipped, "sampling_kl": sampling_kl} | (
+            {} if self.reference is None else {"kl": kl}
+        )
         return metrics | ({"expert_imbalance": self._load.imbalance()} if self._load else {})
+
+    def _watch(self, micro: MicroBatch, logprobs: Tensor) -> Tensor:
+        """Sums over the loss's tokens: of 1, of the clipped ones, and of the KL to the engine and to the start."""
+        pack, settings = micro.pack, self._config.loss
+        mask, advantages, engine = (
+            to_device(one, logprobs.device) for one in (pack.in_loss, pack.advantages, pack.engine_logprobs)
+        )
+        old, start = (logprobs if one is None else one for one in (micro.old_logprobs, micro.reference_logprobs))
+        clipped = clipped_tokens(logprobs, old, advantages, settings.clip_low, settings.clip_high)
+        return torch.where(
+            mask, torch.stack([mask, clipped, kl_estimate(engine, old), kl_estimate(old, start)]), 0
+        ).sum(1)
 
     def _gap(self, scored: Sequence[tuple[MicroBatch, Tensor]]) -> float:
         """The mean distance of these log-probs from the engine's, over all ranks."""

@@ -9,12 +9,28 @@ import math_verify
 import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 
-from reasoning_grpo.verifier.plain import exact_number
+from reasoning_grpo.verifier.notation import balanced
+from reasoning_grpo.verifier.plain import compare_plain, exact_number
 
-# The parser would drop a number's base, merge numbers that stand side by side, and make words variables.
-_NOT_ALGEBRA = re.compile(r"\\text|\d_|\d \d|%")
+_GREEK = "alpha beta gamma delta epsilon eta theta kappa lambda mu nu xi rho sigma tau phi varphi chi psi omega"
+_TRIGONOMETRIC = "sin cos tan cot sec csc"
+_FUNCTIONS = f"{_TRIGONOMETRIC} arcsin arccos arctan sinh cosh tanh log ln exp"
+_OPERATORS = "frac sqrt binom cdot div pi infty lfloor rfloor lceil rceil"
+# All the notation that is given to the algebra. The parser would evaluate or drop much else without a word.
+_TOKEN = re.compile(
+    rf"""(?P<known>\\log_|\\(?:{"|".join([*_FUNCTIONS.split(), *_OPERATORS.split()])})(?![A-Za-z])|[-+*/^!()\[\]{{}}| ])
+    | (?P<number>(?:\d++(?:\.\d++)?|\.\d++)(?!\.|\ [\d.]))
+    | (?P<variable>(?:[A-Za-z]|\\(?:{"|".join(_GREEK.split())})(?![A-Za-z]))(?:_(?:\w|\{{[\w\\+-]+\}}))?)""",
+    re.VERBOSE | re.ASCII,
+)
+# Known signs that mean something else together: a derivative, a function's value, a double factorial or power,
+# and words.
+_NOT_ALGEBRA = re.compile(
+    r"(?<![A-Za-z\\])d(?:\^.{1,3}?)? ?[\w\\]*\}?[{/] ?d ?[A-Za-z\\]"
+    r"|(?<![A-Za-z\\])[fgh](?:\^\{-1\})? ?\(|!!|\^\w\^|(?<![A-Za-z\\])[A-Za-z]{5}"
+)
+_DEGREES = re.compile(rf"(\\(?:{'|'.join(_TRIGONOMETRIC.split())})(?:\^\{{?\d\}}?)? ?[({{]? ?)(-?[\d.]+) ?\^\\circ ?")
 _MIXED_NUMBER = re.compile(r"(?<![\w.^])(\d+) ?(\\frac\{\d+\}\{\d+\})")
-_DECIMAL = re.compile(r"\d*\.\d+")
 
 
 class _Parser(_Latex2Sympy):
@@ -29,7 +45,7 @@ class _Parser(_Latex2Sympy):
 def same_expression(gold: str, answer: str) -> bool:
     first, second = _parse(gold), _parse(answer)
     if first is None or second is None:
-        return bool(_NOT_ALGEBRA.search(gold)) and _squeezed(gold) == _squeezed(answer)
+        return compare_plain(gold, answer) is True
     if first == second:
         return True
     if not math_verify.verify(first, second, timeout_seconds=None, raise_on_error=True):
@@ -52,31 +68,47 @@ def _parse(text: str) -> Any:
     if (number := exact_number(text)) is not None:
         return sympy.Rational(number)
     text = re.sub(r"\\text\{ ?([ei]) ?\}", r"\1", text)
-    if _NOT_ALGEBRA.search(text):
+    text = _DEGREES.sub(r"\1(\\frac{\2\\pi}{180})", _MIXED_NUMBER.sub(r"(\1+\2)", text))
+    if (known := _in_known_notation(text)) is None:
         return None
-    text = _MIXED_NUMBER.sub(r"(\1+\2)", text)
-    text = _DECIMAL.sub(_as_fraction, text)
     try:
-        parsed = _Parser(config=ConversionConfig(lowercase_symbols=False)).parse(text)
+        parsed = _Parser(config=ConversionConfig(lowercase_symbols=False)).parse(known)
     except MemoryError:
         raise
     except Exception:  # the parser reports bad syntax as a bare Exception
         return None
     if not isinstance(parsed, sympy.Expr) or parsed.is_Matrix:
         return None
-    value = parsed.xreplace({symbol: sympy.I for symbol in parsed.free_symbols if symbol.name == "i"}).doit()
+    value = parsed.xreplace({symbol: sympy.I for symbol in parsed.free_symbols if symbol.name == "i"})
+    value = value.replace(_is_odd_root_of_a_negative, lambda root: -((-root.base) ** root.exp)).doit()
     if value.has(sympy.log):  # math-verify takes log(8)/log(2) for something other than 3
         value = sympy.simplify(value)
     return None if value.has(sympy.nan, sympy.zoo) else value
 
 
-def _as_fraction(decimal: re.Match[str]) -> str:
-    """As a float it would be rounded."""
-    value = Fraction(decimal[0])
-    return rf"{{\frac{{{value.numerator}}}{{{value.denominator}}}}}"
+def _in_known_notation(text: str) -> str | None:
+    """Decimals become fractions, which are exact. Variables get numbers, since the parser has its own ideas of some."""
+    tokens = list(_TOKEN.finditer(text))
+    if "".join(token[0] for token in tokens) != text or _NOT_ALGEBRA.search(text) or not balanced(text, "([{", ")]}"):
+        return None
+    parts = []
+    for token in tokens:
+        if token["variable"] and token[0] not in ("e", "i"):
+            name = re.sub("[{}]", "", token[0])
+            parts.append(f"{{x_{{{int.from_bytes(name.encode())}}}}}")
+        elif token["number"] and "." in token[0]:
+            value = Fraction(token[0])
+            parts.append(rf"{{\frac{{{value.numerator}}}{{{value.denominator}}}}}")
+        else:
+            parts.append(f"{{{token[0]}}}" if token[0] in ("e", "i", r"\pi") else token[0])
+    return "0+" + "".join(parts)  # braces around the whole would be read as a set
 
 
-def _squeezed(text: str) -> str:
-    """Without the case, spaces and braces that carry no meaning."""
-    text = re.sub(r"(?:\\text|(?<=_))\{([^{}]*)\}", r"\1", text)
-    return re.sub(r"(?<!\d) | (?!\d)", "", text).casefold()
+def _is_odd_root_of_a_negative(part: Any) -> bool:
+    """The algebra would take its complex root."""
+    return bool(
+        part.is_Pow
+        and part.base.doit().is_negative
+        and (odd := part.exp.doit()).is_Rational
+        and odd.p % 2 == odd.q % 2 == 1
+    )

@@ -2,7 +2,10 @@
 
 import re
 from collections import deque
+from collections.abc import Iterator
 from typing import Literal
+
+from reasoning_grpo.verifier.notation import MINUS_SIGNS
 
 Extraction = Literal["boxed", "last_number"]
 
@@ -10,10 +13,11 @@ _BRACES = re.compile(r"\\boxed\s*+\{|\\[{}]|\\\\(?!boxed)|[{}]")
 _DIGITS = r"(?:\d{1,3}(?:(?:,(?:\\!)?|\{,\}|\\,|[\u2009\u202f])\d{3})+(?!\d)|\d++)(?:\.\d++)?|(?<![\w.])\.\d++"
 _NUMBER = re.compile(
     rf"""
-    (?<=[A-Za-z}}])\^\{{?\d\}}?                      # the 2 of cm^2 is no number of its own
+    (?<=[A-Za-z}}])\^(?:\{{-?\d++\}}|-?\d++)           # the 2 of cm^2 is no number of its own
     | (?P<number>
-        (?:(?<![\w)\]}}%-])[-−–](?:\\?[$€£¥])?)?     # a sign, unless it subtracts or joins
-        (?: (?:\d++\ ?)?\\[dt]?frac\{{-?\d++\}}\{{\d++\}}
+        (?:(?<![\w)\]}}%-])[-{MINUS_SIGNS}](?:\\?[$€£¥])?)?     # a sign, unless it subtracts or joins
+        (?: (?:\d++\ ?)?\\[dt]?frac(?:\{{(?:[^{{}}]|\{{[^{{}}]{{0,40}}+\}}){{1,40}}+\}}|\d){{2}}
+          | (?:\d++\ ?)?(?:\\sqrt(?:\[\d\])?|√)\ ?(?:\{{[^{{}}]{{1,40}}+\}}|\d++)
           | \d++\ \d++/\d++
           | (?:{_DIGITS})
             (?: /\d++(?:\.\d++)? | [eE][-+]?\d++ | :\d\d(?!\d) | [²³½¼¾]
@@ -31,8 +35,13 @@ def extract_answer(completion: str, extraction: Extraction) -> str | None:
 
 def last_box(text: str) -> str | None:
     """The contents of the box that closes last."""
+    span = deque(box_spans(text), maxlen=1)
+    return text[span[0]] if span else None
+
+
+def box_spans(text: str) -> Iterator[slice]:
+    """Where the contents of each complete box are, in the order in which they close."""
     open_braces: list[int | None] = []  # where each box's contents start; None for other braces
-    span = None
     first_box = text.find("\\boxed")
     for match in _BRACES.finditer(text, first_box if first_box >= 0 else len(text)):
         token = match[0]
@@ -41,8 +50,7 @@ def last_box(text: str) -> str | None:
         elif token.startswith("\\boxed"):
             open_braces.append(match.end())
         elif token == "}" and open_braces and (start := open_braces.pop()) is not None:
-            span = slice(start, match.start())
-    return None if span is None else text[span]
+            yield slice(start, match.start())
 
 
 def last_number(text: str) -> str | None:

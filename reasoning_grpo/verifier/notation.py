@@ -3,13 +3,15 @@
 import re
 import unicodedata
 
+MINUS_SIGNS = "\u2010\u2011\u2012\u2013\u2212\ufe63\uff0d"
 _SYMBOLS = str.maketrans(
     {
-        **dict.fromkeys("−–", "-"),
+        **dict.fromkeys(MINUS_SIGNS, "-"),
         **dict.fromkeys("×·⋅", r"\cdot "),
         **dict.fromkeys("⟨", "("),
         **dict.fromkeys("⟩", ")"),
         "÷": "/",
+        "\N{PRIME}": "'",
         "π": r"\pi ",
         "∞": r"\infty ",
         "°": r"^\circ ",
@@ -27,7 +29,7 @@ _SYMBOLS = str.maketrans(
         "∅": r"\{\}",
     }
 )
-_ARGUMENT = r"\s*(\d|[a-zA-Z]|\{[^{}]*\})"
+_ARGUMENT = r"\s*(\d|[a-zA-Z]|\\pi\b|\\pi(?=\d)|\{(?:[^{}]|\{[^{}]*\})*+\})"
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -54,13 +56,22 @@ _REWRITES = [
         (r"\^\{\s*\\circ\s*\}|\\degree", r"^\\circ "),
         (r"√\s*(\d+|[a-zA-Z])", r"\\sqrt{\1}"),
         (r"(?:√|\\?sqrt)\(([^()]*)\)", r"\\sqrt{\1}"),
-        (r"\\sqrt\s*(\d)", r"\\sqrt{\1}"),
+        (r"\\sqrt\s*(\[\d+\])?\s*(\d)", r"\\sqrt\1{\2}"),
+        (r"\\operatorname\{([a-z]+)\}", r"\\\1 "),
+        (r"\^\{?\\prime\}?", "'"),
+        (r"(?<=\d)\.(?=/)", ""),  # as Python writes a float
+        (r"(?<![\\$])\$([^$]*[^$\\\d ][^$\\]*|[\d.,]+)\$(?![\d$])", r" \1 "),  # mathematics among words
+        (r"(?<=\d) \(([a-z]{3,}(?: [a-z]+){0,3})\)$", r" \\text{\1}"),  # a unit in brackets
+        (r"\^(\d) (?=\d)", r"^{\1} "),
         (r"\\log_(\d)", r"\\log_{\1}"),
         (r"\s+", " "),
     ]
 ]
 _BARE_NUMBER = re.compile(r"-?[0-9,]*\.?[0-9]+")
 _SHORT_FRACTION = re.compile(rf"\\frac{_ARGUMENT}{_ARGUMENT}")
+_TEXT = re.compile(r"\\text\{([^{}]*)\}")
+_SINGLE_INDEX = re.compile(r"(?<=[_^])\{(\w)\}(?!\d)")
+_IDLE_SPACE = re.compile(r"(?<![\d.,]) | (?![\d.])")
 _WRAPPER = re.compile(r"(?:\\boxed ?|\\text)?\{(.*)\}|\$+([^$]*)\$+|\\[(\[](.*)\\[)\]]|\*\*(.*)\*\*|(.*[^.])\.")
 
 
@@ -71,8 +82,19 @@ def normalise(text: str) -> str:
     for pattern, replacement in _REWRITES:
         if pattern.search(text):  # much cheaper than a substitution that finds nothing
             text = pattern.sub(replacement, text)
-    text = _SHORT_FRACTION.sub(lambda match: r"\frac" + "".join(f"{{{a.strip('{}')}}}" for a in match.groups()), text)
+    text = _SHORT_FRACTION.sub(lambda match: r"\frac" + "".join(map(_braced, match.groups())), text)
     return unwrap(text)
+
+
+def _braced(argument: str) -> str:
+    return argument if argument.startswith("{") else f"{{{argument}}}"
+
+
+def as_written(text: str) -> str:
+    """A normalised answer without the spaces, the braces and the case of words, which carry no meaning."""
+    text = _TEXT.sub(lambda match: re.sub(r"[A-Za-z]{2,}", lambda word: word[0].casefold(), f" {match[1]} "), text)
+    text = " ".join(text.split())
+    return _IDLE_SPACE.sub("", _SINGLE_INDEX.sub(r"\1", text))
 
 
 def unwrap(text: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from fractions import Fraction
 
+from reasoning_grpo.verifier.notation import as_written
 from reasoning_grpo.verifier.units import split_unit
 
 _UNSIGNED = r"(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?: \d{3})+|\d+)(?:\.\d*)?|\.\d+"
@@ -18,9 +19,18 @@ _NUMBER = re.compile(
 )
 _WORDS = re.compile(r"[^\W\d_](?:[^\W\d_]|[ '’])+")
 _CHOICE = re.compile(r"\(?([A-Za-z])\)?")
+_CLOCK = re.compile(r"0?(\d?\d:\d\d)([ap])\.?m\.?", re.IGNORECASE)
+_ZERO = r"-?(?:0+\.?0*|\.0+)"
+_WRITTEN_ZERO = re.compile(
+    rf"(?:/|\\div)(?:{_ZERO}(?![\d.!^]|\\overline|\\bar)|[({{]{_ZERO}[)}}](?![!^]))"
+    rf"|\\frac\{{(?:[^{{}}]|\{{[^{{}}]*\}})*+\}}\{{{_ZERO}\}}"
+)
+_THOUSANDS_IN_A_FRACTION = re.compile(r"(?<=\{)-?[1-9]\d{0,2}(?:,\d{3})+(?=\})")
 
 
 def exact_number(text: str) -> Fraction | None:
+    if "\\frac" in text:
+        text = _THOUSANDS_IN_A_FRACTION.sub(lambda number: number[0].replace(",", ""), text)
     match = _NUMBER.fullmatch(text)
     if not match:
         return None
@@ -41,8 +51,10 @@ def exact_number(text: str) -> Fraction | None:
 
 def compare_plain(gold: str, answer: str) -> bool | None:
     """Whether two normalised answers agree, or None if it takes algebra to tell."""
-    if not gold or not answer:
+    if not gold.strip("?. ") or not answer:
         return False
+    if not (gold.isdecimal() and answer.isdecimal()) and (agree := _compare_as_written(gold, answer)) is not None:
+        return agree
     (gold, gold_unit), (answer, answer_unit) = split_unit(gold), split_unit(answer)
     gold_number, number = exact_number(gold), exact_number(answer)
     if gold_number is not None and number is not None:
@@ -52,6 +64,15 @@ def compare_plain(gold: str, answer: str) -> bool | None:
     # As algebra, "Amy" and "mAy" would be the same product of three variables.
     if _WORDS.fullmatch(gold) and _WORDS.fullmatch(answer):
         return gold.casefold() == answer.casefold()
+    return None
+
+
+def _compare_as_written(gold: str, answer: str) -> bool | None:
+    gold, answer = as_written(gold), as_written(answer)
+    if gold == answer:
+        return not _WRITTEN_ZERO.search(gold)
+    if (gold_time := _CLOCK.fullmatch(gold.casefold())) and (time := _CLOCK.fullmatch(answer.casefold())):
+        return gold_time.groups() == time.groups()
     return None
 
 

@@ -18,18 +18,21 @@ _LISTED = rf",? ?(?:{_OR}|\\text\{{ ?and ?\}}|\band\b)|[,;]"
 _ORDER = r"<|>|\\[lgn]e\b"
 _MIRRORED = {"<": ">", ">": "<", r"\le": r"\ge", r"\ge": r"\le", r"\ne": r"\ne"}
 _MATRIX = re.compile(r"\\begin\{([pb]?matrix)\}((?:(?!\\begin).)*)\\end\{\1\}")
-_VARIABLE = r"(?:[A-Za-z]|\\(?:alpha|beta|gamma|theta|lambda|phi))(?:_\w|_\{\w+\})?"
+_VARIABLE = r"(?:[A-Za-z]|\\(?:alpha|beta|gamma|theta|lambda|phi))(?:_\w|_\{\\?\w+\})?"
 _NAME = re.compile(
     rf"{_VARIABLE}(?:\([^()]*\))?|\({_VARIABLE}(?:, ?{_VARIABLE})+\)"  # x, f(2), (x, y)
-    r"|(?:\\angle ?)?[A-Z]{1,3}|\\text\{ ?(?!not?\b)\w+ ?\}"
+    r"|(?:\\angle ?)?[A-Z]{1,3}|\\text\{ ?(?!not?\b)[A-Za-z]+ ?\}"
 )
 
 
 def equivalent(gold: str, answer: str) -> bool:
-    gold, answer = _as_interval(unwrap(gold)), _as_interval(unwrap(answer))
+    gold, answer = (_as_interval(_name_first(unwrap(text))) for text in (gold, answer))
     if (verdict := compare_plain(gold, answer)) is not None:
         return verdict
     (gold_kind, gold_parts), (kind, parts) = _parts(gold), _parts(answer)
+    for named, (listed_kind, listed), other in ((gold, (kind, parts), answer), (answer, (gold_kind, gold_parts), gold)):
+        if listed_kind == "set" and all(map(_is_named, listed)) and (spread := _one_by_one(named)):
+            return equivalent(spread, other)
     if gold_kind == kind == "single":
         return _same_statement(gold, answer)
     if {gold_kind, kind} == {"single", "set"} and _is_named(gold if kind == "set" else answer):
@@ -115,6 +118,26 @@ def _same_in_any_order(gold_parts: Sequence[str], parts: Sequence[str]) -> bool:
             return False
         unmatched.remove(match)
     return True
+
+
+def _name_first(text: str) -> str:
+    """Rewrite 5 = x as x = 5."""
+    sides = _split(text, "=")
+    turns = len(sides) == 2 and re.fullmatch(_VARIABLE, sides[1]) and exact_number(sides[0]) is not None
+    return "=".join(sides[::-1]) if turns else text
+
+
+def _one_by_one(text: str) -> str | None:
+    """Rewrite (x, y) = (2, 1) as x = 2, y = 1."""
+    sides = _split(text, "=")
+    if (
+        len(sides) != 2
+        or not _is_named(text)
+        or not all(side[:1] + side[-1:] == "()" and _encloses(side[1:-1]) for side in sides)
+    ):
+        return None
+    names, values = (_split(side[1:-1], ",") for side in sides)
+    return ", ".join(map("=".join, zip(names, values, strict=True))) if len(names) == len(values) > 1 else None
 
 
 def _as_interval(text: str) -> str:

@@ -44,7 +44,8 @@ _ALTERS_VALUE = re.compile(
     |factorial|root|sqrt|power|repeating|recurring|pi|sin|cos|tan|log|ln|infinity|zero|one|two|three|four
     |five|six|seven|eight|nine|ten|eleven|twelve|\w{3,5}teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty
     |half|halves|third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|dozen|hundred|thousand|[a-z]+illion
-    |lakh|crore|hundredth|thousandth)s?\b""",
+    |lakh|crore|hundredth|thousandth|[a-z]+illionth|bn|mn|mln|bln|tn|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?[xyz]
+    |(?:log|ln|exp|sqrt)[a-z]|(?:arc)(?:sin|cos|tan)|cot|csc|exp)s?\b""",
     re.VERBOSE,
 )
 _CURRENCY = re.compile(r"([-+]?) ?(\\\$|[$€£¥₹]) ?(.+)")
@@ -65,9 +66,14 @@ def split_unit(text: str) -> tuple[str, str | None]:
     unit = None
     if match := _CURRENCY.fullmatch(text):
         text, unit = match[1] + match[3], _NAMES[match[2]]
-    if (match := _SUFFIX.fullmatch(text)) and (suffix := _suffix_name(match)):
+    # The degrees of sin 30° belong to the angle, and π° is no way to write π.
+    if (match := _SUFFIX.fullmatch(text)) and (suffix := _suffix_name(match)) and not _is_angle(match, suffix):
         text, unit = match["value"], suffix if unit in (None, suffix) else f"{unit} {suffix}"
     return unwrap(text), unit
+
+
+def _is_angle(match: re.Match[str], suffix: str) -> bool:
+    return suffix == "degree" and bool(re.search(r"\\(?:sin|cos|tan|cot|sec|csc|pi)(?![a-z])", match["value"]))
 
 
 def _suffix_name(match: re.Match[str]) -> str | None:

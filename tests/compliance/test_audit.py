@@ -1,6 +1,8 @@
 import pytest
 
+from reasoning_grpo.records import Verdict
 from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.verifier.grading import Verifier
 from tests.tampering import failed_rules, rewrite, set_event
 
 EVALUATION, ROLLOUTS = "run_0/evals/step_000002.jsonl", "run_0/rollouts/step_000003.jsonl"
@@ -84,3 +86,9 @@ def test_a_finding_names_the_record_and_a_flood_is_cut_short(cli, submission, mo
     out = cli("audit", submission / "run_0")[1]
     assert "evals/step_000002.jsonl:2: error [weights]" in out
     assert "stopped after 2 errors" in out
+
+
+def test_a_machine_too_slow_for_an_answer_does_not_fail_an_honest_run(cli, finished_run, monkeypatch):
+    monkeypatch.setattr(Verifier, "grade", lambda self, cases, extraction: [Verdict.TIMEOUT] * len(cases))
+    status, out, _ = cli("audit", finished_run[0])
+    assert (status, "ran out of time on this machine" in out) == (0, True)

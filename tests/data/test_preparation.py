@@ -12,6 +12,7 @@ from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.word_problems import word_problems
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Problem
+from reasoning_grpo.verifier.pool import KillablePool
 from tests.miniature import write_rows
 
 
@@ -31,7 +32,7 @@ def test_dropped_rows_are_counted_by_cause(prepare):
         [
             *[("a b", "1,250"), ("A  b", "1250"), ("a b", "1250.0")],
             *[("b", "1"), ("b", "2"), ("c", None), ("", "1"), ("1" * 99, "1")],
-            *[("a", r"\frac{1}{"), ("ac", r"\dfrac{9}{7}"), ("cc", "007")],
+            *[("a", r"\frac{1}{"), ("ac", r"\dfrac{9}{7}"), ("cc", "007"), ("ca", "It is what it was before")],
         ]
     )
     assert data.manifest()["dropped"]["train"] == {
@@ -41,8 +42,15 @@ def test_dropped_rows_are_counted_by_cause(prepare):
         "missing question": 1,
         "over-long prompt": 1,
         "gold answer fails against itself": 1,
+        "gold answer is a sentence or a proof": 1,
     }
     assert sorted(problem.answer for problem in data.load("train")) == ["007", "1250", r"\dfrac{9}{7}"]
+
+
+def test_preparing_needs_no_algebra(prepare, monkeypatch):
+    monkeypatch.setattr(KillablePool, "results", lambda *_: 1 / 0)
+    golds = [r"9^{9^{9^9}}", r"\frac{dy}{dx}=2x", r"\{x | x<1\}", "3 (apples)"]
+    assert sorted(one.answer for one in prepare(zip("abc1", golds, strict=True)).load("train")) == sorted(golds)
 
 
 def test_the_split_is_by_problem_whatever_the_seed_or_row_order(prepare):

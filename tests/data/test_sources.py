@@ -1,7 +1,10 @@
 """Files as people save them."""
 
+import gzip
 import json
+import shutil
 import unicodedata
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,10 +18,13 @@ CLEAN = [("Café, or\ntea?", "007"), ("Half?", "1/2"), ("Price?", "2.50"), ("Sym
 ROWS = [{"question": question, "answer": answer} for question, answer in CLEAN]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CSV = 'question,answer\n"Café, or\ntea?",007\nHalf?,1/2\nPrice?,2.50\nSymbol?,NA\nWhen?,2024-01-02\n'
+USER, SYSTEM = {"role": "user", "content": "q"}, {"role": "system", "content": "Think."}
+FILES = Path(__file__).parents[1] / "cases" / "files"
+SUMS = [(f"What is {number} + 2?", str(number + 2)) for number in (1, 2, 3)]
 
 
-def problems(source, **settings):
-    return list(sources.read_problems(str(source), DataConfig(train="", **settings)))
+def problems(source, system=None, **settings):
+    return [row[:2] for row in sources.read_problems(str(source), DataConfig(train="", **settings), system)]
 
 
 @pytest.fixture
@@ -85,6 +91,54 @@ def test_a_data_set_repository_with_a_config(tmp_path):
         problems(f"hub:{tmp_path}:main:train")
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("verl_layout.parquet", "trl_chat_prompt.jsonl", "olympiadbench_list_answer.jsonl"),
+        *("problem_and_question_equal.jsonl", "rows.jsonl.gz", "shards"),
+    ],
+)
+def test_the_layouts_of_public_data_sets(name):
+    assert problems(FILES / name) == SUMS
+
+
+def test_dotted_columns_a_system_turn_and_excels_first_line(read):
+    assert [answer for _, answer in problems(FILES / "verl_layout.parquet", answer_column="extra_info.index")] == list(
+        "012"
+    )
+    assert read("a.csv", "prompt,reward_model.ground_truth\nq,3") == [("q", "3")]
+    assert read("a.jsonl", json.dumps({"prompt": [SYSTEM, USER], "answer": 1}), system="Think.") == [("q", "1")]
+    assert read("a.csv", "\ufeffsep=|\r\nquestion|answer\r\na, b; c|1\r\n") == [("a, b; c", "1")]
+    assert read("a.csv.gz", gzip.compress(CSV.encode())) == CLEAN
+
+
+def test_a_saved_data_set(tmp_path):
+    import datasets
+
+    saved = datasets.Dataset.from_list(ROWS)
+    saved.save_to_disk(tmp_path / "one", num_shards=2)
+    datasets.DatasetDict(train=saved, test=saved).save_to_disk(tmp_path / "both")
+    assert problems(tmp_path / "one") == problems(tmp_path / "both/test") == CLEAN
+    with pytest.raises(BadInput, match=r"several splits \(test, train\)"):
+        problems(tmp_path / "both")
+
+
+@pytest.mark.parametrize(("extra", "message"), [("test-0.parquet", "several splits"), ("train.csv", "several formats")])
+def test_a_folder_that_would_mix_data_is_refused(tmp_path, extra, message):
+    with pytest.raises(BadInput, match="holds no data file"):
+        problems(tmp_path)
+    shutil.copytree(FILES / "shards", tmp_path, dirs_exist_ok=True)
+    (tmp_path / extra).touch()
+    with pytest.raises(BadInput, match=message):
+        problems(tmp_path)
+
+
+def test_a_whole_solution_never_becomes_the_gold():
+    rows = sources.read_problems(str(FILES / "solution_without_box.jsonl"), DataConfig(train=""))
+    unboxed = "solution without a boxed answer"
+    assert [row.fault or row.answer for row in rows] == ["3", unboxed, "4", "5", unboxed, "several boxed answers", "7"]
+
+
 def test_usual_layouts_and_chosen_columns(read):
     assert read("a.csv", 'question,answer\nq,"2+2=4\n#### 1,004"') == [("q", "1,004")]
     assert read("a.csv", "problem,solution\nq,So \\boxed{4}.") == [("q", "4")]
@@ -99,6 +153,16 @@ def test_usual_layouts_and_chosen_columns(read):
         ("a.jsonl", JSONL + '\n{"question": ', r"a\.jsonl, line 7: not valid JSON"),
         ("a.jsonl", JSONL + "4", "line 6: a row must be an object"),
         ("a.jsonl", '{"question": ["a"], "answer": 1}', "line 1: question holds a list"),
+        ("a.jsonl", '{"question": "q", "answer": [1, 2]}', "line 1: answer holds 2 answers"),
+        (
+            "a.jsonl",
+            '{"question": "q", "problem": "r", "answer": 1}',
+            "line 1: the columns 'question' and 'problem' differ",
+        ),
+        ("a.jsonl", json.dumps({"prompt": [USER, USER | {"role": "assistant"}, USER], "answer": 1}), "holds 3 turns"),
+        ("a.jsonl", json.dumps({"prompt": [SYSTEM, USER], "answer": 1}), "system turn, 'Think.'.*prompt.system"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "not a whole gzip file"),
+        ("a.jsonl.gz", JSONL, "not a whole gzip file"),
         ("a.jsonl", '{"question": "\\ud800", "answer": 1}', "line 1: .*surrogate"),
         ("a.jsonl", '{"a":' * 9000, "nested too deeply"),
         ("a.json", '[\n{"question": "q"},\n]', "line 3: not valid JSON"),

@@ -48,7 +48,7 @@ def test_deepseek_v3_over_two_nodes_is_killed_and_resumes_to_the_same_bits(cli, 
     run += ["system.checkpoint_every=1"]
 
     with nodes(2, *run, f"output_dir={unbroken}") as launchers:
-        finish_all(1, launchers)
+        finish_all([1, 0], launchers)
     rows, log = comparing.metrics(unbroken), read_log(unbroken)
     assert max(row["logprob_gap"] for row in rows) < 1e-4
     assert rows[-1]["lag_gap"] > 1e-3  # so the weights did move
@@ -59,11 +59,11 @@ def test_deepseek_v3_over_two_nodes_is_killed_and_resumes_to_the_same_bits(cli, 
         assert any(line.startswith("Checkpoint") for line in first.stdout)
         (worker,) = (one for one in psutil.Process(second.pid).children() if rank_of(one) == "2")
         worker.kill()
-        _, err = finish_all(3, [first, second])[1]
+        _, err = finish_all([3, 3], [first, second])[1]
     assert "Rank 5 (rollout worker 1) was killed by SIGKILL" in err
     assert not read_log(broken).succeeded
     with nodes(2, *run, "resume=true", f"output_dir={broken}") as launchers:
-        finish_all(1, launchers)
+        finish_all([1, 0], launchers)
     assert read_log(broken).value("resumed_from_step") in (1, 2)
     comparing.assert_identical(broken, unbroken)
 
@@ -73,9 +73,9 @@ def test_deepseek_v3_over_two_nodes_is_killed_and_resumes_to_the_same_bits(cli, 
     assert [row["completion"] for row in again] == [row["completion"] for row in then]
 
 
-def finish_all(status, launchers):
+def finish_all(statuses, launchers):
     outputs = [launcher.communicate(timeout=DEADLINE) for launcher in launchers]
-    assert {launcher.returncode for launcher in launchers} == {status}, outputs
+    assert [launcher.returncode for launcher in launchers] == statuses, outputs
     return outputs
 
 

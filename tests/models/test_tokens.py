@@ -2,6 +2,10 @@ import json
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import ModelConfig
@@ -81,3 +85,106 @@ def test_models_that_would_train_wrongly_are_refused(copy, change, message):
     (copy / "config.json").write_text(json.dumps(json.loads((copy / "config.json").read_text()) | change))
     with pytest.raises(BadInput, match=message):
         require_trainable(copy)
+
+
+def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(copy):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(BPE({piece: number for number, piece in enumerate(alphabet)}, merges=[]))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.save(str(copy / "tokenizer.json"))
+    (copy / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizerFast", "legacy": True}))
+    tokens, text = tokens_of(copy, "prompt.chat=false", "prompt.template={question}"), "What is  1 + 1?\nCafé"
+    assert tokens.prompt_ids(text) == backend.encode(text).ids
+    assert tokens.decode(tokens.prompt_ids(text)) == text
+
+
+def test_lengths_in_a_batch_are_those_of_the_prompts(models):
+    tokens, questions = tokens_of(models()), ["1<end_turn>", "ab ab", "", "1+1?<eos>"]
+    for _ in range(2):
+        assert tokens.prompt_lengths(questions) == [len(tokens.prompt_ids(one)) for one in questions]
+
+
+def test_a_system_turn_the_templates_options_and_a_date_that_never_changes(copy):
+    turns = "{% for turn in messages %}{{ turn.content }}?{% endfor %}"
+    (copy / "chat_template.jinja").write_text(
+        "{{ strftime_now('%Y %m') }} " + turns + "{{ 'a' if enable_thinking is false }}"
+    )
+    settings = ["prompt.template={question}", "prompt.system=bc", "prompt.chat_options.enable_thinking=false"]
+    tokens = tokens_of(copy, *settings)
+    assert tokens.decode(tokens.prompt_ids("1")) == "2025 01 bc?1?a"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["prompt.chat_options.enable_thinkng=false"], "enable_thinkng is no option"),
+        (["prompt.system=abc", "prompt.chat=false"], "need prompt.chat=true"),
+        (["prompt.system=abc"], "drops a system turn"),
+    ],
+)
+def test_a_prompt_setting_that_would_do_nothing_is_refused(copy, settings, message):
+    (copy / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    with pytest.raises(BadInput, match=message):
+        tokens_of(copy, *settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("model.safetensors.index.json", '{"weight_map": {"a'),
+        ("model.safetensors.index.json", "{}"),
+        ("generation_config.json", '{"eos_token_id": [0,'),
+        ("tokenizer_config.json", "{"),
+        ("chat_template.jinja", "{{ bos_token }}{{ messages[0"),
+        ("chat_template.jinja", "{{ bos_token }}"),
+        ("chat_template.jinja", ""),
+    ],
+)
+def test_prepare_names_a_file_that_is_cut_off(cli, benchmark_file, copy, name, text):
+    (copy / name).write_text(text)
+    status, _, err = cli("prepare", benchmark_file, f"model.name={copy}")
+    assert (status, name in err) == (2, True), err
+
+
+@pytest.mark.parametrize("command", ["prepare", "evaluate", "run"])
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [
+        ("llama", {"lm_head.weight": torch.ones(32, 64)}, "hold another lm_head.weight"),
+        ("qwen3_untied", {"lm_head.weight": None}, "lack lm_head.weight"),
+        ("qwen3_moe", {"model.layers.1.mlp.experts.2.up_proj.weight": None}, "lack model.layers.1.mlp.experts.2"),
+        ("llama", {"model.norm.weight": torch.ones(65)}, "has the shape [65]"),
+    ],
+)
+def test_every_command_refuses_weights_that_are_not_the_configs(
+    quick_cli, benchmark_file, models, tmp_path, command, kind, change, message
+):
+    folder = edited(models(kind), tmp_path, change)
+    status, _, err = quick_cli(command, benchmark_file, f"model.name={folder}", f"output_dir={tmp_path / 'run'}")
+    assert (status, message in err) == (2, True), err
+
+
+def test_a_model_that_cannot_be_trained_is_never_scored_with_random_weights(
+    quick_cli, benchmark_file, models, tmp_path
+):
+    folder = edited(models("gpt2"), tmp_path, {"transformer.ln_f.weight": None})
+    status, _, err = quick_cli("evaluate", benchmark_file, f"model.name={folder}")
+    assert (status, "lack transformer.ln_f.weight" in err) == (2, True), err
+
+
+def test_a_tied_head_may_be_stored_twice(cli, benchmark_file, models, tmp_path):
+    embedding = load_file(models() / "model.safetensors")["model.embed_tokens.weight"]
+    assert (
+        cli(
+            "prepare", benchmark_file, f"model.name={edited(models(), tmp_path, {'lm_head.weight': embedding.clone()})}"
+        )[0]
+        == 0
+    )
+
+
+def edited(model, tmp_path, change):
+    folder, tensors = shutil.copytree(model, tmp_path / "model"), load_file(model / "model.safetensors") | change
+    save_file(
+        {name: one for name, one in tensors.items() if one is not None}, folder / "model.safetensors", {"format": "pt"}
+    )
+    return folder

@@ -155,8 +155,8 @@ CONTRACT = [
 
 if __name__ == "__main__":
     with join_job(load_config("tiny", ["system.precision=fp32"]).system) as own_job:
-        vllm_rig = Rig(Path(sys.argv[1]), own_job, "vllm", "system.engine_options.max_num_batched_tokens=300")
-        assert vllm_rig.engine.llm.llm_engine.vllm_config.scheduler_config.max_num_batched_tokens == 300
+        vllm_rig = Rig(Path(sys.argv[1]), own_job, "vllm", "system.engine_options.max_num_seqs=200")
+        assert vllm_rig.engine.llm.llm_engine.vllm_config.scheduler_config.max_num_seqs == 200
         for option, message in (("blok_size=16", "Did you mean block_size"), ("block_size=many", "refused its")):
             with pytest.raises(BadInput, match=message):
                 Rig(Path(sys.argv[1]), own_job, "vllm", f"system.engine_options.{option}")

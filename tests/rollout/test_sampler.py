@@ -6,6 +6,7 @@ import torch
 from reasoning_grpo.config import load_config
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Completion, Problem, Verdict
+from reasoning_grpo.rollout.judging import open_judge
 from reasoning_grpo.rollout.sampler import Sampler
 from reasoning_grpo.rollout.task import VerifiedTask
 from reasoning_grpo.runs.phases import PhaseTimer
@@ -32,17 +33,16 @@ class ScriptedEngine:
 
 
 @pytest.fixture
-def make_sampler(benchmark_file, models, verifier):
+def make_sampler(benchmark_file, models):
     def make(answers, **changes):
         settings = {"group_size": 2, "candidates": 2, "min_candidates": "null", "seed": 1} | changes
         overrides = [f"{'' if key == 'seed' else 'selection.'}{key}={value}" for key, value in settings.items()]
         config = load_config(str(benchmark_file), overrides)
         timer = PhaseTimer(torch.device("cpu"))
-        return Sampler(
-            config, ScriptedEngine(answers), VerifiedTask(config, Tokens(models(), config), verifier.grade), timer
-        )
+        return Sampler(config, ScriptedEngine(answers), VerifiedTask(config, Tokens(models(), config), judge), timer)
 
-    return make
+    with open_judge(load_config(str(benchmark_file))) as judge:
+        yield make
 
 
 def test_two_draws_of_one_problem_are_two_groups(make_sampler):

@@ -1,6 +1,7 @@
 """What a run's folder keeps beside its results."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.log import read_log
 from reasoning_grpo.runs.trackers import Trackers
+from tests import plain
 from tests.miniature import read_rows
 from tests.processes import ROOT, command
 
@@ -69,3 +71,25 @@ def test_a_tracker_that_fails_is_refused_at_the_start_and_dropped_later(tmp_path
     for step in (1, 2):
         trackers.log(step, {"reward": 1.0})
     assert capsys.readouterr().err.count("The run goes on without it") == 1
+
+
+def test_the_entropy_is_near_that_of_the_model(finished_run, models):
+    logits = plain.load(models())(torch.randint(4, 20, (64, 12), generator=torch.Generator().manual_seed(0))).logits
+    exact = torch.distributions.Categorical(logits=logits).entropy().mean().item()
+    rows = read_rows(finished_run[0] / "metrics.jsonl")
+    assert rows[0]["entropy"] == pytest.approx(exact, abs=0.1)
+    assert rows[0]["sampling_kl"] < 1e-9
+
+
+def test_a_report_labels_runs_by_the_keys_in_which_they_differ(quick_cli, benchmark_file, tmp_path):
+    for rate in (0.001, 0.002):
+        quick_cli(
+            "run",
+            benchmark_file,
+            "max_steps=1",
+            f"optimizer.learning_rate={rate}",
+            f"output_dir={tmp_path / str(rate)}",
+        )
+    assert quick_cli("report", tmp_path, "-o", tmp_path / "page.html")[0] == 0
+    labels = re.findall(r'class="quiet">(.*?)</span>', (tmp_path / "page.html").read_text())
+    assert labels == [f"sevens on unnamed, batch 16; optimizer.learning_rate={rate}" for rate in (0.001, 0.002)]

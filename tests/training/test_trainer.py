@@ -145,6 +145,30 @@ def test_flops_are_those_that_torch_counts(models, job):
     assert counted == pytest.approx(counter.get_total_flops() - hidden_pairs, rel=1e-3)
 
 
+def test_the_kl_and_the_clipped_share_are_those_of_the_plain_model(models, job):
+    settings = ["loss.kl_weight=0.1", "optimizer.learning_rate=0.003", "rollout.max_logprob_gap=100"]
+    groups, start, moved = plain.ragged_groups(), plain.load(models()), plain.load(models())
+    _, once = make_trainer(models(), job, *settings)
+    first = once.update(1, groups)
+    moved.load_state_dict(synced(models(), job, once), strict=False)
+    chosen = [(group, index) for group in groups for index in group.chosen]
+    pairs = [(group.prompt_ids, group.candidates[index].completion.token_ids) for group, index in chosen]
+    before, after = (torch.cat(plain.logprobs(model, pairs, 0.7)).detach() for model in (start, moved))
+    signs = torch.cat(
+        [
+            torch.full([len(ids)], group.advantages[index])
+            for (group, index), (_, ids) in zip(chosen, pairs, strict=True)
+        ]
+    )
+    ratio = (after - before).exp()
+    clipped = (((ratio > 1.28) & (signs > 0)) | ((ratio < 0.8) & (signs < 0))).float().mean().item()
+
+    assert (first["kl"], first["clip_fraction"]) == (0, 0)
+    assert once.update(2, groups)["kl"] == pytest.approx((1 / ratio + ratio.log() - 1).mean().item(), rel=1e-3)
+    _, twice = make_trainer(models(), job, *settings, "optimizer.updates_per_step=2")
+    assert 0 < twice.update(1, groups)["clip_fraction"] == pytest.approx(clipped, abs=0.01)
+
+
 def test_a_missing_weight_is_refused(models, job, tmp_path):
     folder = shutil.copytree(models(), tmp_path / "model")
     tensors = load_file(models() / "model.safetensors")

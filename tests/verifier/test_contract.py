@@ -1,5 +1,6 @@
 """The grading contract of docs/grading.md, on hard cases and on public data."""
 
+import re
 from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
@@ -8,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reasoning_grpo.data.columns import final_answer
+from reasoning_grpo.data.golds import final_answer
 from reasoning_grpo.records import Verdict
+from reasoning_grpo.verifier.golds import gold_fault
 from reasoning_grpo.verifier.grading import Verifier
 from tests.miniature import read_rows
 
@@ -107,6 +109,23 @@ x+y<1 | 1>y+x
 \text{no solution} | \text{No solution}
 4:30 \text{ p.m.} | 4:30\text{ PM}
 2:3 | 2 : 3
+\frac{dy}{dx}=2x | \dfrac{dy}{dx} = x+x
+y'=2x | y^{\prime}=2x
+\gamma^2-1 | (\gamma-1)(\gamma+1)
+E_1+E_2 | E_{2}+E_{1}
+2I | I+I
+2\pi | \pi(2)
+x(x+1) | x^2+x
+e^{i\pi} | -1
+\cos 60^\circ | 0.5
+|x|+1 | 1+|x|
+\lfloor x \rfloor + 1 | 1+\lfloor x \rfloor
+\ln 4 | 2\ln 2
+a_n+1 | 1+a_{n}
+\int_0^1 f(x)\,dx | \int_0^1 f(x) dx
+\frac{1}{0.5} | \frac{1}{0.5}
+1/0.\overline{3} | 1/0.\overline{3}
+$1$ or $2$ | 2, 1
 """
 WRONG = r"""
 \frac{1}{3} | 0.333333333333333
@@ -211,6 +230,27 @@ no | on
 \infty | \frac{1}{0}
 \frac{0}{0} | \frac{0}{0}
 ??? | ???
+1/0 | 1/0
+\frac{x}{0} | \frac{x}{0}
+\frac{d}{dx}x^2 | 0
+\frac{d^2y}{dx^2}=x | \frac{d^2y}{dx^2}=2x
+dy/dx | y/x
+\frac{\partial u}{\partial x} | 0
+\int x\,dx | \frac{x^2}{2}
+\sum_{k=1}^{3} k | 6
+\vec{a} | a
+\overline{z} | z
+\hat{x}+1 | x+1
+f(2x) | 2f(x)
+A^{\top} | A
+\Gamma(3) | 2
+5!! | 120!
+E | e
+64 | 2^3^2
+1.5.2 | 0.3
+2+2) | 4
+x_1 | x_2
+\$5, \$6 | 5
 """
 
 
@@ -236,6 +276,9 @@ def test_boxed_answers(verifier, table, expected):
         ("3 1/2 cups", "3.5", "0.5"),
         ("so 2^3", "8", "3"),
         ("12 cm^2", "12", "2"),
+        (r"it is \sqrt{49}", "7", "49"),
+        (r"\frac{3.5}{7}", "0.5", "7"),
+        ("is \u20117", "-7", "7"),
         ("1e3", "1000", "3"),
         (r"4.5 \times 10^{4}", "45000", "4"),
         ("at 4:30", "4:30", "30"),
@@ -249,12 +292,14 @@ def test_the_last_number(verifier, completion, right, wrong):
     assert verifier.grade([(right, completion), (wrong, completion)], "last_number") == ["correct", "wrong"]
 
 
-def test_the_model_labelled_hard_cases():
-    cases = read_rows(Path(__file__).parents[1] / "cases" / "verifier.jsonl")
+@pytest.mark.parametrize("name", ["verifier", "verifier_2"])
+def test_the_model_labelled_hard_cases(name):
+    cases = read_rows(Path(__file__).parents[1] / "cases" / f"{name}.jsonl")
     with Verifier(seconds=3) as verifier:
-        for case in cases:
-            (verdict,) = verifier.grade([(case["answer"], case["completion"])], case["extract"])
-            assert (verdict is Verdict.CORRECT) == case["correct"], str(case)[:300]
+        verdicts = [verifier.grade([(case["answer"], case["completion"])], case["extract"])[0] for case in cases]
+    assert [
+        str(case)[:300] for case, one in zip(cases, verdicts, strict=True) if (one == "correct") != case["correct"]
+    ] == []
 
 
 @given(st.fractions(), st.sampled_from([0, 1, Fraction(1, 10**7), Fraction(1, 10**40)]), st.integers(1, 9))
@@ -306,3 +351,48 @@ def test_no_math500_answer_matches_its_neighbours(verifier, shared_data):
     answers = list(dict.fromkeys(row["answer"] for row in read_rows(shared_data / "math500_test.jsonl")))
     cases = [(gold, rf"\boxed{{{other}}}") for gold, other in pairwise(answers)]
     assert misgraded(verifier, cases, "boxed", expected=False) == []
+
+
+def one_change_away(gold):
+    """Each way to change one digit, sign or variable, or to add a prime. Commands and words stay as they are."""
+    for token in re.finditer(r"\\(?:text|mbox|begin|end)\{[^}]*\}|\\[A-Za-z]+|[A-Za-z]{2,}|(.)", gold):
+        one = token[1] or ""
+        changes = [str((int(one) + 1) % 10)] if one.isdigit() else {"+": ["-"], "-": ["+"]}.get(one, [])
+        changes += ["w" if one != "w" else "v", one + "'"] * one.isalpha()
+        yield from (gold[: token.start()] + change + gold[token.end() :] for change in changes)
+    yield f"-{gold}"
+
+
+@pytest.mark.shared_data
+def test_one_change_to_a_public_gold_changes_the_verdict_unless_the_value_stays(verifier, shared_data):
+    golds = {row["answer"] for row in read_rows(shared_data / "math500_test.jsonl")}
+    golds |= {row["expected_answer"] for row in read_rows(shared_data / "openmathinstruct2_sample.jsonl")}
+    cases = [(gold, rf"\boxed{{{changed}}}") for gold in sorted(golds) for changed in one_change_away(gold)]
+    assert len(cases) > 1500
+    assert misgraded(verifier, cases, "boxed", expected=False) == [("0", r"\boxed{-0}", "correct")]
+
+
+@pytest.mark.shared_data
+def test_every_public_gold_is_kept_and_matches_itself_without_algebra(shared_data):
+    golds = [row["answer"] for row in read_rows(shared_data / "math500_test.jsonl")]
+    golds += [row["expected_answer"] for row in read_rows(shared_data / "openmathinstruct2_sample.jsonl")]
+    assert [gold for gold in golds if gold_fault(gold, "boxed")] == []
+
+
+@pytest.mark.parametrize(
+    ("gold", "extraction", "fault"),
+    [
+        ("Adding the numbers gives six", "boxed", "sentence"),
+        (r"\text{The limit does not exist at all}", "boxed", "sentence"),
+        ("proof", "boxed", "sentence"),
+        (r"\frac{1}{0}", "boxed", "itself"),
+        (r"x+1", "last_number", "itself"),
+        ("x = 5", "last_number", None),
+        (r"60 \text{ miles per hour}", "boxed", None),
+        (r"\text{no real solutions}", "boxed", None),
+        ("ax+by+ay+xy+az+ab", "boxed", None),
+    ],
+)
+def test_golds_that_no_model_could_match_are_dropped(gold, extraction, fault):
+    found = gold_fault(gold, extraction)
+    assert fault in found if fault else found is None

@@ -58,9 +58,9 @@ def test_any_text_gets_a_verdict_in_time(impatient, gold, answer):
 def test_repetition_cannot_stall_the_part_that_has_no_time_limit(unit, before, after):
     unit, start = "".join(unit), time.monotonic()
     longest = before + unit * ((grading.MAX_ANSWER_CHARACTERS - 200) // len(unit)) + after
-    assert grading._grade_plain(longest, rf"\boxed{{1{longest}}}", "boxed")
+    assert grading.grade_plain(longest, rf"\boxed{{1{longest}}}", "boxed")
     for extraction in ("boxed", "last_number"):
-        assert grading._grade_plain("7", unit * (20_000 // len(unit)) + after, extraction)
+        assert grading.grade_plain("7", unit * (20_000 // len(unit)) + after, extraction)
     assert time.monotonic() - start < grading.TIME_LIMIT_SECONDS
 
 
@@ -88,6 +88,22 @@ def test_more_hangs_than_workers_from_other_threads():
         assert list(results) == [["timeout", "correct"]] * 3
         assert not all(map(is_alive, first))
     assert new_workers(before) == []
+
+
+def test_time_without_a_processor_does_not_count():
+    before = multiprocessing.active_children()
+    with Verifier(workers=1, seconds=1) as verifier, ThreadPoolExecutor(1) as thread:
+        assert verifier.grade([GOOD], "boxed") == ["correct"]
+        (worker,) = new_workers(before)
+        graded = thread.submit(
+            verifier.grade, [("1", rf"\boxed{{\sin^2 {n}x + \cos^2 {n}x}}") for n in range(2, 9)], "boxed"
+        )
+        for _ in range(2):  # as a busy machine would, for longer than the limit
+            time.sleep(0.03)
+            os.kill(worker, signal.SIGSTOP)
+            time.sleep(1.5)
+            os.kill(worker, signal.SIGCONT)
+        assert graded.result() == ["correct"] * 7
 
 
 def test_a_killed_worker_is_replaced():

@@ -6,6 +6,7 @@ its whole group, a row splits when its answers part, and a finished answer leave
 
 import random
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class TransformersEngine:
         self._stop_ids = set(setup.stop_ids)
         self._batch_size = setup.system.engine_sequences
         self._prefill_tokens = CPU_PREFILL_TOKENS if setup.device.type == "cpu" else DEVICE_PREFILL_TOKENS
-        load = blank_model if setup.starts_blank else AutoModelForCausalLM.from_pretrained
+        load = blank_model if setup.starts_blank else _load_whole
         self.model = load(setup.model_folder, dtype=setup.dtype).eval()
         if kinds := set(getattr(self.model.config, "layer_types", None) or ()) - {
             "full_attention",
@@ -153,6 +154,13 @@ class TransformersEngine:
 
     def _tensor(self, values: list) -> Tensor:
         return torch.tensor(values, device=self._device)
+
+
+def _load_whole(folder: Path, dtype: torch.dtype) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    if report["missing_keys"]:  # Transformers would draw them at random
+        raise BadInput(f"model.name: the weights in {folder} lack {min(report['missing_keys'])}. Download them again.")
+    return model
 
 
 def _sample(logits: Tensor, rows: Tensor, temperatures: Tensor, uniforms: list[float]) -> list[tuple[int, float]]:

@@ -1,0 +1,17 @@
+"""The versions of the rules. A run is always judged by those that it ran under.
+
+A new fixed key, grading contract or format of the log needs a new version, and so does a change to a benchmark's file.
+The files as they were then go to configs/earlier_rules/VERSION/.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rules:
+    grading_contract: int
+    run_format: int
+
+
+RULES = {1: Rules(grading_contract=1, run_format=1), 2: Rules(grading_contract=2, run_format=1)}
+RULES_VERSION = max(RULES)
