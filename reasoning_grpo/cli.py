@@ -12,7 +12,7 @@ import typer
 from reasoning_grpo import __version__
 from reasoning_grpo.config import Config, load_config
 from reasoning_grpo.config.schema import KEYS
-from reasoning_grpo.errors import BadInput, BenchmarkError, RunFailed
+from reasoning_grpo.errors import BadInput, BenchmarkError, RunFailed, disk_advice
 
 app = typer.Typer(
     help="Measure the time to teach a language model to reason with GRPO.\n\n"
@@ -82,6 +82,9 @@ def run(
     version: Version = False,
 ) -> None:
     """Train to the target, and check the log."""
+    from reasoning_grpo.runs.console import outlive_the_terminal
+
+    outlive_the_terminal()
     benchmark, overrides = _split(arguments)
     config = load_config(benchmark, overrides)
     from reasoning_grpo.commands import run, submit
@@ -283,9 +286,10 @@ def main() -> None:
     except BenchmarkError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
-    except OSError as error:
-        print(f"error: {error}. Check the path, its permissions and the disk's space.", file=sys.stderr)
+    except Exception as error:
+        if advice := disk_advice(error):
+            print(f"error: {error}. {advice}", file=sys.stderr)
+        else:
+            traceback.print_exc()
+        # Python's own 1 would read as "target missed".
         sys.exit(BadInput.exit_status if isinstance(error, PermissionError) else RunFailed.exit_status)
-    except Exception:
-        traceback.print_exc()
-        sys.exit(RunFailed.exit_status)  # Python's own 1 would read as "target missed"

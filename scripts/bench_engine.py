@@ -9,14 +9,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from bench_trl import SMALL_MODEL
-from transformers import AttentionInterface
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.launch.inputs import ready_data
@@ -25,7 +24,7 @@ from reasoning_grpo.models.files import fetch_model
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Request
 from reasoning_grpo.rollout.engine import EngineSetup
-from reasoning_grpo.rollout.transformers_engine import decoding, dense_layer, row_cache
+from reasoning_grpo.rollout.transformers_engine import decoding, row_cache
 from reasoning_grpo.tuning.measurement import save_random_model
 
 
@@ -35,12 +34,11 @@ def copying_update(layer: Any, keys: torch.Tensor, values: torch.Tensor, *_: Any
 
 
 IN_PLACE = row_cache._Layer.update
-WITHOUT: dict[str, list[tuple[Any, str, Any]]] = {
+WITHOUT: dict[str, Any] = {
     "nothing": [],
     "packed weights": [(decoding, "pack_linear_layers", lambda model: {})],
-    "dense layers and shared starts": [(decoding, "use_dense_layers", lambda model: False)],
-    "shared starts": [(decoding, "SharedStarts", lambda *_: None)],
-    "grouped attention": [(dense_layer, "grouped_attention", AttentionInterface()["sdpa"])],
+    "shared starts": [(decoding.SharedStarts, "applied", lambda *_: nullcontext())],
+    "grouped attention": [(decoding, "GROUPED_ATTENTION", "sdpa")],
     "the cache in place": [(row_cache._Layer, "update", copying_update)],
 }
 

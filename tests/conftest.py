@@ -3,6 +3,7 @@ import os
 import pkgutil
 import shutil
 import signal
+import sys
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -106,6 +107,8 @@ def cli(monkeypatch, capsys):
 
     def run(*arguments):
         capsys.readouterr()
+        for name in ("stdout", "stderr"):  # `run` wraps them
+            monkeypatch.setattr(sys, name, getattr(sys, name))
         monkeypatch.setattr("sys.argv", ["reasoning-grpo", *map(str, arguments)])
         with pytest.raises(SystemExit) as ended:
             main()
@@ -139,13 +142,14 @@ def ranks_in_this_process(job):
         folder = RunFolder(Path(run))
         pkgutil.resolve_name(task)(load_config(str(folder.config)), folder, Path(model), PreparedData(Path(data)))
 
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     with pytest.MonkeyPatch.context() as patch:
         for module in ("launch.assembly", "tuning.gradient", "tuning.fixed_work", "tuning.doctor.rank_checks"):
             patch.setattr(f"reasoning_grpo.{module}.join_job", lambda system: nullcontext(job))
         patch.setattr("reasoning_grpo.launch.torchrun.run_ranks", run_ranks)
         yield
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture

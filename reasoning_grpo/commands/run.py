@@ -3,14 +3,15 @@
 import os
 import shutil
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from reasoning_grpo.commands.data import describe_data
 from reasoning_grpo.compliance.check import check_log
 from reasoning_grpo.compliance.run_sets import RunSet
 from reasoning_grpo.config import Config, changed, save_config
-from reasoning_grpo.errors import BadInput, BenchmarkError
+from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted
 from reasoning_grpo.launch import resuming
 from reasoning_grpo.launch.inputs import RUN, Inputs, launch, ready_inputs, require_shared_folder, resolved
 from reasoning_grpo.launch.nodes import Node
@@ -24,7 +25,8 @@ from reasoning_grpo.runs.versions import write_versions
 DROP_CACHES = Path("/proc/sys/vm/drop_caches")
 
 
-def run(config: Config, config_filename: str, node: Node) -> int:
+def run(config: Config, config_filename: str, node: Node, interrupted: int = 0) -> int:
+    """`interrupted` counts earlier attempts at this run of a submission."""
     require_shared_folder(config)
     if node.number:
         return assist(config, node)
@@ -44,20 +46,22 @@ def run(config: Config, config_filename: str, node: Node) -> int:
         folder.log.touch()
         # With its own copy of the problems, a run can be audited and resumed anywhere.
         shutil.copytree(inputs.data.folder, folder.data.folder, dirs_exist_ok=True)
-        return _train(resolved(config), config_filename, folder, inputs.model_folder, node)
+        return _train(resolved(config), config_filename, folder, inputs.model_folder, node, interrupted)
 
 
 def assist(config: Config, node: Node) -> int:
     """The part of every node but the first, which sets up the folder before it meets them."""
-    folder = RunFolder.at(config.output_dir or "")
-    if not (config.resume and resuming.finished_log(config, folder)):
-        from reasoning_grpo.launch.host import require_host  # imports torch
+    from reasoning_grpo.launch.host import require_host  # imports torch
 
-        require_host(config.system)
-        inputs = Inputs(fetch_model(config.model), folder.data)
-        with kept_console(folder, node.number):
-            _clear_caches(config)
-            launch(RUN, config, folder, inputs, node)
+    folder = RunFolder.at(config.output_dir or "")
+    log = resuming.finished_log(config, folder) if config.resume else None
+    if log and not resuming.lacks_last_checkpoint(config, log, folder):
+        return 0
+    require_host(config.system)
+    inputs = Inputs(fetch_model(config.model), folder.data)
+    with kept_console(folder, node.number), _sparing_the_result(folder):
+        _clear_caches(config)
+        launch(RUN, config, resuming.retake_folder(folder) if log else folder, inputs, node)
     return 0
 
 
@@ -68,55 +72,74 @@ def _resume(config: Config, config_filename: str, folder: RunFolder, node: Node)
     inputs = ready_inputs(config, for_training=True)
     resuming.require_same_data(inputs.data, folder)
     folder.data.require_intact()
-    if log := resuming.finished_log(config, folder):
-        print("The run has already finished.")
-        return _conclude(log, folder)
-    step = resuming.wind_back(config, folder)
-    print(f"Resuming after step {step}." if step else "The run has no checkpoint, so it starts again with its seed.")
-    return _train(repeated, config_filename, folder, inputs.model_folder, node, resumed_from=step)
+    if not (log := resuming.finished_log(config, folder)):
+        resuming.set_log_aside(config, folder)
+        return _train(repeated, config_filename, folder, inputs.model_folder, node)
+    print("The run has already finished.", flush=True)
+    if resuming.lacks_last_checkpoint(config, log, folder):
+        print("Its last checkpoint is missing, so the steps before it are made again. The log stays.", flush=True)
+        again = changed(repeated, {"max_steps": resuming.last_step(log), "system.trackers": ()})
+        with kept_console(folder), _sparing_the_result(folder), resuming.retake(again, folder) as scratch:
+            launch(RUN, again, scratch, Inputs(inputs.model_folder, folder.data), node)
+    return _conclude(log, folder)
 
 
 def _train(
-    config: Config, filename: str, folder: RunFolder, model_folder: Path, node: Node, resumed_from: int | None = None
+    config: Config, filename: str, folder: RunFolder, model_folder: Path, node: Node, interrupted: int = 0
 ) -> int:
     save_config(config, folder.config)
     write_versions(folder.versions)
     with kept_console(folder):
-        return _timed_run(config, filename, folder, model_folder, node, resumed_from)
+        _introduce(config, folder)
+        events = EventLog(folder.log)
+        events.point("cache_clear", _clear_caches(config))
+        events.start("init")
+        events.describe_run(config, filename)
+        events.point("dropped_rows", folder.data.manifest()["dropped"])
+        if interrupted:
+            events.point("interrupted_attempts", interrupted)
+        try:
+            with _sparing_the_result(folder):
+                launch(RUN, config, folder, Inputs(model_folder, folder.data), node)
+        except BenchmarkError as error:
+            # With the disk full the log stays without an end, which no check accepts.
+            with suppress(OSError):
+                _log_abort(folder, events, error)
+                _write_report(read_log(folder.log), folder)
+            raise type(error)(f"{error}\nRun folder: {folder.path}") from error
+        return _conclude(read_log(folder.log), folder)
 
 
-def _timed_run(
-    config: Config, filename: str, folder: RunFolder, model_folder: Path, node: Node, resumed_from: int | None
-) -> int:
-    provisional = " (provisional)" if config.eval.provisional else ""
-    print(
-        f"{config.benchmark}, {config.division} division, seed {config.seed}, "
-        f"target {config.eval.target:g}{provisional}"
-    )
+def _introduce(config: Config, folder: RunFolder) -> None:
+    target = f"target {config.eval.target:g}{' (provisional)' if config.eval.provisional else ''}"
+    print(f"{config.benchmark}, {config.division} division, seed {config.seed}, {target}")
     print(describe_data(folder.data, hashes=False), flush=True)
+    if not config.system.keeps_weights:
+        print("No weights will be kept. To `export` the trained model, add system.checkpoint_last=true.", flush=True)
 
-    events = EventLog(folder.log)
-    events.point("cache_clear", _clear_caches(config))
-    events.start("init")
-    events.describe_run(config, filename)
-    events.point("dropped_rows", folder.data.manifest()["dropped"])
-    if resumed_from is not None:
-        events.point("resumed_from_step", resumed_from)
+
+@contextmanager
+def _sparing_the_result(folder: RunFolder) -> Iterator[None]:
+    """Nothing that fails after run_stop, such as the last save, takes the result away."""
     try:
-        launch(RUN, config, folder, Inputs(model_folder, folder.data), node)
-    except BenchmarkError as error:
-        # With the disk full the log stays without an end, which no check accepts.
-        with suppress(OSError):
-            _log_abort(folder, events, error)
-            _write_report(read_log(folder.log), folder)
-        raise type(error)(f"{error}\nRun folder: {folder.path}") from error
-    return _conclude(read_log(folder.log), folder)
+        yield
+    except (BenchmarkError, OSError) as error:
+        if isinstance(error, Interrupted) or not (folder.log.exists() and resuming.last_step(read_log(folder.log))):
+            raise
+        print(
+            f"Warning: the run had finished, and its result stands. But then: {error}\n"
+            "If its last checkpoint is missing, resume=true makes it and keeps the log.",
+            file=sys.stderr,
+        )
 
 
 def _conclude(log: Log, folder: RunFolder) -> int:
     print(f"Result: {log.outcome()}\n{check_log(log).describe()}\nRun folder: {folder.path}")
-    _write_report(log, folder)
-    print(f"Report: {folder.report}", flush=True)
+    try:
+        _write_report(log, folder)
+        print(f"Report: {folder.report}", flush=True)
+    except OSError as error:
+        print(f"Warning: the report could not be written ({error}). `report` can make it later.", file=sys.stderr)
     return 0 if log.succeeded else 1
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -20,7 +20,8 @@ from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import Split, problem_id, problems_sha256
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Problem, Verdict
-from reasoning_grpo.runs.log import Event, Log
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runs.log import Event, Log, number, read_log
 from reasoning_grpo.runs.stored_rows import (
     AnswerRow,
     GroupRow,
@@ -32,15 +33,13 @@ from reasoning_grpo.runs.stored_rows import (
 from reasoning_grpo.verifier.grading import Verifier
 
 MAX_FINDINGS = 50
+MOST_STEPS = 10**7
 
 
 def audit_run(log: Log, verifier: Verifier, reward: str | None = None) -> CheckResult:
     findings: list[Finding] = []
-    stack = ExitStack()
     try:
-        config = logged_config(log)
-        regrading = stack.enter_context(closing(Regrading(config, log.value("verifier_version"), verifier, reward)))
-        for finding in _Audit(log, config, regrading).findings():
+        for finding in _every_attempt(log, verifier, reward):
             findings.append(finding)
             if sum(one.is_failure for one in findings) == MAX_FINDINGS:
                 findings.append(Finding("records", f"The audit stopped after {MAX_FINDINGS} errors."))
@@ -49,17 +48,48 @@ def audit_run(log: Log, verifier: Verifier, reward: str | None = None) -> CheckR
         findings.append(Finding("records", str(error), error.line, file=error.path))
     except BadInput:
         findings.append(Finding("format", "The log holds no config of this benchmark, so there is nothing to replay."))
-    finally:
-        stack.close()
     return CheckResult(log.path, findings)
 
 
+def _every_attempt(log: Log, verifier: Verifier, reward: str | None) -> Iterator[Finding]:
+    """The steps before a resume are in the logs of earlier attempts."""
+    folder = records_of(log)
+
+    def audited(attempt: Log, last_step: int | None) -> Iterator[Finding]:
+        config = logged_config(attempt)
+        with closing(Regrading(config, attempt.value("verifier_version"), verifier, reward)) as regrading:
+            yield from _Audit(attempt, folder, config, regrading, last_step).findings()
+
+    yield from audited(log, None)
+    unseen = _resumed_from(log)
+    for attempt in map(read_log, reversed(folder.earlier_logs())):
+        if (start := _resumed_from(attempt)) < unseen and attempt.first("run_start"):
+            if [one.metadata.get("step") for one in attempt.all("tracked_stats")][: unseen - start] != [
+                *range(start + 1, unseen + 1)
+            ]:
+                break
+            yield from (replace(one, file=one.file or attempt.path) for one in audited(attempt, unseen))
+            unseen = start
+    if unseen:
+        yield Finding(
+            "records", f"The run was resumed, and no attempt_N.txt holds the log of the steps up to {unseen}."
+        )
+
+
+def _resumed_from(log: Log) -> int:
+    return int(min(max(number(log.value("resumed_from_step")) or 0, 0), MOST_STEPS))
+
+
 class _Audit:
-    def __init__(self, log: Log, config: Config, regrading: Regrading) -> None:
+    def __init__(
+        self, log: Log, folder: RunFolder, config: Config, regrading: Regrading, last_step: int | None
+    ) -> None:
+        """An earlier attempt counts up to the step from which the next went on."""
+        self._last_step = last_step
         self._log = log
         self._regrading = regrading
         self._config = config
-        self._folder = records_of(log)
+        self._folder = folder
 
     def findings(self) -> Iterator[Finding]:
         log, config = self._log, self._config
@@ -72,13 +102,14 @@ class _Audit:
         if wrong := [*self._data("train", train), *self._data("eval", held_out)]:
             yield from wrong
             return
-        if log.broken_lines or not (log.first("run_stop") and log.all("eval_accuracy") and log.all("tracked_stats")):
+        is_whole = not log.broken_lines and all(map(log.first, ("run_stop", "eval_accuracy", "tracked_stats")))
+        if self._last_step is None and not is_whole:
             yield Finding("format", "The log is cut off, or holds no step or no evaluation.")
-        for event in log.all("eval_accuracy"):
+        for event in self._events("eval_accuracy"):
             yield from self._evaluation(event, held_out)
         order = ProblemOrder(train, config.seed or 0, config.prompts_per_step)
         metrics = {row.step: (line, row) for line, row in read_rows(self._folder.metrics, MetricsRow)}
-        for event in log.all("tracked_stats"):
+        for event in self._events("tracked_stats"):
             step = self._step(event)
             yield from self._training_step(event, step, order.problems(step))
             line, row = metrics.get(step, (None, None))
@@ -86,6 +117,9 @@ class _Audit:
                 yield Finding(
                     "metrics", f"Step {step} differs from the log's line {event.line}.", line, file=self._folder.metrics
                 )
+
+    def _events(self, key: str) -> list[Event]:
+        return [event for event in self._log.all(key) if self._step(event) <= (self._last_step or math.inf)]
 
     def _problems(self, split: Split) -> list[Problem]:
         rows = read_rows(self._folder.data.file(split), PreparedRow)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path
 
 from reasoning_grpo.config.rules import RULES_VERSION
@@ -13,6 +14,7 @@ from reasoning_grpo.runs.log import Log, read_log
 RUNS_IN_A_SUBMISSION = 3
 DEEPEST_SEARCH = 4
 MAX_RUNS = 1000
+INTERRUPTED = "interrupted"
 RESULT = re.compile(r"result_(\d+)\.txt")
 
 
@@ -56,6 +58,12 @@ def records_of(log: Log) -> RunFolder:
     """Beside result.txt, or in run_N beside result_N.txt."""
     numbered = RESULT.fullmatch(log.path.name)
     return RunFolder(log.path.with_name(f"run_{numbered[1]}") if numbered else log.path.parent)
+
+
+def interrupted_attempts(run: RunFolder) -> list[RunFolder]:
+    """Those at one run of a submission, oldest first."""
+    paths = (run.path.parent / INTERRUPTED / f"{run.path.name}_attempt_{number}" for number in count(1))
+    return list(map(RunFolder, takewhile(Path.exists, paths)))
 
 
 def _log_files(path: Path, depth: int) -> Iterator[tuple[Path, Path | None]]:

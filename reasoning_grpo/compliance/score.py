@@ -50,7 +50,8 @@ def score_runs(runs: RunSet, references: References | None = None) -> Score:
         findings.append(Finding("rules", f"The logs fail today's rules: {', '.join(broken)}. `check` gives details."))
     if not runs.submission:  # whose check has covered these
         findings += set_findings(logs)
-    findings += {one for check in score.checks for one in check.findings if one.rule == "earlier-rules"}
+    notable = (one for check in score.checks for one in check.findings if one.rule in ("earlier-rules", "interrupted"))
+    findings += dict.fromkeys(one for one in notable if not one.is_failure)
     if any(log.value("target_provisional") for log in logs):
         findings.append(
             Finding("provisional", "The target is provisional: no reference runs back it.", is_failure=False)

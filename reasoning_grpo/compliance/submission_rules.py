@@ -5,10 +5,10 @@ from pathlib import Path
 
 from reasoning_grpo.compliance.findings import Finding
 from reasoning_grpo.compliance.mlperf_checker import is_official
-from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION, RunSet
+from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION, RunSet, interrupted_attempts, records_of
 from reasoning_grpo.compliance.system_description import description_findings
 from reasoning_grpo.config.schema import KEYS, RECIPE_KEYS
-from reasoning_grpo.runs.log import Log
+from reasoning_grpo.runs.log import Log, read_log
 
 # What identifies the work, beside the config.
 IDENTITY = ["train_data_sha256", "eval_data_sha256", "verifier_version"]
@@ -25,12 +25,29 @@ def submission_findings(runs: RunSet, folder: Path, root: Path) -> Iterator[Find
         yield Finding("runs", f"A submission has exactly {', '.join(expected)}; this has {', '.join(names)}.")
     yield from set_findings(runs.logs)
     for log in runs.logs:
+        yield from _interruptions(log)
         for key, name in (("submission_benchmark", benchmark), ("submission_platform", system)):
             if (event := log.first(key)) and event.value != name and not is_official(log):
                 yield Finding(
                     "layout", f"{key} is {event.value!r}, but its folder is {name}.", event.line, file=log.path
                 )
     yield from description_findings(root / "systems" / f"{system}.json", runs.logs[0])
+
+
+def _interruptions(log: Log) -> Iterator[Finding]:
+    attempts, logged = interrupted_attempts(records_of(log)), log.value("interrupted_attempts") or 0
+    if len(attempts) != logged:
+        message = f"The run had {logged!r} interrupted attempts, but {len(attempts)} are on record."
+        yield Finding("interrupted", message, log.line("interrupted_attempts"), file=log.path)
+    for earlier in (read_log(one.log) for one in attempts if one.log.exists()):
+        if earlier.first("seed") and earlier.value("seed") != log.value("seed"):
+            yield Finding(
+                "interrupted", f"The run was made again with another seed, in {log.path.name}.", file=earlier.path
+            )
+        message = (
+            f"{log.path.name} is a new attempt. This one broke off after {len(earlier.all('tracked_stats'))} steps."
+        )
+        yield Finding("interrupted", message, is_failure=False, file=earlier.path)
 
 
 def set_findings(logs: Sequence[Log]) -> Iterator[Finding]:

@@ -18,6 +18,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds configs/ inside the package, and a checkout beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
+# What other trainers call these keys.
+OTHER_NAMES = {"lr": "optimizer.learning_rate", **dict.fromkeys(["logger", "report_to", "wandb"], "system.trackers")}
 
 
 def shipped(kind: str) -> dict[str, Path]:
@@ -130,11 +132,12 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
 
 def _require_known(key: str, place: str = "") -> None:
     if key not in KEYS and not key.startswith(tuple(f"{name}." for name in OPEN_KEYS)):
-        same_ending = [name for name in KEYS if name.rpartition(".")[2] == key.rpartition(".")[2]]
-        raise BadInput(
-            f"{place}{key} is not a config key.{_suggest(key, same_ending or KEYS, cutoff=0)} "
-            "`reasoning-grpo run --help` lists them all."
-        )
+        ending = key.rpartition(".")[2]
+        alike = [name for name in KEYS if name.rpartition(".")[2] == ending or name == OTHER_NAMES.get(ending)]
+        endings = difflib.get_close_matches(ending, [name.rpartition(".")[2] for name in KEYS], n=1, cutoff=0.75)
+        near = [name for name in KEYS if name.rpartition(".")[2] in endings]
+        hint = _suggest(key, alike, cutoff=0) or _suggest(key, KEYS, cutoff=0.7) or _suggest(key, near, cutoff=0)
+        raise BadInput(f"{place}{key} is not a config key.{hint} `reasoning-grpo run --help` lists them all.")
 
 
 def _suggest(word: str, options: Iterable[str], cutoff: float = 0.5) -> str:
@@ -152,5 +155,7 @@ def _explain(error: Any) -> str:
         return f"{key}: {error['input']!r} is not a list of the right length. {KEYS[key].field.description}"
     hint = ""
     if error["type"] == "literal_error":
-        hint = _suggest(str(error["input"]), error["ctx"]["expected"].split("'")[1::2])
-    return f"{key}: {error['msg']}; got {error['input']!r}.{hint}"
+        hint = _suggest(str(error["input"]), error["ctx"]["expected"].split("'")[1::2], cutoff=0.6)
+        if key == "system.precision" and "8" in str(error["input"]):
+            hint = " The trainer has no 8-bit form. For the engine, see system.engine_options.quantization."
+    return f"{key}: {error['msg']}; got {error['input']!r:.200}.{hint}"

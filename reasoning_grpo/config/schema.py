@@ -61,7 +61,9 @@ class RolloutConfig(Section):
     stop_at_newline: bool = fixed(False, "End an answer at the first token that holds a newline.")
     max_lag: int = tunable(0, "Updates by which the generating weights trail the trainer's: 0 or 1.", ge=0, le=1)
     max_logprob_gap: float | None = fixed(
-        None, "The guard's limit, in nats a token. null is 0.001 in fp32 and 0.1 in bfloat16.", gt=0
+        None,
+        "The guard's limit, in nats a token. null is 0.001 in fp32, 0.1 in bfloat16, and more at low temperature.",
+        gt=0,
     )
 
 
@@ -228,7 +230,13 @@ class SystemConfig(Section):
     device_memory_gib: float | None = free(
         None, "Memory of one accelerator, which must then exist. null asks this host.", gt=0
     )
-    checkpoint_every: int = free(0, "Save after every so many steps, on SIGTERM and at the end. 0 never saves.", ge=0)
+    checkpoint_every: int = free(
+        0, "Save after every so many steps, on SIGTERM and at the end. 0 does none of that.", ge=0
+    )
+    checkpoint_last: bool = free(False, "Save at the end, for `export`, even with checkpoint_every=0.", since=2)
+    stall_seconds: float = free(
+        600, "End the job once a rank is frozen, or none has made progress, for this long.", ge=5, le=7000, since=2
+    )
     checkpoints_kept: int = free(2, "The newest checkpoints to keep.", ge=1)
 
     @model_validator(mode="after")
@@ -276,6 +284,10 @@ class SystemConfig(Section):
         return self.shard_ranks or self.training_ranks
 
     @property
+    def keeps_weights(self) -> bool:
+        return bool(self.checkpoint_every or self.checkpoint_last)
+
+    @property
     def needs_accelerator(self) -> bool:
         return self.device != "cpu" and (self.device != "auto" or self.device_memory_gib is not None)
 
@@ -285,10 +297,11 @@ class SystemConfig(Section):
     def micro_batch(self, on_cpu: bool) -> int:
         return self.micro_batch_tokens or (384 if on_cpu else 8192)
 
-    def rank_name(self, rank: int) -> str:
+    def rank_name(self, rank: int, with_role: bool = False) -> str:
         worker = rank - self.training_ranks
         role = f" (rollout worker {worker})" if worker >= 0 else f" (trainer {rank})"
-        return f"Rank {rank}{role if self.rollout_ranks else ''}"
+        shared = " (trainer and rollout worker)" if with_role else ""
+        return f"Rank {rank}{role if self.rollout_ranks else shared}"
 
 
 class Config(Section):
@@ -322,6 +335,14 @@ class Config(Section):
     system: SystemConfig = SystemConfig()
     bench: BenchConfig = BenchConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
+
+    @model_validator(mode="after")
+    def _numbers_fit(self) -> Self:
+        for key, value in self.values().items():
+            limit = {int: 2**63, float: 1e30}.get(type(value))
+            if limit and abs(value) > limit and key not in UNBOUNDED_KEYS:
+                raise ValueError(f"{key} is too large to compute with. Keep it under {limit:.0e}")
+        return self
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
@@ -363,6 +384,7 @@ class Config(Section):
 
 
 KEYS = {key.name: key for key in declared_keys(Config)}
+UNBOUNDED_KEYS = ("rollout.max_logprob_gap", "optimizer.clip_norm")  # a huge value switches these off
 OPEN_KEYS = ("system.engine_options", "prompt.chat_options")  # any name may follow these
 # What decides each step's mathematics. The problems are known by their hashes, wherever they came from.
 RECIPE_KEYS = [

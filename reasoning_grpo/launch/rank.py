@@ -1,10 +1,12 @@
 """The program that torchrun starts for each device. Verifier workers import it too, so it stays light."""
 
+import ctypes
 import faulthandler
 import gc
 import json
 import os
 import pkgutil
+import re
 import signal
 import socket
 import sys
@@ -14,58 +16,69 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from reasoning_grpo.errors import BenchmarkError, Interrupted, RunFailed
+from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted, RunFailed, disk_advice
+from reasoning_grpo.runs import pulse
 
-TRACEBACKS = "traceback.txt"
+PR_SET_PDEATHSIG = 1
 
 
-def main(task: str, run: str, model_folder: str, data_folder: str, reports: str) -> None:
+def main(
+    task: str, run: str, model_folder: str, data_folder: str, reports: str, pulses: str, beat_seconds: str
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher explains an interruption, once
     faulthandler.enable()  # a crash in native code leaves its Python stack on the console
+    if sys.platform == "linux":  # so that a rank that was stopped also notices the launcher's end
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
     name = f"Rank {os.environ['RANK']}"
+    tracebacks = Path(os.devnull)
     try:
+        beating = pulse.start_pulse(pulse.pulse_file(Path(pulses), int(os.environ["RANK"])), float(beat_seconds))
         gc.disable()  # imports make a million lasting objects, which it would search again and again
         from reasoning_grpo.config import load_config
         from reasoning_grpo.data.prepared import PreparedData
         from reasoning_grpo.runs.folder import RunFolder
 
-        perform = pkgutil.resolve_name(task)
+        folder = RunFolder(Path(run))
+        tracebacks, perform = folder.tracebacks, pkgutil.resolve_name(task)
         gc.freeze()
         gc.enable()
-        folder = RunFolder(Path(run))
         config = load_config(str(folder.config))
         name = config.system.rank_name(int(os.environ["RANK"]))
         perform(config, folder, Path(model_folder), PreparedData(Path(data_folder)))
+        pulse.end_pulse(beating)
         gc.freeze()  # for a quick exit
     except Exception as error:
-        _keep_traceback(name, error, Path(run))
+        _keep_traceback(name, error, tracebacks)
         _report(name, error, Path(reports))
 
 
-def _keep_traceback(name: str, error: Exception, run: Path) -> None:
+def _keep_traceback(name: str, error: Exception, path: Path) -> None:
     if not isinstance(error, Interrupted):
-        with suppress(OSError), (run / TRACEBACKS).open("a", encoding="utf-8", errors="replace") as file:
+        with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
             file.write(f"{name} on {socket.gethostname()}:\n{''.join(traceback.format_exception(error))}\n")
 
 
 def _report(name: str, error: Exception, reports: Path) -> None:
     """Leave the cause for the launcher, which prints only the first: the rest follow from it."""
     summary = str(error).strip().partition("\n")[0]
-    if isinstance(error, OSError) and error.errno:
-        error = RunFailed(f"{name}: {error}. Check the disk's space and permissions.")
+    if isinstance(error, BenchmarkError):
+        pass
+    elif advice := disk_advice(error):
+        error = RunFailed(f"{name}: {error}. {advice}")
     elif "out of memory" in summary or "can't allocate memory" in summary:
         error = RunFailed(f"{name} ran out of memory. `reasoning-grpo plan` says what to change.\n{summary}")
-    elif "Connection closed by peer" in summary or "Connection reset by peer" in summary:
+    elif isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer", summary):
         error = RunFailed(f"{name} lost touch with a rank that has ended. Its node's output gives the cause.")
-    elif not isinstance(error, BenchmarkError):
+    else:
         error = RunFailed(f"{name} crashed: {summary}\n{''.join(traceback.format_exception(error))}")
+    kind = next((one for one in (BadInput, Interrupted) if isinstance(error, one)), RunFailed)
     try:
-        (reports / f"{time.time_ns()}-{os.getpid()}.json").write_text(json.dumps([type(error).__name__, str(error)]))
+        (reports / f"{time.time_ns()}-{os.getpid()}.json").write_text(json.dumps([kind.__name__, str(error)]))
     except OSError:
         print(error, file=sys.stderr)
     sys.stdout.flush()
-    os._exit(error.exit_status)  # an orderly exit could wait for ever on a collective
+    os._exit(kind.exit_status)  # an orderly exit could wait for ever on a collective
 
 
 def _end_with_parent(parent: int) -> None:

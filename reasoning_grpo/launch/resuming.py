@@ -1,23 +1,23 @@
-"""Deciding whether a run's folder may be resumed, and winding its records back to the checkpoint."""
+"""Deciding whether a run's folder may be resumed, and getting it ready."""
 
-from itertools import count, islice
-from typing import Any
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
-from reasoning_grpo.config import Config
+from reasoning_grpo.config import Config, save_config
 from reasoning_grpo.config.loading import build_config
 from reasoning_grpo.config.schema import RECIPE_KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runs.checkpoints import Manifest, read_manifest
+from reasoning_grpo.runs.checkpoints import DamagedCheckpoint, Manifest
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.log import Log, read_log
-from reasoning_grpo.whole_files import write_whole
 
 
 def newest_manifest(folder: RunFolder) -> Manifest | None:
-    published = folder.checkpoints.published()
-    return read_manifest(published[-1]) if published else None
+    return next((manifest for _, manifest in folder.checkpoints.readable()), None)
 
 
 def earlier_config(folder: RunFolder) -> Config:
@@ -48,33 +48,57 @@ def require_same_data(data: PreparedData, folder: RunFolder) -> None:
         raise _refusal(folder, "data", changes)
 
 
+def last_step(log: Log) -> int | None:
+    """That of a run which came to its end. A fault logs none."""
+    stop = log.first("run_stop")
+    return stop.metadata.get("step") if stop else None
+
+
 def finished_log(config: Config, folder: RunFolder) -> Log | None:
-    """The run's log, if nothing is left to do."""
+    """The run's log, if no step is left to do."""
     if not folder.log.exists():
         return None
-    log, manifest = read_log(folder.log), newest_manifest(folder)
-    stop = log.first("run_stop")
-    last_step: Any = stop and stop.metadata.get("step")  # a fault logs none
-    saved = not log.value("system.checkpoint_every") or (manifest and manifest.progress.step == last_step)
-    return log if last_step and saved and (log.succeeded or last_step >= config.max_steps) else None
+    log = read_log(folder.log)
+    return log if (step := last_step(log)) and (log.succeeded or step >= config.max_steps) else None
 
 
-def wind_back(config: Config, folder: RunFolder) -> int:
-    """Remove the records that the run will write again, and set its log aside. Returns the checkpoint's step."""
+def lacks_last_checkpoint(config: Config, log: Log, folder: RunFolder) -> bool:
     manifest = newest_manifest(folder)
-    step = manifest.progress.step if manifest else 0
-    if step >= config.max_steps:
+    was_due = log.value("system.checkpoint_every") or log.value("system.checkpoint_last")
+    return bool(was_due and config.system.keeps_weights) and not (manifest and manifest.progress.step == last_step(log))
+
+
+def set_log_aside(config: Config, folder: RunFolder) -> None:
+    """The first rank later drops the records that it will write again, once it knows which checkpoint is whole."""
+    manifest = newest_manifest(folder)
+    if not manifest and (published := folder.checkpoints.published()):
+        raise DamagedCheckpoint.at(published[-1])
+    if manifest and (step := manifest.progress.step) >= config.max_steps:
         raise BadInput(f"The checkpoint is of step {step}, and max_steps is {config.max_steps}. Raise max_steps.")
-    if folder.log.exists():
-        folder.log.rename(next(path for path in map(folder.earlier_log, count(1)) if not path.exists()))
+    folder.log.touch()
+    folder.log.rename(folder.earlier_log(len(folder.earlier_logs()) + 1))
     folder.checkpoints.clear_unfinished()
-    if folder.metrics.exists():
-        with folder.metrics.open(encoding="utf-8") as lines:
-            write_whole(folder.metrics, "".join(islice(lines, step)))
-    for path in [*folder.path.glob("*/step_*.jsonl"), *folder.path.glob("*/step_*.json")]:
-        if int(path.stem.removeprefix("step_")) > step:
-            path.unlink()
-    return step
+
+
+def retake_folder(folder: RunFolder) -> RunFolder:
+    return RunFolder(folder.path / ".retake")
+
+
+@contextmanager
+def retake(config: Config, folder: RunFolder) -> Iterator[RunFolder]:
+    """A folder in which a finished run's last steps are made again, for their checkpoint alone."""
+    again = retake_folder(folder)
+    shutil.rmtree(again.path, ignore_errors=True)
+    again.path.mkdir()
+    try:
+        folder.checkpoints.path.mkdir(exist_ok=True)
+        folder.checkpoints.clear_unfinished()
+        for shared in (folder.data.folder, folder.checkpoints.path):
+            (again.path / shared.name).symlink_to(Path("..", shared.name))
+        save_config(config, again.config)
+        yield again
+    finally:
+        shutil.rmtree(again.path)
 
 
 def _refusal(folder: RunFolder, what: str, changes: list[str]) -> BadInput:

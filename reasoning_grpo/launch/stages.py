@@ -53,6 +53,7 @@ def train(
     trainer = Trainer(config, model_folder, job) if job.trains else NoTrainer()
     checkpoints = Checkpoints(config, folder, job, trainer)
     start = checkpoints.restore()
+    journal.record_start(start.step)
     trainer.warm_up()
     (rates,) = job.everyone.total([matmul_rate(job.device, job.dtype) if job.trains else 0])
     workers.publish(trainer.weights(), version=start.step)  # the engine may have started blank

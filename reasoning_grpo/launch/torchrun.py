@@ -3,22 +3,25 @@
 import json
 import logging
 import os
+import shutil
 import signal
 import socket
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torch.distributed import DistError
 from torch.distributed import run as torchrun
-from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.job import STORE_VARIABLE
 from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted, RunFailed
 from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.launch.supervision import RANK_MODULE, Supervision
+from reasoning_grpo.launch.watchdog import HANG, Watchdog
+from reasoning_grpo.runs.folder import RunFolder
 
 # Large host tensors get huge pages and go back to the system when freed; small ones reuse the heap.
 # With glibc's defaults, a CPU step loses time to page faults and memory to fragmentation.
@@ -29,7 +32,8 @@ ALLOCATOR_SETTINGS = {
     "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
 }
 SECONDS_TO_MEET = 1800
-SECONDS_TO_SAVE = 1800  # after SIGTERM, to finish the step and write a checkpoint
+BEATS_IN_A_STALL = 30
+LEFT_TO_TORCHRUN = signal.SIGUSR2  # it insists on handling one; `Supervision` takes those that matter
 
 
 def rank_environment(ranks: int, alone: bool = True) -> dict[str, str]:
@@ -38,7 +42,6 @@ def rank_environment(ranks: int, alone: bool = True) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": str(max(1, cores // ranks)),
         "TORCH_CPP_LOG_LEVEL": "ERROR",
-        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SECONDS_TO_SAVE),
         "PYTHONWARNINGS": "ignore::FutureWarning",
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -90,41 +93,56 @@ def run_ranks(system: SystemConfig, node: Node, arguments: Sequence[str]) -> Non
         if name.startswith("torch.distributed.elastic"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory(prefix="reasoning-grpo-") as scratch, _process_restored():
-        reports = Path(scratch) / "reports"
+        folder, reports = RunFolder(Path(arguments[1])), Path(scratch) / "reports"
         reports.mkdir()
         os.environ.update(rank_environment(system.ranks_per_node, alone=system.nodes == 1))
         if system.nodes == 1:
             os.environ[STORE_VARIABLE] = f"{scratch}/store"
-            options = one_host_options(system.ranks, scratch)
+            options, pulses = one_host_options(system.ranks, scratch), Path(scratch) / "pulses"
         else:
-            options = _cluster_options(system, node, scratch)
+            options, pulses = _cluster_options(system, node, scratch), folder.pulses
+        if not node.number:
+            shutil.rmtree(pulses, ignore_errors=True)  # those of an attempt that failed
+        beat = system.stall_seconds / BEATS_IN_A_STALL
+        watchdog = Watchdog(system, pulses)
+        supervision = Supervision(watchdog, beat)
+        program = [f"--signals-to-handle={LEFT_TO_TORCHRUN.name}", "-m", RANK_MODULE, *arguments]
         try:
-            torchrun.run(torchrun.parse_args([*options, "-m", "reasoning_grpo.launch.rank", *arguments, str(reports)]))
-        except SignalException as error:
-            saved = [str(report) for report in _reported(reports) if isinstance(report, Interrupted)]
-            raise Interrupted(saved[0] if saved else f"Stopped by {error.sigval.name}.") from error
+            with supervision:
+                torchrun.run(torchrun.parse_args([*options, *program, str(reports), str(pulses), str(beat)]))
         except ChildFailedError as error:
-            raise _first_cause(system, error, reports) from error
+            if not supervision.hang and (found := pulses / HANG).exists():  # another node's watchdog was first
+                raise RunFailed(found.read_text(encoding="utf-8")) from error
+            if supervision.hang:
+                with suppress(OSError), folder.tracebacks.open("a", encoding="utf-8") as file:
+                    file.write(watchdog.all_stacks())
+                raise RunFailed(supervision.hang) from error
+            if not supervision.signal:
+                raise _first_cause(system, error, reports) from error
         except DistError as error:
             raise RunFailed(
                 f"The nodes lost touch at {node.first_address}:{node.first_port} ({str(error).splitlines()[0]}). "
                 "Check that every node started, and that the port is free."
             ) from error
+        else:
+            if not node.number:
+                shutil.rmtree(pulses, ignore_errors=True)
+        if supervision.signal:
+            saved = [str(report) for report in _reported(reports) if isinstance(report, Interrupted)]
+            message = saved[0] if saved else "Stopped by SIGTERM."
+            raise Interrupted(message.replace("SIGTERM", supervision.signal.name))  # which is what the ranks were sent
 
 
 @contextmanager
 def _process_restored() -> Iterator[None]:
-    """torchrun leaves its signal handlers behind, and the next job may need another environment."""
-    environment = dict(os.environ)
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-    handlers = {number: signal.getsignal(number) for number in numbers}
+    """torchrun leaves its signal handler behind, and the next job may need another environment."""
+    environment, handler = dict(os.environ), signal.getsignal(LEFT_TO_TORCHRUN)
     try:
         yield
     finally:
         os.environ.clear()
         os.environ.update(environment)
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        signal.signal(LEFT_TO_TORCHRUN, handler)
 
 
 def _reported(reports: Path) -> list[BenchmarkError]:
@@ -144,4 +162,5 @@ def _first_cause(system: SystemConfig, error: ChildFailedError, reports: Path) -
             return RunFailed(f"{system.rank_name(rank)} was killed by {failure.signal_name()}.{hint}")
     if reported := _reported(reports):
         return reported[0]
-    return RunFailed(f"{system.rank_name(first_rank)} ended with status {first.exitcode}.")
+    how = f"was killed by {first.signal_name()}" if first.exitcode < 0 else f"ended with status {first.exitcode}"
+    return RunFailed(f"{system.rank_name(first_rank)} {how}.")

@@ -36,6 +36,8 @@ def export_model(checkpoint: Path, starting_model: Path, destination: Path, dtyp
     for key in ("quantization_config", "num_nextn_predict_layers", "auto_map", "torch_dtype"):
         settings.pop(key, None)
     (destination / "config.json").write_text(json.dumps(settings | {"dtype": dtype}, indent=2))
+    for file in set(file_of.values()):  # safetensors lets only their owner read them
+        shutil.copymode(destination / "config.json", destination / file)
 
 
 def _weights(checkpoint: Path, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:

@@ -133,6 +133,8 @@ def _cached(model: ModelConfig) -> Path | None:
 
 
 def _download(model: ModelConfig, patterns: list[str]) -> Path:
+    if (path := Path(model.name).expanduser()).is_file() or path.suffix in (".json", ".safetensors"):
+        raise BadInput(f"model.name: {path} names a file. Give the model's folder, such as {path.parent}.")
     try:
         return Path(
             huggingface_hub.snapshot_download(

@@ -82,5 +82,5 @@ class ModelShape:
 @cache
 def model_shape(folder: Path) -> ModelShape:
     model = empty_model(folder)
-    sizes = {name: (len(one), one.numel() // len(one)) for name, one in model.named_parameters()}
+    sizes = {name: (one.shape[:1].numel(), one.shape[1:].numel()) for name, one in model.named_parameters()}
     return ModelShape(model.config, sizes)

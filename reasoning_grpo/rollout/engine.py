@@ -16,6 +16,7 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import has_random_weights, model_settings
 from reasoning_grpo.models.weights import WeightStream
 from reasoning_grpo.records import Completion, Request
+from reasoning_grpo.runs import pulse
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class EngineSetup:
     system: SystemConfig
     layout: EngineLayout = EngineLayout()  # noqa: RUF009 - it is frozen
     for_training: bool = False
+    # An engine that waits long for other threads or machines calls this now and then, or it is taken to hang.
+    still_working: Callable[[], None] = pulse.still_working
 
     @property
     def starts_blank(self) -> bool:

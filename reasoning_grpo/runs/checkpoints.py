@@ -2,9 +2,15 @@
 
 import os
 import shutil
+import sys
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -20,6 +26,16 @@ class Manifest(BaseModel, ser_json_inf_nan="constants"):
     config: dict[str, Any]  # by dotted key
     progress: Progress
     file_bytes: dict[str, int]
+    file_crc32: dict[str, int] = {}  # release 0.1 stored none
+
+
+class DamagedCheckpoint(BadInput):
+    @classmethod
+    def at(cls, checkpoint: Path) -> Self:
+        return cls(
+            f"The checkpoint {checkpoint} is damaged or incomplete, and no earlier one is whole. "
+            "Restore it, or move it away to start again."
+        )
 
 
 @dataclass(frozen=True)
@@ -35,13 +51,26 @@ class CheckpointShelf:
         found = [path for path in self.path.glob("step_*") if path.name.removeprefix("step_").isdecimal()]
         return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
 
+    def readable(self) -> Iterator[tuple[Path, Manifest]]:
+        """Newest first: those whose manifest and sizes are right. Their checksums are still to be compared."""
+        for checkpoint in reversed(self.published()):
+            with suppress(DamagedCheckpoint):
+                yield checkpoint, read_manifest(checkpoint)
+
+    def set_aside_after(self, whole: Path) -> None:
+        for damaged in takewhile(lambda one: one != whole, reversed(self.published())):
+            aside = damaged.rename(self.path / f"damaged_{damaged.name}_{time.time_ns()}")
+            print(f"Warning: a checkpoint is damaged, so {whole.name} is used. It is now {aside}.", file=sys.stderr)
+
     def clear_unfinished(self) -> None:
         shutil.rmtree(self.unfinished, ignore_errors=True)
 
-    def publish(self, config: dict[str, Any], progress: Progress, keep: int) -> Path:
+    def publish(self, config: dict[str, Any], progress: Progress, checksums: dict[str, int], keep: int) -> Path:
         """Make what was written to `unfinished` the newest checkpoint, and only then drop the oldest."""
         sizes = {path.name: path.stat().st_size for path in self.unfinished.iterdir()}
-        manifest = Manifest(format_version=FORMAT_VERSION, config=config, progress=progress, file_bytes=sizes)
+        manifest = Manifest(
+            format_version=FORMAT_VERSION, config=config, progress=progress, file_bytes=sizes, file_crc32=checksums
+        )
         (self.unfinished / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
         _flush(self.unfinished / MANIFEST)
         _flush(self.unfinished)
@@ -57,7 +86,6 @@ class _Version(BaseModel):
 
 
 def read_manifest(checkpoint: Path) -> Manifest:
-    damaged = f"The checkpoint {checkpoint} is damaged or incomplete. Move it away to use the one before."
     try:
         text = (checkpoint / MANIFEST).read_bytes()
         if (version := _Version.model_validate_json(text).format_version) != FORMAT_VERSION:
@@ -66,10 +94,18 @@ def read_manifest(checkpoint: Path) -> Manifest:
             )
         manifest = Manifest.model_validate_json(text)
         if any((checkpoint / name).stat().st_size != size for name, size in manifest.file_bytes.items()):
-            raise BadInput(damaged)
+            raise DamagedCheckpoint.at(checkpoint)
     except (FileNotFoundError, ValidationError) as error:
-        raise BadInput(damaged) from error
+        raise DamagedCheckpoint.at(checkpoint) from error
     return manifest
+
+
+def crc32(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def _flush(path: Path) -> None:

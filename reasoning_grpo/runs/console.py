@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any, TextIO
 
 from reasoning_grpo.errors import BenchmarkError
 from reasoning_grpo.runs.folder import RunFolder
@@ -68,3 +69,29 @@ def kept_console(folder: RunFolder, node: int = 0, all_to_stderr: bool = False) 
 def _flush() -> None:
     sys.stdout.flush()
     sys.stderr.flush()
+
+
+class _Forgiving:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        return len(text)
+
+
+def outlive_the_terminal() -> None:
+    """From here on, output that no one reads any more is dropped, where it would have been an error."""
+    for name, number in (("stdout", 1), ("stderr", 2)):
+        stream = getattr(sys, name)
+        if stream is None:  # it was closed from the start
+            os.dup2(os.open(os.devnull, os.O_WRONLY), number)
+            stream = os.fdopen(number, "w", closefd=False)
+        setattr(sys, name, stream if isinstance(stream, _Forgiving) else _Forgiving(stream))

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count, islice, takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Group, Verdict
 from reasoning_grpo.runs.checkpoints import CheckpointShelf
+from reasoning_grpo.whole_files import write_whole
 
 FORMAT_VERSION = 1
 
@@ -93,6 +95,27 @@ class RunFolder:
     @property
     def versions(self) -> Path:
         return self.path / "versions.json"
+
+    @property
+    def tracebacks(self) -> Path:
+        return self.path / "traceback.txt"
+
+    @property
+    def pulses(self) -> Path:
+        """While a job of several nodes runs, and after one that failed."""
+        return self.path / ".pulses"
+
+    def drop_records_after(self, step: int) -> None:
+        if self.metrics.exists():
+            with self.metrics.open(encoding="utf-8") as lines:
+                write_whole(self.metrics, "".join(islice(lines, step)))
+        for path in [*self.path.glob("*/step_*.jsonl"), *self.path.glob("*/step_*.json")]:
+            if int(path.stem.removeprefix("step_")) > step:
+                path.unlink()
+
+    def earlier_logs(self) -> list[Path]:
+        """Oldest first."""
+        return list(takewhile(Path.exists, map(self.earlier_log, count(1))))
 
     def console(self, node: int = 0) -> Path:
         return self.path / (f"console_node_{node}.txt" if node else "console.txt")

@@ -9,6 +9,8 @@ from typing import Literal, get_args
 
 import torch
 
+from reasoning_grpo.runs import pulse
+
 Phase = Literal["generation", "verification", "selection", "training", "weight_sync", "evaluation", "waiting"]
 ROLLOUT_PHASES = ("generation", "verification", "selection")
 
@@ -38,14 +40,14 @@ class PhaseTimer:
         if self._inside:
             yield
             return
-        self._inside, start = True, time.perf_counter()
+        self._inside, start, pulse.own.phase = True, time.perf_counter(), name.replace("_", " ")
         try:
             with torch.profiler.record_function(name):
                 yield
             if self._device.type != "cpu":
                 torch.accelerator.synchronize()  # or queued kernels would count toward the next phase
         finally:
-            self._inside = False
+            self._inside, pulse.own.phase = False, f"the work after {pulse.own.phase}"
             self._seconds[name] += time.perf_counter() - start
 
     def lap(self) -> dict[str, float]:

@@ -25,6 +25,13 @@ class RunJournal(MetricsJournal):
         self._accuracy = "  -  "
         self._most_micro_batches = 1
 
+    def record_start(self, step: int) -> None:
+        if self.folder.earlier_logs():
+            self._events.point("resumed_from_step", step)
+            self.folder.drop_records_after(step)
+            again = "The run has no checkpoint, so it starts again with its seed."
+            print(f"Resuming after step {step}." if step else again, flush=True)
+
     def record_platform(self, platform: Platform) -> None:
         super().record_platform(platform)
         events = self._events

@@ -10,12 +10,18 @@ from reasoning_grpo.errors import RunFailed
 GAP_LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
+def gap_limit(dtype: torch.dtype, temperature: float) -> float:
+    """A low temperature magnifies the rounding of the logits."""
+    return GAP_LIMITS[dtype] * max(1, 0.5 / temperature)
+
+
 def require_agreement(step: int, gap: float, limit: float) -> None:
     if not gap <= limit:  # true of NaN too
         raise RunFailed(
             f"Step {step}: the engine's and the trainer's log-probs differ by {gap:.3g} nats a token, past the "
-            f"limit of {limit:g} (rollout.max_logprob_gap). The engine is not running the trainer's model: "
-            "a weight sync failed, a cache is stale, or the two compute the model differently."
+            f"limit of {limit:g} (rollout.max_logprob_gap). Unless rounding explains that much, "
+            "the engine is not running the trainer's model: a weight sync failed, a cache is stale, "
+            "or the two compute the model differently."
         )
 
 

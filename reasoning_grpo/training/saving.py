@@ -2,15 +2,17 @@
 
 import pickle
 import signal
+from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.job import Job
-from reasoning_grpo.errors import BadInput, Interrupted, RunFailed
+from reasoning_grpo.errors import RESUME_ADVICE, BadInput, Interrupted, RunFailed
 from reasoning_grpo.records import Progress
-from reasoning_grpo.runs.checkpoints import read_manifest
+from reasoning_grpo.runs import pulse
+from reasoning_grpo.runs.checkpoints import DamagedCheckpoint, crc32
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.training.trainer import NoTrainer, Trainer
 
@@ -30,24 +32,44 @@ class Checkpoints:
         self._terminated = False
 
     def restore(self) -> Progress:
-        """Load the newest checkpoint, if there is one. From here on, SIGTERM waits for the next."""
-        progress = Progress()
+        """Load the newest checkpoint that is whole, if there is any. From here on, SIGTERM waits for the next."""
+        job, progress = self._job, Progress()
         if published := self._shelf.published():
-            if self._job.leads:  # under lag it holds a step's groups, which no other rank needs
-                progress = read_manifest(published[-1]).progress
-            self._trainer.version = int(self._job.everyone.total([progress.step])[0])
-            progress = Progress(self._trainer.version, progress.next_groups)
-            if self._job.trains:
+            checkpoint, progress = self._newest_whole(published[-1])
+            self._trainer.version = progress.step
+            if job.trains:
                 try:
-                    dcp.FileSystemReader(published[-1]).read_metadata()  # `load` would print a traceback first
-                    dcp.load(self._trainer.state(), checkpoint_id=published[-1])
+                    dcp.FileSystemReader(checkpoint).read_metadata()  # `load` would print a traceback first
+                    dcp.load(self._trainer.state(), checkpoint_id=checkpoint)
                 except (pickle.UnpicklingError, EOFError) as error:
-                    raise BadInput(f"The checkpoint {published[-1]} does not load: {error}. Move it away.") from error
+                    raise BadInput(f"The checkpoint {checkpoint} does not load: {error}. Move it away.") from error
                 except dcp.CheckpointException as error:
-                    raise BadInput(f"The checkpoint {published[-1]} does not load: {_cause(error)}") from error
+                    raise BadInput(f"The checkpoint {checkpoint} does not load: {_cause(error)}") from error
+            if job.leads:
+                self._shelf.set_aside_after(checkpoint)
         if self._config.system.checkpoint_every:
-            signal.signal(signal.SIGTERM, self._note_termination)
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    signal.signal(number, self._note_termination)
         return progress
+
+    def _newest_whole(self, newest: Path) -> tuple[Path, Progress]:
+        """The ranks share the reading. Only the first reads a manifest, which under lag holds a step's groups."""
+        job, everyone = self._job, range(self._job.everyone.ranks)
+        candidates = self._shelf.readable() if job.leads else iter(())
+        while True:
+            checkpoint, manifest = next(candidates, (None, None))
+            sums = list(manifest.file_crc32.items()) if manifest else []
+            offers = {
+                rank: (checkpoint, manifest.progress.step, sums[rank :: len(everyone)]) if manifest else None
+                for rank in everyone
+            }
+            if not (offer := job.everyone.scatter(offers, everyone)):
+                raise DamagedCheckpoint.at(newest)
+            path, step, own = offer
+            assert path
+            if job.everyone.total([sum(crc32(path / name) != checksum for name, checksum in own)]) == [0]:
+                return path, manifest.progress if manifest else Progress(step)
 
     def save_if_due(self, progress: Progress) -> None:
         if every := self._config.system.checkpoint_every:
@@ -55,17 +77,14 @@ class Checkpoints:
             if terminated or progress.step % every == 0:
                 self._save(progress)
             if terminated:
-                raise Interrupted(
-                    f"Stopped by SIGTERM, after a checkpoint of step {progress.step}. "
-                    "To go on, repeat the command with resume=true and this output_dir."
-                )
+                raise Interrupted(f"Stopped by SIGTERM, after a checkpoint of step {progress.step}.{RESUME_ADVICE}")
 
     def save_last(self, progress: Progress) -> None:
-        if self._config.system.checkpoint_every:
+        if self._config.system.keeps_weights:
             self._save(progress)
 
     def _save(self, progress: Progress) -> None:
-        job = self._job
+        job, pulse.own.phase = self._job, "saving a checkpoint"
         try:
             if job.trains:
                 dcp.save(self._trainer.state(), checkpoint_id=self._shelf.unfinished)
@@ -75,8 +94,15 @@ class Checkpoints:
                 f"The checkpoint of step {progress.step} could not be written: {_cause(error)}. "
                 "Check the disk's space. Earlier checkpoints are intact."
             ) from error
+        # Each trainer reads back what it wrote, since a shared file system may not yet show it the others' files.
+        own = [f"__{job.rank}_*", *[".metadata"] * job.leads] if job.trains else []
+        files = [path for pattern in own for path in self._shelf.unfinished.glob(pattern)]
+        parts = job.everyone.collect(
+            {path.name: crc32(path) for path in files}, range(self._config.system.training_ranks)
+        )
         if job.leads:
-            path = self._shelf.publish(self._config.values(), progress, self._config.system.checkpoints_kept)
+            checksums = {name: checksum for part in parts for name, checksum in part.items()}
+            path = self._shelf.publish(self._config.values(), progress, checksums, self._config.system.checkpoints_kept)
             print(f"Checkpoint: {path}", flush=True)
         job.barrier()
 

@@ -66,7 +66,7 @@ class Trainer:
         self._config = config
         self._job = job
         self.micro_batch_tokens = config.system.micro_batch(job.device.type == "cpu")
-        self._gap_limit = config.rollout.max_logprob_gap or guard.GAP_LIMITS[job.dtype]
+        self._gap_limit = config.rollout.max_logprob_gap or guard.gap_limit(job.dtype, config.rollout.temperature)
         self._shape, self.layout = model_shape(model_folder), choose_layout(config.system, model_folder)
         # One rank in fp32 has nothing to shard or cast, and FSDP's copies would take a third of its time.
         meshes = self.layout.meshes(job.device.type) if job.ranks > 1 or job.dtype != torch.float32 else None

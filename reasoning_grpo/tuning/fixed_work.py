@@ -67,6 +67,7 @@ def fixed_config(config: Config, timed_steps: int) -> Config:
         if (tokens := config.value(f"bench.{name}") or 0) > longest:
             raise BadInput(f"bench.{name} ({tokens}) is above rollout.max_new_tokens ({longest}). Change one of them.")
     untimed = {"eval.first_samples": 2**62, "system.checkpoint_every": 0, "resume": False, "output_dir": None}
+    untimed["system.checkpoint_last"] = False
     return changed(config, untimed | {"division": "open", "max_steps": timed_steps + 1, "seed": config.seed or 0})
 
 

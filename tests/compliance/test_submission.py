@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import subprocess
@@ -6,7 +7,9 @@ import sys
 import pytest
 
 from reasoning_grpo.compliance.system_description import TO_FILL
+from reasoning_grpo.errors import Interrupted
 from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.training.trainer import Trainer
 from tests.tampering import failed_rules, set_event
 
 
@@ -101,3 +104,39 @@ for command in ("check", "audit", "score", "rcp", "report"):
 assert "torch" not in sys.modules and "matplotlib" in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, capture_output=True)
+
+
+def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
+    quick_cli, benchmark_file, tmp_path, monkeypatch
+):
+    settings = ["run", benchmark_file, "seed=null", "max_steps=3", "--runs=3", f"output_dir={tmp_path}"]
+    results, updates = tmp_path / "results/unnamed/sevens", itertools.count(1)
+
+    def interrupted(self, step, groups, update=Trainer.update):
+        if next(updates) == 5:  # the second run's second step
+            raise Interrupted("Stopped by SIGINT.")
+        return update(self, step, groups)
+
+    monkeypatch.setattr(Trainer, "update", interrupted)
+    status, _, err = quick_cli(*settings)
+    assert (status, f"resume=true output_dir={tmp_path}" in err) == (3, True), err
+    first, seed = (results / "result_0.txt").read_bytes(), read_log(results / "run_1").value("seed")
+    assert "finish it with resume=true" in quick_cli(*settings)[2]
+    assert "the recipe changed" in quick_cli(*settings, "resume=true", "optimizer.learning_rate=0.1")[2]
+
+    _, out, _ = quick_cli(*settings, "resume=true")
+    assert "Run 1 of 3 had finished, and is kept" in out
+    assert (results / "result_0.txt").read_bytes() == first
+    again = read_log(results / "result_1.txt")
+    assert (again.value("seed"), again.first("resumed_from_step"), len(again.all("tracked_stats"))) == (seed, None, 3)
+    assert (results / "result_2.txt").exists()
+    for name in ("check", "score"):
+        assert (
+            "warning [interrupted] result_1.txt is a new attempt. This one broke off after 1"
+            in quick_cli(name, tmp_path)[1]
+        )
+    broken = results / "interrupted/run_1_attempt_1/result.txt"
+    broken.write_text(broken.read_text().replace(f'"value": {seed}', '"value": 5'))
+    assert "error [interrupted] The run was made again with another seed" in quick_cli("check", tmp_path)[1]
+    shutil.rmtree(results / "interrupted")
+    assert "error [interrupted] The run had 1 interrupted attempts, but 0" in quick_cli("check", tmp_path)[1]

@@ -162,6 +162,9 @@ def test_a_damaged_or_newer_checkpoint_is_named(quick_cli, stopped):
     assert "Raise max_steps" in refusal()
     metadata = checkpoint / ".metadata"
     metadata.write_bytes(bytes(metadata.stat().st_size))
+    assert "no earlier one is whole" in refusal("max_steps=9")
+    manifest = json.loads((checkpoint / "checkpoint.json").read_text())
+    (checkpoint / "checkpoint.json").write_text(json.dumps(manifest | {"file_crc32": {}}))  # as release 0.1 wrote it
     assert "does not load" in refusal("max_steps=9")
     metadata.write_bytes(b"")
     assert "damaged or incomplete" in refusal("max_steps=9")
@@ -174,3 +177,50 @@ def test_resume_needs_a_folder_of_ours(cli, benchmark_file, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     status, _, err = cli("run", benchmark_file, "resume=true", f"output_dir={tmp_path}")
     assert (status, "never overwritten" in err) == (2, True)
+
+
+def zero_4_kb(checkpoint):
+    with next(checkpoint.glob("*.distcp")).open("r+b") as file:
+        file.seek(200_000)
+        file.write(bytes(4096))
+
+
+def test_silent_damage_falls_back_to_the_checkpoint_before(quick_cli, benchmark_file, finished_run, tmp_path):
+    run = tmp_path / "run"
+    settings = [benchmark_file, SAVING, "resume=true", f"output_dir={run}"]
+    quick_cli("run", *settings, "max_steps=4")
+    zero_4_kb(run / "checkpoints/step_000004")
+    status, out, err = quick_cli("export", run, tmp_path / "model")
+    assert (status, "after step 2" in out, "step_000004 is damaged" in err) == (0, True, True)
+    assert {path.stat().st_mode for path in (tmp_path / "model").iterdir()} == {(run / "result.txt").stat().st_mode}
+    status, out, err = quick_cli("run", *settings)
+    assert (status, "Resuming after step 2" in out, "damaged_step_000004" in err) == (0, True, True), err
+    comparing.assert_identical(run, finished_run[0])
+
+
+def test_the_audit_covers_the_steps_before_a_resume(quick_cli, benchmark_file, tmp_path):
+    for steps in (2, 4, 6):
+        quick_cli("run", benchmark_file, SAVING, "resume=true", f"output_dir={tmp_path}", f"max_steps={steps}")
+    assert quick_cli("audit", tmp_path)[0] == 0
+    first = tmp_path / "rollouts/step_000001.jsonl"
+    honest = read_rows(first)
+    write_rows(first, [row | {"completions": ["7"] * len(row["completions"])} for row in honest])
+    assert "step_000001.jsonl:1: error [grading]" in quick_cli("audit", tmp_path)[1]
+    write_rows(first, honest)
+    (tmp_path / "attempt_1.txt").write_text("")
+    status, out, _ = quick_cli("audit", tmp_path)
+    assert (status, "steps up to 2" in out) == (1, True)
+
+
+def test_a_full_disk_at_the_last_save_spares_the_result(quick_cli, benchmark_file, finished_run, tmp_path):
+    settings = [benchmark_file, "system.checkpoint_last=true", "resume=true", f"output_dir={tmp_path}"]
+    room = 400_000  # for any file but a checkpoint's
+    process = command("run", *settings, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)))
+    assert (process.returncode, "Result: reached" in process.stdout) == (0, True), process.stderr
+    assert "could not be written" in process.stderr
+    assert "No weights will be kept" not in process.stdout
+    kept = {name: (tmp_path / name).read_bytes() for name in ("result.txt", "metrics.jsonl")}
+    assert quick_cli("run", *settings)[0] == 0
+    assert kept == {name: (tmp_path / name).read_bytes() for name in kept}
+    assert len(RunFolder(tmp_path).checkpoints.published()) == 1
+    comparing.assert_identical(tmp_path, finished_run[0])

@@ -1,7 +1,16 @@
-"""What any engine must do. As a program, it checks real vLLM in each of several ranks."""
+"""What any engine must do. To check your own, from the checkout and after `scripts/install.sh --dev`:
 
+    python -m tests.rollout.contract my_module:MyEngine [--architecture qwen3_moe] [system.key=value ...]
+
+It makes a miniature model, prints a line for each clause, and exits with 1 if one fails. It also runs under torchrun.
+"""
+
+import argparse
 import math
+import os
 import sys
+import tempfile
+import traceback
 from collections import Counter
 from pathlib import Path
 
@@ -9,14 +18,15 @@ import pytest
 import torch
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.distributed.job import join_job
+from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
 from reasoning_grpo.errors import BadInput, RunFailed
+from reasoning_grpo.launch.torchrun import rank_environment
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.models.weights import checkpoint_tensors
 from reasoning_grpo.records import Request
 from reasoning_grpo.rollout.engine import EngineSetup, start_engine
 from reasoning_grpo.training.trainer import Trainer
-from tests import plain
+from tests import miniature, plain
 from tests.miniature import END_TURN, EOS, VOCABULARY
 from tests.training.parity import synced
 
@@ -26,18 +36,19 @@ LONG_PROMPT = [1] + [4 + number % 17 for number in range(150)]  # longer than an
 
 class Rig:
     def __init__(self, folder, job, engine, *overrides):
-        self.config = load_config(
-            "tiny",
-            [
-                *("division=open", f"system.engine={engine}", f"rollout.temperature={TEMPERATURE}"),
-                *("rollout.stop_at_newline=false", "optimizer.learning_rate=0.002", "system.engine_memory=0.1"),
-                *("system.engine_cpu_cache_gib=0.1", f"system.ranks={job.ranks}", *overrides),
-            ],
-        )
+        settings = {"division": "open", "system.engine": engine, "system.ranks": job.ranks}
+        settings |= {
+            "rollout.temperature": TEMPERATURE,
+            "rollout.stop_at_newline": False,
+            "optimizer.learning_rate": 0.002,
+        }
+        settings |= {"system.engine_memory": 0.1, "system.engine_cpu_cache_gib": 0.1}
+        settings |= dict(one.partition("=")[::2] for one in overrides)
+        self.config = load_config("tiny", [f"{key}={value}" for key, value in settings.items()])
         self.folder, self.job = folder, job
         stop_ids = Tokens(folder, self.config).stop_ids
         self.engine = start_engine(EngineSetup(folder, job.device, job.dtype, stop_ids, 256, self.config.system))
-        assert self.engine.name == engine
+        self.tolerance = 1e-4 if job.dtype == torch.float32 else 0.15
 
     def sample(self, prompt, count, length=8, temperature=TEMPERATURE):
         return self.engine.generate([Request(prompt, seed, temperature, length) for seed in range(count)])
@@ -53,7 +64,7 @@ def logprobs_are_of_the_tempered_whole_vocabulary(rig):
     completions = rig.engine.generate([Request(p, seed, TEMPERATURE, 4 + seed) for seed, p in enumerate(prompts)])
     pairs = [(prompt, one.token_ids) for prompt, one in zip(prompts, completions, strict=True)]
     for one, expected in zip(completions, plain.logprobs(plain.load(rig.folder), pairs, TEMPERATURE), strict=True):
-        assert one.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+        assert one.logprobs == pytest.approx(expected.tolist(), abs=rig.tolerance)
 
 
 def samples_follow_the_distribution(rig):
@@ -86,12 +97,12 @@ def every_stop_id_ends_an_answer_even_in_the_last_slot(rig):
 
 def greedy_output_survives_sleep_and_every_weight_is_loaded(rig):
     model = plain.load(rig.folder)
-    weights = {name: tensor.to(rig.job.device) for name, tensor in checkpoint_tensors(model).items()}
+    weights = {name: one.to(rig.job.device, rig.job.dtype) for name, one in checkpoint_tensors(model).items()}
     (before,) = rig.sample(LONG_PROMPT, 1, temperature=0.0)
     logits = model(torch.tensor([LONG_PROMPT + before.token_ids])).logits[0, len(LONG_PROMPT) - 1 : -1]
-    assert before.token_ids == logits.argmax(-1).tolist()
+    assert (logits.amax(-1) - logits[range(len(logits)), before.token_ids]).max() < rig.tolerance  # up to near ties
     rig.engine.load_weights((name, torch.full_like(tensor, 0.5)) for name, tensor in weights.items())
-    assert rig.sample([1, 5], 1, length=1)[0].logprobs == pytest.approx([-math.log(VOCABULARY)], abs=1e-4)
+    assert rig.sample([1, 5], 1, length=1)[0].logprobs == pytest.approx([-math.log(VOCABULARY)], abs=rig.tolerance)
     rig.engine.sleep()
     rig.engine.load_weights(weights.items())
     assert rig.sample(LONG_PROMPT, 1, temperature=0.0)[0].token_ids == before.token_ids
@@ -104,7 +115,7 @@ def it_follows_the_trainer_and_stale_weights_trip_the_guard(rig):
     for step in (1, 2, 3):
         groups = rig.groups()
         rig.engine.sleep()
-        assert trainer.update(step, groups)["logprob_gap"] < 1e-4
+        assert trainer.update(step, groups)["logprob_gap"] < rig.tolerance
         rig.engine.load_weights(
             (name, one.to(rig.job.device)) for name, one in synced(rig.folder, rig.job, trainer).items()
         )
@@ -112,7 +123,8 @@ def it_follows_the_trainer_and_stale_weights_trip_the_guard(rig):
 
     trainer.update(4, rig.groups())  # the control: this update is not synced
     with pytest.raises(RunFailed, match="a weight sync failed"):
-        trainer.update(5, rig.groups())
+        for step in range(5, 6 if rig.job.dtype == torch.float32 else 15):  # bfloat16's limit lets a few through
+            trainer.update(step, rig.groups())
 
 
 def an_incomplete_sync_is_refused(rig):
@@ -142,7 +154,7 @@ def _one_token():
     return SamplingParams(max_tokens=1, detokenize=False)
 
 
-# The last two leave the engine with other weights.
+# The last leaves the engine with other weights.
 CONTRACT = [
     logprobs_are_of_the_tempered_whole_vocabulary,
     samples_follow_the_distribution,
@@ -150,17 +162,53 @@ CONTRACT = [
     every_stop_id_ends_an_answer_even_in_the_last_slot,
     greedy_output_survives_sleep_and_every_weight_is_loaded,
     it_follows_the_trainer_and_stale_weights_trip_the_guard,
-    an_incomplete_sync_is_refused,
 ]
 
+
+def vllm_takes_its_options(rig):
+    config = rig.engine.llm.llm_engine.vllm_config.scheduler_config
+    assert config.max_num_seqs == rig.config.system.engine_options.get(
+        "max_num_seqs", rig.config.system.engine_sequences
+    )
+    for option, message in (("blok_size=16", "Did you mean block_size"), ("block_size=many", "refused its")):
+        with pytest.raises(BadInput, match=message):
+            Rig(rig.folder, rig.job, "vllm", f"system.engine_options.{option}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("engine", help="module:Class, vllm or transformers")
+    parser.add_argument("overrides", nargs="*", metavar="system.key=value", help="the precision is fp32 unless set")
+    parser.add_argument("--architecture", default="llama", choices=miniature.TRAINABLE)
+    options, failures = parser.parse_intermixed_args(), 0
+    with tempfile.TemporaryDirectory() as scratch:
+        if "RANK" not in os.environ:
+            alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", STORE_VARIABLE: f"{scratch}/store"}
+            os.environ |= rank_environment(1) | alone
+        folder = miniature.save_model(options.architecture, Path(scratch) / "model")
+        system = load_config("tiny", options.overrides).system
+        with join_job(system.model_copy(update={"precision": "fp32"}) if system.precision == "auto" else system) as job:
+            rig, is_vllm = Rig(folder, job, options.engine, *options.overrides), options.engine == "vllm"
+            for clause in (
+                [vllm_takes_its_options, vllm_guards_fire, *CONTRACT, an_incomplete_sync_is_refused]
+                if is_vllm
+                else CONTRACT
+            ):
+                try:
+                    clause(rig)
+                    print("ok    ", clause.__name__.replace("_", " "), flush=True)
+                except (Exception, pytest.fail.Exception):
+                    failures += 1
+                    print("FAILED", clause.__name__.replace("_", " "), flush=True)
+                    traceback.print_exc()
+            job.barrier()
+            rig.engine.close()
+    return int(failures > 0)
+
+
 if __name__ == "__main__":
-    with join_job(load_config("tiny", ["system.precision=fp32"]).system) as own_job:
-        vllm_rig = Rig(Path(sys.argv[1]), own_job, "vllm", "system.engine_options.max_num_seqs=200")
-        assert vllm_rig.engine.llm.llm_engine.vllm_config.scheduler_config.max_num_seqs == 200
-        for option, message in (("blok_size=16", "Did you mean block_size"), ("block_size=many", "refused its")):
-            with pytest.raises(BadInput, match=message):
-                Rig(Path(sys.argv[1]), own_job, "vllm", f"system.engine_options.{option}")
-        for clause in [vllm_guards_fire, *CONTRACT]:
-            clause(vllm_rig)
-        own_job.barrier()
-        vllm_rig.engine.close()
+    try:
+        sys.exit(main())
+    except BadInput as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,6 +1,11 @@
 """Engines that a test plugs in with system.engine=module:Class."""
 
+import errno
+import os
 import re
+import subprocess
+import sys
+import threading
 import time
 from collections import deque
 from dataclasses import replace
@@ -8,6 +13,7 @@ from dataclasses import replace
 import torch
 
 from reasoning_grpo.config.engine_options import lowered_precisions
+from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.rollout.transformers_engine import TransformersEngine
 
 
@@ -97,3 +103,51 @@ class QuietlyLate(Quietly):
 
 class QuietlyDeaf(Quietly):
     kind = Deaf
+
+
+class Hanging(TransformersEngine):
+    """It hangs once training is under way."""
+
+    calls = 0
+
+    def generate(self, requests):
+        self.calls += 1
+        if self.calls > 4:
+            self.wait_for_ever()
+        return super().generate(requests)
+
+    def wait_for_ever(self):
+        threading.Event().wait()
+
+
+class Plodding(TransformersEngine):
+    """Its start takes long in each of the ways that are healthy, each for longer than the watchdog waits."""
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        if os.environ["LOCAL_RANK"] == "1":
+            compiler = "import time\nend = time.time() + 7\nwhile time.time() < end: pass"
+            subprocess.run([sys.executable, "-c", compiler], check=True)
+            for _ in range(70):  # as an engine that waits for its device at every token
+                self.nap()
+            for _ in range(70):
+                setup.still_working()
+                time.sleep(0.1)
+
+    def nap(self):
+        time.sleep(0.1)
+
+
+class Refused(TransformersEngine):
+    def generate(self, requests):
+        raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
+
+
+class OwnFailure(RunFailed):
+    def __init__(self):
+        super().__init__("The vendor's own words.")
+
+
+class Failing(TransformersEngine):
+    def generate(self, requests):
+        raise OwnFailure

@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,20 +15,37 @@ from reasoning_grpo.models.weights import require_complete
 from reasoning_grpo.records import Request
 from reasoning_grpo.rollout import engine
 from reasoning_grpo.rollout.transformers_engine import decoding
-from reasoning_grpo.rollout.transformers_engine.dense_layer import SharedStarts
 from reasoning_grpo.rollout.transformers_engine.row_cache import seat_branches
+from reasoning_grpo.rollout.transformers_engine.shared_starts import SharedStarts
 from tests import miniature, plain
-from tests.processes import on_ranks
+from tests.processes import DEADLINE, ROOT, on_ranks
 from tests.rollout import contract
 
 
 @pytest.mark.vllm
 @pytest.mark.parametrize(("kind", "ranks"), [("llama", 2), ("qwen3_moe", 1), ("deepseek_v3", 1)])
-def test_vllm_keeps_the_contract(models, kind, ranks):
-    on_ranks(ranks, "tests.rollout.contract", models(kind))
+def test_vllm_keeps_the_contract(kind, ranks):
+    on_ranks(
+        ranks, "tests.rollout.contract", "vllm", f"--architecture={kind}", "system.engine_options.max_num_seqs=200"
+    )
 
 
-@pytest.mark.parametrize("clause", contract.CONTRACT)
+@pytest.mark.parametrize(
+    ("engine", "precision", "status"),
+    [
+        ("tests.stored.release_1.engine_v1:PlainEngine", "fp32", 0),
+        ("tests.rollout.faulty_engines:Cold", "fp32", 1),
+        ("transformers", "bfloat16", 0),
+    ],
+)
+def test_a_vendor_runs_the_contract_unedited(engine, precision, status):
+    program = [sys.executable, "-m", "tests.rollout.contract", engine, f"system.precision={precision}"]
+    process = subprocess.run(program, cwd=ROOT, capture_output=True, text=True, timeout=DEADLINE)
+    assert (process.returncode, len(process.stdout.splitlines())) == (status, len(contract.CONTRACT)), process.stderr
+    assert ("FAILED logprobs are of" in process.stdout) == bool(status)
+
+
+@pytest.mark.parametrize("clause", [*contract.CONTRACT, contract.an_incomplete_sync_is_refused])
 @pytest.mark.parametrize("kind", miniature.TRAINABLE)
 def test_transformers_keeps_the_contract(models, job, kind, clause):
     clause(contract.Rig(models(kind), job, "transformers"))
@@ -47,10 +66,12 @@ def test_prompts_in_several_passes_give_the_same_log_probs(models, job, monkeypa
     contract.logprobs_are_of_the_tempered_whole_vocabulary(contract.Rig(models(), job, "transformers"))
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3_untied"])
 def test_prompts_that_start_alike_are_computed_once_and_keep_their_log_probs(models, job, kind):
     rig, rows = contract.Rig(models(kind), job, "transformers"), []
-    rig.engine.model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, x, out: rows.append(len(out)))
+    rig.engine.model.model.layers[0].mlp.up_proj.register_forward_hook(
+        lambda _, x, out: rows.append(out.shape[:-1].numel())
+    )
     prompts = [[1, 5, 6, 7], [1, 5, 6, 8], [1, 5, 6], [1, 4, 6, 7], [5, 6]]
     answers = rig.engine.generate([Request(prompt, 0, 1.0, 3) for prompt in prompts])
     assert rows[0] == 4 + 1 + 0 + 3 + 2

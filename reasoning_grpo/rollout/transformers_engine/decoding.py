@@ -6,6 +6,7 @@ its whole group, a row splits when its answers part, and a finished answer leave
 
 import random
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,9 @@ from reasoning_grpo.models.weights import (
 )
 from reasoning_grpo.records import Completion, Request
 from reasoning_grpo.rollout.engine import EngineSetup
-from reasoning_grpo.rollout.transformers_engine.dense_layer import SharedStarts, use_dense_layers
 from reasoning_grpo.rollout.transformers_engine.kernels import GROUPED_ATTENTION, PackedLinear, pack_linear_layers
 from reasoning_grpo.rollout.transformers_engine.row_cache import RowCache, seat_branches
+from reasoning_grpo.rollout.transformers_engine.shared_starts import SharedStarts
 
 # Prompt tokens in one pass. On a CPU, few enough for the activations to stay in its caches.
 CPU_PREFILL_TOKENS = 600
@@ -57,7 +58,7 @@ class TransformersEngine:
         if self.model.config.model_type in TRAINABLE:  # any other model can still be evaluated, as it is
             self.model.set_attn_implementation(GROUPED_ATTENTION)
             self._packed = pack_linear_layers(self.model)
-        self._shares_starts = use_dense_layers(self.model)
+        self._shares_starts = setup.device.type == "cpu" and self.model.config.model_type in ("llama", "qwen2", "qwen3")
         if self._packed and self.model.config.tie_word_embeddings:
             self._packed["model.embed_tokens.weight"] = self._packed.pop("lm_head.weight")
 
@@ -128,12 +129,12 @@ class TransformersEngine:
         logits, at_a_time = [], max(1, self._prefill_tokens // max(map(len, prompts)))
         for row in range(0, len(prompts), at_a_time):
             part, part_cache = prompts[row : row + at_a_time], DynamicCache()
-            options: dict[str, Any] = {"shared": SharedStarts(part, self._device)} if self._shares_starts else {}
-            logits.append(self._next_logits(*self._padded(part), part_cache, **options))
+            with SharedStarts(part, self._device).applied(self.model) if self._shares_starts else nullcontext():
+                logits.append(self._next_logits(*self._padded(part), part_cache))
             cache.add_prompts(row, part_cache)
         return torch.cat(logits)
 
-    def _next_logits(self, inputs: Tensor, visible: Tensor, cache: Cache, **options: SharedStarts) -> Tensor:
+    def _next_logits(self, inputs: Tensor, visible: Tensor, cache: Cache) -> Tensor:
         return self.model(
             input_ids=inputs,
             attention_mask=visible,
@@ -141,7 +142,6 @@ class TransformersEngine:
             past_key_values=cache,
             use_cache=True,
             logits_to_keep=1,
-            **options,
         ).logits[:, -1]
 
     def _padded(self, prompts: list[Prompt]) -> tuple[Tensor, Tensor]:

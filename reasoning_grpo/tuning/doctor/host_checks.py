@@ -106,7 +106,9 @@ class HostChecks:
             config.max_steps * config.prompts_per_step * config.selection.candidates * config.rollout.max_new_tokens * 4
         )
         # A new checkpoint is written before the oldest is dropped.
-        needed = records + (checkpoint * (system.checkpoints_kept + 1) if system.checkpoint_every else 0)
+        needed = records + checkpoint * (
+            system.checkpoints_kept + 1 if system.checkpoint_every else system.checkpoint_last
+        )
         fix = "Free some space, choose another output_dir, or lower system.checkpoints_kept."
         outcomes = [_room(Path(config.output_dir or "results"), needed, fix)]
         if not is_downloaded(config.model):

@@ -40,6 +40,7 @@ def miniature_config(config: Config, real_model: Path | None) -> Config:
         "system.engine_tensor_parallel": engine_ranks,
         "system.profile_steps": (),
         "system.trackers": (),
+        "system.stall_seconds": 7000,  # each check has a limit of its own
         "bench.median_tokens": None,
         "bench.min_tokens": 2,
         "bench.accuracy": 0.5,

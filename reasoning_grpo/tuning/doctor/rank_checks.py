@@ -4,7 +4,6 @@ import faulthandler
 import json
 import math
 import os
-import signal
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -24,7 +23,7 @@ from reasoning_grpo.records import Progress
 from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.journal import Journal
-from reasoning_grpo.training.guard import GAP_LIMITS
+from reasoning_grpo.training.guard import gap_limit
 from reasoning_grpo.training.saving import Checkpoints
 from reasoning_grpo.training.trainer import NoTrainer, Trainer
 from reasoning_grpo.tuning.doctor.plain_model import PlainModel
@@ -44,7 +43,7 @@ FIXES = {
 }
 ORDERS, PROGRESS = "orders.json", "progress.json"
 # Of the gradient's norm. In bfloat16 a token near a tie goes to another expert, which moves a small model's a lot.
-GRADIENT_LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.25}
+GRADIENT_LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 SLOWEST_GPU_LINK = 5e9  # bytes a second; NCCL over sockets stays below it
 
 
@@ -131,12 +130,11 @@ class RankChecks:
 
     def checkpoint(self) -> tuple[str, str]:
         job = self._job
-        config = changed(self._config, {"system.checkpoint_every": 1, "rollout.max_logprob_gap": 1e9})
+        config = changed(self._config, {"system.checkpoint_last": True, "rollout.max_logprob_gap": 1e9})
         folder, saved, fresh = RunFolder(self._folder.path / "saved"), self._trainer(config), self._trainer(config)
         saved.update(1, made_up_groups(config, self._model_folder))
         Checkpoints(config, folder, job, saved).save_last(Progress(1))
         step, state = Checkpoints(config, folder, job, fresh).restore().step, fresh.state()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # no further checkpoint is worth waiting for
         same = [torch.equal(whole(tensor), whole(state[name])) for name, tensor in saved.state().items()]
         if step != 1 or not all(same):
             raise RunFailed("The weights and Adam's state did not come back as they were saved.")
@@ -158,7 +156,7 @@ class RankChecks:
         """Every engine judges its own answers. It must hold the starting weights."""
         own = self._workers.generate(1, self._data.load("train")[: self._config.prompts_per_step])
         gap = PlainModel(self._model_folder, self._config).gap(own) if own else 0.0
-        if not gap <= (limit := GAP_LIMITS[self._job.dtype]):
+        if not gap <= (limit := gap_limit(self._job.dtype, self._config.rollout.temperature)):
             raise RunFailed(f"The engine's log-probs differ from a plain model's by {gap:.3g} nats, past {limit:g}.")
         return self._job.everyone.most([gap])[0]
 

@@ -1,0 +1,114 @@
+"""Hung ranks and lost terminals, with real processes."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from reasoning_grpo.runs.log import read_log
+from tests.miniature import read_rows
+from tests.processes import DEADLINE, ROOT, command, nodes, running
+
+ENDLESS = ["max_steps=9000", "eval.first_samples=9999999"]
+FAULTY = "system.engine=tests.rollout.faulty_engines"
+
+
+def freeze(launcher, rank):
+    (process,) = (
+        one for one in psutil.Process(launcher.pid).children() if one.environ().get("LOCAL_RANK") == str(rank)
+    )
+    process.suspend()
+    return time.monotonic()
+
+
+def test_a_frozen_rank_is_named_and_the_job_ends_in_time(benchmark_file, tmp_path):
+    settings = [*ENDLESS, "system.ranks=2", "system.stall_seconds=12", f"output_dir={tmp_path}"]
+    with running("run", benchmark_file, *settings) as (launcher, _):
+        frozen = freeze(launcher, 1)
+        _, err = launcher.communicate(timeout=DEADLINE)
+    assert time.monotonic() - frozen < 60  # loosely, for a busy host; the message gives the watchdog's own count
+    warning, _, error = err.partition("error: ")
+    who = f"Rank 1 (trainer and rollout worker) on {socket.gethostname()} has been frozen"
+    assert (launcher.returncode, who in warning, error.startswith(f"{who} for 9 s, in ")) == (3, True, True), err
+    assert ("in train_to_target" in error, "Traceback" in err) == (True, False)
+    assert read_log(tmp_path).first("run_stop").metadata["status"] == "aborted"
+
+
+def test_a_rank_that_is_stuck_on_another_node_is_named_by_both(benchmark_file, tmp_path):
+    settings = [*ENDLESS, f"{FAULTY}:Hanging", "system.nodes=2", "system.ranks=2", "system.rollout_ranks=1"]
+    with nodes(2, "run", benchmark_file, *settings, "system.stall_seconds=10", f"output_dir={tmp_path}") as launchers:
+        errors = [launcher.communicate(timeout=DEADLINE)[1] for launcher in launchers]
+    assert [launcher.returncode for launcher in launchers] == [3, 3]
+    for err in errors:
+        assert "error: Rank 1 (rollout worker 0) on " in err, errors
+        assert all(text in err for text in ("stuck in a call", "in generation", "in wait_for_ever"))
+    assert "Rank 0 (trainer 0)" in (tmp_path / "traceback.txt").read_text()
+
+
+def test_slow_but_healthy_work_trips_nothing(benchmark_file, tmp_path):
+    settings = [f"{FAULTY}:Plodding", "system.ranks=2", "system.stall_seconds=8", "max_steps=1"]
+    process = command("run", benchmark_file, *settings, f"output_dir={tmp_path}", cwd=ROOT)
+    assert (process.returncode, "stuck" in process.stderr) == (1, False), process.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_frozen_rank_never_outlives_its_launcher(benchmark_file, tmp_path, number):
+    with running("run", benchmark_file, *ENDLESS, f"output_dir={tmp_path}") as (launcher, _):
+        freeze(launcher, 0)
+        launcher.send_signal(number)
+        launcher.wait(30)  # the watchdog would take ten minutes
+    assert launcher.returncode == (3 if number == signal.SIGINT else -number)
+
+
+def test_ctrl_c_ends_the_wait_for_other_nodes(benchmark_file, tmp_path):
+    with nodes(1, "run", benchmark_file, "system.nodes=2", "system.ranks=2", f"output_dir={tmp_path}") as (launcher,):
+        while not psutil.Process(launcher.pid).net_connections():
+            assert launcher.poll() is None
+            time.sleep(0.1)
+        launcher.send_signal(signal.SIGINT)
+        _, err = launcher.communicate(timeout=30)
+    assert (launcher.returncode, "Stopped by SIGINT" in err) == (3, True)
+
+
+def test_sighup_saves_as_sigterm_does(benchmark_file, tmp_path):
+    with running("run", benchmark_file, *ENDLESS, "system.checkpoint_every=9999", f"output_dir={tmp_path}") as (
+        launcher,
+        _,
+    ):
+        launcher.send_signal(signal.SIGHUP)
+        _, err = launcher.communicate(timeout=DEADLINE)
+    steps = len(read_rows(tmp_path / "metrics.jsonl"))
+    assert (launcher.returncode, f"Stopped by SIGHUP, after a checkpoint of step {steps}." in err) == (3, True), err
+
+
+def test_under_nohup_a_run_outlives_its_terminal(benchmark_file, tmp_path):
+    program = ["nohup", sys.executable, "-m", "reasoning_grpo", "run", benchmark_file, "--runs=1", "seed=null"]
+    program += ["max_steps=30", "eval.first_samples=9999", "system.checkpoint_every=99", f"output_dir={tmp_path}"]
+    with subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as launcher:
+        assert any(line.startswith("step") for line in launcher.stdout)
+        launcher.stdout.close()
+        for process in (*psutil.Process(launcher.pid).children(), launcher):
+            os.kill(process.pid, signal.SIGHUP)
+        assert launcher.wait(DEADLINE) in (0, 1)
+    (run,) = tmp_path.glob("results/*/*/run_0")
+    assert len(read_rows(run / "metrics.jsonl")) == 30
+    assert "Result: " in (run / "console.txt").read_text()
+    assert (run.parent / "report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("engine", "message", "has_traceback"),
+    [
+        ("Refused", "Rank 0 crashed: [Errno 111] Connection refused", True),
+        ("Failing", "error: The vendor's own", False),
+    ],
+)
+def test_a_failure_keeps_its_own_words(benchmark_file, tmp_path, engine, message, has_traceback):
+    process = command("run", benchmark_file, f"{FAULTY}:{engine}", f"output_dir={tmp_path}", cwd=ROOT)
+    assert (process.returncode, message in process.stderr, "disk" in process.stderr) == (3, True, False), process.stderr
+    assert ("Traceback" in process.stderr) == has_traceback
