@@ -23,11 +23,13 @@ _TOKEN = re.compile(
     | (?P<variable>(?:[A-Za-z]|\\(?:{"|".join(_GREEK.split())})(?![A-Za-z]))(?:_(?:\w|\{{[\w\\+-]+\}}))?)""",
     re.VERBOSE | re.ASCII,
 )
-# Known signs that mean something else together: a derivative, a function's value, a double factorial or power,
-# and words.
+# Known signs that mean something else together: a derivative, a function's value, arithmetic on infinity,
+# 0^0, a double factorial or power, and words.
 _NOT_ALGEBRA = re.compile(
     r"(?<![A-Za-z\\])d(?:\^.{1,3}?)? ?[\w\\]*\}?[{/] ?d ?[A-Za-z\\]"
-    r"|(?<![A-Za-z\\])[fgh](?:\^\{-1\})? ?\(|!!|\^\w\^|(?<![A-Za-z\\])[A-Za-z]{5}"
+    r"|(?<![A-Za-z\\])[fgh](?:\^\{-1\})? ?\("
+    rf"|(?:(?<![A-Za-z\\])[A-Za-z]|\\(?:{'|'.join(_GREEK.split())}))\([^()+-]*\)"
+    r"|[^-+ ] ?[-+]? ?\\infty|\\infty ?\S|(?<![\w.])0\^\{?0(?![\d.])|!!|\^\w\^|(?<![A-Za-z\\])[A-Za-z]{5}"
 )
 _DEGREES = re.compile(rf"(\\(?:{'|'.join(_TRIGONOMETRIC.split())})(?:\^\{{?\d\}}?)? ?[({{]? ?)(-?[\d.]+) ?\^\\circ ?")
 _MIXED_NUMBER = re.compile(r"(?<![\w.^])(\d+) ?(\\frac\{\d+\}\{\d+\})")

@@ -29,7 +29,7 @@ _SYMBOLS = str.maketrans(
         "∅": r"\{\}",
     }
 )
-_ARGUMENT = r"\s*(\d|[a-zA-Z]|\\pi\b|\\pi(?=\d)|\{(?:[^{}]|\{[^{}]*\})*+\})"
+_ARGUMENT = r"\s*(\d|[a-zA-Z]|\\(?!sqrt|frac|text)[a-z]++|\{(?:[^{}]|\{[^{}]*\})*+\})"
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -61,7 +61,10 @@ _REWRITES = [
         (r"\^\{?\\prime\}?", "'"),
         (r"(?<=\d)\.(?=/)", ""),  # as Python writes a float
         (r"(?<![\\$])\$([^$]*[^$\\\d ][^$\\]*|[\d.,]+)\$(?![\d$])", r" \1 "),  # mathematics among words
-        (r"(?<=\d) \(([a-z]{3,}(?: [a-z]+){0,3})\)$", r" \\text{\1}"),  # a unit in brackets
+        (
+            r"(?<=\d) \(((?:[ckm]m|kg|ft|ml|lb|oz|\w[aeiou]\w|[a-z]{4,})(?: [a-z]+){0,3})\)$",
+            r" \\text{\1}",
+        ),  # a unit in brackets
         (r"\^(\d) (?=\d)", r"^{\1} "),
         (r"\\log_(\d)", r"\\log_{\1}"),
         (r"\s+", " "),

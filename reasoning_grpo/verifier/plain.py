@@ -25,11 +25,11 @@ _WRITTEN_ZERO = re.compile(
     rf"(?:/|\\div)(?:{_ZERO}(?![\d.!^]|\\overline|\\bar)|[({{]{_ZERO}[)}}](?![!^]))"
     rf"|\\frac\{{(?:[^{{}}]|\{{[^{{}}]*\}})*+\}}\{{{_ZERO}\}}"
 )
-_THOUSANDS_IN_A_FRACTION = re.compile(r"(?<=\{)-?[1-9]\d{0,2}(?:,\d{3})+(?=\})")
+_THOUSANDS_IN_A_FRACTION = re.compile(r"(?<=\{)-?[1-9]\d{0,2}(?:,\d{3})+(?=\})|(?<=/)[1-9]\d{0,2}(?:,\d{3})+$")
 
 
 def exact_number(text: str) -> Fraction | None:
-    if "\\frac" in text:
+    if "\\frac" in text or "/" in text:
         text = _THOUSANDS_IN_A_FRACTION.sub(lambda number: number[0].replace(",", ""), text)
     match = _NUMBER.fullmatch(text)
     if not match:

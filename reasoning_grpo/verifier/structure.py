@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from reasoning_grpo.verifier.expressions import same_equation, same_expression
 from reasoning_grpo.verifier.notation import balanced, unwrap
 from reasoning_grpo.verifier.plain import compare_plain, exact_number, units_agree
-from reasoning_grpo.verifier.units import split_unit
+from reasoning_grpo.verifier.units import alters_value, split_unit
 
 _OPENERS, _CLOSERS = "([{", ")]}"
 _OR = r"\\text\{ ?or ?\}|\bor\b"
@@ -21,7 +21,7 @@ _MATRIX = re.compile(r"\\begin\{([pb]?matrix)\}((?:(?!\\begin).)*)\\end\{\1\}")
 _VARIABLE = r"(?:[A-Za-z]|\\(?:alpha|beta|gamma|theta|lambda|phi))(?:_\w|_\{\\?\w+\})?"
 _NAME = re.compile(
     rf"{_VARIABLE}(?:\([^()]*\))?|\({_VARIABLE}(?:, ?{_VARIABLE})+\)"  # x, f(2), (x, y)
-    r"|(?:\\angle ?)?[A-Z]{1,3}|\\text\{ ?(?!not?\b)[A-Za-z]+ ?\}"
+    r"|(?:\\angle ?)?[A-Z]{1,3}|\\text\{ ?[A-Za-z]+ ?\}"
 )
 
 
@@ -123,7 +123,9 @@ def _same_in_any_order(gold_parts: Sequence[str], parts: Sequence[str]) -> bool:
 def _name_first(text: str) -> str:
     """Rewrite 5 = x as x = 5."""
     sides = _split(text, "=")
-    turns = len(sides) == 2 and re.fullmatch(_VARIABLE, sides[1]) and exact_number(sides[0]) is not None
+    turns = (
+        len(sides) == 2 and re.fullmatch(_VARIABLE, sides[1]) and not re.search(r"(?<![A-Za-z\\])[A-Za-z]", sides[0])
+    )
     return "=".join(sides[::-1]) if turns else text
 
 
@@ -165,7 +167,8 @@ def _with_both_signs(parts: list[str]) -> list[str]:
 
 def _is_named(text: str) -> bool:
     sides = _split(text, r"=|\\in\b")
-    return len(sides) > 1 and bool(_NAME.fullmatch(sides[0]))
+    is_word = sides[0].startswith("\\text")
+    return len(sides) > 1 and bool(_NAME.fullmatch(sides[0])) and not (is_word and alters_value(unwrap(sides[0])))
 
 
 def _encloses(inside: str) -> bool:

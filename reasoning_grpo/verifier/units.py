@@ -44,7 +44,8 @@ _ALTERS_VALUE = re.compile(
     |factorial|root|sqrt|power|repeating|recurring|pi|sin|cos|tan|log|ln|infinity|zero|one|two|three|four
     |five|six|seven|eight|nine|ten|eleven|twelve|\w{3,5}teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty
     |half|halves|third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|dozen|hundred|thousand|[a-z]+illion
-    |lakh|crore|hundredth|thousandth|[a-z]+illionth|bn|mn|mln|bln|tn|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?[xyz]
+    |lakh|crore|hundredth|thousandth|[a-z]+illionth|bn|mn|mln|bln|tn|mil|grand|sint|sinh|cosh|tanh
+    |(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?[xyz]
     |(?:log|ln|exp|sqrt)[a-z]|(?:arc)(?:sin|cos|tan)|cot|csc|exp)s?\b""",
     re.VERBOSE,
 )
@@ -72,6 +73,10 @@ def split_unit(text: str) -> tuple[str, str | None]:
     return unwrap(text), unit
 
 
+def alters_value(word: str) -> bool:
+    return bool(_ALTERS_VALUE.match(word.casefold()))
+
+
 def _is_angle(match: re.Match[str], suffix: str) -> bool:
     return suffix == "degree" and bool(re.search(r"\\(?:sin|cos|tan|cot|sec|csc|pi)(?![a-z])", match["value"]))
 
@@ -80,7 +85,7 @@ def _suffix_name(match: re.Match[str]) -> str | None:
     if match["sign"]:
         return _NAMES[match["sign"]] + re.sub(r"[^CF]", "", match["scale"] or "")
     written = (match["words"] or match["bare"] + (match["power"] or "")).replace("\\text", " ").casefold()
-    if re.search(r"[^\w .{}^/%-]", written):
+    if re.search(r"[^\w .{}^/%-]", written) or re.search(r"\{ ?M ?\}", match[0]):  # M may be a million
         return None
     words = re.findall(r"[^\W\d_]+|%", written.replace(".", "").replace("/", " per "))
     singular = [word.removesuffix("s") if len(word) > 2 and word not in _NAMES else word for word in words]

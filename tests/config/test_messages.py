@@ -1,12 +1,15 @@
 """Mistakes get advice that fits, or none."""
 
+from typing import get_args, get_origin
+
 import pytest
 import torch
 
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.training.guard import gap_limit
 
-NUMERIC = [name for name, key in KEYS.items() if any(kind in str(key.field.annotation) for kind in ("int", "float"))]
+NUMERIC = [name for name, key in KEYS.items() if {int, float} & {key.field.annotation, *get_args(key.field.annotation)}]
+NUMERIC = [name for name in NUMERIC if get_origin(KEYS[name].field.annotation) is not tuple]
 
 
 @pytest.mark.parametrize("value", ["1e300", "9" * 400])

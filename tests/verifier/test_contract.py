@@ -114,6 +114,10 @@ y'=2x | y^{\prime}=2x
 \gamma^2-1 | (\gamma-1)(\gamma+1)
 E_1+E_2 | E_{2}+E_{1}
 2I | I+I
+\frac{\theta}{2} | \frac\theta2
+0.001 | 1/1,000
+3.5 (km) | 3.5
+x=\sqrt2 | \sqrt2=x
 2\pi | \pi(2)
 x(x+1) | x^2+x
 e^{i\pi} | -1
@@ -246,6 +250,14 @@ A^{\top} | A
 \Gamma(3) | 2
 5!! | 120!
 E | e
+F(2x) | 2F(x)
+\phi(12) | 12\phi
+\infty | \infty+1
+1 | 0^0
+7 | \text{eight}=7
+5 | 5\text{ M}
+5 | 5 \text{ grand}
+9 | 9 (abc)
 64 | 2^3^2
 1.5.2 | 0.3
 2+2) | 4
@@ -279,6 +291,8 @@ def test_boxed_answers(verifier, table, expected):
         (r"it is \sqrt{49}", "7", "49"),
         (r"\frac{3.5}{7}", "0.5", "7"),
         ("is \u20117", "-7", "7"),
+        (r"so 7\pi", r"7\pi", "7"),
+        ("5 is x_7", "5", "7"),
         ("1e3", "1000", "3"),
         (r"4.5 \times 10^{4}", "45000", "4"),
         ("at 4:30", "4:30", "30"),
