@@ -17,7 +17,8 @@ cp /etc/ssl/certs/ca-certificates.crt "$work/base/etc/host-certificates.crt" # f
 base=$("${buildah[@]}" from scratch)
 "${buildah[@]}" add --quiet "$base" "$work/base" /
 if [[ -n ${VENDOR_STACK:-} ]]; then
-    "${buildah[@]}" run "$base" sh -c 'apt-get update -qq && apt-get install -qq python3-venv && python3 -m venv /opt/vendor' >/dev/null
+    "${buildah[@]}" run "$base" sh -c \
+        'apt-get update -qq && apt-get install -qq libnuma1 python3-venv && python3 -m venv /opt/vendor' >/dev/null
     "${buildah[@]}" add --quiet "$base" "$VENDOR_STACK" /opt/vendor/lib/python3.11/site-packages
 fi
 "${buildah[@]}" config --env PATH=/opt/vendor/bin:/usr/sbin:/usr/bin:/sbin:/bin --env PIP_CERT=/etc/host-certificates.crt \

@@ -23,13 +23,20 @@ PR_SET_PDEATHSIG = 1
 
 
 def main(
-    task: str, run: str, model_folder: str, data_folder: str, reports: str, pulses: str, beat_seconds: str
+    task: str,
+    run: str,
+    model_folder: str,
+    data_folder: str,
+    reports: str,
+    pulses: str,
+    beat_seconds: str,
+    launcher: str,
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher explains an interruption, once
     faulthandler.enable()  # a crash in native code leaves its Python stack on the console
     if sys.platform == "linux":  # so that a rank that was stopped also notices the launcher's end
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
-    threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
+    threading.Thread(target=_end_with_parent, args=[int(launcher)], daemon=True).start()
     name = f"Rank {os.environ['RANK']}"
     tracebacks = Path(os.devnull)
     try:

@@ -109,7 +109,7 @@ def run_ranks(system: SystemConfig, node: Node, arguments: Sequence[str]) -> Non
         program = [f"--signals-to-handle={LEFT_TO_TORCHRUN.name}", "-m", RANK_MODULE, *arguments]
         try:
             with supervision:
-                torchrun.run(torchrun.parse_args([*options, *program, str(reports), str(pulses), str(beat)]))
+                torchrun.run(torchrun.parse_args([*options, *program, *map(str, (reports, pulses, beat, os.getpid()))]))
         except ChildFailedError as error:
             if not supervision.hang and (found := pulses / HANG).exists():  # another node's watchdog was first
                 raise RunFailed(found.read_text(encoding="utf-8")) from error
