@@ -41,7 +41,10 @@ def serve() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--spins", nargs="+", default=["300000", "10000", "0"], help="GOMP_SPINCOUNT; the first is OpenMP's own"
+        "--spins",
+        nargs="+",
+        default=["300000", "3000", "1000", "300"],
+        help="GOMP_SPINCOUNT; the first is OpenMP's own",
     )
     parser.add_argument(
         "--rounds", type=int, default=12, choices=range(4, 1000), metavar="N", help="on the quiet machine"

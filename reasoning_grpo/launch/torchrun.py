@@ -50,6 +50,9 @@ def rank_environment(ranks: int, alone: bool = True) -> dict[str, str]:
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_LOGGING_LEVEL": "ERROR",
     }
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # OpenMP's own 300,000 spins burn a core's turn on a busy machine, in a wait for the thread that has none.
+        defaults["GOMP_SPINCOUNT"] = "1000"
     if alone:
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         defaults |= {

@@ -8,6 +8,7 @@ import torch
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch import host
+from reasoning_grpo.launch.torchrun import rank_environment
 
 without_gpu = pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a host without an accelerator")
 
@@ -61,3 +62,11 @@ def test_a_gpu_needs_a_compiler_and_pythons_headers(one_gpu, tmp_path, monkeypat
     with pytest.raises(BadInput, match="lacks gcc"):
         host.require_compiler(SystemConfig())
     assert host.require_compiler(SystemConfig(device="cpu")) is None
+
+
+@pytest.mark.parametrize(
+    ("own", "spins"), [({}, "1000"), ({"GOMP_SPINCOUNT": "5"}, "5"), ({"OMP_WAIT_POLICY": "active"}, None)]
+)
+def test_threads_spin_little_unless_the_user_says_otherwise(monkeypatch, own, spins):
+    monkeypatch.setattr(os, "environ", own)
+    assert rank_environment(1).get("GOMP_SPINCOUNT") == spins
