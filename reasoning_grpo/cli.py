@@ -77,7 +77,10 @@ def _any_command(version: Version = False) -> None:
 def run(
     arguments: Arguments = None,
     runs: Annotated[
-        int | None, typer.Option(min=1, max=100, help="Repeat with fresh seeds, as a submission, which needs 3.")
+        int | None, typer.Option(min=1, max=100, help="Make a submission of this many runs. It needs 3 or more.")
+    ] = None,
+    scored: Annotated[
+        int | None, typer.Option(min=3, help="With --runs: score only this many in a row, those nearest the median.")
     ] = None,
     version: Version = False,
 ) -> None:
@@ -87,11 +90,13 @@ def run(
     outlive_the_terminal()
     benchmark, overrides = _split(arguments)
     config = load_config(benchmark, overrides)
+    if scored and not runs:
+        raise BadInput("--scored chooses among the runs of a submission. Add --runs.")
     from reasoning_grpo.commands import run, submit
     from reasoning_grpo.launch.nodes import this_node
 
     name, node = Path(benchmark).name, this_node(config.system)
-    raise typer.Exit(submit.submit(config, name, node, runs) if runs else run.run(config, name, node))
+    raise typer.Exit(submit.submit(config, name, node, runs, scored) if runs else run.run(config, name, node))
 
 
 @app.command()
@@ -233,18 +238,39 @@ def audit(
     reward: Annotated[str | None, typer.Option(help="The module:function of a run's own reward, to run it.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Grade and replay runs from their records, and compare the result with their logs."""
+    """Grade runs again from their records, and compare the result with their logs."""
     from reasoning_grpo.commands import review
 
     raise typer.Exit(review.audit(paths, as_json, reward))
 
 
 @app.command()
-def score(paths: Paths, rcp: RcpFile = None, as_json: AsJson = False) -> None:
-    """Give the olympic mean of time to target, after the RCP test. Status 1 if it breaks a rule."""
-    from reasoning_grpo.commands import review
+def replay(
+    run: Annotated[Path, typer.Argument(help="A run's folder, or a submission's result_N.txt.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[system.KEY=VALUE]...", help="The system to replay on.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Stop after this many steps.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Of the evaluations, confirm only the last.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train a run again on its records, to prove that it happened. Status 1 if a step is false."""
+    from reasoning_grpo.commands import replay
 
-    raise typer.Exit(review.score(paths, rcp, as_json))
+    raise typer.Exit(replay.replay(run, overrides or [], steps, quick, as_json))
+
+
+@app.command()
+def score(
+    paths: Paths,
+    rcp: RcpFile = None,
+    csv: Annotated[Path | None, typer.Option(help="Write the ranked table to this file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give the time to target with its interval, after the RCP test, and rank several. Status 1 if one fails."""
+    from reasoning_grpo.commands import score
+
+    raise typer.Exit(score.score(paths, rcp, as_json, csv))
 
 
 @app.command()
@@ -260,6 +286,32 @@ def rcp(
     from reasoning_grpo.commands import review
 
     raise typer.Exit(review.rcp(paths, output, target, as_json))
+
+
+@app.command()
+def calibrate(
+    arguments: Arguments = None,
+    seeds: Annotated[int, typer.Option(min=3, max=300, help="Runs at the benchmark's own batch.")] = 20,
+    other_seeds: Annotated[int, typer.Option(min=3, max=300, help="Runs at each other batch.")] = 10,
+    prompts: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="prompts_per_step of another batch. Repeat it. Default: half and twice its own."),
+    ] = None,
+    target: Annotated[float | None, typer.Option(help="Use this target, in place of a proposed one.")] = None,
+) -> None:
+    """Make a benchmark's reference runs, propose its target, and write its RCP file and its pinned YAML file."""
+    from reasoning_grpo.runs.console import outlive_the_terminal
+
+    outlive_the_terminal()
+    benchmark, overrides = _split(arguments)
+    config = load_config(benchmark, overrides)
+    from reasoning_grpo.commands import calibrate
+    from reasoning_grpo.launch.nodes import this_node
+
+    if target is None and any(override.startswith("eval.target=") for override in overrides):
+        target = config.eval.target
+    study = calibrate.Study(seeds, other_seeds, prompts or [], target)
+    raise typer.Exit(calibrate.calibrate(config, Path(benchmark).name, study, this_node(config.system)))
 
 
 @app.command()

@@ -1,9 +1,25 @@
 """All randomness derives from what is being drawn, never from a rank or a global generator."""
 
 import hashlib
+from dataclasses import dataclass
 
 
 def derive_seed(*parts: int | str) -> int:
     """A 63-bit seed: the leading bits of the SHA-256 of the parts, joined by slashes."""
     digest = hashlib.sha256("/".join(map(str, parts)).encode()).digest()
     return int.from_bytes(digest[:8], "big") >> 1
+
+
+@dataclass(frozen=True)
+class SeedDraw:
+    """The one random text from which a submission's seeds follow, and a run's place in that submission."""
+
+    draw: str
+    runs: int
+    scored: int
+    run: int = 0
+
+    @property
+    def seed(self) -> int:
+        """The counts are hashed too, so they cannot be changed once a result is known."""
+        return derive_seed("submission", self.draw, self.runs, self.scored, self.run) % 2**31

@@ -144,7 +144,13 @@ def ranks_in_this_process(job):
 
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("launch.assembly", "tuning.gradient", "tuning.fixed_work", "tuning.doctor.rank_checks"):
+        for module in (
+            "launch.assembly",
+            "replay.retraining",
+            "tuning.gradient",
+            "tuning.fixed_work",
+            "tuning.doctor.rank_checks",
+        ):
             patch.setattr(f"reasoning_grpo.{module}.join_job", lambda system: nullcontext(job))
         patch.setattr("reasoning_grpo.launch.torchrun.run_ranks", run_ranks)
         yield
@@ -179,11 +185,10 @@ def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
     config = changed(load_config(str(benchmark_file)), pins | {"division": "closed", "seed": None})
     (configs / "benchmarks").mkdir()
     save_config(config, configs / "benchmarks" / "sevens.yaml")
-    seeds = iter([1, 2, 3])
     with pytest.MonkeyPatch.context() as patch, ranks_in_this_process(job):
         patch.setattr(loading, "CONFIGS", configs)
         patch.setattr(run, "_clear_caches", lambda config: True)  # a test must not flush the host's
-        patch.setattr("reasoning_grpo.launch.inputs.secrets.randbits", lambda bits: next(seeds))
+        patch.setattr(submit.secrets, "token_hex", lambda size: "0" * 2 * size)
         assert submit.submit(changed(config, {"output_dir": str(root)}), "sevens", Node(), runs=3) == 0
     return root, configs
 

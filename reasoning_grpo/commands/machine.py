@@ -11,7 +11,6 @@ import torch
 from reasoning_grpo import __version__
 from reasoning_grpo.compliance.system_description import TO_FILL
 from reasoning_grpo.config import Config
-from reasoning_grpo.config.schema import SubmissionConfig
 from reasoning_grpo.runs.log import Log
 
 STATUS = {
@@ -35,7 +34,7 @@ def describe_machine(config: Config, log: Log) -> dict[str, str]:
     submission = config.submission
     packages = ["torch", "transformers", *(["vllm"] if log.value("generation_backend") == "vllm" else [])]
     return {
-        "submitter": TO_FILL if submission.org == SubmissionConfig().org else submission.org,
+        "submitter": submission.org,
         "division": config.division,
         "status": STATUS[submission.status],
         "system_name": submission.platform,

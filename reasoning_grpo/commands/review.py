@@ -1,17 +1,15 @@
-"""`check`, `audit`, `score`, `rcp` and `report`. None imports torch, and each imports only what it uses."""
+"""`check`, `audit`, `rcp` and `report`. None imports torch, and each imports only what it uses."""
 
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
 
 from reasoning_grpo.compliance.check import check_set
 from reasoning_grpo.compliance.findings import CheckResult, printable
 from reasoning_grpo.compliance.references import References
-from reasoning_grpo.compliance.run_sets import find_run_sets
-from reasoning_grpo.compliance.score import Score, minutes_to_target, score_runs
+from reasoning_grpo.compliance.run_sets import RunSet, find_run_sets
+from reasoning_grpo.compliance.targets import require_accuracy
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.whole_files import write_whole
@@ -34,26 +32,17 @@ def audit(paths: Sequence[Path], as_json: bool, reward: str | None = None) -> in
     return _print_results("Audit", results, as_json)
 
 
-def score(paths: Sequence[Path], rcp_file: Path | None, as_json: bool) -> int:
-    references = References.read(rcp_file) if rcp_file else None
-    scores = [score_runs(runs, references) for runs in find_run_sets(paths)]
-    passed = all(one.verdict.passed for one in scores)
-    if as_json:
-        print(json.dumps({"passed": passed, "scores": list(map(_score_fields, scores))}))
-    else:
-        print(*map(_describe_score, scores), sep="\n\n")
-    return 0 if passed else 1
-
-
 def rcp(paths: Sequence[Path], output: Path, target: float | None, as_json: bool) -> int:
+    if output.exists() or output.suffix != ".json":
+        raise BadInput(f"--output: {output} already exists, or does not end in .json. Choose a new file.")
+    require_accuracy(target)
+    return write_references(find_run_sets(paths), output, target, as_json)
+
+
+def write_references(sets: Sequence[RunSet], output: Path, target: float | None, as_json: bool) -> int:
     from reasoning_grpo.compliance.calibration import build_references
     from reasoning_grpo.report.page import write_report
 
-    if output.exists() or output.suffix != ".json":
-        raise BadInput(f"--output: {output} already exists, or does not end in .json. Choose a new file.")
-    if target is not None and not 0 < target <= 1:
-        raise BadInput(f"--target is an accuracy above 0 and at most 1, not {target:g}.")
-    sets = find_run_sets(paths)
     references, findings = build_references([log for runs in sets for log in runs.logs], target)
     curves, result = output.with_suffix(".html"), CheckResult(output, findings)
     write_report(sets, curves, references, target)
@@ -96,26 +85,3 @@ def _print_results(title: str, results: list[CheckResult], as_json: bool) -> int
         if len(results) > 1:
             print(f"\nFAILED: {failed} of {len(results)}" if failed else f"\nPASSED: all {len(results)}")
     return 1 if failed else 0
-
-
-def _describe_score(score: Score) -> str:
-    lines = [score.runs.name]
-    for log in score.runs.logs:
-        minutes = minutes_to_target(log)
-        lines.append(f"  {log.path}: " + (f"{minutes:.2f} min" if minutes < math.inf else "no time; counts as slowest"))
-    lines.append(f"RCP test: {score.rcp_test}")
-    scaled = f" ({score.mean_minutes:.2f} × {score.scale:.3f}, for beating the reference)" if score.scale > 1 else ""
-    lines.append(f"Score: {score.minutes:.2f} minutes{scaled}" if score.minutes else "Score: none")
-    return "\n".join([*map(printable, lines), score.verdict.describe("Rules")])
-
-
-def _score_fields(score: Score) -> dict[str, Any]:
-    times = {str(log.path): minutes_to_target(log) for log in score.runs.logs}
-    return score.verdict.as_json() | {
-        "name": score.runs.name,
-        "minutes": score.minutes,
-        "olympic_mean_minutes": score.mean_minutes,
-        "rcp_scale": score.scale,
-        "rcp_test": score.rcp_test,
-        "run_minutes": {path: minutes if minutes < math.inf else None for path, minutes in times.items()},
-    }

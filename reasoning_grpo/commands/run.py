@@ -5,12 +5,14 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from reasoning_grpo.commands.data import describe_data
 from reasoning_grpo.compliance.check import check_log
 from reasoning_grpo.compliance.run_sets import RunSet
 from reasoning_grpo.config import Config, changed, save_config
+from reasoning_grpo.config.ranges import range_violations
 from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted
 from reasoning_grpo.launch import resuming
 from reasoning_grpo.launch.inputs import RUN, Inputs, launch, ready_inputs, require_shared_folder, resolved
@@ -21,12 +23,23 @@ from reasoning_grpo.runs.events import EventLog
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.log import Log, read_log
 from reasoning_grpo.runs.versions import write_versions
+from reasoning_grpo.seeds import SeedDraw
 
 DROP_CACHES = Path("/proc/sys/vm/drop_caches")
 
 
-def run(config: Config, config_filename: str, node: Node, interrupted: int = 0) -> int:
-    """`interrupted` counts earlier attempts at this run of a submission."""
+@dataclass(frozen=True)
+class InSeries:
+    """What a run of a submission or a calibration logs besides."""
+
+    interrupted_attempts: int = 0
+    draw: SeedDraw | None = None
+
+
+ALONE = InSeries()
+
+
+def run(config: Config, config_filename: str, node: Node, series: InSeries = ALONE) -> int:
     require_shared_folder(config)
     if node.number:
         return assist(config, node)
@@ -46,7 +59,7 @@ def run(config: Config, config_filename: str, node: Node, interrupted: int = 0) 
         folder.log.touch()
         # With its own copy of the problems, a run can be audited and resumed anywhere.
         shutil.copytree(inputs.data.folder, folder.data.folder, dirs_exist_ok=True)
-        return _train(resolved(config), config_filename, folder, inputs.model_folder, node, interrupted)
+        return _train(resolved(config), config_filename, folder, inputs.model_folder, node, series)
 
 
 def assist(config: Config, node: Node) -> int:
@@ -85,7 +98,7 @@ def _resume(config: Config, config_filename: str, folder: RunFolder, node: Node)
 
 
 def _train(
-    config: Config, filename: str, folder: RunFolder, model_folder: Path, node: Node, interrupted: int = 0
+    config: Config, filename: str, folder: RunFolder, model_folder: Path, node: Node, series: InSeries = ALONE
 ) -> int:
     save_config(config, folder.config)
     write_versions(folder.versions)
@@ -94,10 +107,12 @@ def _train(
         events = EventLog(folder.log)
         events.point("cache_clear", _clear_caches(config))
         events.start("init")
+        if series.draw:
+            events.seed_draw(series.draw)
         events.describe_run(config, filename)
         events.point("dropped_rows", folder.data.manifest()["dropped"])
-        if interrupted:
-            events.point("interrupted_attempts", interrupted)
+        if series.interrupted_attempts:
+            events.point("interrupted_attempts", series.interrupted_attempts)
         try:
             with _sparing_the_result(folder):
                 launch(RUN, config, folder, Inputs(model_folder, folder.data), node)
@@ -114,6 +129,8 @@ def _introduce(config: Config, folder: RunFolder) -> None:
     target = f"target {config.eval.target:g}{' (provisional)' if config.eval.provisional else ''}"
     print(f"{config.benchmark}, {config.division} division, seed {config.seed}, {target}")
     print(describe_data(folder.data, hashes=False), flush=True)
+    for message in range_violations(config).values():
+        print(f"Warning: {message} So `check` will fail this run, unless you add division=open.", file=sys.stderr)
     if not config.system.keeps_weights:
         print("No weights will be kept. To `export` the trained model, add system.checkpoint_last=true.", flush=True)
 
@@ -124,7 +141,7 @@ def _sparing_the_result(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except (BenchmarkError, OSError) as error:
-        if isinstance(error, Interrupted) or not (folder.log.exists() and resuming.last_step(read_log(folder.log))):
+        if isinstance(error, Interrupted) or not resuming.has_finished(folder):
             raise
         print(
             f"Warning: the run had finished, and its result stands. But then: {error}\n"

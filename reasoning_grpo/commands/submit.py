@@ -1,104 +1,91 @@
-"""`run --runs N`: runs with fresh seeds, laid out as a submission."""
+"""`run --runs N`: runs whose seeds follow from one draw, laid out as a submission."""
 
 import json
+import secrets
 import shutil
-from collections.abc import Iterator
+import sys
 from dataclasses import replace
 from pathlib import Path
 
-from reasoning_grpo.commands import review
-from reasoning_grpo.commands.run import assist, run
-from reasoning_grpo.compliance.run_sets import INTERRUPTED, RUNS_IN_A_SUBMISSION, interrupted_attempts
-from reasoning_grpo.config import Config, changed
-from reasoning_grpo.errors import RESUME_ADVICE, BadInput, RunFailed
-from reasoning_grpo.launch import resuming
-from reasoning_grpo.launch.inputs import Inputs, ready_inputs, require_shared_folder, resolved
+from reasoning_grpo.commands import review, score
+from reasoning_grpo.commands.run import assist
+from reasoning_grpo.commands.run_series import in_folder, make_run, require_same_work
+from reasoning_grpo.compliance.run_sets import FEWEST_RUNS, INTERRUPTED, RunSet, interrupted_attempts
+from reasoning_grpo.config import Config
+from reasoning_grpo.config.schema import SubmissionConfig
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.launch.inputs import ready_inputs, require_shared_folder
 from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.launch.resuming import has_finished
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.seeds import SeedDraw
 from reasoning_grpo.whole_files import write_whole
 
 
-def submit(config: Config, config_filename: str, node: Node, runs: int) -> int:
+def submit(config: Config, config_filename: str, node: Node, runs: int, scored: int | None = None) -> int:
     if config.seed is not None:
         raise BadInput("--runs draws a fresh seed for each run. Leave out seed.")
+    if scored and scored > runs:
+        raise BadInput(f"--scored is {scored}, but there are only {runs} runs. Lower it, or raise --runs.")
     require_shared_folder(config)
     if node.number:
-        for one, folder, here in _each_run(config, RunFolder.at(config.output_dir or "").path, node, runs):
-            if not (config.resume and _has_finished(folder)):
-                assist(one, here)
+        for number, folder in enumerate(_folders(config, RunFolder.at(config.output_dir or "").path, runs)):
+            if not (config.resume and has_finished(folder)):
+                assist(in_folder(config, folder), node.for_job(number))
         return 0
 
     inputs = ready_inputs(config, for_training=True)  # so that bad input leaves no folder behind
     root = RunFolder.create(config.output_dir, "submission").path
-    results, description = _results(config, root), root / "systems" / f"{config.submission.platform}.json"
+    folders, description = _folders(config, root, runs), root / "systems" / f"{config.submission.platform}.json"
+    results, logs = folders[0].path.parent, []
     if config.resume:
-        _require_same_submission(config, inputs, results)
-    elif (results / "run_0").exists() or (results / INTERRUPTED).exists():
+        for folder in folders:
+            require_same_work(config, inputs, folder)
+    elif folders[0].path.exists() or (results / INTERRUPTED).exists():
         raise BadInput(
             f"output_dir: {results} is never overwritten. Choose a new folder, or finish it with resume=true."
         )
     else:
         RunFolder(results).require_unused()  # the root may hold other systems and benchmarks
-    missed = 0
+    if config.submission.org == SubmissionConfig().org:
+        print("Note: the logs will name the submitter `reference`. To be named, set submission.org.", file=sys.stderr)
+
+    advice = f"To finish the submission, repeat the command with resume=true output_dir={root}"
     with RunFolder.create(str(results), "").claimed():
-        for number, (one, folder, here) in enumerate(_each_run(config, root, node, runs)):
-            is_kept = _has_finished(folder)
+        draw = _draw(folders[0], runs, scored or runs)
+        for number, folder in enumerate(folders):
+            is_kept = has_finished(folder)
             print(f"\nRun {number + 1} of {runs}{' had finished, and is kept' if is_kept else ''}", flush=True)
             if not is_kept:
-                _make_run(one, config_filename, folder, here, root)
-            log = read_log(shutil.copyfile(folder.log, results / f"result_{number}.txt"))
-            missed += not log.succeeded
+                make_run(config, config_filename, folder, node.for_job(number), advice, replace(draw, run=number))
+            logs.append(read_log(shutil.copyfile(folder.log, results / f"result_{number}.txt")))
             if not description.exists():
                 from reasoning_grpo.commands.machine import describe_machine  # imports torch
 
                 description.parent.mkdir(exist_ok=True)
-                write_whole(description, json.dumps(describe_machine(config, log), indent=2) + "\n")
+                write_whole(description, json.dumps(describe_machine(config, logs[0]), indent=2) + "\n")
 
     print()
-    review.score([results], rcp_file=None, as_json=False)
+    score.score([results], rcp_file=None, as_json=False)
     review.report([results], results / "report.html", rcp_file=None, as_json=False)
     print(f"Submission: {root}\nFill in {description}, and then run `reasoning-grpo check` on the submission.")
-    may_miss = 1 if runs >= RUNS_IN_A_SUBMISSION else 0
-    return 0 if missed <= may_miss else 1
+    missed = sum(not log.succeeded for log in RunSet(logs, results).scored)
+    return 0 if missed <= (runs >= FEWEST_RUNS) else 1
 
 
-def _results(config: Config, root: Path) -> Path:
-    return root / "results" / config.submission.platform / config.benchmark
+def _folders(config: Config, root: Path, runs: int) -> list[RunFolder]:
+    results = root / "results" / config.submission.platform / config.benchmark
+    return [RunFolder(results / f"run_{number}") for number in range(runs)]
 
 
-def _each_run(config: Config, root: Path, node: Node, runs: int) -> Iterator[tuple[Config, RunFolder, Node]]:
-    for number in range(runs):
-        folder = RunFolder(_results(config, root) / f"run_{number}")
-        one = changed(config, {"output_dir": str(folder.path), "resume": False})
-        yield one, folder, replace(node, first_port=node.first_port + number)  # the last run's port may still be open
-
-
-def _has_finished(folder: RunFolder) -> bool:
-    return folder.log.exists() and bool(resuming.last_step(read_log(folder.log)))
-
-
-def _require_same_submission(config: Config, inputs: Inputs, results: Path) -> None:
-    for folder in map(RunFolder, [*results.glob("run_*"), *results.glob(f"{INTERRUPTED}/*")]):
-        if folder.is_set_up:
-            earlier = resuming.earlier_config(folder)
-            resuming.require_same_recipe(resolved(changed(config, {"seed": earlier.seed})), earlier, folder)
-            resuming.require_same_data(inputs.data, folder)
-
-
-def _make_run(config: Config, config_filename: str, folder: RunFolder, node: Node, root: Path) -> None:
-    """From the start, since a resumed run has no time. It keeps its seed, so that breaking off gains nothing."""
-    attempts = interrupted_attempts(folder)
-    if folder.path.exists():
-        attempts.append(RunFolder(folder.path.parent / INTERRUPTED / f"{folder.path.name}_attempt_{len(attempts) + 1}"))
-        attempts[-1].path.parent.mkdir(exist_ok=True)
-        folder.path.rename(attempts[-1].path)
-        print(f"It was interrupted, and starts again. That attempt stays in {attempts[-1].path}.", flush=True)
-    seed = next((resuming.earlier_config(one).seed for one in attempts if one.is_set_up), None)
-    try:
-        run(changed(config, {"seed": seed}), config_filename, node, len(attempts))
-    except RunFailed as error:
-        cause = str(error).replace(RESUME_ADVICE, "")
-        raise type(error)(
-            f"{cause}\nTo finish the submission, repeat the command with resume=true output_dir={root}"
-        ) from error
+def _draw(first: RunFolder, runs: int, scored: int) -> SeedDraw:
+    """A submission that was begun keeps its draw."""
+    begun = (read_log(one.log).seed_draw for one in (*interrupted_attempts(first), first) if one.log.exists())
+    draw = next(filter(None, begun), SeedDraw(secrets.token_hex(16), runs, scored))
+    if (draw.runs, draw.scored) != (runs, scored):
+        raise BadInput(
+            f"This submission's seeds were drawn for --runs {draw.runs} --scored {draw.scored}. "
+            "Repeat those, or start a new one in another output_dir."
+        )
+    return draw

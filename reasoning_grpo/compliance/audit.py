@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from reasoning_grpo.algorithm.advantages import group_advantages
@@ -36,10 +36,10 @@ MAX_FINDINGS = 50
 MOST_STEPS = 10**7
 
 
-def audit_run(log: Log, verifier: Verifier, reward: str | None = None) -> CheckResult:
+def audit_run(log: Log, verifier: Verifier, reward: str | None = None, last_step: int | None = None) -> CheckResult:
     findings: list[Finding] = []
     try:
-        for finding in _every_attempt(log, verifier, reward):
+        for finding in _every_attempt(log, verifier, reward, last_step):
             findings.append(finding)
             if sum(one.is_failure for one in findings) == MAX_FINDINGS:
                 findings.append(Finding("records", f"The audit stopped after {MAX_FINDINGS} errors."))
@@ -51,26 +51,28 @@ def audit_run(log: Log, verifier: Verifier, reward: str | None = None) -> CheckR
     return CheckResult(log.path, findings)
 
 
-def _every_attempt(log: Log, verifier: Verifier, reward: str | None) -> Iterator[Finding]:
-    """The steps before a resume are in the logs of earlier attempts."""
-    folder = records_of(log)
-
-    def audited(attempt: Log, last_step: int | None) -> Iterator[Finding]:
-        config = logged_config(attempt)
-        with closing(Regrading(config, attempt.value("verifier_version"), verifier, reward)) as regrading:
-            yield from _Audit(attempt, folder, config, regrading, last_step).findings()
-
-    yield from audited(log, None)
+def logged_attempts(log: Log) -> list[tuple[Log, int | None]]:
+    """Newest first, each with the last step that counts. The steps before a resume are in earlier attempts' logs."""
+    attempts: list[tuple[Log, int | None]] = [(log, None)]
     unseen = _resumed_from(log)
-    for attempt in map(read_log, reversed(folder.earlier_logs())):
+    for attempt in map(read_log, reversed(records_of(log).earlier_logs())):
         if (start := _resumed_from(attempt)) < unseen and attempt.first("run_start"):
-            if [one.metadata.get("step") for one in attempt.all("tracked_stats")][: unseen - start] != [
-                *range(start + 1, unseen + 1)
-            ]:
+            steps = [one.metadata.get("step") for one in attempt.all("tracked_stats")]
+            if steps[: unseen - start] != [*range(start + 1, unseen + 1)]:
                 break
-            yield from (replace(one, file=one.file or attempt.path) for one in audited(attempt, unseen))
+            attempts.append((attempt, unseen))
             unseen = start
-    if unseen:
+    return attempts
+
+
+def _every_attempt(log: Log, verifier: Verifier, reward: str | None, last_step: int | None) -> Iterator[Finding]:
+    attempts = logged_attempts(log)
+    for attempt, own_last in attempts:
+        config, last = logged_config(attempt), min(filter(None, (own_last, last_step)), default=None)
+        with closing(Regrading(config, attempt.value("verifier_version"), verifier, reward)) as regrading:
+            for one in _Audit(attempt, records_of(log), config, regrading, last).findings():
+                yield one if attempt is log else replace(one, file=one.file or attempt.path)
+    if unseen := _resumed_from(attempts[-1][0]):
         yield Finding(
             "records", f"The run was resumed, and no attempt_N.txt holds the log of the steps up to {unseen}."
         )
@@ -105,18 +107,21 @@ class _Audit:
         is_whole = not log.broken_lines and all(map(log.first, ("run_stop", "eval_accuracy", "tracked_stats")))
         if self._last_step is None and not is_whole:
             yield Finding("format", "The log is cut off, or holds no step or no evaluation.")
-        for event in self._events("eval_accuracy"):
-            yield from self._evaluation(event, held_out)
         order = ProblemOrder(train, config.seed or 0, config.prompts_per_step)
         metrics = {row.step: (line, row) for line, row in read_rows(self._folder.metrics, MetricsRow)}
-        for event in self._events("tracked_stats"):
+        for event in sorted([*self._events("tracked_stats"), *self._events("eval_accuracy")], key=self._step):
             step = self._step(event)
-            yield from self._training_step(event, step, order.problems(step))
-            line, row = metrics.get(step, (None, None))
-            if row is None or any(getattr(row, name, None) != value for name, value in dict(event.value).items()):
-                yield Finding(
-                    "metrics", f"Step {step} differs from the log's line {event.line}.", line, file=self._folder.metrics
-                )
+            if event.key == "eval_accuracy":
+                found = self._evaluation(event, held_out)
+            else:
+                found = chain(self._training_step(event, step, order.problems(step)), self._metrics(event, metrics))
+            yield from (replace(finding, step=step) for finding in found)
+
+    def _metrics(self, event: Event, rows: dict[int, tuple[int, MetricsRow]]) -> Iterator[Finding]:
+        line, row = rows.get(step := self._step(event), (None, None))
+        if row is None or any(getattr(row, name, None) != value for name, value in dict(event.value).items()):
+            message = f"Step {step} differs from the log's line {event.line}."
+            yield Finding("metrics", message, line, file=self._folder.metrics)
 
     def _events(self, key: str) -> list[Event]:
         return [event for event in self._log.all(key) if self._step(event) <= (self._last_step or math.inf)]

@@ -11,7 +11,7 @@ from reasoning_grpo.compliance.run_rules import logged_config
 from reasoning_grpo.compliance.submission_rules import HYPERPARAMETERS, IDENTITY, differences, seed_findings
 from reasoning_grpo.config import changed
 from reasoning_grpo.config.schema import KEYS
-from reasoning_grpo.runs.log import Log
+from reasoning_grpo.runs.log import Evaluation, Log
 
 
 def build_references(logs: Sequence[Log], target: float | None) -> tuple[References | None, list[Finding]]:
@@ -30,8 +30,7 @@ def build_references(logs: Sequence[Log], target: float | None) -> tuple[Referen
         config = changed(config, {"seed": None, "eval.target": target or config.eval.target})
         samples = []
         for log in runs:
-            scheduled = (one for one in log.curve() if config.evaluation_scheduled(int(one.samples // batch_size)))
-            if reached := next((one for one in scheduled if one.accuracy >= config.eval.target), None):
+            if reached := next((one for one in scheduled_curve(log) if one.accuracy >= config.eval.target), None):
                 samples.append(int(reached.samples))
             else:
                 message = f"This run never reached {config.eval.target:g}, and every seed must. Try a lower --target."
@@ -56,6 +55,12 @@ def build_references(logs: Sequence[Log], target: float | None) -> tuple[Referen
     return references, [
         Finding("runs", f"Too few for MLPerf: {text}.", is_failure=False) for text in references.shortcomings()
     ]
+
+
+def scheduled_curve(log: Log) -> list[Evaluation]:
+    """Without the extra evaluation at max_steps, which a longer run would not have."""
+    config = logged_config(log)
+    return [one for one in log.curve() if config.evaluation_scheduled(int(one.samples // config.samples_per_step))]
 
 
 def _unusable(logs: Sequence[Log]) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from reasoning_grpo.compliance.findings import CheckResult, Finding
 from reasoning_grpo.compliance.mlperf_checker import is_official, mlperf_findings
 from reasoning_grpo.compliance.run_rules import run_findings, status_findings
 from reasoning_grpo.compliance.run_sets import RunSet
-from reasoning_grpo.compliance.submission_rules import submission_findings
+from reasoning_grpo.compliance.submission_rules import draw_findings, submission_findings
 from reasoning_grpo.runs.log import MARK, Log
 
 
@@ -14,17 +14,19 @@ def check_log(log: Log) -> CheckResult:
     findings = [Finding("format", "This event is cut off or malformed.", line) for line in log.broken_lines]
     if not log.events:
         findings.append(Finding("format", f"No {MARK}event was found: this is not an MLPerf log."))
-    elif is_official(log) or log.first("run_format_version"):
+    elif is_official(log) or log.is_ours:
         findings += [*mlperf_findings(log), *status_findings(log), *(() if is_official(log) else run_findings(log))]
     else:
-        findings.append(Finding("format", "This log is cut off, or is neither this project's nor an official one."))
+        findings.append(
+            Finding("format", "Not judged: it is cut off, or is neither our log nor one of MLPerf v4.1 or later.")
+        )
     return CheckResult(log.path, findings)
 
 
 def check_set(runs: RunSet, scoring: bool = False) -> list[CheckResult]:
     """A result for each log, and one for a submission as a whole. Toward a score, one run may miss the target."""
     results = []
-    may_miss = (scoring or runs.submission) and sum(not log.succeeded for log in runs.logs) == 1
+    may_miss = (scoring or runs.submission) and sum(not log.succeeded for log in runs.scored) <= 1
     for log in runs.logs:
         findings = check_log(log).findings
         for index, finding in enumerate(findings):
@@ -35,4 +37,6 @@ def check_set(runs: RunSet, scoring: bool = False) -> list[CheckResult]:
         results.append(CheckResult(log.path, findings))
     if runs.submission and runs.folder:
         results.append(CheckResult(runs.folder, list(submission_findings(runs, runs.folder, runs.submission))))
+    elif runs.folder and any(log.seed_draw for log in runs.logs):
+        results.append(CheckResult(runs.folder, list(draw_findings(runs.logs))))
     return results

@@ -1,14 +1,13 @@
 """MLPerf's RCP test, by mlperf-logging's own statistics: did a set of runs converge suspiciously fast?"""
 
 from dataclasses import dataclass
-from statistics import fmean
 
 import numpy as np
 from mlperf_logging.rcp_checker.rcp_checker import RCP_Checker
 
 from reasoning_grpo.compliance.mlperf_checker import RULESET
 from reasoning_grpo.compliance.references import References
-from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION
+from reasoning_grpo.compliance.times import olympic_mean
 
 PRUNED = "pruned_rcps"  # as in MLPerf, a point slower than its neighbours suggest is not used
 
@@ -18,11 +17,13 @@ class Convergence:
     passed: bool
     explanation: str
     scale: float = 1.0
+    reference_mean: float | None = None
 
 
 class _Checker(RCP_Checker):
-    def __init__(self, references: References) -> None:  # the library's own knows only the official benchmarks
-        self.benchmark, self.ruleset, self.submission_runs = references.benchmark, RULESET, RUNS_IN_A_SUBMISSION
+    def __init__(self, references: References, runs: int, ruleset: str) -> None:
+        """The library's own knows only the official benchmarks."""
+        self.benchmark, self.ruleset, self.submission_runs = references.benchmark, ruleset, runs
         self.alpha, self.tolerance, self.verbose = 0.05, 0.0001, False
         points = sorted(references.points, key=lambda point: point.global_batch_size)
         self.rcp_data = {
@@ -40,9 +41,11 @@ class _Checker(RCP_Checker):
 
 
 @np.errstate(invalid="ignore")  # three reference runs leave the t-test no freedom, and the runs no margin
-def judge_convergence(references: References, batch_size: float, samples: list[float]) -> Convergence:
+def judge_convergence(
+    references: References, batch_size: float, samples: list[float], runs: int, ruleset: str = RULESET
+) -> Convergence:
     """A run that missed the target has infinite samples."""
-    checker = _Checker(references)
+    checker = _Checker(references, runs, ruleset)
     below, above = checker._find_top_min_rcp(batch_size, PRUNED), checker._find_bottom_max_rcp(batch_size, PRUNED)
     if record := checker._find_rcp(batch_size, PRUNED):
         source = f"the reference at batch {batch_size:g}"
@@ -52,10 +55,16 @@ def judge_convergence(references: References, batch_size: float, samples: list[f
     elif above:
         record, source = above, f"the reference at the larger batch {above['BS']}"
     else:
-        return Convergence(False, f"No reference has a batch of {batch_size:g} or more. Make one with `rcp`.")
+        return Convergence(False, f"No reference has a batch of {batch_size:g} or more. Make one with `calibrate`.")
+    if not record.get("Epochs to converge") or record["BS"] != batch_size:
+        source += " (this batch's own is pruned)" * bool(checker._find_rcp(batch_size, "full_rcps"))
     passed, scale = checker._eval_submission_record(record, list(samples), results_dir="")
     explanation = (
-        f"The runs needed {fmean(sorted(samples)[1:-1]):.0f} samples; {source} needs {record['RCP Mean']:.0f}, "
-        f"and under {record['Min Epochs']:.0f} is too fast."
+        f"The runs needed {_count(olympic_mean(samples))} samples; {source} needs {_count(record['RCP Mean'])}, "
+        f"and for {runs} runs under {_count(record['RCP Mean'] / record['Max Speedup'])} is too fast."
     )
-    return Convergence(bool(passed), explanation, float(scale) if passed else 1.0)
+    return Convergence(bool(passed), explanation, float(scale) if passed else 1.0, float(record["RCP Mean"]))
+
+
+def _count(samples: float) -> str:
+    return f"{samples:.0f}" if samples >= 100 else f"{samples:.3g}"

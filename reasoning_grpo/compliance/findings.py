@@ -12,6 +12,7 @@ class Finding:
     line: int | None = None
     is_failure: bool = True
     file: Path | None = None  # if it is not the result's own
+    step: int | None = None  # if it is about one step's records
 
 
 @dataclass(frozen=True)

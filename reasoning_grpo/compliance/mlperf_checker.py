@@ -11,28 +11,47 @@ from reasoning_grpo.compliance.findings import Finding
 from reasoning_grpo.runs.log import Log
 
 RULESET = "6.1.0"
-OFFICIAL_RULES = Path(mlp_compliance.__file__).with_name(f"training_{RULESET}")
+RULESETS = [RULESET, "6.0.0", "5.1.0", "5.0.0", "4.1.0"]
 OUR_RULES = Path(__file__).with_name("rules.yaml")
+
+
+def rulesets_of(benchmark: str) -> list[str]:
+    """Those of MLPerf's rounds that had it, newest first."""
+    return [ruleset for ruleset in RULESETS if benchmark in get_allowed_benchmarks("training", ruleset)]
 
 
 def is_official(log: Log) -> bool:
     """Whether it comes from one of MLPerf's own benchmarks, and so answers to MLPerf's rules alone."""
-    return not log.first("run_format_version") and log.benchmark in get_allowed_benchmarks("training", RULESET)
+    return not log.is_ours and bool(rulesets_of(log.benchmark))
+
+
+def kept_rulesets(log: Log) -> list[str]:
+    """An official log does not say which round it was made for."""
+    return [ruleset for ruleset in rulesets_of(log.benchmark) if not _findings(log, ruleset)]
 
 
 def mlperf_findings(log: Log) -> list[Finding]:
-    rules = [OUR_RULES]
+    if not is_official(log):
+        return _findings(log, RULESET)
+    if kept := kept_rulesets(log):
+        message = f"It keeps MLPerf's ruleset {' and '.join(kept)}. The log does not say which round it is from."
+        return [] if RULESET in kept else [Finding("ruleset", message, is_failure=False)]
+    return min((_findings(log, ruleset) for ruleset in rulesets_of(log.benchmark)), key=len)
+
+
+def _findings(log: Log, ruleset: str) -> list[Finding]:
+    folder, rules = Path(mlp_compliance.__file__).with_name(f"training_{ruleset}"), [OUR_RULES]
     if is_official(log):
         division = "open" if log.value("submission_division") == "open" else "closed"
-        rules = [OFFICIAL_RULES / f"{division}_{name}.yaml" for name in ("common", log.benchmark)]
+        rules = [folder / f"{division}_{name}.yaml" for name in ("common", log.benchmark)]
     lines = [
         LogLine(f"line {e.line}", e.time_ms, e.key, {"value": e.value, "metadata": e.metadata}, e.line)
         for e in log.events
     ]
     messages: list[tuple[str, str]] = []
-    for file in (OFFICIAL_RULES / "common.yaml", *rules):
+    for file in (folder / "common.yaml", *rules):
         # A checker for each, because a key that is named again loses its earlier failure.
-        checker = mlp_compliance.ComplianceChecker("training", RULESET, quiet=False, werror=True)
+        checker = mlp_compliance.ComplianceChecker("training", ruleset, quiet=False, werror=True)
         checker.configured_checks(lines, str(file))
         # The rules have queued a path made from the log's own text, which would be run as code.
         mlp_compliance.enqueued_configs.clear()

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import mlperf_logging
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from reasoning_grpo.compliance.mlperf_checker import OFFICIAL_RULES, is_official
+from reasoning_grpo.compliance.mlperf_checker import is_official, rulesets_of
 from reasoning_grpo.compliance.run_rules import logged_config
-from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION
+from reasoning_grpo.compliance.run_sets import FEWEST_RUNS
 from reasoning_grpo.config import loading
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
@@ -17,9 +18,8 @@ from reasoning_grpo.runs.log import Log
 
 FORMAT_VERSION = 1
 BATCH_SIZES = 3
-SEEDS = 2 * RUNS_IN_A_SUBMISSION
+SEEDS = 2 * FEWEST_RUNS
 MAX_BYTES = 2**26
-OFFICIAL_RCPS = OFFICIAL_RULES.parents[1] / "rcp_checker" / OFFICIAL_RULES.name
 # Those that say how a benchmark is labelled may change once it is calibrated. The hashes are compared as logged.
 LABELS = ("eval.provisional", "data.train_sha256", "data.eval_sha256", "model.revision")
 FIXED_KEYS = [name for name, key in KEYS.items() if key.kind == "fixed" and name not in LABELS]
@@ -79,16 +79,21 @@ def shipped_references(log: Log) -> References | None:
     """Those of a closed run's benchmark, if it has any. The log's text is matched, never made into a path."""
     if log.value("submission_division") != "closed":
         return None
-    if not is_official(log):
-        files = [*loading.CONFIGS.glob("rcps/*.json"), *loading.CONFIGS.glob("earlier_rules/*/*.json")]
-        own = [References.read(path) for path in files if path.stem == log.benchmark]
-        in_force = (one for one in own if one.rules_version <= (log.rules_version or 0))
-        return max(in_force, key=lambda one: one.rules_version, default=None)
-    records = json.loads((OFFICIAL_RCPS / f"rcps_{log.benchmark}.json").read_bytes()).values()
+    if is_official(log):
+        return official_references(log.benchmark, rulesets_of(log.benchmark)[0])
+    files = [*loading.CONFIGS.glob("rcps/*.json"), *loading.CONFIGS.glob("earlier_rules/*/*.json")]
+    own = [References.read(path) for path in files if path.stem == log.benchmark]
+    in_force = (one for one in own if one.rules_version <= (log.rules_version or 0))
+    return max(in_force, key=lambda one: one.rules_version, default=None)
+
+
+def official_references(benchmark: str, ruleset: str) -> References:
+    """Some count epochs, which are no whole numbers."""
+    file = Path(mlperf_logging.__file__).with_name("rcp_checker") / f"training_{ruleset}" / f"rcps_{benchmark}.json"
     points = [
-        Point(
+        Point.model_construct(
             global_batch_size=one["BS"], samples_to_converge=one.get("samples to converge") or one["Epochs to converge"]
         )
-        for one in records
+        for one in json.loads(file.read_bytes()).values()
     ]
-    return References(format_version=FORMAT_VERSION, benchmark=log.benchmark, points=points)
+    return References(format_version=FORMAT_VERSION, benchmark=benchmark, points=points)

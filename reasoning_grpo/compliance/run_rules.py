@@ -8,6 +8,7 @@ import yaml
 
 from reasoning_grpo.compliance.findings import Finding
 from reasoning_grpo.config import Config, closed_division_violations, loading
+from reasoning_grpo.config.ranges import range_violations
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
@@ -20,6 +21,10 @@ def logged_config(log: Log) -> Config:
     return loading.build_config(
         {name: log.value(key.log_name) for name, key in KEYS.items() if log.first(key.log_name)}
     )
+
+
+def has_strict_rules(log: Log) -> bool:
+    return log.is_ours and RULES.get(log.rules_version or 0, RULES[RULES_VERSION]).is_strict
 
 
 def status_findings(log: Log) -> Iterator[Finding]:
@@ -73,6 +78,8 @@ def run_findings(log: Log) -> Iterator[Finding]:
 def _closed_division(log: Log, config: Config, version: int) -> Iterator[Finding]:
     for name, message in closed_division_violations(config, version).items():
         yield Finding("closed-division", message, log.line(KEYS[name].log_name))
+    for name, message in range_violations(config, version).items() if RULES[version].is_strict else ():
+        yield Finding("range", message, log.line(KEYS[name].log_name))
     yield from _expect(log, "verifier_version", RULES[version].grading_contract, "verifier")
     data, counts = config.data, yaml.safe_load(PROBLEM_COUNTS.read_bytes())
     for split, pin in (("train", data.train_sha256), ("eval", data.eval_sha256)):

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 from pathlib import Path
 
+from reasoning_grpo.compliance.times import median_window, minutes_to_target
 from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.log import Log, read_log
 
-RUNS_IN_A_SUBMISSION = 3
+FEWEST_RUNS = 3
 DEEPEST_SEARCH = 4
 MAX_RUNS = 1000
 INTERRUPTED = "interrupted"
@@ -30,9 +31,17 @@ class RunSet:
         return parents[2] if len(parents) > 2 and parents[1].name == "results" else None
 
     @property
+    def scored(self) -> list[Log]:
+        """All, unless the submission declared in advance that it would score fewer."""
+        draw = self.logs[0].seed_draw
+        if draw and FEWEST_RUNS <= draw.scored < draw.runs == len(self.logs) and self.folder:
+            return self.logs[median_window(list(map(minutes_to_target, self.logs)), draw.scored)]
+        return self.logs
+
+    @property
     def name(self) -> str:
         benchmark, platform, batch_size, rules = _kind(self.logs[0])
-        earlier = self.logs[0].first("run_format_version") and rules != RULES_VERSION
+        earlier = self.logs[0].is_ours and rules != RULES_VERSION
         return f"{benchmark} on {platform}, batch {batch_size}" + (f", under rules version {rules}" if earlier else "")
 
 
@@ -62,8 +71,11 @@ def records_of(log: Log) -> RunFolder:
 
 def interrupted_attempts(run: RunFolder) -> list[RunFolder]:
     """Those at one run of a submission, oldest first."""
-    paths = (run.path.parent / INTERRUPTED / f"{run.path.name}_attempt_{number}" for number in count(1))
-    return list(map(RunFolder, takewhile(Path.exists, paths)))
+    return list(takewhile(lambda one: one.path.exists(), (attempt_folder(run, number) for number in count(1))))
+
+
+def attempt_folder(run: RunFolder, number: int) -> RunFolder:
+    return RunFolder(run.path.parent / INTERRUPTED / f"{run.path.name}_attempt_{number}")
 
 
 def _log_files(path: Path, depth: int) -> Iterator[tuple[Path, Path | None]]:

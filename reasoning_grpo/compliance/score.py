@@ -1,17 +1,24 @@
-"""A set of runs' time to target, by MLPerf's rules."""
+"""A set of runs' time to target, by MLPerf's rules, and its uncertainty."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 from reasoning_grpo.compliance.check import check_set
 from reasoning_grpo.compliance.findings import CheckResult, Finding
+from reasoning_grpo.compliance.mlperf_checker import is_official
 from reasoning_grpo.compliance.references import References, shipped_references
-from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION, RunSet
-from reasoning_grpo.compliance.submission_rules import set_findings
+from reasoning_grpo.compliance.run_rules import has_strict_rules
+from reasoning_grpo.compliance.run_sets import FEWEST_RUNS, RunSet
+from reasoning_grpo.compliance.submission_rules import draw_findings, set_findings
+from reasoning_grpo.compliance.times import minutes_to_target, olympic_mean, uncertainty
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runs.log import Log, number
+from reasoning_grpo.runs.log import number
+
+if TYPE_CHECKING:  # scipy is slow to import
+    from reasoning_grpo.compliance.convergence import Convergence
 
 
 @dataclass
@@ -22,34 +29,47 @@ class Score:
     scale: float = 1.0
     rcp_test: str = "Not made."
     findings: list[Finding] = field(default_factory=list)
-
-    @property
-    def minutes(self) -> float | None:
-        return self.mean_minutes and self.mean_minutes * self.scale
+    reference_mean: float | None = None  # in samples
+    reference_samples: list[int] = field(default_factory=list)  # at the nearest batch size
 
     @property
     def verdict(self) -> CheckResult:
         return CheckResult(self.runs.folder or Path("runs"), self.findings)
 
+    @property
+    def minutes(self) -> float | None:
+        """A set that fails has no score."""
+        return self.mean_minutes * self.scale if self.mean_minutes and self.verdict.passed else None
 
-def olympic_mean(values: list[float]) -> float:
-    """Without the lowest and the highest. It is infinite if two are."""
-    return fmean(sorted(values)[1:-1])
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """A run that missed the target counts with the time that it ran, or as the slowest."""
+        if not self.minutes:
+            return None
+        times = [(minutes_to_target(log), (log.seconds or 0) / 60) for log in self.runs.scored]
+        slowest = max(ran for _, ran in times)
+        factor = uncertainty([min(minutes, slowest) for minutes, _ in times], self.reference_samples)
+        return self.minutes / factor, self.minutes * factor
 
-
-def minutes_to_target(log: Log) -> float:
-    """A run that missed the target, or was resumed, counts as the slowest."""
-    timed = log.succeeded and not log.first("resumed_from_step")
-    return log.seconds / 60 if timed and log.seconds else math.inf
+    @property
+    def luck_free_minutes(self) -> float | None:
+        """The time that these runs took for a sample, times the samples that the reference needs."""
+        if not (self.minutes and self.reference_mean):
+            return None
+        timed = [log for log in self.runs.scored if minutes_to_target(log) < math.inf]
+        return self.reference_mean * fmean(minutes_to_target(log) / log.curve()[-1].samples for log in timed)
 
 
 def score_runs(runs: RunSet, references: References | None = None) -> Score:
     score = Score(runs, check_set(runs, scoring=True))
-    logs, findings = runs.logs, score.findings
+    logs, findings = runs.scored, score.findings
     if broken := sorted({finding.rule for check in score.checks for finding in check.findings if finding.is_failure}):
         findings.append(Finding("rules", f"The logs fail today's rules: {', '.join(broken)}. `check` gives details."))
     if not runs.submission:  # whose check has covered these
-        findings += set_findings(logs)
+        findings += set_findings(runs.logs)
+        if loose := next(draw_findings(runs.logs), None):
+            message = "These are not all the runs of one draw of seeds, so they may be picked and are no submission."
+            findings.append(replace(loose, message=message, is_failure=False))
     notable = (one for check in score.checks for one in check.findings if one.rule in ("earlier-rules", "interrupted"))
     findings += dict.fromkeys(one for one in notable if not one.is_failure)
     if any(log.value("target_provisional") for log in logs):
@@ -58,13 +78,15 @@ def score_runs(runs: RunSet, references: References | None = None) -> Score:
         )
 
     minutes = list(map(minutes_to_target, logs))
-    if len(logs) < RUNS_IN_A_SUBMISSION:
-        findings.append(Finding("runs", f"A score needs {RUNS_IN_A_SUBMISSION} runs; there are {len(logs)}."))
+    if len(logs) < FEWEST_RUNS:
+        findings.append(Finding("runs", f"A score needs {FEWEST_RUNS} runs; there are {len(logs)}."))
     elif math.isinf(olympic_mean(minutes)):
         findings.append(Finding("runs", f"{minutes.count(math.inf)} runs have no time to target; only one may miss."))
     else:
         score.mean_minutes = olympic_mean(minutes)
-        if references := references or shipped_references(logs[0]):
+        if is_official(logs[0]):
+            _test_official(score, references)
+        elif references := references or shipped_references(logs[0]):
             _test_convergence(score, references)
         else:
             score.rcp_test = "Not made: these runs have no reference convergence points."
@@ -72,7 +94,7 @@ def score_runs(runs: RunSet, references: References | None = None) -> Score:
 
 
 def _test_convergence(score: Score, references: References) -> None:
-    logs = score.runs.logs
+    logs = score.runs.scored
     try:
         mismatches = references.mismatches(logs[0])
     except BadInput:
@@ -82,15 +104,41 @@ def _test_convergence(score: Score, references: References) -> None:
         differing = ", ".join(mismatches) or "global_batch_size"
         score.findings.append(Finding("rcp", f"The references are for another recipe. It differs in: {differing}."))
         return
-    from reasoning_grpo.compliance.convergence import judge_convergence  # scipy is slow to import
+    if not all(log.curve() for log in logs if log.succeeded):
+        score.rcp_test = "Not made: a run that claims success has no evaluation."
+        return
+    from reasoning_grpo.compliance.convergence import judge_convergence
 
-    samples = [log.curve()[-1].samples if log.succeeded and log.curve() else math.inf for log in logs]
-    result = judge_convergence(references, batch_size, samples)
-    score.scale, score.rcp_test = result.scale, f"{'Passed' if result.passed else 'Failed'}. {result.explanation}"
-    if not result.passed:
-        score.findings.append(Finding("rcp", result.explanation))
+    samples = [log.curve()[-1].samples if log.succeeded else math.inf for log in logs]
+    result = judge_convergence(references, batch_size, samples, len(logs) if has_strict_rules(logs[0]) else FEWEST_RUNS)
+    _record(score, result)
+    nearest = min(references.points, key=lambda point: abs(point.global_batch_size - batch_size))
+    score.reference_mean, score.reference_samples = result.reference_mean, nearest.samples_to_converge
     if references.rules_version != logs[0].rules_version:
         message = f"The references were made under rules version {references.rules_version}, with the same recipe."
         score.findings.append(Finding("rcp", message, is_failure=False))
     if shortcomings := references.shortcomings():
         score.findings.append(Finding("rcp", f"The references are few: {'; '.join(shortcomings)}.", is_failure=False))
+
+
+def _test_official(score: Score, references: References | None) -> None:
+    from reasoning_grpo.compliance.official import official_convergence, published_scale, runs_required
+
+    logs = score.runs.logs
+    if len(logs) < (required := runs_required(logs[0].benchmark)):
+        score.findings.append(Finding("runs", f"MLPerf asks for {required} runs of this; there are {len(logs)}."))
+    elif references and references.mismatches(logs[0]):
+        score.findings.append(Finding("rcp", "The references are for another benchmark."))
+    elif logs[0].value("submission_division") != "closed" and not references:
+        score.rcp_test = "Not made: the open division has none."
+    elif isinstance(result := official_convergence(logs, references), str):
+        score.rcp_test = f"Not made: {result}."
+    else:
+        _record(score, result)
+    score.scale = published_scale(score.runs.folder) or score.scale
+
+
+def _record(score: Score, result: "Convergence") -> None:
+    score.scale, score.rcp_test = result.scale, f"{'Passed' if result.passed else 'Failed'}. {result.explanation}"
+    if not result.passed:
+        score.findings.append(Finding("rcp", result.explanation))

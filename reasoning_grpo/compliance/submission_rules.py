@@ -1,11 +1,13 @@
 """The rules that hold across runs."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from reasoning_grpo.compliance.findings import Finding
 from reasoning_grpo.compliance.mlperf_checker import is_official
-from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION, RunSet, interrupted_attempts, records_of
+from reasoning_grpo.compliance.run_rules import has_strict_rules
+from reasoning_grpo.compliance.run_sets import FEWEST_RUNS, RunSet, interrupted_attempts, records_of
 from reasoning_grpo.compliance.system_description import description_findings
 from reasoning_grpo.config.schema import KEYS, RECIPE_KEYS
 from reasoning_grpo.runs.log import Log, read_log
@@ -20,9 +22,11 @@ SYSTEM = ["submission_platform", "system.ranks", "system.nodes", "device"]
 def submission_findings(runs: RunSet, folder: Path, root: Path) -> Iterator[Finding]:
     system, benchmark = folder.resolve().parts[-2:]
     names = [log.path.name for log in runs.logs]
-    expected = [f"result_{number}.txt" for number in range(RUNS_IN_A_SUBMISSION)]
+    expected = [f"result_{number}.txt" for number in range(max(len(names), FEWEST_RUNS))]
     if names != expected and not is_official(runs.logs[0]):
-        yield Finding("runs", f"A submission has exactly {', '.join(expected)}; this has {', '.join(names)}.")
+        message = f"A submission has {FEWEST_RUNS} runs or more, numbered from 0; this has {', '.join(names)}."
+        yield Finding("runs", message)
+    yield from draw_findings(runs.logs)
     yield from set_findings(runs.logs)
     for log in runs.logs:
         yield from _interruptions(log)
@@ -32,6 +36,22 @@ def submission_findings(runs: RunSet, folder: Path, root: Path) -> Iterator[Find
                     "layout", f"{key} is {event.value!r}, but its folder is {name}.", event.line, file=log.path
                 )
     yield from description_findings(root / "systems" / f"{system}.json", runs.logs[0])
+
+
+def draw_findings(logs: Sequence[Log]) -> Iterator[Finding]:
+    """The logs must be all the runs of one draw, in their order."""
+    if not any(map(has_strict_rules, logs)):
+        return
+    if not (draw := next(filter(None, (log.seed_draw for log in logs)), None)):
+        yield Finding("draw", "These seeds follow from no logged draw. Make a submission with --runs.")
+        return
+    if draw.runs != len(logs):
+        yield Finding("draw", f"The seeds were drawn for {draw.runs} runs, but there are {len(logs)}. Keep them all.")
+        return
+    for number, log in enumerate(logs):
+        if log.seed_draw != (due := replace(draw, run=number)) or log.value("seed") != due.seed:
+            message = f"This is not run {number} of the submission's draw, whose seed is {due.seed}."
+            yield Finding("draw", message, log.line("seed"), file=log.path)
 
 
 def _interruptions(log: Log) -> Iterator[Finding]:
@@ -52,7 +72,7 @@ def _interruptions(log: Log) -> Iterator[Finding]:
 
 def set_findings(logs: Sequence[Log]) -> Iterator[Finding]:
     yield from seed_findings(logs)
-    yield from differences(logs, [*HYPERPARAMETERS, *SYSTEM])
+    yield from differences(logs, [*HYPERPARAMETERS, *SYSTEM, *["submission_org"] * has_strict_rules(logs[0])])
 
 
 def seed_findings(logs: Sequence[Log]) -> Iterator[Finding]:

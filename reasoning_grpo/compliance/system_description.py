@@ -12,9 +12,11 @@ from mlperf_logging.system_desc_checker.system_desc_checker import check_system_
 
 from reasoning_grpo.compliance.findings import Finding
 from reasoning_grpo.compliance.mlperf_checker import RULESET
-from reasoning_grpo.runs.log import Log
+from reasoning_grpo.compliance.run_rules import has_strict_rules
+from reasoning_grpo.runs.log import Log, number
 
 TO_FILL = "TO BE FILLED IN"
+NO_ACCELERATOR = ("n/a", "none", "cpu", "")
 MAX_BYTES = 2**20
 
 
@@ -32,8 +34,29 @@ def description_findings(path: Path, log: Log) -> Iterator[Finding]:
     for field, key in (("division", "submission_division"), ("number_of_nodes", "system.nodes")):
         if field in fields and log.first(key) and fields[field].casefold() != str(log.value(key)):
             yield Finding("system", f"{field} is {fields[field]!r}, but the logs say {log.value(key)!r}.", file=path)
+    if has_strict_rules(log):
+        for field, logged in _belied_fields(fields, log):
+            if fields.get(field, TO_FILL) != TO_FILL:
+                yield Finding("system", f"{field} is {fields[field]!r}, but the logs say {logged!r}.", file=path)
     if open_fields := [name for name, value in fields.items() if value == TO_FILL]:
         yield Finding("system", f"Still to be filled in: {', '.join(open_fields)}.", is_failure=False, file=path)
+
+
+def _belied_fields(fields: dict[str, str], log: Log) -> Iterator[tuple[str, object]]:
+    """Each with what the log says."""
+    if fields.get("submitter", "").strip().casefold() != str(log.value("submission_org")).strip().casefold():
+        yield "submitter", log.value("submission_org")
+    device, model = str(log.value("device")), fields.get("accelerator_model_name", "").strip().casefold()
+    if not (model in NO_ACCELERATOR if device == "cpu" else device.casefold() in model):
+        yield "accelerator_model_name", device
+    per_node = f"{accelerators(log) / (number(log.value('system.nodes')) or 1):g}"
+    if fields.get("accelerators_per_node", "").strip() != per_node:
+        yield "accelerators_per_node", per_node
+
+
+def accelerators(log: Log) -> float:
+    """A rank has one."""
+    return 0 if log.value("device") == "cpu" else number(log.value("system.ranks")) or 0
 
 
 def _mlperf_objections(fields: dict[str, str]) -> list[str]:

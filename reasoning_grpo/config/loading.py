@@ -29,10 +29,9 @@ def shipped(kind: str) -> dict[str, Path]:
 def load_config(benchmark: str, overrides: Sequence[str] = ()) -> Config:
     """Later layers win: the shipped benchmark, the given file, the `system=` file, the overrides."""
     given = _read_layer(_find("benchmarks", benchmark))
-    changes = _parse_overrides(overrides)
     base = shipped("benchmarks").get(str(given.get("benchmark")))
     layers = [_read_layer(base)] if base else []
-    layers += [given, _read_system(changes.pop("system")) if "system" in changes else {}, changes]
+    layers += [given, read_changes(overrides)]
 
     values: dict[str, Any] = {}
     for layer in layers:
@@ -43,6 +42,11 @@ def load_config(benchmark: str, overrides: Sequence[str] = ()) -> Config:
     if config.division == "closed" and (violations := closed_division_violations(config)):
         raise BadInput("\n".join([*violations.values(), "Add division=open to run with these changes."]))
     return config
+
+
+def read_changes(overrides: Sequence[str]) -> dict[str, Any]:
+    changes = _parse_overrides(overrides)
+    return (_read_system(changes.pop("system")) if "system" in changes else {}) | changes
 
 
 def build_config(values: dict[str, Any]) -> Config:
@@ -64,12 +68,15 @@ def changed(config: Config, changes: dict[str, Any]) -> Config:
     return build_config(config.values() | changes)
 
 
+def shipped_benchmark(name: str, rules_version: int) -> Config | None:
+    path = shipped("benchmarks" if rules_version == RULES_VERSION else f"earlier_rules/{rules_version}").get(name)
+    return build_config(_read_layer(path)) if path else None
+
+
 def closed_division_violations(config: Config, rules_version: int = RULES_VERSION) -> dict[str, str]:
     """A message for each key that the closed division does not allow as it is."""
-    benchmarks = shipped("benchmarks" if rules_version == RULES_VERSION else f"earlier_rules/{rules_version}")
-    if config.benchmark not in benchmarks:
-        return {"benchmark": f"benchmark: the closed division has only {', '.join(benchmarks)}."}
-    reference = build_config(_read_layer(benchmarks[config.benchmark]))
+    if not (reference := shipped_benchmark(config.benchmark, rules_version)):
+        return {"benchmark": f"benchmark: the closed division has only {', '.join(shipped('benchmarks'))}."}
     unpinned = not (reference.data.train_sha256 and reference.data.eval_sha256)
     return {
         name: f"{name} is fixed at {reference.value(name)!r} in the closed division, not {config.value(name)!r}."

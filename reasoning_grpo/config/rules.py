@@ -11,7 +11,8 @@ from dataclasses import dataclass
 class Rules:
     grading_contract: int
     run_format: int
+    is_strict: bool = True  # with seed draws, ranges, a true system description, and an RCP test by the count of runs
 
 
-RULES = {1: Rules(grading_contract=1, run_format=1), 2: Rules(grading_contract=2, run_format=1)}
+RULES = {1: Rules(grading_contract=1, run_format=1, is_strict=False), 2: Rules(grading_contract=2, run_format=1)}
 RULES_VERSION = max(RULES)

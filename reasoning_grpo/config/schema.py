@@ -27,8 +27,10 @@ class ModelConfig(Section):
 class DataConfig(Section):
     train: str = tunable(..., "Training problems: a file or a hub: source. Closed: must have the pinned hash.")
     eval: str | None = tunable(None, "Evaluation problems, by the same rule. null splits them off data.train.")
-    question_column: str | None = tunable(None, "Column of questions. null looks for the usual names.")
-    answer_column: str | None = tunable(None, "Column of gold answers. null looks for the usual names.")
+    question_column: str | None = tunable(
+        None, "Column of questions. null looks for the usual names. Closed: must give the hash."
+    )
+    answer_column: str | None = tunable(None, "Column of gold answers, by the same rules.")
     holdout: int = fixed(1000, "Problems to split off when data.eval is null.", ge=1)
     eval_limit: int | None = fixed(None, "Evaluate on this many problems at most.", ge=1)
     max_prompt_tokens: int = fixed(512, "Problems with longer prompts are dropped.", ge=1, le=2**17)
@@ -117,10 +119,17 @@ class LossConfig(Section):
 
 class OptimizerConfig(Section):
     learning_rate: float = tunable(
-        1e-6, "AdamW's rate, constant after warm-up. Any in (0, 1].", gt=0, le=1, mlperf="opt_base_learning_rate"
+        1e-6,
+        "AdamW's rate, constant after warm-up. Closed: ½ to 2 times the benchmark's × √(batch ÷ its batch).",
+        gt=0,
+        le=1,
+        mlperf="opt_base_learning_rate",
     )
     warmup_steps: int = tunable(
-        0, "Steps of linear warm-up. Any number.", ge=0, mlperf="opt_learning_rate_warmup_steps"
+        0,
+        "Steps of linear warm-up. Closed: 0 to 10 more than the benchmark's.",
+        ge=0,
+        mlperf="opt_learning_rate_warmup_steps",
     )
     beta1: float = fixed(0.9, "AdamW's first decay rate.", ge=0, lt=1, mlperf="opt_adamw_beta_1")
     beta2: float = fixed(0.999, "AdamW's second decay rate.", ge=0, lt=1, mlperf="opt_adamw_beta_2")
@@ -315,10 +324,16 @@ class Config(Section):
     division: Literal["closed", "open"] = free(
         "closed", "open lets fixed keys be changed.", mlperf="submission_division"
     )
-    seed: int | None = tunable(None, "null draws one from urandom, as a submission must.", ge=0, lt=2**63)
-    max_steps: int = tunable(..., "Give up after this many steps. Any number.", ge=1)
+    seed: int | None = tunable(
+        None, "null draws one from urandom. A submission's follow from its logged draw.", ge=0, lt=2**63
+    )
+    max_steps: int = tunable(..., "Give up after this many steps. Closed: up to 100 times the benchmark's.", ge=1)
     prompts_per_step: int = tunable(
-        ..., "Problems drawn in a step. Any number up to 65536.", ge=1, le=2**16, mlperf="num_prompts_per_step"
+        ...,
+        "Problems drawn in a step. Closed: ¼ to 16 times the benchmark's.",
+        ge=1,
+        le=2**16,
+        mlperf="num_prompts_per_step",
     )
     output_dir: str | None = free(None, "The run's folder, new or empty. null makes one under results/.")
     resume: bool = free(False, "Go on from the newest checkpoint in output_dir.")

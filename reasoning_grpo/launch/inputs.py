@@ -45,6 +45,11 @@ def ready_inputs(config: Config, for_training: bool) -> Inputs:
     require_sources(config)
     if config.verifier.reward:
         import_reward(config.verifier.reward)
+    model_folder = ready_model(config, for_training)
+    return Inputs(model_folder, ready_data(config, model_folder))
+
+
+def ready_model(config: Config, for_training: bool) -> Path:
     # No earlier refusal waits for torch, and none of these for a download.
     from reasoning_grpo.distributed.sizing import choose_layout
     from reasoning_grpo.launch.host import require_host
@@ -54,7 +59,7 @@ def ready_inputs(config: Config, for_training: bool) -> Inputs:
     if for_training:
         require_trainable(model_folder)
     choose_layout(config.system, model_folder)
-    return Inputs(model_folder, ready_data(config, model_folder))
+    return model_folder
 
 
 def resolved(config: Config) -> Config:

@@ -1,7 +1,7 @@
 """This host's place in a job of several nodes, as the cluster's launcher gives it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput
@@ -12,6 +12,10 @@ class Node:
     number: int = 0
     first_address: str = ""
     first_port: int = 0
+
+    def for_job(self, number: int) -> "Node":
+        """Each job of a series takes the next port, since the last one's may still be open."""
+        return replace(self, first_port=self.first_port + number)
 
 
 def this_node(system: SystemConfig) -> Node:

@@ -54,6 +54,10 @@ def last_step(log: Log) -> int | None:
     return stop.metadata.get("step") if stop else None
 
 
+def has_finished(folder: RunFolder) -> bool:
+    return folder.log.exists() and bool(last_step(read_log(folder.log)))
+
+
 def finished_log(config: Config, folder: RunFolder) -> Log | None:
     """The run's log, if no step is left to do."""
     if not folder.log.exists():

@@ -124,7 +124,8 @@ def _accuracy(axes: Axes, runs: Sequence[Series], targets: Sequence[float], agai
         for index, (band, colour) in enumerate(bands.items()):
             label = None if index else "RCP band: range of the reference runs"
             axes.axvspan(*band, facecolor=colour, edgecolor=colour, alpha=0.15, linewidth=2, label=label)
-    axes.set(xlabel=against, ylim=(0, 1), xlim=(0, axes.get_xlim()[1] * 1.03))
+    highest = axes.dataLim.ymax  # above 1 where the figure is a loss
+    axes.set(xlabel=against, ylim=(0, 1 if highest <= 1 else highest * 1.05), xlim=(0, axes.get_xlim()[1] * 1.03))
 
 
 def _reference_band(run: Series) -> tuple[float, ...] | None:

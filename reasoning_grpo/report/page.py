@@ -11,8 +11,9 @@ from matplotlib.colors import to_hex
 
 from reasoning_grpo.compliance.check import check_set
 from reasoning_grpo.compliance.findings import CheckResult
+from reasoning_grpo.compliance.ranking import ranked
 from reasoning_grpo.compliance.references import References, shipped_references
-from reasoning_grpo.compliance.run_sets import RUNS_IN_A_SUBMISSION, RunSet, records_of
+from reasoning_grpo.compliance.run_sets import FEWEST_RUNS, RunSet, records_of
 from reasoning_grpo.compliance.score import score_runs
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
@@ -32,14 +33,15 @@ def write_report(
     """Returns whether everything on the page keeps the rules."""
     _require_replaceable(path)
     series: list[Series] = []
-    scores, rows = [], []
+    scores, rows, colours = [], [], {}
     checks: list[CheckResult] = []
     differing = _differing_keys([log for runs in sets for log in runs.logs])
     for index, runs in enumerate(sets):
-        score = score_runs(runs, references) if len(runs.logs) >= RUNS_IN_A_SUBMISSION else None
+        score = score_runs(runs, references) if len(runs.logs) >= FEWEST_RUNS else None
         results = score.checks if score else check_set(runs)
         checks += [*results, *([score.verdict] if score else [])]
-        scores += [(score, to_hex(f"C{index}") if len(sets) > 1 else None)] if score else []
+        scores += [score] if score else []
+        colours[id(runs)] = to_hex(f"C{index}") if len(sets) > 1 else None
         for position, log in enumerate(runs.logs):
             colour = to_hex(f"C{index if len(sets) > 1 else position}")
             settings = [f"{name}={json.dumps(_setting(log, name), ensure_ascii=False)[:80]}" for name in differing]
@@ -58,7 +60,7 @@ def write_report(
         passed=passed,
         provisional=any(log.value("target_provisional") for log in logs),
         targets=targets,
-        scores=scores,
+        scores=[(score, standing.cells(), colours[id(score.runs)]) for score, standing in ranked(scores)],
         rows=rows,
         checks=[result for result in checks if result.findings],
         charts=draw_charts(series, targets),

@@ -9,6 +9,7 @@ from mlperf_logging.mllog.mllog import MLLogger
 from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.config.schema import KEYS, Config
 from reasoning_grpo.runs import folder as run_folder
+from reasoning_grpo.seeds import SeedDraw
 from reasoning_grpo.verifier import CONTRACT_VERSION
 
 # A resumed run logs resumed_from_step.
@@ -47,6 +48,9 @@ class EventLog:
 
     def stop(self, name: str, **metadata: Any) -> None:
         self._write(self._mllog.end, f"{name}_stop", None, metadata)
+
+    def seed_draw(self, draw: SeedDraw) -> None:
+        self.point("seed_draw", draw.draw, runs=draw.runs, scored=draw.scored, run=draw.run)
 
     def describe_run(self, config: Config, config_filename: str) -> None:
         settings = {key.log_name: config.value(name) for name, key in KEYS.items() if name not in UNLOGGED}

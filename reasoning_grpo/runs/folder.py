@@ -109,7 +109,7 @@ class RunFolder:
         if self.metrics.exists():
             with self.metrics.open(encoding="utf-8") as lines:
                 write_whole(self.metrics, "".join(islice(lines, step)))
-        for path in [*self.path.glob("*/step_*.jsonl"), *self.path.glob("*/step_*.json")]:
+        for path in [path for kind in ("jsonl", "json", "safetensors") for path in self.path.glob(f"*/step_*.{kind}")]:
             if int(path.stem.removeprefix("step_")) > step:
                 path.unlink()
 
@@ -140,6 +140,12 @@ class RunFolder:
 
     def evaluation(self, step: int) -> Path:
         return self.path / "evals" / f"step_{step:06}.jsonl"
+
+    def rollout_tokens(self, step: int) -> Path:
+        return self.path / "rollout_tokens" / f"step_{step:06}.safetensors"
+
+    def evaluation_tokens(self, step: int) -> Path:
+        return self.path / "eval_tokens" / f"step_{step:06}.safetensors"
 
     def trace(self, step: int) -> Path:
         return self.path / "traces" / f"step_{step:06}.json"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.seeds import SeedDraw
 
 MARK = ":::MLLOG "
 MAX_BYTES = 2**30
@@ -63,16 +64,27 @@ class Log:
         return version if type(version) is int else None
 
     @property
+    def is_ours(self) -> bool:
+        return self.first("run_format_version") is not None
+
+    @property
+    def seed_draw(self) -> SeedDraw | None:
+        """That of a run which was made for a submission, if it is well formed."""
+        event = self.first("seed_draw")
+        counts: Any = [event.metadata.get(name) for name in ("runs", "scored", "run")] if event else [None]
+        return SeedDraw(str(self.value("seed_draw")), *counts) if all(type(one) is int for one in counts) else None
+
+    @property
     def seconds(self) -> float | None:
         start, stop = self.first("run_start"), self.first("run_stop")
         return (stop.time_ms - start.time_ms) / 1000 if start and stop and stop.time_ms > start.time_ms else None
 
     def curve(self) -> list[Evaluation]:
-        """The evaluations that are well formed."""
-        start, points = self.first("run_start"), []
+        """The evaluations that are well formed. In MLPerf's own benchmarks the figure may be a loss."""
+        start, points, is_share = self.first("run_start"), [], self.is_ours
         for event in self.all("eval_accuracy"):
             samples, accuracy = number(event.metadata.get("samples_count")), number(event.value)
-            if start and samples and accuracy is not None and 0 <= accuracy <= 1:
+            if start and samples and accuracy is not None and (0 <= accuracy <= 1 or not is_share):
                 points.append(Evaluation(samples, (event.time_ms - start.time_ms) / 60_000, accuracy))
         return points
 

@@ -11,6 +11,7 @@ from reasoning_grpo.records import Group, Problem, mean_reward
 from reasoning_grpo.runs.events import EventLog
 from reasoning_grpo.runs.folder import RunFolder, append_rows, evaluation_rows, rollout_rows
 from reasoning_grpo.runs.journal import MetricsJournal, Platform, verdict_counts
+from reasoning_grpo.runs.token_records import write_tokens
 
 IDLE_STEPS = 5
 
@@ -72,9 +73,13 @@ class RunJournal(MetricsJournal):
                 "prompt, rollout.max_new_tokens, the verifier's keys and selection.bounds.",
                 file=sys.stderr,
             )
-        self._writing = self._writer.submit(append_rows, self.folder.rollouts(step), rollout_rows(groups))
+        self._writing = self._writer.submit(self._write_rollouts, step, groups)
         if not self.config.rollout.max_lag:  # under lag it is written while the devices work
             self._writing.result()
+
+    def _write_rollouts(self, step: int, groups: Sequence[Group]) -> None:
+        append_rows(self.folder.rollouts(step), rollout_rows(groups))
+        write_tokens(self.folder.rollout_tokens(step), groups, with_logprobs=True)
 
     def start_evaluation(self, step: int) -> None:
         self._events.stop("block", **self.position(step))
@@ -83,6 +88,7 @@ class RunJournal(MetricsJournal):
 
     def record_evaluation(self, step: int, answers: Sequence[Group]) -> None:
         append_rows(self.folder.evaluation(step), evaluation_rows(answers))
+        write_tokens(self.folder.evaluation_tokens(step), answers, with_logprobs=False)
         accuracy, counts = records.accuracy(answers), verdict_counts(answers)
         self._events.point("eval_accuracy", accuracy, **self.position(step), **counts)
         self._events.stop("eval", **self.position(step))

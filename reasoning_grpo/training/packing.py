@@ -48,7 +48,7 @@ def pack_samples(samples: Sequence[Sample]) -> Pack:
     predictors = []
     size = 0
     for sample, sequence in zip(samples, sequences, strict=True):
-        shared = _common_length(previous, sequence)
+        shared = common_length(previous, sequence)
         new = np.arange(size, size + len(sequence) - shared)
         input_ids[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
         previous, path, size = sequence, np.concatenate([path[:shared], new]), size + len(new)
@@ -90,7 +90,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

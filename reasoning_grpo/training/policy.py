@@ -1,5 +1,6 @@
 """The model under FSDP2: fp32 shards, gathered a layer at a time in the precision of computation."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,8 @@ class Policy(nn.Module):
         self._temperature = config.rollout.temperature
         self._compiled = config.system.compile
 
-    def forward(self, pack: Pack) -> Tensor:
-        """The log-prob of each of the pack's targets."""
+    def forward(self, pack: Pack, head: Callable[[Tensor, Tensor], Any] | None = None) -> Any:
+        """The log-prob of each of the pack's targets, or what `head` makes of the last states and the projection."""
         device = self._job.device
         if self._compiled or device.type == "cuda":
             pack = padded(pack)
@@ -42,6 +43,8 @@ class Policy(nn.Module):
             use_cache=False,
         ).last_hidden_state[0]
         projection = self.model.lm_head.weight
+        if head:
+            return head(hidden, projection)
         return target_logprobs(hidden, projection, pack.predictors, pack.targets, self._temperature, self._compiled)
 
     def stored(self) -> dict[str, Tensor]:

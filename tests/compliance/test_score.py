@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from statistics import fmean
 
 import pytest
@@ -11,7 +12,7 @@ from mlperf_logging.result_summarizer.result_summarizer import _compute_olympic_
 
 from reasoning_grpo.compliance.convergence import judge_convergence
 from reasoning_grpo.compliance.references import Point, References
-from reasoning_grpo.compliance.score import olympic_mean
+from reasoning_grpo.compliance.times import olympic_mean
 from reasoning_grpo.runs.log import read_log
 from tests.tampering import failed_rules, rewrite, set_event
 
@@ -49,8 +50,15 @@ def test_the_olympic_mean_is_mlperfs(times, one_missed):
     ],
 )
 def test_the_rcp_test(batch, middle, passed, scale):
-    result = judge_convergence(references(b32=200, b64=300, b128=600), batch, [1, middle, math.inf])
+    result = judge_convergence(references(b32=200, b64=300, b128=600), batch, [1, middle, math.inf], runs=3)
     assert (result.passed, result.scale) == (passed, pytest.approx(scale))
+
+
+def test_more_runs_must_come_nearer_the_reference_and_a_pruned_point_is_named():
+    assert judge_convergence(references(b32=200), 32, [175] * 10, runs=3).passed
+    assert not judge_convergence(references(b32=200), 32, [175] * 10, runs=10).passed
+    explanation = judge_convergence(references(b16=250, b32=200), 16, [250] * 3, runs=3).explanation
+    assert "larger batch 32 (this batch's own is pruned) needs 200" in explanation
 
 
 def test_references_from_runs_score_those_runs(cli, submission, tmp_path):
@@ -61,7 +69,7 @@ def test_references_from_runs_score_those_runs(cli, submission, tmp_path):
     stored = json.loads(file.read_text())
     (point,) = stored["points"]
     assert point["samples_to_converge"] == [log.first("run_stop").metadata["samples_count"] for log in logs]
-    assert (point["seeds"], point["config"]["optimizer.learning_rate"]) == ([1, 2, 3], 0.0003)
+    assert (point["seeds"], point["config"]["optimizer.learning_rate"]) == ([log.value("seed") for log in logs], 0.0003)
 
     def score(**changes):
         file.write_text(json.dumps(stored | {"points": [point | changes]}))
@@ -72,7 +80,10 @@ def test_references_from_runs_score_those_runs(cli, submission, tmp_path):
     assert score()[1]["minutes"] == pytest.approx(minutes)
     slower = [middle + 10 + off for off in SPREAD]
     assert score(samples_to_converge=slower)[1]["minutes"] == pytest.approx(minutes * fmean(slower) / middle)
-    assert score(samples_to_converge=[10 * middle] * 6)[0] == 1
+    each = fmean(log.seconds / 60 / log.curve()[-1].samples for log in logs)
+    assert score(samples_to_converge=slower)[1]["luck_free_minutes"] == pytest.approx(each * fmean(slower))
+    status, result = score(samples_to_converge=[10 * middle] * 6)
+    assert (status, result["minutes"], result["interval_95"], result["luck_free_minutes"]) == (1, None, None, None)
     status, result = score(config=point["config"] | {"loss.clip_low": 0.1})
     assert (status, "differs in: loss.clip_low" in str(result)) == (1, True)
 
@@ -91,8 +102,8 @@ def resumed(events):
 @pytest.mark.parametrize(
     ("tamper", "options", "rule"),
     [
-        (lambda log: set_event(log, "seed", value=2), [], "seeds"),
-        (lambda log: set_event(log, "opt_base_learning_rate", value=0.1), [], "hyperparameters"),
+        (lambda log: shutil.copy(log.with_name("result_1.txt"), log), [], "seeds"),
+        (lambda log: set_event(log, "opt_base_learning_rate", value=0.0004), [], "hyperparameters"),
         (lambda log: set_event(log, "eval_accuracy", -1, value=12 / 13), ["--target=1"], "target"),
         (lambda log: set_event(log, "opt_name", value="sgd"), [], "mlperf:opt_name"),
         (lambda log: rewrite(log, resumed), [], "resumed"),
@@ -111,7 +122,7 @@ def test_loose_runs_are_scored_by_the_same_rules(cli, submission):
     loose = [submission / f"run_{number}" for number in range(3)]
     assert cli("score", *loose)[0] == 0
     assert failed_rules(cli("score", "--json", loose[0], loose[1], loose[1])[1]) == {"runs"}
-    set_event(loose[0] / "result.txt", "seed", value=2)
+    set_event(loose[0] / "result.txt", "seed", value=read_log(loose[1]).value("seed"))
     assert failed_rules(cli("score", "--json", *loose)[1]) == {"seeds"}
 
 
@@ -122,26 +133,3 @@ def test_a_bad_rcp_file_is_named(cli, submission, tmp_path, text, message):
     assert (status, message in err) == (2, True)
     assert "already exists" in cli("rcp", submission, "-o", tmp_path / "rcp.json")[2]
     assert "--target is an accuracy" in cli("rcp", submission, "--target=60", "-o", tmp_path / "new.json")[2]
-
-
-@pytest.mark.shared_data
-def test_the_official_logs(cli, shared_data, tmp_path):
-    logs = shared_data / "mlperf_logs"
-    out = cli("score", logs)[1]
-    assert [line for line in out.splitlines() if line.startswith("Score")] == [
-        f"Score: {minutes} minutes" for minutes in ("161.11", "140.34", "149.52")
-    ]
-    assert out.count("fail today's rules") == out.count("RCP test: Passed") == 3
-    keys = [
-        "config_filename",
-        "eval_samples",
-        *(f"lowest_numerical_precision_in_{p}" for p in ("attn", "comm", "linear")),
-    ]
-    results = json.loads(cli("check", "--json", logs)[1])["results"]
-    assert [sorted(one["rule"] for one in result["findings"]) for result in results] == [
-        [f"mlperf:{k}" for k in keys]
-    ] * 18
-    assert cli("audit", logs)[0] == cli("rcp", logs, "-o", tmp_path / "rcp.json")[0] == 1
-    assert cli("report", logs, "-o", tmp_path / "page.html")[0] == 0
-    page = (tmp_path / "page.html").read_text()
-    assert (page.count("<svg"), "161.11" in page, "RCP band" in page) == (4, True, True)

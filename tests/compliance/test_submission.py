@@ -1,8 +1,10 @@
+import hashlib
 import itertools
 import json
 import shutil
 import subprocess
 import sys
+from dataclasses import asdict
 
 import pytest
 
@@ -10,7 +12,7 @@ from reasoning_grpo.compliance.system_description import TO_FILL
 from reasoning_grpo.errors import Interrupted
 from reasoning_grpo.runs.log import read_log
 from reasoning_grpo.training.trainer import Trainer
-from tests.tampering import failed_rules, set_event
+from tests.tampering import failed_rules, rewrite, set_event
 
 
 def description(results):
@@ -22,24 +24,45 @@ def describe(results, **fields):
     description(results).write_text(json.dumps({name: value for name, value in stored.items() if value is not None}))
 
 
+def in_every_log(results, key, **changes):
+    for log in results.glob("result_*.txt"):
+        set_event(log, key, **changes)
+
+
+def without_draw(events):
+    events[:] = [event for event in events if event["key"] != "seed_draw"]
+
+
 def test_one_command_makes_a_submission_that_passes(cli, submission):
     names = [f"{kind}_{number}{end}" for kind, end in (("result", ".txt"), ("run", "")) for number in range(3)]
     assert sorted(path.name for path in submission.iterdir()) == ["report.html", *names]
-    assert [read_log(submission / name).value("seed") for name in names] == [1, 2, 3] * 2
+    seeds = [int(hashlib.sha256(f"submission/{'0' * 32}/3/3/{n}".encode()).hexdigest()[:16], 16) for n in range(3)]
+    assert [read_log(submission / name).value("seed") for name in names] == [seed // 2 % 2**31 for seed in seeds] * 2
     fields = json.loads(description(submission).read_text())
-    assert (fields["submitter"], fields["cooling"], fields["number_of_nodes"]) == (TO_FILL, TO_FILL, "1")
+    assert (fields["submitter"], fields["cooling"], fields["number_of_nodes"]) == ("reference", TO_FILL, "1")
     for command in ("check", "audit", "score"):
         status, out, _ = cli(command, submission.parents[2])
         assert status == 0, out
         assert command == "audit" or "provisional" in out
-    assert "warning [system] Still to be filled in: submitter" in cli("check", submission)[1]
+    assert "warning [system] Still to be filled in: host_" in cli("check", submission)[1]
 
 
 @pytest.mark.parametrize(
     ("tamper", "rule"),
     [
         (lambda results: (results / "result_2.txt").unlink(), "runs"),
-        (lambda results: shutil.copy(results / "result_0.txt", results / "result_3.txt"), "runs"),
+        (lambda results: shutil.copy(results / "result_0.txt", results / "result_3.txt"), "draw"),
+        (lambda results: (results / "result_2.txt").rename(results / "result_3.txt"), "runs"),
+        (lambda results: set_event(results / "result_1.txt", "seed", value=2), "draw"),
+        (lambda results: in_every_log(results, "seed_draw", value="chosen"), "draw"),
+        (lambda results: [rewrite(log, without_draw) for log in results.glob("result_*")], "draw"),
+        (lambda results: in_every_log(results, "opt_base_learning_rate", value=0.5), "range"),
+        (lambda results: in_every_log(results, "opt_learning_rate_warmup_steps", value=11), "range"),
+        (lambda results: describe(results, submitter="Another"), "system"),
+        (lambda results: describe(results, accelerators_per_node=8), "system"),
+        (lambda results: describe(results, accelerator_model_name="NVIDIA H100"), "system"),
+        (lambda results: in_every_log(results, "device", value="NVIDIA H100"), "system"),
+        (lambda results: set_event(results / "result_1.txt", "submission_org", value="Another"), "hyperparameters"),
         (lambda results: shutil.copy(results / "result_0.txt", results / "result_1.txt"), "seeds"),
         (lambda results: set_event(results / "result_1.txt", "opt_base_learning_rate", value=0.1), "hyperparameters"),
         (lambda results: set_event(results / "result_1.txt", "rollout.max_lag", value=1), "hyperparameters"),
@@ -72,8 +95,11 @@ def test_files_as_windows_saves_them_read_the_same(cli, submission):
 def test_one_run_may_miss_and_two_may_not(quick_cli, submission, tmp_path):
     for number, verdict in ((0, 0), (1, 1)):
         missed = tmp_path / f"missed_{number}"
-        assert quick_cli("run", "sevens", "max_steps=2", f"seed={10 + number}", f"output_dir={missed}")[0] == 1
+        draw = read_log(submission / f"result_{number}.txt").seed_draw
+        assert quick_cli("run", "sevens", "max_steps=2", f"seed={draw.seed}", f"output_dir={missed}")[0] == 1
         set_event(missed / "result.txt", "cache_clear", value=True)
+        event = {"key": "seed_draw", "value": draw.draw, "metadata": asdict(draw)}
+        rewrite(missed / "result.txt", lambda events, event=event: events.insert(1, events[0] | event))
         shutil.copy(missed / "result.txt", submission / f"result_{number}.txt")
         assert quick_cli("check", submission)[0] == verdict
         (score,) = json.loads(quick_cli("score", "--json", submission)[1])["scores"]
@@ -81,10 +107,44 @@ def test_one_run_may_miss_and_two_may_not(quick_cli, submission, tmp_path):
         assert score["minutes"] == (None if verdict else pytest.approx(slowest))
 
 
+def test_a_description_of_accelerators_may_say_more_than_the_log(cli, submission):
+    in_every_log(submission, "device", value="NVIDIA H100")
+    describe(submission, accelerators_per_node=1, accelerator_model_name="NVIDIA H100-SXM5-80GB")
+    assert cli("check", submission)[0] == 0
+
+
+def test_more_runs_than_are_scored_and_none_may_be_left_out(quick_cli, submission, tmp_path, monkeypatch):
+    monkeypatch.setattr("reasoning_grpo.commands.run._clear_caches", lambda config: True)
+    monkeypatch.setattr("reasoning_grpo.commands.submit.secrets.token_hex", lambda size: "1")
+    monkeypatch.setattr("reasoning_grpo.commands.review.report", lambda *_, **__: 0)
+    assert quick_cli("run", "sevens", "--runs=4", "--scored=3", f"output_dir={tmp_path / 'four'}")[0] == 0
+    results = tmp_path / "four/results/unnamed/sevens"
+    times = [read_log(results / f"result_{number}.txt").seconds / 60 for number in range(4)]
+    (score,) = json.loads(quick_cli("score", "--json", results)[1])["scores"]
+    assert score["minutes"] == pytest.approx(max(sorted(times[:3])[1], sorted(times[1:])[1]))
+    assert (len(score["scored_runs"]), quick_cli("score", results)[1].count("(not scored)")) == (3, 1)
+
+    status, out, _ = quick_cli("score", *(results / f"run_{number}" for number in range(3)))
+    assert (status, "warning [draw] These are not all the runs" in out) == (0, True)
+    (results / "result_3.txt").unlink()
+    assert "drawn for 4 runs, but there are 3" in quick_cli("check", results)[1]
+    assert failed_rules(quick_cli("check", "--json", shutil.copytree(results, tmp_path / "copy"))[1]) == {"draw"}
+    in_every_log(results, "seed_draw", runs=3)
+    assert failed_rules(quick_cli("check", "--json", results)[1]) == {"draw"}
+
+
+def test_a_value_outside_its_range_runs_with_a_warning(quick_cli, submission, tmp_path):
+    _, out, err = quick_cli("run", "sevens", "max_steps=1", "optimizer.learning_rate=0.001", f"output_dir={tmp_path}/r")
+    assert "optimizer.learning_rate is 0.001, outside the closed division's 0.00015 to 0.0006" in err
+    assert "error [range]" in out
+
+
 def test_runs_are_refused_where_they_would_overwrite_or_repeat(cli, submission, tmp_path):
     status, _, err = cli("run", "sevens", "--runs=3", f"output_dir={submission.parents[2]}")
     assert (status, "never overwritten" in err) == (2, True)
     assert "fresh seed" in cli("run", "sevens", "--runs=3", "seed=1")[2]
+    assert "only 3 runs" in cli("run", "sevens", "--runs=3", "--scored=4")[2]
+    assert "Add --runs" in cli("run", "sevens", "--scored=3")[2]
 
 
 def test_a_folder_without_logs_and_too_many_logs(cli, tmp_path, monkeypatch):
@@ -123,6 +183,7 @@ def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
     first, seed = (results / "result_0.txt").read_bytes(), read_log(results / "run_1").value("seed")
     assert "finish it with resume=true" in quick_cli(*settings)[2]
     assert "the recipe changed" in quick_cli(*settings, "resume=true", "optimizer.learning_rate=0.1")[2]
+    assert "drawn for --runs 3" in quick_cli(*settings, "resume=true", "--runs=4")[2]
 
     _, out, _ = quick_cli(*settings, "resume=true")
     assert "Run 1 of 3 had finished, and is kept" in out

@@ -27,7 +27,7 @@ def finish(status, *arguments):
 
 
 @pytest.mark.vllm
-def test_separate_workers_repeat_a_shared_engine_at_tensor_parallelism_2(benchmark_file, tmp_path):
+def test_separate_workers_repeat_a_shared_engine_at_tensor_parallelism_2(quick_cli, benchmark_file, tmp_path):
     shared, separate = tmp_path / "shared", tmp_path / "separate"
     parallel = ["system.engine=auto", "system.ranks=2", "system.engine_tensor_parallel=2"]
     out = finish(0, "run", benchmark_file, *parallel, f"output_dir={shared}")
@@ -36,10 +36,13 @@ def test_separate_workers_repeat_a_shared_engine_at_tensor_parallelism_2(benchma
     assert max(row["logprob_gap"] for row in comparing.metrics(shared)) < 1e-4
     finish(0, "run", benchmark_file, *VLLM, *ONE_EACH, f"output_dir={separate}")
     comparing.assert_equal_up_to_rounding(separate, shared)
+    assert quick_cli("replay", shared)[0] == 0
 
 
 @pytest.mark.vllm
-def test_deepseek_v3_over_two_nodes_is_killed_and_resumes_to_the_same_bits(cli, benchmark_file, models, tmp_path):
+def test_deepseek_v3_over_two_nodes_is_killed_and_resumes_to_the_same_bits(
+    cli, quick_cli, benchmark_file, models, tmp_path
+):
     """Four trainers, two by two, and an engine of two ranks with whole experts, under lag and from FP8 files."""
     unbroken, broken, exported = tmp_path / "unbroken", tmp_path / "broken", tmp_path / "model"
     layout = ["system=64x8xh100", "system.device=cpu", "system.nodes=2", "system.ranks=6", "system.rollout_ranks=2"]
@@ -66,6 +69,8 @@ def test_deepseek_v3_over_two_nodes_is_killed_and_resumes_to_the_same_bits(cli, 
         finish_all([1, 0], launchers)
     assert read_log(broken).value("resumed_from_step") in (1, 2)
     comparing.assert_identical(broken, unbroken)
+    status, out, _ = quick_cli("replay", broken)
+    assert status == 0, out
 
     assert cli("audit", unbroken)[0] == cli("export", unbroken, exported)[0] == 0
     finish(0, "evaluate", "deepseek_v3", *miniature.shrunk(benchmark_file, exported), *VLLM, f"output_dir={tmp_path}/e")

@@ -54,8 +54,9 @@ def test_systems_are_compared_in_a_browser(cli, browser, submission, tmp_path):
     assert json.loads(out)["passed"] is False
     browser.get((tmp_path / "page.html").as_uri())
     assert texts(browser, "h1") == ["6 of 6 runs reached the target"]
-    assert texts(browser, "#scores td:last-child") == ["failed", "passed"]
-    assert ATTACK in texts(browser, "#scores td")[0]
+    assert texts(browser, "#scores td:last-child") == ["passed", "failed"]
+    assert texts(browser, "#scores td:first-child") == ["1", "–"]
+    assert ATTACK in texts(browser, "#scores td")
     assert texts(browser, "script, img") == []
 
 

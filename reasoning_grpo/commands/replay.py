@@ -1,0 +1,122 @@
+"""`replay`: audit a run, train it again on its records, and say whether it happened."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from reasoning_grpo.compliance.audit import audit_run
+from reasoning_grpo.compliance.findings import CheckResult, Finding, printable
+from reasoning_grpo.compliance.regrading import AUDIT_SECONDS
+from reasoning_grpo.compliance.run_rules import logged_config, run_findings
+from reasoning_grpo.compliance.run_sets import find_run_sets, records_of
+from reasoning_grpo.config import Config, changed, save_config
+from reasoning_grpo.config.loading import read_changes
+from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.launch.inputs import Inputs, launch, ready_model, require_shared_folder
+from reasoning_grpo.launch.nodes import this_node
+from reasoning_grpo.replay.claims import CLAIMS, LIMITS, OUTCOME, Claims, Outcome, lowest_precision, step_claims
+from reasoning_grpo.runs.console import kept_console
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runs.log import Log
+from reasoning_grpo.verifier.grading import Verifier
+
+RETRAIN = "reasoning_grpo.replay.retraining:retrain"
+# The rules of `check` that say which model and problems a log stands for, and that its steps are all there.
+PREMISES = ("closed-division", "data", "config", "samples")
+
+
+def replay(path: Path, overrides: Sequence[str], steps: int | None, quick: bool, as_json: bool) -> int:
+    log = _only_log(path)
+    config, run, claimed = _replay_config(log, overrides), records_of(log), step_claims(log)
+    if run.rollouts(1).exists() and not run.rollout_tokens(1).exists():
+        raise BadInput(
+            f"{printable(run.path)} has no token ids for its first step. It was made before runs recorded them, or "
+            "rollout_tokens/ was left out of this copy. So it cannot be replayed, though `audit` still checks it."
+        )
+    with Verifier(seconds=AUDIT_SECONDS) as verifier:
+        findings = audit_run(log, verifier, last_step=steps).findings
+    findings += [one for one in run_findings(log) if one.rule in PREMISES]
+    # Records that disagree are false already, but an earlier step may be false too.
+    sound = min(((one.step or 1) - 1 for one in findings if one.is_failure), default=len(claimed))
+    claims = Claims(run=run.path.absolute(), steps=claimed[:sound][:steps], precision=lowest_precision(log))
+    if skipped := [claim for claim in claims.steps if claim.is_evaluated][:-1] if quick else []:
+        message = f"With --quick, the {len(skipped)} evaluations before the last were audited but not replayed."
+        findings.append(Finding("quick", message, is_failure=False))
+    for claim in skipped:
+        claim.is_evaluated = False
+    outcome = _retrain(config, claims, as_json) if claims.steps else Outcome(precision=claims.precision)
+    if outcome is None:
+        return 0
+    if not claimed:
+        findings.append(Finding("records", "The log holds no step."))
+    result = CheckResult(log.path, [*outcome.findings, *findings, *_caveats(config, outcome)])
+    _print(result, outcome, len(claimed), as_json)
+    return 0 if result.passed else 1
+
+
+def _only_log(path: Path) -> Log:
+    logs = [log for runs in find_run_sets([path]) for log in runs.logs]
+    if len(logs) > 1:
+        raise BadInput(f"{path} holds {len(logs)} runs. Give one at a time, such as {printable(logs[0].path)}.")
+    if not logs[0].is_ours:
+        raise BadInput(f"{path} is not a run of this benchmark. Give a run's folder.")
+    return logs[0]
+
+
+def _replay_config(log: Log, overrides: Sequence[str]) -> Config:
+    """The logged recipe on this system. No system key of the run is used, since one can name code to run."""
+    config, changes = logged_config(log), read_changes(overrides)
+    model_moved = Path(config.model.name).is_absolute() and not Path(config.model.name).is_dir()
+    for key in changes:
+        if not key.startswith(("system.", "submission.", "output_dir", "format_", *["model.name"] * model_moved)):
+            raise BadInput(f"{key} comes from the run's log. `replay` takes only system keys.")
+    if model_moved and "model.name" not in changes:
+        raise BadInput(f"The run's model was in {printable(config.model.name)}. Give its folder here with model.name=.")
+    defaults = {f"system.{name}": value for name, value in SystemConfig()}
+    all_train = {"system.rollout_ranks": 0, "system.engine": "transformers", "system.engine_tensor_parallel": None}
+    config = changed(config, defaults | {"resume": False, "output_dir": None} | changes | all_train)
+    require_shared_folder(config)
+    return config
+
+
+def _retrain(config: Config, claims: Claims, as_json: bool) -> Outcome | None:
+    """Only the first node learns the outcome."""
+    node = this_node(config.system)
+    inputs = Inputs(ready_model(config, for_training=True), RunFolder(claims.run).data)
+    if node.number:
+        launch(RETRAIN, config, RunFolder.at(config.output_dir or ""), inputs, node)
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        RunFolder.at(config.output_dir or scratch).require_unused()
+        folder = RunFolder.create(config.output_dir or scratch, "")
+        save_config(changed(config, {"division": "open"}), folder.config)
+        (folder.path / CLAIMS).write_text(claims.model_dump_json(), encoding="utf-8")
+        with kept_console(folder, all_to_stderr=as_json):
+            launch(RETRAIN, config, folder, inputs, node)
+        return Outcome.model_validate_json((folder.path / OUTCOME).read_bytes())
+
+
+def _caveats(config: Config, outcome: Outcome) -> list[Finding]:
+    caveats = {}
+    if outcome.precision != "fp32":
+        caveats["precision"] = "The limits are those of bfloat16, which let small changes of the recipe through."
+    if Path(config.model.name).is_dir():
+        caveats["model"] = f"The starting model is whatever the folder {Path(config.model.name).absolute()} holds."
+    return [Finding(rule, message, is_failure=False) for rule, message in caveats.items()]
+
+
+def _print(result: CheckResult, outcome: Outcome, run_steps: int, as_json: bool) -> None:
+    false_step = min((one.step for one in result.findings if one.is_failure and one.step), default=None)
+    confirmed = len(outcome.steps) - bool(outcome.findings)
+    if as_json:
+        summary = {"confirmed": result.passed, "first_false_step": false_step, "confirmed_steps": confirmed}
+        details = {"precision": outcome.precision, "limits": asdict(LIMITS[outcome.precision]), "steps": outcome.steps}
+        print(json.dumps(result.as_json() | summary | {"run_steps": run_steps} | details))
+    elif result.passed:
+        print(f"Replay: CONFIRMED, {confirmed} of the run's {run_steps} steps", *result.lines(), sep="\n  ")
+    else:
+        first = f" Step {false_step} is the first that is false." if false_step else ""
+        print(f"Replay: FAILED.{first}", *result.lines(), sep="\n  ")

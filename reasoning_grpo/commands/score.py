@@ -1,0 +1,83 @@
+"""`score`: each set's time to target, and a ranked table of several."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from reasoning_grpo.compliance.findings import printable
+from reasoning_grpo.compliance.ranking import CSV_HEADER, Standing, as_csv, ranked
+from reasoning_grpo.compliance.references import References
+from reasoning_grpo.compliance.run_sets import find_run_sets
+from reasoning_grpo.compliance.score import Score, score_runs
+from reasoning_grpo.compliance.times import minutes_to_target
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.whole_files import write_whole
+
+
+def score(paths: Sequence[Path], rcp_file: Path | None, as_json: bool, csv_file: Path | None = None) -> int:
+    if csv_file:
+        _require_replaceable(csv_file)
+    references = References.read(rcp_file) if rcp_file else None
+    scores = [score_runs(runs, references) for runs in find_run_sets(paths)]
+    table, passed = [standing for _, standing in ranked(scores)], all(one.verdict.passed for one in scores)
+    if csv_file:
+        write_whole(csv_file, as_csv(table))
+    if as_json:
+        print(json.dumps({"passed": passed, "scores": list(map(_fields, scores)), "ranking": list(map(asdict, table))}))
+    else:
+        print(*map(_describe, scores), *[_describe_table(table)] * (len(scores) > 1), sep="\n\n")
+    return 0 if passed else 1
+
+
+def _require_replaceable(path: Path) -> None:
+    if not path.absolute().parent.is_dir():
+        raise BadInput(f"--csv: the folder of {path} does not exist. Make it, or choose another.")
+    if path.exists() and not (path.is_file() and path.read_bytes().startswith(CSV_HEADER.encode())):
+        raise BadInput(f"--csv: {path} exists and is not a ranking, so it is not overwritten. Choose another.")
+
+
+def _describe(score: Score) -> str:
+    lines, scored = [score.runs.name], [log.path for log in score.runs.scored]
+    for log in score.runs.logs:
+        minutes = minutes_to_target(log)
+        time = f"{minutes:.2f} min" if minutes < math.inf else "no time; counts as slowest"
+        lines.append(f"  {log.path}: {time}{'' if log.path in scored else ' (not scored)'}")
+    lines.append(f"RCP test: {score.rcp_test}")
+    if score.minutes and score.interval:
+        scaled = f" ({score.mean_minutes:.2f} × {score.scale:.3f}, for beating the reference)" * (score.scale != 1)
+        lines += [
+            f"Score: {score.minutes:.2f} minutes{scaled}",
+            "95% interval: {:.2f} to {:.2f}".format(*score.interval),
+        ]
+    else:
+        lines.append("Score: none, because the set fails")
+        if score.mean_minutes:
+            lines.append(f"The runs' olympic mean, which is no score: {score.mean_minutes:.2f} min")
+    if score.luck_free_minutes:
+        how = f"time a sample × the reference's {score.reference_mean:.0f} samples"
+        lines.append(f"Without the seeds' luck: {score.luck_free_minutes:.2f} minutes ({how})")
+    return "\n".join([*map(printable, lines), score.verdict.describe("Rules")])
+
+
+def _describe_table(table: Sequence[Standing]) -> str:
+    rows = [list(table[0].cells()), *(list(standing.cells().values()) for standing in table)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _fields(score: Score) -> dict[str, Any]:
+    times = {str(log.path): minutes_to_target(log) for log in score.runs.logs}
+    return score.verdict.as_json() | {
+        "name": score.runs.name,
+        "minutes": score.minutes,
+        "interval_95": score.interval,
+        "luck_free_minutes": score.luck_free_minutes,
+        "olympic_mean_minutes": score.mean_minutes,
+        "rcp_scale": score.scale,
+        "rcp_test": score.rcp_test,
+        "run_minutes": {path: minutes if minutes < math.inf else None for path, minutes in times.items()},
+        "scored_runs": [str(log.path) for log in score.runs.scored],
+    }

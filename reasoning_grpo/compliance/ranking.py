@@ -1,0 +1,101 @@
+"""Several scores in one ranked table."""
+
+import csv
+import io
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+
+from reasoning_grpo.compliance.findings import printable
+from reasoning_grpo.compliance.score import Score
+from reasoning_grpo.compliance.system_description import accelerators
+from reasoning_grpo.runs.log import Log
+
+# Sets that differ in one of these did other work, so they are not ranked against each other.
+CONTEST = [
+    *("submission_benchmark", "submission_division", "rules_version", "target_accuracy"),
+    *("model.name", "train_data_sha256", "eval_data_sha256"),
+]
+
+
+@dataclass(frozen=True)
+class Standing:
+    rank: int | None  # within its contest; a set that fails has none
+    contest: str
+    submitter: str
+    system: str
+    accelerators: str
+    runs: int
+    minutes: float | None
+    interval_low: float | None
+    interval_high: float | None
+    luck_free_minutes: float | None
+    ties_with_above: bool  # their intervals overlap
+
+    def cells(self) -> dict[str, str]:
+        """As people read it, by heading."""
+        return {
+            "Rank": str(self.rank or "–"),
+            "Benchmark": self.contest,
+            "Submitter": self.submitter,
+            "System": self.system,
+            "Accelerators": self.accelerators,
+            "Runs": str(self.runs),
+            "Minutes": f"{self.minutes:.2f}" if self.minutes else "none",
+            "95% interval": f"{self.interval_low:.2f} to {self.interval_high:.2f}" if self.minutes else "–",
+            "Without luck": f"{self.luck_free_minutes:.2f}" if self.luck_free_minutes else "–",
+            "Tie": f"tie with {self.rank - 1}" if self.rank and self.ties_with_above else "",
+        }
+
+
+CSV_HEADER = ",".join(f'"{field.name}"' for field in fields(Standing))
+
+
+def ranked(scores: Sequence[Score]) -> list[tuple[Score, Standing]]:
+    contests = defaultdict(list)
+    for score in scores:
+        contests[repr([score.runs.logs[0].value(key) for key in CONTEST])].append(score)
+    table = []
+    for rivals in contests.values():
+        reach_above = -math.inf
+        for place, score in enumerate(sorted(rivals, key=lambda one: one.minutes or math.inf), 1):
+            log, (low, high) = score.runs.logs[0], score.interval or (None, None)
+            standing = Standing(
+                rank=place if score.minutes else None,
+                contest=_contest(log),
+                submitter=printable(log.value("submission_org")),
+                system=printable(log.value("submission_platform")),
+                accelerators=_accelerators(log),
+                runs=len(score.runs.scored),
+                minutes=score.minutes,
+                interval_low=low,
+                interval_high=high,
+                luck_free_minutes=score.luck_free_minutes,
+                ties_with_above=low is not None and low <= reach_above,
+            )
+            table.append((score, standing))
+            reach_above = high or -math.inf
+    return table
+
+
+def as_csv(table: Sequence[Standing]) -> str:
+    """A spreadsheet would run a name that starts like a formula, so that gets an apostrophe."""
+    rows = [
+        [f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell for cell in row]
+        for row in (asdict(standing).values() for standing in table)
+    ]
+    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(rows)
+    return f"{CSV_HEADER}\n{text.getvalue()}"
+
+
+def _contest(log: Log) -> str:
+    division = log.value("submission_division")
+    target = f", to {log.value('target_accuracy')}" if division == "open" and log.is_ours else ""
+    return printable(f"{log.benchmark} ({division}{target}{f', rules {log.rules_version}' * log.is_ours})")
+
+
+def _accelerators(log: Log) -> str:
+    if not log.first("device"):
+        return "not logged"
+    return printable(f"{count:g} × {log.value('device')}") if (count := accelerators(log)) else "none (CPU)"

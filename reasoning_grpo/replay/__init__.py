@@ -1,0 +1,1 @@
+"""Training a run again on its own records, to prove that it happened."""

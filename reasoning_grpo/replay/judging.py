@@ -1,0 +1,97 @@
+"""Whether a step's records are what the model gives."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from reasoning_grpo.compliance.findings import Finding
+from reasoning_grpo.config import Config
+from reasoning_grpo.replay.answers import Answers
+from reasoning_grpo.replay.claims import Limits, StepClaim
+from reasoning_grpo.replay.scoring import TAILS, Draws
+from reasoning_grpo.seeds import derive_seed
+
+IMPLAUSIBLE = 1e-6  # the most often that one test of the draws may fail an honest step
+
+
+@dataclass
+class StepVerdict:
+    claim: StepClaim
+    limits: Limits
+    figures: dict[str, float] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+
+    def judge_rollouts(self, config: Config, answers: Answers, draws: Draws, counts_so_far: Tensor) -> None:
+        recorded = [torch.tensor(one.completion.logprobs) for group in answers.groups for one in group.candidates]
+        gaps = [(ours - theirs).abs() for ours, theirs in zip(draws.logprobs, recorded, strict=True)]
+        magnified = max(1, 1 / config.rollout.temperature)  # as the rounding of the logits is
+        message = "The model's log-probs differ from the recorded ones by {:.2g} nats a token"
+        self._limit("logprob_gap", [torch.cat(gaps).mean()], self.limits.step_gap * magnified, message, answers)
+        each, limit = [gap.mean() for gap in gaps], self.limits.answer_gap * magnified
+        self._limit("answer_gap", each, limit, f"{message} in one answer", answers)
+        if self.claim.has_seeded_draws:
+            misses, limit = self._seeded_misses(config, answers, draws), self.limits.seeded_draw * magnified
+            self._limit("seeded_draw", misses, limit, "A token misses the draw of its seed by {:.2g}", answers)
+
+        chances = torch.stack([_chance_of_answer(rarity) for rarity in draws.rarity]) * len(draws.rarity)
+        message = "An answer is too unlikely to be a draw from the model"
+        self._plausible(chances.min().item(), message, answers, answers.lines[int(chances.argmin())])
+        for counts, span in ((draws.counts, "In this step"), (counts_so_far, "Up to this step")):
+            chances = _chances_of_counts(*counts, self.limits.count_slack)
+            worst = int(chances.argmin())
+            kind = f"lie {TAILS[worst]}" if worst < len(TAILS) else f"have the id {worst - len(TAILS)}"
+            message = f"{span}, {counts[0, worst]:.0f} tokens {kind}, where the model gives {counts[1, worst]:.3g}"
+            self._plausible(chances[worst].item(), message, answers)
+
+    def judge_gradient(self, norm: float, answers: Answers) -> None:
+        logged = self.claim.grad_norm
+        error = torch.inf if logged is None else abs(norm - logged) / max(norm, abs(logged), 1e-6)
+        message = f"The gradient's norm is {norm:.6g} and the log says {logged}, which differ by a share of {{:.2g}}"
+        self._limit("grad_norm_error", [torch.tensor(error)], self.limits.grad_norm, message, answers)
+
+    def judge_evaluation(self, answers: Answers, shortfalls: Sequence[Tensor]) -> None:
+        message = "An evaluation answer is not the greedy one: a token trails the best by {:.2g} nats"
+        self._limit("greedy_shortfall", [one.max() for one in shortfalls], self.limits.near_tie, message, answers)
+
+    def _seeded_misses(self, config: Config, answers: Answers, draws: Draws) -> list[Tensor]:
+        """The Transformers engine takes the token whose share of [0, 1] holds the seed's next number."""
+        places = [(group.draw, number) for group in answers.groups for number in range(len(group.candidates))]
+        misses = []
+        for place, below, logprobs in zip(places, draws.below, draws.logprobs, strict=True):
+            numbers = random.Random(derive_seed(config.seed or 0, self.claim.step, *place))
+            points = torch.tensor([numbers.random() for _ in below])
+            misses.append(torch.maximum(below - points, points - below - logprobs.exp()).clamp(min=0).max())
+        return misses
+
+    def _limit(self, name: str, values: Sequence[Tensor], limit: float, message: str, answers: Answers) -> None:
+        """`values` has one for the step, or one for each answer."""
+        worst, place = torch.stack(list(values)).nan_to_num(1e30, 1e30).max(0)
+        self.figures[name] = worst.item()
+        if worst > limit:
+            line = answers.lines[int(place)] if len(values) == len(answers.lines) else None
+            self._fail(name, f"{message.format(worst)}, past the limit of {limit:g}.", answers, line)
+
+    def _plausible(self, chance: float, message: str, answers: Answers, line: int | None = None) -> None:
+        self.figures["plausibility"] = min(self.figures.get("plausibility", 1), chance)
+        if not chance >= IMPLAUSIBLE:
+            self._fail("plausibility", f"{message}. That has a chance under {max(chance, 1e-30):.0e}.", answers, line)
+
+    def _fail(self, rule: str, message: str, answers: Answers, line: int | None) -> None:
+        if all(finding.rule != rule for finding in self.findings):
+            self.findings.append(Finding(rule, message, line, file=answers.file, step=self.claim.step))
+
+
+def _chance_of_answer(rarity: Tensor) -> Tensor:
+    """Each token's rarity is a p-value. They are joined by Fisher's method, and by the smallest alone."""
+    tokens, rarity = torch.tensor(len(rarity)).double(), rarity.double().clamp(1e-300, 1)
+    return 2 * torch.minimum(torch.special.gammaincc(tokens, -rarity.log().sum()), tokens * rarity.min())
+
+
+def _chances_of_counts(observed: Tensor, expected: Tensor, slack: float) -> Tensor:
+    """Chernoff's bound on each count, times the number of counts of its kind."""
+    nearest = observed.clamp(expected * (1 - slack), expected * (1 + slack)).clamp(min=1e-30)
+    chances = 2 * (observed - nearest - torch.xlogy(observed, observed / nearest)).exp()
+    return torch.cat([part * len(part) for part in chances.tensor_split([len(TAILS)])])

@@ -1,0 +1,115 @@
+"""What the trainer's model says of recorded answers, token by token. It generates nothing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from reasoning_grpo.distributed.job import Job
+from reasoning_grpo.records import Group
+from reasoning_grpo.training.batching import Sample
+from reasoning_grpo.training.logprobs import DEVICE_CHUNK_LOGITS, plan_chunks
+from reasoning_grpo.training.packing import Pack, common_length, pack_samples
+from reasoning_grpo.training.trainer import FILLER, Trainer
+
+CPU_CHUNK_LOGITS = 2**23
+# The truncations that a sampler might hide. A nucleus ends at the largest k.
+TOP_K, TOP_P = (1, 2, 5, 10, 20, 50, 100), (0.8, 0.9, 0.95, 0.99)
+TAILS = [*(f"outside the top {k}" for k in TOP_K), *(f"outside the top {p:.0%}" for p in TOP_P)]
+Measure = Callable[[Tensor, Tensor, Tensor], Tensor]  # (logits, each target's row, targets) -> a row for each target
+
+
+@dataclass(frozen=True)
+class Draws:
+    """For each answer, a value for each token. Then counts over all of them."""
+
+    logprobs: list[Tensor]
+    rarity: list[Tensor]  # the chance of a token that is no likelier
+    below: list[Tensor]  # the chance of a lower id
+    counts: Tensor  # observed and expected, for each of TAILS and then for each id
+
+
+class Scorer:
+    """Every rank calls every method. Only the first passes the groups, and gets the result."""
+
+    def __init__(self, trainer: Trainer, job: Job, temperature: float, vocabulary: int) -> None:
+        self._trainer, self._job, self._temperature = trainer, job, temperature
+        self._counts = torch.zeros(2, len(TAILS) + vocabulary, device=job.device)
+
+    def draws(self, groups: Sequence[Group]) -> Draws:
+        self._counts.zero_()
+        answers = self._score(groups, self._measure_draws)
+        dist.all_reduce(self._counts)
+        logprobs, rarity, below = ([one[:, column] for one in answers] for column in range(3))
+        return Draws(logprobs, rarity, below, self._counts.cpu().double())
+
+    def shortfalls(self, groups: Sequence[Group]) -> list[Tensor]:
+        """By how many nats each token trails the greedy one."""
+        return self._score(groups, lambda logits, rows, targets: logits.amax(-1)[rows] - logits[rows, targets])
+
+    def _measure_draws(self, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+        logprobs = logits.div_(self._temperature).log_softmax(-1)
+        own, chances = logprobs[rows, targets], logprobs.exp_()
+        best, ids = chances.topk(min(TOP_K[-1], chances.shape[1]))
+        covered = best.cumsum(-1)
+        sizes = torch.cat(
+            [
+                ids.new_tensor(TOP_K).expand(len(ids), -1),
+                (covered[:, None] < covered.new_tensor(TOP_P)[:, None]).sum(-1) + 1,
+            ],
+            dim=1,
+        ).clamp(max=ids.shape[1])
+        likelier = ((ids[rows] == targets[:, None]).cumsum(-1) == 0).sum(-1, keepdim=True)
+        observed, expected = self._counts
+        observed += torch.cat([(likelier >= sizes[rows]).sum(0), targets.bincount(minlength=chances.shape[1])])
+        tails = (1 - covered.gather(1, sizes - 1)).clamp(min=0)
+        expected += rows.bincount().float() @ torch.cat([tails, chances], dim=1)
+
+        # Most tokens are among the best few, whose rarity needs no further pass over the vocabulary.
+        chance = chances[rows, targets]
+        rarity = 1 - (best[rows] * (best[rows] > chance[:, None])).sum(-1)
+        rare = ((rarity < 1e-3) | (chance < best[rows, -1])).nonzero()[:, 0]
+        rarity[rare] = (chances[rows[rare]] * (chances[rows[rare]] <= chance[rare, None])).sum(-1)
+        return torch.stack([own, rarity, chances.cumsum_(-1)[rows, targets] - chance], dim=1)
+
+    @torch.no_grad()
+    def _score(self, groups: Sequence[Group], measure: Measure) -> list[Tensor]:
+        job, everyone = self._job, range(self._job.ranks)
+        samples = [Sample(group.prompt_ids, one.completion) for group in groups for one in group.candidates]
+        batches = list(_micro_batches(samples, self._trainer.micro_batch_tokens))
+        batches += [{}] * (-len(batches) % job.ranks)  # every rank must join every collective
+        scored: dict[int, Tensor] = {}
+        for batch in job.everyone.scatter({rank: batches[rank :: job.ranks] for rank in everyone}, everyone) or []:
+            # A pack reorders the tokens, so each carries its answer's place where an advantage would be.
+            pack = pack_samples([replace(one, advantage=place) for place, one in enumerate(batch.values())] or [FILLER])
+            values = self._trainer.policy(pack, partial(_in_chunks, pack, measure) if batch else lambda *_: [])
+            scored |= {number: values[pack.advantages == place] for place, number in enumerate(batch)}
+        gathered = {number: one for part in job.everyone.collect(scored, everyone) for number, one in part.items()}
+        return [gathered[number] for number in range(len(samples))]
+
+
+def _in_chunks(pack: Pack, measure: Measure, hidden: Tensor, projection: Tensor) -> Tensor:
+    device = hidden.device
+    chunk_rows = max(1, (CPU_CHUNK_LOGITS if device.type == "cpu" else DEVICE_CHUNK_LOGITS // 4) // len(projection))
+    distinct, rows, sizes = plan_chunks(pack.predictors, chunk_rows)
+    states = hidden[distinct.to(device)].split(chunk_rows)
+    chunks = zip(states, rows.to(device).split(sizes), pack.targets.to(device).split(sizes), strict=True)
+    return torch.cat([measure((part @ projection.T).float(), *rest) for part, *rest in chunks]).cpu()
+
+
+def _micro_batches(samples: Sequence[Sample], budget: int) -> Iterator[dict[int, Sample]]:
+    """By their numbers. Sorted, so that whatever starts alike is computed once."""
+    batch: dict[int, Sample] = {}
+    size, previous = 0, list[int]()
+    for ids, number in sorted((sample.input_ids, number) for number, sample in enumerate(samples)):
+        size += len(ids) - common_length(np.array(previous), np.array(ids))
+        if batch and size > budget:
+            yield batch
+            batch, size = {}, len(ids)
+        batch[number], previous = samples[number], ids
+    if batch:
+        yield batch

@@ -1,0 +1,47 @@
+"""The token ids and the engine's log-probs of a step's answers, for `replay`. A token takes 6 or 8 bytes."""
+
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from reasoning_grpo.records import Group
+from reasoning_grpo.runs.stored_rows import MAX_BYTES, UnreadableRecord
+
+FORMAT = {"format_version": "1"}
+
+
+def write_tokens(path: Path, groups: Sequence[Group], with_logprobs: bool) -> None:
+    """The answers lie end to end, in the order of the rows."""
+    answers = [candidate.completion for group in groups for candidate in group.candidates]
+    ids = np.fromiter(chain.from_iterable(one.token_ids for one in answers), np.uint32)
+    arrays = {
+        "lengths": np.array([len(one.token_ids) for one in answers], np.uint32),
+        "token_ids": ids.astype(np.uint16) if ids.max() < 2**16 else ids,
+    }
+    if with_logprobs:
+        arrays["logprobs"] = np.fromiter(chain.from_iterable(one.logprobs for one in answers), np.float32)
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(save(arrays, FORMAT))
+
+
+def read_tokens(path: Path, answers: int, with_logprobs: bool) -> list[tuple[list[int], list[float]]]:
+    """Each answer's ids and log-probs. Without log-probs they are 0."""
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        raise UnreadableRecord("This record is missing, or over 8 GiB.", path)
+    try:
+        with safe_open(path, "numpy") as file:
+            if file.metadata() != FORMAT:
+                raise UnreadableRecord("This record has a format that this release does not know. Upgrade it.", path)
+            lengths, ids = file.get_tensor("lengths"), file.get_tensor("token_ids")
+            logprobs = file.get_tensor("logprobs") if with_logprobs else np.zeros(ids.shape)
+    except (SafetensorError, TypeError) as error:
+        raise UnreadableRecord(f"This record is damaged ({error}).", path) from error
+    fits = lengths.shape == (answers,) and lengths.all() and ids.shape == logprobs.shape == (sum(lengths.tolist()),)
+    if not (fits and (lengths.dtype.kind, ids.dtype.kind, logprobs.dtype.kind) == ("u", "u", "f")):
+        raise UnreadableRecord(f"This record does not hold the tokens of {answers} answers.", path)
+    ends = lengths.cumsum().tolist()
+    return [(ids[a:b].tolist(), logprobs[a:b].tolist()) for a, b in zip([0, *ends], ends, strict=False)]

@@ -1,0 +1,97 @@
+import fcntl
+import itertools
+import json
+
+import pytest
+
+from reasoning_grpo.commands.calibrated import _benchmark_text
+from reasoning_grpo.compliance.references import References
+from reasoning_grpo.compliance.targets import Untrained, propose_target
+from reasoning_grpo.config import load_config
+from reasoning_grpo.errors import BadInput, Interrupted
+from reasoning_grpo.launch.inputs import Inputs
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runs.log import Evaluation, read_log
+from reasoning_grpo.training.trainer import Trainer
+
+
+def curve(*accuracies):
+    return [Evaluation(100 * place, 0, accuracy) for place, accuracy in enumerate(accuracies, 1)]
+
+
+def test_the_target_lies_just_past_the_knee_and_every_run_reaches_it():
+    curves = [curve(0.3, 0.6, 0.66, 0.5, 0.7, 0.7), curve(0.4, 0.6, 0.645, 0.68, 0.69, 0.72)]
+    proposal = propose_target(Untrained(10, 100), curves, [])
+    assert (proposal.knee, proposal.target) == (0.6, 0.65)
+    held = propose_target(Untrained(10, 100), curves, [curve(0.57, 0.5)])
+    assert (held.target, "below the knee" in held.describe()) == (0.57, True)
+    assert propose_target(Untrained(0, 100), [curve(1), curve(0.9, 0.9, 0.9)], []).target == 0.9  # one ended early
+
+
+def test_gsm8ks_target_is_too_near_the_published_accuracy_of_its_model():
+    untrained = Untrained(round(0.732 * 1319), 1319)
+    with pytest.raises(BadInput, match=r"Choose one above 0\.769"):
+        untrained.require_clear_of(load_config("gsm8k").eval.target)
+    untrained.require_clear_of(0.77)
+    assert Untrained(0, 13).floor > 1 / 13
+
+
+def test_a_hub_model_is_pinned_to_the_commit_that_ran(finished_run, tmp_path):
+    inputs = Inputs(tmp_path / "snapshots" / ("a" * 40), RunFolder(finished_run[0]).data)
+    (tmp_path / "pinned.yaml").write_text(_benchmark_text(load_config("gsm8k"), inputs, Untrained(1, 2), 0.8))
+    assert load_config(str(tmp_path / "pinned.yaml"), ["division=open"]).model.revision == "a" * 40
+
+
+def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchmark_file, tmp_path, monkeypatch):
+    root, updates, seeds = tmp_path / "calibration", itertools.count(1), itertools.count(1)
+    settings = [benchmark_file, "seed=null", "max_steps=12", "--seeds=3", "--other-seeds=3", "--prompts=8"]
+    settings = ["calibrate", *settings, "optimizer.learning_rate=0.0005", f"output_dir={root}"]
+    monkeypatch.setattr("reasoning_grpo.launch.inputs.secrets.randbits", lambda bits: next(seeds))
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write("<svg/>"))
+
+    def interrupted(self, step, groups, update=Trainer.update):
+        if step == 2 and next(updates) == 2:
+            raise Interrupted("Stopped by SIGINT.")
+        return update(self, step, groups)
+
+    monkeypatch.setattr(Trainer, "update", interrupted)
+    status, out, err = quick_cli(*settings, "--target=0.1")
+    assert (status, "three standard errors" in err, (root / "runs").exists()) == (2, True, False), out + err
+    status, out, err = quick_cli(*settings)
+    assert (status, "the other 5 runs take about" in out, f"output_dir={root}" in err) == (3, True, True), out + err
+    first, seed = (root / "runs/gbs16/run_0/result.txt").read_bytes(), read_log(root / "runs/gbs32/run_0").value("seed")
+    assert "the recipe changed" in quick_cli(*settings, "loss.clip_low=0.1")[2]
+
+    with (root / "runs/gbs16/.run_2.lock").open("w") as another_process:
+        fcntl.flock(another_process, fcntl.LOCK_EX)
+        assert "Other processes are making the last 1 runs" in quick_cli(*settings)[1]
+    status, out, err = quick_cli(*settings)
+    assert (status, out.count("\nRun "), "Proposed target" in out) == (0, 2, True), out + err  # its start, its folder
+    assert (root / "rcp_logs/gbs16/result_0.txt").read_bytes() == first
+    assert read_log(root / "rcp_logs/gbs32/result_0.txt").value("seed") == seed
+
+    config, references = load_config(str(root / "sevens.yaml")), References.read(root / "sevens.json")
+    assert (config.eval.provisional, config.data.eval_sha256) == (False, references.identity["eval_data_sha256"])
+    assert [(one.global_batch_size, len(one.seeds)) for one in references.points] == [(16, 3), (32, 3)]
+    fresh = [root / "sevens.yaml", "system.engine=transformers", "max_steps=40", f"output_dir={tmp_path / 'fresh'}"]
+    assert quick_cli("run", *fresh)[0] == 0
+    assert references.mismatches(read_log(tmp_path / "fresh")) == []
+
+    status, out, _ = quick_cli(*settings, "--target=0.4")  # from the same runs
+    assert (status, "\nRun " in out) == (0, False)
+    assert json.loads((root / "sevens.json").read_text())["points"][0]["config"]["eval.target"] == 0.4
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["seed=1"], "Leave out seed"),
+        (["seed=null", "--target=60"], "--target is an accuracy"),
+        (["seed=null", "max_steps=1"], "No evaluation is due"),
+        (["seed=null"], "never overwritten"),
+    ],
+)
+def test_bad_input_starts_no_run(cli, benchmark_file, tmp_path, settings, message):
+    (tmp_path / "mine.txt").touch()
+    status, _, err = cli("calibrate", benchmark_file, *settings, f"output_dir={tmp_path}")
+    assert (status, message in err, len(list(tmp_path.iterdir()))) == (2, True, 1), err

@@ -1,0 +1,85 @@
+"""Intervals, ties, and the table of several submissions."""
+
+import csv
+import json
+import math
+import random
+import shutil
+
+import pytest
+
+from reasoning_grpo.compliance.times import median_window, olympic_mean, uncertainty
+from reasoning_grpo.runs.log import read_log
+from tests.tampering import rewrite, set_event
+
+
+@pytest.mark.parametrize("references", [0, 20])
+@pytest.mark.parametrize("runs", [3, 5, 10])
+def test_the_interval_holds_the_true_time_about_95_times_in_100(runs, references):
+    noise, held = random.Random(runs), 0
+    for _ in range(600):
+        times, samples = ([noise.lognormvariate(0, 0.3) for _ in range(count)] for count in (runs, references))
+        held += abs(math.log(olympic_mean(times))) <= math.log(uncertainty(times, samples))
+    assert 0.93 < held / 600 < 0.99
+
+
+def test_runs_that_agree_by_chance_still_get_the_references_spread():
+    assert uncertainty([2, 2, 2]) == 1
+    assert uncertainty([2, 2, 2], [200, 300, 400] * 7) > 1.3
+
+
+def test_the_scored_runs_are_those_in_a_row_nearest_the_median():
+    assert median_window([1, 2, 3, 4, 5], 3) == slice(1, 4)
+    assert median_window([1, 2, 3, 4], 3) == slice(1, 4)
+    assert median_window([math.inf, math.inf, 5, 1, 2], 3) == slice(1, 4)
+
+
+def rival(submission, name, org, minutes):
+    """The same runs by another submitter, with these times."""
+    folder = shutil.copytree(
+        submission, submission.parents[1] / name / "sevens", ignore=shutil.ignore_patterns("run_*")
+    )
+    systems = submission.parents[2] / "systems"
+    fields = json.loads((systems / "unnamed.json").read_text())
+    (systems / f"{name}.json").write_text(json.dumps(fields | {"submitter": org}))
+    for number, time in enumerate(minutes):
+        log = folder / f"result_{number}.txt"
+        end = read_log(log).first("run_start").time_ms + 60_000 * time
+        rewrite(log, lambda events, end=end: events[-1].update(time_ms=end))
+        set_event(log, "submission_platform", value=name)
+        set_event(log, "submission_org", value=org)
+    return folder
+
+
+def test_several_submissions_are_ranked_with_their_ties(cli, submission, tmp_path):
+    rival(submission, "slow", '=HYPERLINK("x"), Inc', [40, 41, 42])
+    rival(submission, "fast", "Acme\nGmbH", [10, 11, 12])
+    rival(submission, "near", "Zürich AG", [11, 12, 13])
+    (rival(submission, "picked", "Cheat", [1, 1, 1]) / "result_1.txt").unlink()
+    shutil.rmtree(submission.parent)
+    status, out, _ = cli("score", submission.parents[2], "--csv", table := tmp_path / "table.csv")
+    rows = list(csv.DictReader(table.open(encoding="utf-8", newline="")))
+    assert [(row["rank"], row["submitter"], row["system"], row["ties_with_above"]) for row in rows] == [
+        ("1", "Acme\\nGmbH", "fast", "False"),
+        ("2", "Zürich AG", "near", "True"),
+        ("3", '\'=HYPERLINK("x"), Inc', "slow", "False"),
+        ("", "Cheat", "picked", "False"),
+    ]
+    assert float(rows[0]["interval_low"]) < float(rows[0]["minutes"]) == 11 < float(rows[0]["interval_high"])
+    assert (status, out.count("Score: none"), rows[3]["minutes"], rows[0]["accelerators"]) == (1, 1, "", "none (CPU)")
+    assert out.splitlines()[-3].endswith("tie with 1")
+    assert cli("score", submission.parents[2], "--csv", table)[0] == 1  # its own table may be replaced
+    table.write_text("mine")
+    assert ("not overwritten" in cli("score", submission.parents[2], "--csv", table)[2], table.read_text()) == (
+        True,
+        "mine",
+    )
+    assert "does not exist" in cli("score", submission.parents[2], "--csv", tmp_path / "no" / "table.csv")[2]
+
+
+def test_other_work_is_not_ranked_against(cli, submission):
+    for log in rival(submission, "open", "Acme", [1, 1, 1]).glob("result_*"):
+        set_event(log, "submission_division", value="open")
+    description = submission.parents[2] / "systems/open.json"
+    description.write_text(description.read_text().replace('"closed"', '"open"'))
+    assert [row["rank"] for row in json.loads(cli("score", "--json", submission.parents[2])[1])["ranking"]] == [1, 1]

@@ -1,0 +1,93 @@
+"""Ways to make a run whose records all agree, and which did not happen as its log says."""
+
+from dataclasses import replace
+
+import torch
+
+from reasoning_grpo.records import Completion
+from reasoning_grpo.rollout.transformers_engine import TransformersEngine, decoding
+from reasoning_grpo.rollout.workers import Workers
+from reasoning_grpo.training.trainer import Trainer
+from tests import miniature
+from tests.tampering import rewrite, set_event
+
+SEVEN = len(miniature.SPECIAL) + 7
+
+
+def declare(run, key, value):
+    set_event(run / "result.txt", key, value=value)
+
+
+def hide_the_engine(run):
+    """Another engine's draws cannot be computed again, so only statistics can judge them."""
+    declare(run, "generation_backend", "vllm")
+
+
+def hide_the_lag(run):
+    declare(run, "rollout.max_lag", 0)
+    for step, path in enumerate(sorted((run / "rollouts").iterdir()), 1):
+        rewrite(path, lambda rows, step=step: [row.update(weights_version=step - 1) for row in rows])
+    tokens = [sum(sum(row["lengths"]) for row in miniature.read_rows(p)) for p in sorted((run / "rollouts").iterdir())]
+
+    def recount(rows):
+        for row, count in zip(rows, tokens, strict=True):
+            row["generated_tokens"] = count
+
+    rewrite(run / "metrics.jsonl", recount)
+    rewrite(run / "result.txt", lambda events: recount([e["value"] for e in events if e["key"] == "tracked_stats"]))
+
+
+def train_on_the_evaluation(patch, after_step):
+    """On the last evaluation's problems, once the step's own update is made."""
+    update, evaluate, seen = Trainer.update, Workers.evaluate, []
+
+    def remembering(self, problems):
+        seen[:] = evaluate(self, problems)
+        return seen
+
+    def twice(self, step, groups):
+        metrics = update(self, step, groups)
+        if step == after_step:
+            right = Completion([SEVEN, miniature.EOS], [-9.0, -9.0], finished=True)
+            lessons = [replace(one, candidates=[replace(one.candidates[0], completion=right)]) for one in seen]
+            self._gap_limit, limit = 1e9, self._gap_limit
+            update(self, step, [replace(one, chosen=[0], advantages=[1.0]) for one in lessons])
+            self._gap_limit = limit
+        return metrics
+
+    patch.setattr(Workers, "evaluate", remembering)
+    patch.setattr(Trainer, "update", twice)
+
+
+def sample_the_top(patch, k):
+    """It records the log-probs of the whole vocabulary, so the guard sees nothing."""
+    sample = decoding._sample
+
+    def truncated(logits, rows, temperatures, uniforms):
+        cut = logits.masked_fill(logits < logits.topk(k).values[:, -1:], -torch.inf)
+        tokens = [token for token, _ in sample(cut, rows, temperatures, uniforms)]
+        return list(zip(tokens, logits.log_softmax(-1)[rows, tokens].tolist(), strict=True))
+
+    patch.setattr(decoding, "_sample", truncated)
+
+
+def write_in(patch, version, greedy, every=10**6):
+    """One answer in `every` that this version of the weights gives becomes a right one, with its true log-probs."""
+    generate, load, syncs = TransformersEngine.generate, TransformersEngine.load_weights, []
+
+    def counting(self, weights):
+        syncs.append(1)
+        load(self, weights)
+
+    def written(self, requests):
+        answers = generate(self, requests)
+        if len(syncs) == version + 1 and greedy == (requests[0].temperature == 0):
+            for index in range(0, len(requests), every):
+                prompt, ids = requests[index].prompt_ids, [SEVEN, miniature.EOS]
+                with torch.inference_mode():
+                    logits = self.model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 :]
+                answers[index] = Completion(ids, logits.log_softmax(-1)[[0, 1], ids].tolist(), finished=True)
+        return answers
+
+    patch.setattr(TransformersEngine, "load_weights", counting)
+    patch.setattr(TransformersEngine, "generate", written)

@@ -1,0 +1,51 @@
+"""The tests of the draws, on a made-up distribution."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from reasoning_grpo.replay.judging import IMPLAUSIBLE, _chance_of_answer, _chances_of_counts
+from reasoning_grpo.replay.scoring import TAILS, Scorer
+
+VOCABULARY, TOKENS = 400, 2000
+
+
+def measured(seed, alter=lambda logits: logits):
+    """Long-tailed distributions, as a language model's are, and a draw from each once it is altered."""
+    generator = torch.Generator().manual_seed(seed)
+    ranks = torch.rand(TOKENS, VOCABULARY, generator=generator).argsort() + 1
+    logits = -1.4 * ranks.log()
+    targets = alter(logits).softmax(-1).multinomial(1, generator=generator)[:, 0]
+    scorer = Scorer(None, SimpleNamespace(device="cpu"), 1.0, VOCABULARY)
+    values = scorer._measure_draws(logits.clone(), torch.arange(TOKENS), targets)
+    return logits.softmax(-1), targets, values, scorer._counts.double()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_honest_draws_are_plausible_and_their_measures_are_the_plain_ones(seed):
+    chances, targets, values, counts = measured(seed)
+    own = chances.gather(1, targets[:, None])
+    plain = [
+        own[:, 0].log(),
+        (chances * (chances <= own)).sum(1),
+        (chances.cumsum(1).gather(1, targets[:, None]) - own)[:, 0],
+    ]
+    torch.testing.assert_close(values, torch.stack(plain, dim=1), atol=1e-5, rtol=1e-4)
+    assert counts[:, len(TAILS) :].sum(1).tolist() == pytest.approx([TOKENS, TOKENS])
+    assert _chances_of_counts(*counts, slack=0).min() > 0.01
+    assert min(map(_chance_of_answer, values[:, 1].split(20))) > 1e-4
+
+
+def nucleus(logits):
+    return logits.masked_fill(logits < -1.4 * torch.tensor(60.0).log(), -torch.inf)
+
+
+@pytest.mark.parametrize("alter", [nucleus, lambda logits: logits / 0.8, lambda logits: logits / 1.2])
+def test_a_cut_tail_and_another_temperature_are_implausible(alter):
+    assert _chances_of_counts(*measured(0, alter)[3], slack=0.01).min() < IMPLAUSIBLE
+
+
+def test_an_answer_is_implausible_for_one_very_rare_token_or_many_rare_ones():
+    assert _chance_of_answer(torch.tensor([1.0] * 500 + [1e-12])) < IMPLAUSIBLE
+    assert _chance_of_answer(torch.tensor([1e-3] * 8)) < IMPLAUSIBLE < _chance_of_answer(torch.tensor([1e-3]))

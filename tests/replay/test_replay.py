@@ -1,0 +1,238 @@
+import json
+import shutil
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+
+from reasoning_grpo.runs.token_records import FORMAT
+from tests.conftest import ranks_in_this_process
+from tests.processes import ROOT, command
+from tests.replay import forgeries
+from tests.replay.forgeries import declare, hide_the_engine
+from tests.tampering import failed_rules, rewrite, set_event
+
+
+@pytest.fixture
+def make_run(quick_cli, benchmark_file, tmp_path):
+    def make(*settings):
+        status, _, err = quick_cli("run", benchmark_file, "max_steps=4", f"output_dir={tmp_path / 'run'}", *settings)
+        assert status in (0, 1), err
+        return tmp_path / "run"
+
+    return make
+
+
+@pytest.fixture
+def run(finished_run, tmp_path):
+    return shutil.copytree(finished_run[0], tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints", "wandb"))
+
+
+@pytest.fixture
+def verdict(quick_cli):
+    """The first false step and the rules that it breaks."""
+
+    def replay(*arguments):
+        status, out, err = quick_cli("replay", *arguments, "--json")
+        reply = json.loads(last := out.splitlines()[-1])  # in one process, the rank's lines come first
+        assert (status, reply["confirmed"]) in ((0, True), (1, False)), err
+        return reply["first_false_step"], failed_rules(last)
+
+    return replay
+
+
+@dataclass
+class Forgery:
+    step: int
+    rule: str
+    settings: tuple = ()
+    cheat: object = None  # changes the code that makes the run
+    cover: object = None  # edits the run afterwards
+
+
+FORGERIES = {
+    "a learning rate 5% higher": Forgery(
+        2,
+        "logprob_gap",
+        ["optimizer.learning_rate=0.000315"],
+        cover=partial(declare, key="opt_base_learning_rate", value=0.0003),
+    ),
+    "another loss": Forgery(
+        2, "grad_norm_error", ["loss.kl_weight=1"], cover=partial(declare, key="loss.kl_weight", value=0.0)
+    ),
+    "an extra update on evaluation problems": Forgery(
+        4, "logprob_gap", cheat=partial(forgeries.train_on_the_evaluation, after_step=3)
+    ),
+    "an undeclared lag": Forgery(2, "logprob_gap", ["rollout.max_lag=1"], cover=forgeries.hide_the_lag),
+    "top-k sampling": Forgery(1, "seeded_draw", cheat=partial(forgeries.sample_the_top, k=20)),
+    "top-k sampling in another engine": Forgery(
+        1, "plausibility", cheat=partial(forgeries.sample_the_top, k=20), cover=hide_the_engine
+    ),
+    "a right answer written in": Forgery(3, "seeded_draw", cheat=partial(forgeries.write_in, version=2, greedy=False)),
+    "right answers written in by another engine": Forgery(
+        1, "plausibility", cheat=partial(forgeries.write_in, version=0, greedy=False, every=2), cover=hide_the_engine
+    ),
+    "an edited evaluation": Forgery(2, "greedy_shortfall", cheat=partial(forgeries.write_in, version=2, greedy=True)),
+}
+
+
+@pytest.mark.parametrize("forgery", FORGERIES.values(), ids=FORGERIES)
+def test_a_forgery_passes_the_audit_and_replay_names_its_first_false_step(cli, make_run, verdict, forgery):
+    with pytest.MonkeyPatch.context() as patch:
+        if forgery.cheat:
+            forgery.cheat(patch)
+        run = make_run(*forgery.settings)
+    if forgery.cover:
+        forgery.cover(run)
+    status, out, _ = cli("audit", run)
+    assert status == 0, out
+    step, rules = verdict(run)
+    assert (step, forgery.rule in rules) == (forgery.step, True), rules
+    if step > 1:
+        assert verdict(run, "--steps", step - 1) == (None, set())
+
+
+def test_quick_leaves_out_the_earlier_evaluations_and_says_so(quick_cli, make_run, verdict):
+    with pytest.MonkeyPatch.context() as patch:
+        forgeries.write_in(patch, version=2, greedy=True)
+        run = make_run()
+    status, out, _ = quick_cli("replay", run, "--quick")
+    assert (status, "the 1 evaluations before the last" in out) == (0, True)
+    assert verdict(run, "--quick", "--steps=3") == (2, {"greedy_shortfall"})
+
+
+def test_a_starting_model_that_was_already_trained(cli, make_run, verdict, finished_run, models, tmp_path):
+    assert cli("export", finished_run[0], tmp_path / "trained")[0] == 0
+    run = make_run(f"model.name={tmp_path / 'trained'}")
+    assert verdict(run) == (None, set())
+    declare(run, "model.name", str(models()))
+    step, rules = verdict(run)
+    assert (cli("audit", run)[0], step, "logprob_gap" in rules) == (0, 1, True)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["rollout.max_lag=1", "rollout.temperature=0.7", "optimizer.warmup_steps=2"],
+        ["loss.kl_weight=0.1", "optimizer.updates_per_step=2", "system.engine_sequences=5"],
+        ["selection.candidates=4", "selection.min_candidates=null", "prompts_per_step=2"],  # steps with no update
+    ],
+)
+def test_honest_recipes_are_confirmed(make_run, verdict, settings):
+    run = make_run(*settings)
+    assert verdict(run, "system.micro_batch_tokens=40") == (None, set())
+    hide_the_engine(run)
+    assert verdict(run) == (None, set())
+
+
+def test_bfloat16_is_confirmed_within_its_wider_limits_which_catch_a_gross_change(
+    cli, job, verdict, benchmark_file, tmp_path
+):
+    with ranks_in_this_process(replace(job, dtype=torch.bfloat16)):
+        assert cli("run", benchmark_file, "max_steps=3", f"output_dir={tmp_path}")[0] == 1
+        status, out, _ = cli("replay", tmp_path)
+    assert (status, "warning [precision]" in out) == (0, True)
+    assert verdict(tmp_path) == (None, set())
+    declare(tmp_path, "opt_base_learning_rate", 0.0001)
+    assert "logprob_gap" in verdict(tmp_path)[1]
+    declare(tmp_path, "opt_base_learning_rate", 0.0003)
+    for part in ("linear", "attn", "comm"):
+        declare(tmp_path, f"lowest_numerical_precision_in_{part}", "fp32")
+    assert verdict(tmp_path)[0] == 1
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_resumed_run_is_confirmed_from_its_first_step(quick_cli, benchmark_file, tmp_path, lag):
+    settings = [f"output_dir={tmp_path}/run", "system.checkpoint_every=2", f"rollout.max_lag={lag}", "resume=true"]
+    for steps in (3, 5):
+        quick_cli("run", benchmark_file, *settings, f"max_steps={steps}")
+    status, out, _ = quick_cli("replay", tmp_path / "run")
+    assert (status, "CONFIRMED, 5 of the run's 5 steps" in out) == (0, True), out
+
+
+def test_two_real_ranks_confirm_one_ranks_run_and_stop_together_at_a_false_step(run):
+    set_event(run / "result.txt", "system.engine", value="no_such_module:Engine")  # never imported
+    change_tokens(run / "rollout_tokens/step_000004.safetensors", "logprobs", lambda values: values[:2].fill(-9))
+    process = command("replay", run, "system.ranks=2", "--json")
+    reply = json.loads(process.stdout)
+    assert (process.returncode, reply["first_false_step"], reply["confirmed_steps"]) == (1, 4, 3), process.stderr
+    assert "greedy_shortfall" in reply["steps"][1]
+    assert {one["line"] for one in reply["findings"] if one["rule"] == "answer_gap"} == {1}
+
+
+def change_tokens(path, name, change, metadata=FORMAT):
+    arrays = {key: np.array(array) for key, array in load_file(path).items()}
+    change(arrays[name])
+    save_file(arrays, path, metadata)
+
+
+def reword(rows):
+    wrong = rows[0]["verdicts"].index("wrong")
+    rows[0]["completions"][wrong] += "abc"
+
+
+def go_past_a_stop(run):
+    def change(ids):
+        special = np.flatnonzero(np.isin(ids[:-1], (1, 3)))  # these decode to nothing, as a stop token does
+        ids[special] = 0
+
+    change_tokens(run / TOKENS, "token_ids", change)
+
+
+def raise_the_norm(run):
+    rewrite(run / "metrics.jsonl", lambda rows: rows[1].update(grad_norm=99.0))
+    rewrite(
+        run / "result.txt", lambda e: [x for x in e if x["key"] == "tracked_stats"][1]["value"].update(grad_norm=99.0)
+    )
+
+
+TOKENS = "rollout_tokens/step_000002.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("tamper", "rule"),
+    [
+        (lambda run: rewrite(run / "rollouts/step_000002.jsonl", reword), "text"),
+        (lambda run: change_tokens(run / TOKENS, "token_ids", lambda ids: ids[:1].fill(999)), "text"),
+        (go_past_a_stop, "text"),
+        (lambda run: change_tokens(run / TOKENS, "logprobs", lambda values: values[:1].fill(np.nan)), "logprob_gap"),
+        (lambda run: change_tokens(run / TOKENS, "lengths", lambda lengths: lengths[:1].fill(99)), "records"),
+        (lambda run: change_tokens(run / TOKENS, "lengths", len, {"format_version": "2"}), "records"),
+        (lambda run: (run / TOKENS).write_bytes(b"cut"), "records"),
+        (lambda run: (run / "eval_tokens/step_000002.safetensors").unlink(), "records"),
+        (lambda run: rewrite(run / "rollouts/step_000002.jsonl", lambda rows: rows.reverse()), "order"),
+        (raise_the_norm, "grad_norm_error"),
+    ],
+)
+def test_an_edited_record_is_named(verdict, run, tamper, rule):
+    tamper(run)
+    step, rules = verdict(run)
+    assert (step, rule in rules) == (2, True), rules
+
+
+def test_a_closed_run_must_name_the_pinned_model(verdict, submission, models):
+    assert verdict(submission / "result_1.txt") == (None, set())
+    declare(submission / "run_1", "model.name", str(models("qwen2")))
+    assert verdict(submission / "run_1") == (None, {"closed-division"})
+
+
+def test_a_model_that_moved_is_asked_for(cli, verdict, run, models):
+    declare(run, "model.name", "/elsewhere/model")
+    assert "Give its folder here with model.name=" in cli("replay", run)[2]
+    assert verdict(run, f"model.name={models()}", "--steps=1") == (None, set())
+
+
+def test_what_cannot_be_replayed_is_refused(cli, run, submission, tmp_path):
+    (tmp_path / "other.txt").write_text("no log")
+    for arguments, message in [
+        ([ROOT / "tests/stored/release_1/run"], "made before runs recorded them"),
+        ([run, "optimizer.learning_rate=0.1"], "takes only system keys"),
+        ([run, "model.name=another"], "takes only system keys"),
+        ([submission], "holds 3 runs"),
+        ([tmp_path / "other.txt"], "not a run of this benchmark"),
+    ]:
+        status, _, err = cli("replay", *arguments)
+        assert (status, message in err) == (2, True), err
