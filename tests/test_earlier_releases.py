@@ -20,9 +20,10 @@ from reasoning_grpo.verifier.grading import Verifier
 from tests import plain
 from tests.miniature import read_rows
 from tests.processes import ROOT, command
+from tests.tampering import set_event
 
 STORED = ROOT / "tests/stored/release_1"
-REFERENCES = ROOT / "rcp_logs/tiny/gbs32"
+REFERENCES = STORED / "rcp_logs/gbs32"
 
 
 def rules_of(out):
@@ -65,13 +66,26 @@ def test_a_later_change_of_the_benchmark_or_its_references_spares_earlier_runs(c
     configs = shutil.copytree(loading.CONFIGS, tmp_path / "configs")
     tiny, current = configs / "benchmarks/tiny.yaml", configs / "rcps/tiny.json"
     tiny.write_text(tiny.read_text().replace("target: 0.6", "target: 0.7"))
-    shutil.copy(STORED / "rcp.json", configs / "earlier_rules/1/tiny.json")
-    current.write_text(json.dumps(json.loads(current.read_text()) | {"rules_version": RULES_VERSION}))
     monkeypatch.setattr(loading, "CONFIGS", configs)
     status, out, _ = cli("score", REFERENCES)
     assert (status, "under rules version 1" in out, "RCP test: Passed" in out) == (0, True, True), out
     assert shipped_references(read_log(REFERENCES / "result_0.txt")).rules_version == 1
     assert "differs in: rules_version" in cli("score", REFERENCES, "--rcp", current)[1]
+
+
+def test_an_earlier_submission_needs_no_seed_draw_no_ranges_and_no_named_submitter(cli, submission, tmp_path):
+    results = tmp_path / "earlier/results/cpu/tiny"
+    shutil.copytree(REFERENCES, results, ignore=shutil.ignore_patterns("result_[345].txt"))
+    for log in results.iterdir():
+        set_event(log, "cache_clear", value=True)
+        set_event(log, "opt_base_learning_rate", value=0.5)
+    fields = json.loads((submission.parents[2] / "systems/unnamed.json").read_text())
+    (tmp_path / "earlier/systems").mkdir()
+    (tmp_path / "earlier/systems/cpu.json").write_text(json.dumps(fields | {"submitter": "Acme"}))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "CONFIGS", ROOT / "configs")
+        status, out, _ = cli("score", results)
+    assert (status, "RCP test: Passed" in out) == (0, True), out
 
 
 def test_runs_under_different_rules_are_never_scored_together(cli, submission, tmp_path):
