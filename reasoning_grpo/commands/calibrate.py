@@ -44,7 +44,7 @@ def calibrate(config: Config, config_filename: str, study: Study, node: Node) ->
     target = study.target or (None if config.eval.provisional else config.eval.target)
     inputs = ready_inputs(config, for_training=True)
     root = RunFolder.create(config.output_dir, f"calibration-{config.benchmark}").path
-    if not (node.number or (root / ".untrained.lock").exists()):
+    if not node.number and any(root.iterdir()) and not (root / ".untrained.lock").exists():  # its first file
         RunFolder(root).require_unused()
     runs = _plan(config, study, target, root)
     for one, folder in runs:
@@ -55,6 +55,8 @@ def calibrate(config: Config, config_filename: str, study: Study, node: Node) ->
     print(untrained.describe(), flush=True)
     if target:
         untrained.require_clear_of(target)
+    elif config.eval.target <= untrained.floor:
+        print(f"So the provisional target of {config.eval.target:g} cannot stay. Another will be proposed.", flush=True)
     _make_runs(runs, config_filename, node, root)
     if node.number:
         return 0

@@ -17,7 +17,16 @@ from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch.inputs import Inputs, launch, ready_model, require_shared_folder
 from reasoning_grpo.launch.nodes import this_node
-from reasoning_grpo.replay.claims import CLAIMS, LIMITS, OUTCOME, Claims, Outcome, lowest_precision, step_claims
+from reasoning_grpo.replay.claims import (
+    CLAIMS,
+    LIMITS,
+    OUTCOME,
+    Claims,
+    Outcome,
+    lowest_precision,
+    step_claims,
+    trainer_precision,
+)
 from reasoning_grpo.runs.console import kept_console
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.log import Log
@@ -52,7 +61,7 @@ def replay(path: Path, overrides: Sequence[str], steps: int | None, quick: bool,
         return 0
     if not claimed:
         findings.append(Finding("records", "The log holds no step."))
-    result = CheckResult(log.path, [*outcome.findings, *findings, *_caveats(config, outcome)])
+    result = CheckResult(log.path, [*outcome.findings, *findings, *_caveats(config, log, outcome)])
     _print(result, outcome, len(claimed), as_json)
     return 0 if result.passed else 1
 
@@ -75,7 +84,7 @@ def _replay_config(log: Log, overrides: Sequence[str]) -> Config:
             raise BadInput(f"{key} comes from the run's log. `replay` takes only system keys.")
     if model_moved and "model.name" not in changes:
         raise BadInput(f"The run's model was in {printable(config.model.name)}. Give its folder here with model.name=.")
-    defaults = {f"system.{name}": value for name, value in SystemConfig()}
+    defaults = {f"system.{name}": value for name, value in SystemConfig(precision=trainer_precision(log))}
     all_train = {"system.rollout_ranks": 0, "system.engine": "transformers", "system.engine_tensor_parallel": None}
     config = changed(config, defaults | {"resume": False, "output_dir": None} | changes | all_train)
     require_shared_folder(config)
@@ -99,10 +108,15 @@ def _retrain(config: Config, claims: Claims, as_json: bool) -> Outcome | None:
         return Outcome.model_validate_json((folder.path / OUTCOME).read_bytes())
 
 
-def _caveats(config: Config, outcome: Outcome) -> list[Finding]:
+def _caveats(config: Config, log: Log, outcome: Outcome) -> list[Finding]:
     caveats = {}
     if outcome.precision != "fp32":
         caveats["precision"] = "The limits are those of bfloat16, which let small changes of the recipe through."
+    if config.system.precision != trainer_precision(log):
+        caveats["other-precision"] = (
+            f"The run trained in {trainer_precision(log)}, and bfloat16 rounds small updates away. "
+            "So in another precision even an honest run can fail. Leave out system.precision to use the run's."
+        )
     if Path(config.model.name).is_dir():
         caveats["model"] = f"The starting model is whatever the folder {Path(config.model.name).absolute()} holds."
     return [Finding(rule, message, is_failure=False) for rule, message in caveats.items()]

@@ -22,8 +22,12 @@ def minutes_to_target(log: Log) -> float:
 
 def median_window(minutes: Sequence[float], scored: int) -> slice:
     """Of all stretches of `scored` runs in a row, the one with the median score. Of two, the slower."""
+
+    def score(window: slice) -> float:
+        return olympic_mean(minutes[window])
+
     windows = [slice(start, start + scored) for start in range(len(minutes) - scored + 1)]
-    return sorted(windows, key=lambda window: olympic_mean(minutes[window]))[len(windows) // 2]
+    return sorted(windows, key=score)[len(windows) // 2]
 
 
 def uncertainty(minutes: Sequence[float], reference_samples: Sequence[float] = ()) -> float:

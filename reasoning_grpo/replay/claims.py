@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -70,6 +71,11 @@ def step_claims(log: Log) -> list[StepClaim]:
                 )
                 claims.append(claim)
     return claims
+
+
+def trainer_precision(log: Log) -> Literal["fp32", "bfloat16"]:
+    """No engine option lowers that of communication."""
+    return "fp32" if log.value("lowest_numerical_precision_in_comm") == "fp32" else "bfloat16"
 
 
 def lowest_precision(log: Log) -> str:

@@ -40,7 +40,7 @@ class StepVerdict:
         message = "An answer is too unlikely to be a draw from the model"
         self._plausible(chances.min().item(), message, answers, answers.lines[int(chances.argmin())])
         for counts, span in ((draws.counts, "In this step"), (counts_so_far, "Up to this step")):
-            chances = _chances_of_counts(*counts, self.limits.count_slack)
+            chances = _chances_of_counts(counts[0], counts[1], self.limits.count_slack)
             worst = int(chances.argmin())
             kind = f"lie {TAILS[worst]}" if worst < len(TAILS) else f"have the id {worst - len(TAILS)}"
             message = f"{span}, {counts[0, worst]:.0f} tokens {kind}, where the model gives {counts[1, worst]:.3g}"

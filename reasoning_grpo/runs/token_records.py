@@ -18,7 +18,7 @@ def write_tokens(path: Path, groups: Sequence[Group], with_logprobs: bool) -> No
     """The answers lie end to end, in the order of the rows."""
     answers = [candidate.completion for group in groups for candidate in group.candidates]
     ids = np.fromiter(chain.from_iterable(one.token_ids for one in answers), np.uint32)
-    arrays = {
+    arrays: dict[str, np.ndarray] = {
         "lengths": np.array([len(one.token_ids) for one in answers], np.uint32),
         "token_ids": ids.astype(np.uint16) if ids.max() < 2**16 else ids,
     }

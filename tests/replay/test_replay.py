@@ -129,13 +129,15 @@ def test_honest_recipes_are_confirmed(make_run, verdict, settings):
 
 
 def test_bfloat16_is_confirmed_within_its_wider_limits_which_catch_a_gross_change(
-    cli, job, verdict, benchmark_file, tmp_path
+    cli, quick_cli, job, verdict, benchmark_file, tmp_path
 ):
     with ranks_in_this_process(replace(job, dtype=torch.bfloat16)):
         assert cli("run", benchmark_file, "max_steps=3", f"output_dir={tmp_path}")[0] == 1
         status, out, _ = cli("replay", tmp_path)
     assert (status, "warning [precision]" in out) == (0, True)
-    assert verdict(tmp_path) == (None, set())
+    assert "other-precision" not in out
+    status, out, _ = quick_cli("replay", tmp_path, "system.precision=fp32")
+    assert (status, "warning [other-precision] The run trained in bfloat16" in out) == (0, True)
     declare(tmp_path, "opt_base_learning_rate", 0.0001)
     assert "logprob_gap" in verdict(tmp_path)[1]
     declare(tmp_path, "opt_base_learning_rate", 0.0003)
