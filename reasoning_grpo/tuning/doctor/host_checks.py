@@ -102,9 +102,8 @@ class HostChecks:
         config, system = self._config, self._system
         parameters = model_shape(self._model_folder).count() if self._model_folder else 0
         checkpoint = parameters * (16 if config.rollout.max_lag else 12)
-        records = (
-            config.max_steps * config.prompts_per_step * config.selection.candidates * config.rollout.max_new_tokens * 4
-        )
+        answers = config.max_steps * config.prompts_per_step * config.selection.candidates
+        records = answers * config.rollout.max_new_tokens * 12  # a token's text, id and log-prob
         # A new checkpoint is written before the oldest is dropped.
         needed = records + checkpoint * (
             system.checkpoints_kept + 1 if system.checkpoint_every else system.checkpoint_last
