@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -50,6 +51,12 @@ def _any_config(arguments: list[str] | None) -> Config:
     benchmark, overrides = _split(arguments)
     division = [] if any(override.startswith("division=") for override in overrides) else ["division=open"]
     return load_config(benchmark, [*overrides, *division])
+
+
+def _import_nothing_from_here() -> None:
+    """A reviewer may stand in a submission's folder, where helper processes would look for modules first."""
+    if Path.cwd() not in (Path(folder).absolute() for folder in sys.path):
+        os.environ["PYTHONSAFEPATH"] = "1"
 
 
 def _key_list() -> str:
@@ -239,6 +246,7 @@ def audit(
     as_json: AsJson = False,
 ) -> None:
     """Grade runs again from their records, and compare the result with their logs."""
+    _import_nothing_from_here()
     from reasoning_grpo.commands import review
 
     raise typer.Exit(review.audit(paths, as_json, reward))
@@ -255,6 +263,7 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Train a run again on its records, to prove that it happened. Status 1 if a step is false."""
+    _import_nothing_from_here()
     from reasoning_grpo.commands import replay
 
     raise typer.Exit(replay.replay(run, overrides or [], steps, quick, as_json))

@@ -70,7 +70,7 @@ def test_a_later_change_of_the_benchmark_or_its_references_spares_earlier_runs(c
     status, out, _ = cli("score", REFERENCES)
     assert (status, "under rules version 1" in out, "RCP test: Passed" in out) == (0, True, True), out
     assert shipped_references(read_log(REFERENCES / "result_0.txt")).rules_version == 1
-    assert "differs in: rules_version" in cli("score", REFERENCES, "--rcp", current)[1]
+    assert "differs in: verifier_version, rules_version" in cli("score", REFERENCES, "--rcp", current)[1]
 
 
 def test_an_earlier_submission_needs_no_seed_draw_no_ranges_and_no_named_submitter(cli, submission, tmp_path):

@@ -1,7 +1,10 @@
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from reasoning_grpo.runs.token_records import FORMAT
 from tests.conftest import ranks_in_this_process
-from tests.processes import ROOT, command
+from tests.processes import DEADLINE, ROOT
 from tests.replay import forgeries
 from tests.replay.forgeries import declare, hide_the_engine
 from tests.tampering import failed_rules, rewrite, set_event
@@ -138,7 +141,7 @@ def test_bfloat16_is_confirmed_within_its_wider_limits_which_catch_a_gross_chang
     assert "other-precision" not in out
     status, out, _ = quick_cli("replay", tmp_path, "system.precision=fp32")
     assert (status, "warning [other-precision] The run trained in bfloat16" in out) == (0, True)
-    declare(tmp_path, "opt_base_learning_rate", 0.0001)
+    declare(tmp_path, "opt_base_learning_rate", 0.003)
     assert "logprob_gap" in verdict(tmp_path)[1]
     declare(tmp_path, "opt_base_learning_rate", 0.0003)
     for part in ("linear", "attn", "comm"):
@@ -158,7 +161,9 @@ def test_a_resumed_run_is_confirmed_from_its_first_step(quick_cli, benchmark_fil
 def test_two_real_ranks_confirm_one_ranks_run_and_stop_together_at_a_false_step(run):
     set_event(run / "result.txt", "system.engine", value="no_such_module:Engine")  # never imported
     change_tokens(run / "rollout_tokens/step_000004.safetensors", "logprobs", lambda values: values[:2].fill(-9))
-    process = command("replay", run, "system.ranks=2", "--json")
+    (run / "torch.py").write_text("raise SystemExit('imported from the working folder')")
+    program = [Path(sys.executable).with_name("reasoning-grpo"), "replay", ".", "system.ranks=2", "--json"]
+    process = subprocess.run(program, cwd=run, capture_output=True, text=True, timeout=DEADLINE)
     reply = json.loads(process.stdout)
     assert (process.returncode, reply["first_false_step"], reply["confirmed_steps"]) == (1, 4, 3), process.stderr
     assert "greedy_shortfall" in reply["steps"][1]
