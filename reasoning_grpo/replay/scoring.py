@@ -8,15 +8,18 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import linear
 
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.records import Group
+from reasoning_grpo.replay.products import fast_products
 from reasoning_grpo.training.batching import Sample
 from reasoning_grpo.training.logprobs import DEVICE_CHUNK_LOGITS, plan_chunks
 from reasoning_grpo.training.packing import Pack, common_length, pack_samples
 from reasoning_grpo.training.trainer import FILLER, Trainer
 
 CPU_CHUNK_LOGITS = 2**23
+CPU_BATCH_FACTOR = 4  # a CPU's micro-batch is small for the sake of its activations, and scoring keeps none
 # The truncations that a sampler might hide. A nucleus ends at the largest k.
 TOP_K, TOP_P = (1, 2, 5, 10, 20, 50, 100), (0.8, 0.9, 0.95, 0.99)
 TAILS = [*(f"outside the top {k}" for k in TOP_K), *(f"outside the top {p:.0%}" for p in TOP_P)]
@@ -80,13 +83,15 @@ class Scorer:
     def _score(self, groups: Sequence[Group], measure: Measure) -> list[Tensor]:
         job, everyone = self._job, range(self._job.ranks)
         samples = [Sample(group.prompt_ids, one.completion) for group in groups for one in group.candidates]
-        batches = list(_micro_batches(samples, self._trainer.micro_batch_tokens))
+        budget = self._trainer.micro_batch_tokens * (CPU_BATCH_FACTOR if job.device.type == "cpu" else 1)
+        batches = list(_micro_batches(samples, budget))
         batches += [{}] * (-len(batches) % job.ranks)  # every rank must join every collective
         scored: dict[int, Tensor] = {}
         for batch in job.everyone.scatter({rank: batches[rank :: job.ranks] for rank in everyone}, everyone) or []:
             # A pack reorders the tokens, so each carries its answer's place where an advantage would be.
             pack = pack_samples([replace(one, advantage=place) for place, one in enumerate(batch.values())] or [FILLER])
-            values = self._trainer.policy(pack, partial(_in_chunks, pack, measure) if batch else lambda *_: [])
+            with fast_products(job):
+                values = self._trainer.policy(pack, partial(_in_chunks, pack, measure) if batch else lambda *_: [])
             scored |= {number: values[pack.advantages == place] for place, number in enumerate(batch)}
         gathered = {number: one for part in job.everyone.collect(scored, everyone) for number, one in part.items()}
         return [gathered[number] for number in range(len(samples))]
@@ -98,7 +103,7 @@ def _in_chunks(pack: Pack, measure: Measure, hidden: Tensor, projection: Tensor)
     distinct, rows, sizes = plan_chunks(pack.predictors, chunk_rows)
     states = hidden[distinct.to(device)].split(chunk_rows)
     chunks = zip(states, rows.to(device).split(sizes), pack.targets.to(device).split(sizes), strict=True)
-    return torch.cat([measure((part @ projection.T).float(), *rest) for part, *rest in chunks]).cpu()
+    return torch.cat([measure(linear(part, projection).float(), *rest) for part, *rest in chunks]).cpu()
 
 
 def _micro_batches(samples: Sequence[Sample], budget: int) -> Iterator[dict[int, Sample]]:
