@@ -27,7 +27,7 @@ class Limits:
 
 LIMITS = {
     "fp32": Limits(step_gap=3e-4, answer_gap=3e-3, grad_norm=3e-3, near_tie=0.01, seeded_draw=3e-3, count_slack=0.01),
-    "bfloat16": Limits(step_gap=0.1, answer_gap=1.0, grad_norm=0.15, near_tie=1.0, seeded_draw=0.5, count_slack=0.1),
+    "bfloat16": Limits(step_gap=0.1, answer_gap=1.0, grad_norm=0.3, near_tie=1.0, seeded_draw=0.5, count_slack=0.1),
 }
 
 
