@@ -75,7 +75,9 @@ def test_ctrl_c_ends_the_wait_for_other_nodes(benchmark_file, tmp_path):
     assert (launcher.returncode, "Stopped by SIGINT" in err) == (3, True)
 
 
-def test_sighup_saves_as_sigterm_does(benchmark_file, tmp_path):
+def test_sighup_saves_as_sigterm_does(benchmark_file, tmp_path, request):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     with running("run", benchmark_file, *ENDLESS, "system.checkpoint_every=9999", f"output_dir={tmp_path}") as (
         launcher,
         _,
