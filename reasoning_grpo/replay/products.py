@@ -9,13 +9,13 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from reasoning_grpo.distributed.job import Job
+from reasoning_grpo.models.onednn import onednn_linear, suits_onednn
 
 
 @contextmanager
 def fast_products(job: Job) -> Iterator[None]:
     """With torch's default kernel in the place of oneDNN's, scoring takes about 30% longer on an AMD CPU."""
-    on_x86 = job.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if on_x86 and job.dtype == torch.float32:
+    if suits_onednn(job.device, job.dtype):
         with torch.compiler.set_stance("force_eager"), _OneDnnProducts():  # the compiler cannot take this kernel
             yield
     else:
@@ -25,6 +25,5 @@ def fast_products(job: Job) -> Iterator[None]:
 class _OneDnnProducts(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is linear and not kwargs and args[0].numel():
-            inputs, weight, bias = (*args, None)[:3]
-            return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+            return onednn_linear(*args)
         return func(*args, **kwargs or {})

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from reasoning_grpo.models.onednn import onednn_linear, suits_onednn
+
 GROUPED_ATTENTION = "reasoning_grpo_grouped"
 
 
@@ -26,14 +28,14 @@ class PackedLinear(nn.Module):
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.float(), 32)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
+        assert self.packed is not None  # it is None only while the engine sleeps
+        return onednn_linear(inputs, self.packed, self.bias)
 
 
 def pack_linear_layers(model: Any) -> dict[str, PackedLinear]:
     """Swap them in where they apply. Returns each under the name of its weight."""
     layers: dict[str, PackedLinear] = {}
-    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if model.device.type == "cpu" and model.dtype == torch.float32 and on_x86:
+    if suits_onednn(model.device, model.dtype):
         for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
             layers[f"{name}.weight"] = layer = PackedLinear(model.get_submodule(name))
             model.set_submodule(name, layer)
