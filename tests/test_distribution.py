@@ -39,6 +39,17 @@ def test_a_required_test_may_not_skip(options, status):
     assert subprocess.run(program, cwd=ROOT, env=environment, capture_output=True).returncode == status
 
 
+def test_another_process_collects_the_same_tests_later(request):
+    """Test processes refuse to share the work if an id, or their order, depends on the time or on a hash."""
+    program = [sys.executable, "-m", "pytest", "--collect-only", "--quiet"]
+    environment = os.environ | {"PYTHONHASHSEED": "1"}
+    theirs = subprocess.check_output(program, cwd=ROOT, env=environment, text=True).splitlines()
+    ours = [item.nodeid for item in request.session.items]
+    for file in {name.partition("::")[0] for name in ours}:
+        own = [name for name in ours if name.startswith(file)]
+        assert own == [name for name in theirs if name in own]
+
+
 def test_the_trainer_benchmark_runs():
     program = [sys.executable, ROOT / "scripts" / "bench_trainer.py", "--longest=128", "--repeats=1", "--groups=1"]
     result = json.loads(subprocess.check_output(program, timeout=DEADLINE, text=True).splitlines()[-1])

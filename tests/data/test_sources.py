@@ -161,7 +161,7 @@ def test_usual_layouts_and_chosen_columns(read):
         ),
         ("a.jsonl", json.dumps({"prompt": [USER, USER | {"role": "assistant"}, USER], "answer": 1}), "holds 3 turns"),
         ("a.jsonl", json.dumps({"prompt": [SYSTEM, USER], "answer": 1}), "system turn, 'Think.'.*prompt.system"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "not a whole gzip file"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-20], "not a whole gzip file"),
         ("a.jsonl.gz", JSONL, "not a whole gzip file"),
         ("a.jsonl", '{"question": "\\ud800", "answer": 1}', "line 1: .*surrogate"),
         ("a.jsonl", '{"a":' * 9000, "nested too deeply"),
