@@ -159,16 +159,17 @@ def grade(
 @app.command()
 def plan(
     arguments: Arguments = None,
-    network_gb: Annotated[float, typer.Option(min=0.001, max=1e9, help="GB/s between a device and the others.")] = 45,
+    network_gb: Annotated[float, typer.Option(min=0.001, max=1e9, help="GB/s from a device to other nodes.")] = 45,
     tflops: Annotated[float, typer.Option(min=0.001, max=1e9, help="TFLOP/s that a device reaches.")] = 450,
     memory_gb: Annotated[float, typer.Option(min=0.001, max=1e9, help="GB/s of a device's memory.")] = 2500,
     as_json: AsJson = False,
+    nvlink_gb: Annotated[float, typer.Option(min=0.001, max=1e9, help="GB/s from a device within its node.")] = 350,
 ) -> None:
     """Estimate the layout, memory and times of a benchmark on a system. Status 1 if it does not fit."""
     config = _any_config(arguments)
     from reasoning_grpo.commands import plan
 
-    raise typer.Exit(plan.plan(config, as_json, plan.Rates(network_gb, tflops, memory_gb)))
+    raise typer.Exit(plan.plan(config, as_json, plan.Rates(network_gb, tflops, memory_gb, nvlink_gb)))
 
 
 @app.command()

@@ -6,8 +6,8 @@ problems ─▶ rollout ─▶ verifier ─▶ candidate selection ─▶ token 
                │
       held-out evaluation ─▶ target reached?
 
-Step n trains on groups from weights version n - 1 - max_lag, and publishes version n.
-Only the first rank has the data and sees whole groups. Each other rank is sent its own work.
+Step n trains on its own problems, and publishes version n of the weights. algorithm/schedule.py says which versions
+generate its answers. Only the first rank has the data and sees whole groups. Each other rank is sent its own work.
 """
 
 from reasoning_grpo.config import Config
@@ -36,22 +36,19 @@ def train_to_target(
     train_problems, eval_problems = (data.load("train"), data.load("eval")) if data else ([], [])
     journal.record_data(train_problems, eval_problems)
     order = ProblemOrder(train_problems, config.seed or 0, config.prompts_per_step)
-    lagged = config.rollout.max_lag == 1
 
     reached = False
     for step in range(progress.step + 1, config.max_steps + 1):
         with traced(journal.trace_path(step)):
             journal.start_step(step)
             workers.timer.start_lap()
-            ready = lagged and step > 1
-            groups = progress.next_groups if ready else workers.collect(workers.generate(step, order.problems(step)))
+            probes = workers.probe(step)
+            groups = workers.rounds.groups(step, order)  # separate workers may go on with later steps' answers
             journal.record_rollouts(step, groups)
-            # Separate workers spend the trainers' update in this call.
-            underway = workers.generate(step + 1, order.problems(step + 1)) if lagged else []
             workers.sleep()
             with workers.timer.phase("training"):
-                metrics = trainer.update(step, groups)
-            progress = Progress(step, workers.collect(underway) if lagged else [])
+                metrics = trainer.update(step, groups, probes)
+            progress = Progress(step, drafts=workers.rounds.finish())
             workers.publish(trainer.weights(), version=step)
 
             if config.evaluation_scheduled(step) or step == config.max_steps:

@@ -31,6 +31,8 @@ class Completion:
     token_ids: list[int]
     logprobs: list[float]
     finished: bool
+    # For each segment, the version of the weights that made it and its number of tokens. An engine leaves it empty.
+    versions: list[tuple[int, int]] = field(default_factory=list)
 
 
 class Verdict(StrEnum):
@@ -65,7 +67,7 @@ class Group:
     draw: int
     problem: Problem
     prompt_ids: list[int]
-    weights_version: int
+    weights_version: int  # the oldest that made any of its tokens
     candidates: list[Candidate] = field(default_factory=list)
     chosen: list[int] = field(default_factory=list)  # indices of candidates; empty if dropped
     advantages: list[float] = field(default_factory=list)  # one for each chosen candidate
@@ -76,12 +78,31 @@ class Group:
         return [candidate.reward for candidate in self.candidates]
 
 
+@dataclass(slots=True)
+class Draft:
+    """A group whose step is still to come."""
+
+    step: int
+    group: Group
+    # Those that are being generated: graded once they have ended. When all have, they join the group's candidates.
+    answers: list[Completion | Candidate] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """An engine's answers to a made-up prompt, from the weights that it was last sent."""
+
+    prompt_ids: list[int]
+    completions: list[Completion]
+
+
 @dataclass(frozen=True)
 class Progress:
-    """How far a run has come. Under lag, the next step's groups exist already."""
+    """How far a run has come. Under lag, the answers of later steps have been begun."""
 
     step: int = 0
-    next_groups: list[Group] = field(default_factory=list)
+    next_groups: list[Group] = field(default_factory=list)  # what checkpoints of format 1 hold in place of drafts
+    drafts: list[Draft] = field(default_factory=list)
 
 
 def mean_reward(groups: Sequence[Group]) -> float:

@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from statistics import median
 
 from reasoning_grpo.config import load_config
+from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
 from reasoning_grpo.launch.stages import start_workers
 from reasoning_grpo.launch.torchrun import rank_environment
@@ -32,9 +33,10 @@ def serve() -> None:
     with join_job(config.system) as job:
         workers = start_workers(config, folder, job, FixedTask(config, folder), for_training=False)
         trainer = Trainer(config, folder, job)
+        order = ProblemOrder(made_up_problems(config)[:3], seed=0, per_step=3)
         for _ in sys.stdin:
             start = time.perf_counter()
-            trainer.accumulate_gradient(trainer.make_batch(workers.generate(1, made_up_problems(config)[:3])))
+            trainer.accumulate_gradient(trainer.make_batch(workers.rounds.groups(1, order)))
             print(time.perf_counter() - start, flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Our loop against TRL's GRPOTrainer on `tiny` and on long answers, in turn, each in a process of its own.
+"""Our loop against TRL's GRPOTrainer on `tiny`, long answers and a long tail, in turn, each in a process of its own.
 
 Needs `scripts/install.sh --trl`. Progress goes to stderr; the last line of stdout is JSON.
 """
@@ -25,6 +25,16 @@ LONG_ANSWERS = [
     *("rollout.max_new_tokens=1024", "bench.min_tokens=256", "bench.median_tokens=512", "bench.spread=0.5"),
     *("prompts_per_step=4", "system.skip_zero_advantage=false", "seed=1"),
 ]
+# The longest answer is eight times the median.
+LONG_TAIL = [
+    *("rollout.max_new_tokens=1024", "bench.median_tokens=128", "bench.spread=0.8", "bench.problem_spread=0.7"),
+    *("prompts_per_step=4", "system.skip_zero_advantage=false", "seed=1"),
+]
+# For each kind of fixed work: its keys, and our schedules on it.
+FIXED_WORK: dict[str, tuple[list[str], dict[str, list[str]]]] = {
+    "long": (LONG_ANSWERS, {"ours": []}),
+    "tail": (LONG_TAIL, {"ours": ["rollout.segments=4", "rollout.max_lag=3"], "ours_without_segments": []}),
+}
 SMALL_MODEL = {
     "model_type": "llama",
     "vocab_size": 8192,
@@ -42,34 +52,35 @@ def run_trl(micro_batch: int, overrides: list[str], script: str = "trl_baseline.
     return measure_run([sys.executable, str(Path(__file__).with_name(script)), str(micro_batch)], overrides)
 
 
-def compare_long_answers(steps: int, micro_batches: list[int], engine: str) -> dict[str, Any]:
+def compare_fixed_work(kind: str, steps: int, micro_batches: list[int], engine: str) -> dict[str, Any]:
     def reported(name: str, run: Run) -> Run:
         tokens = run.mean("generated_tokens")
-        print(f"{name:24} {run.step_seconds:6.1f} s a step  {run.peak_gb:.2f} GB  {tokens:,.0f} tokens", flush=True)
+        figures = f"{run.step_seconds:6.1f} s a step  {run.peak_gb:.2f} GB  {tokens:,.0f} tokens"
+        print(f"{kind}: {name:24} {figures}", flush=True)
         return run
 
+    keys, schedules = FIXED_WORK[kind]
     with tempfile.TemporaryDirectory() as model:
         (Path(model) / "config.json").write_text(json.dumps(SMALL_MODEL))
-        work = [*SELECTION_OFF, *LONG_ANSWERS, f"model.name={model}", f"max_steps={steps + 1}", engine]
+        work = [*SELECTION_OFF, *keys, f"model.name={model}", f"max_steps={steps + 1}", engine]
         bench = [sys.executable, "-m", "reasoning_grpo", "bench", "tiny", "--random-weights", f"--steps={steps}"]
-        ours = reported("long: ours", measure_run(bench, work))
+        ours = {name: reported(name, measure_run(bench, [*work, *own])) for name, own in schedules.items()}
         trials = {
-            size: reported(f"long: TRL, micro-batch {size}", run_trl(size, work, "trl_fixed_work.py"))
+            size: reported(f"TRL, micro-batch {size}", run_trl(size, work, "trl_fixed_work.py"))
             for size in micro_batches
         }
-    for theirs in trials.values():
-        if not theirs.mean("generated_tokens") == ours.mean("generated_tokens") == ours.mean("trained_tokens"):
-            sys.exit("The two sides did not do the same tokens, so their times cannot be compared.")
+    # With segments, a step trains on the same tokens, but generates parts of later steps' answers.
+    tokens = {run.mean("trained_tokens") for run in ours.values()}
+    if len(tokens | {run.mean("generated_tokens") for run in trials.values()}) > 1:
+        sys.exit("The two sides did not do the same tokens, so their times cannot be compared.")
     best = min(trials, key=lambda size: trials[size].step_seconds)
-    return {
-        "long_step_speedup": trials[best].step_seconds / ours.step_seconds,
-        "long_trl_micro_batch": best,
-        "long_tokens": ours.mean("generated_tokens"),
-        **{
-            name: {"step_seconds": run.step_seconds, "peak_gb": run.peak_gb}
-            for name, run in {"long_ours": ours, "long_trl": trials[best]}.items()
-        },
-    }
+    result: dict[str, Any] = {"trl_micro_batch": best, "tokens": tokens.pop()}
+    for name, run in ours.items():
+        result[name.replace("ours", "step_speedup")] = trials[best].step_seconds / run.step_seconds
+    for name, run in (ours | {"trl": trials[best]}).items():
+        generated = run.mean("generated_tokens")
+        result[name] = {"step_seconds": run.step_seconds, "peak_gb": run.peak_gb, "generated_tokens": generated}
+    return {f"{kind}_{name}": value for name, value in result.items()}
 
 
 def compare_steps(steps: int, micro_batches: list[int], engine: str) -> dict[str, Any]:
@@ -131,7 +142,7 @@ def main() -> None:
     parser.add_argument(
         "--long-micro-batches", type=int, nargs="+", default=[1, 2, 4, 8], choices=[2**n for n in range(6)]
     )
-    parser.add_argument("--work", nargs="+", default=["tiny", "long"], choices=["tiny", "long"])
+    parser.add_argument("--work", nargs="+", default=["tiny", *FIXED_WORK], choices=["tiny", *FIXED_WORK])
     parser.add_argument("--engine", default="transformers", choices=["transformers", "vllm"], help="ours")
     parser.add_argument("--to-target", action="store_true", help="also time whole runs, ours with its own selection")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
@@ -142,8 +153,8 @@ def main() -> None:
     os.environ.update(ALLOCATOR_SETTINGS)  # TRL gets them too
     engine = f"system.engine={options.engine}"
     result: dict[str, Any] = {}
-    if "long" in options.work:
-        result |= compare_long_answers(options.steps, options.long_micro_batches, engine)
+    for kind in (kind for kind in FIXED_WORK if kind in options.work):
+        result |= compare_fixed_work(kind, options.steps, options.long_micro_batches, engine)
     if "tiny" in options.work:
         for overrides in ([], [*SELECTION_OFF, *NO_EVALUATION]):  # so that no measured process prepares data
             prepare = [sys.executable, "-m", "reasoning_grpo", "prepare", *overrides]

@@ -22,6 +22,7 @@ from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model_config, model_settings
 from reasoning_grpo.planning.plan import make_plan
+from reasoning_grpo.rollout.probe import DEVICE_SIZES
 from reasoning_grpo.training.batching import made_up_samples
 from reasoning_grpo.training.packing import pack_samples
 from reasoning_grpo.training.trainer import MicroBatch, StepBatch, Trainer
@@ -34,6 +35,12 @@ class RehearsedTrainer(Trainer):
 
     def make_batch(self, groups: Any) -> StepBatch:
         return self.batch
+
+    def make_probe_batches(self, probes: Any) -> list[MicroBatch]:
+        _, answers, tokens = DEVICE_SIZES
+        return [
+            MicroBatch(pack_samples(made_up_samples(answers * tokens, tokens, self._shape.config.vocab_size)), False)
+        ]
 
 
 def rehearse(config: Config, folder: Path, micro_batches: int, skew: float) -> dict[str, Any]:

@@ -34,5 +34,5 @@ def assert_identical(first, second):
 def assert_equal_up_to_rounding(first, second):
     assert records(first) == records(second)
     for ours, theirs in zip(metrics(first), metrics(second), strict=True):
-        for name in ours.keys() - {"micro_batches", "expert_imbalance"}:
+        for name in ours.keys() - {"micro_batches", "expert_imbalance", "slot_use"}:
             assert ours[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-5), name

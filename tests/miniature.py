@@ -44,6 +44,7 @@ ARCHITECTURES = {
     ),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 1, "n_head": 2}),
 }
+SEGMENTED = ["rollout.segments=3", "selection.min_candidates=null", "selection.candidates=32"]  # for `sevens`
 TRAINABLE = [kind for kind in ARCHITECTURES if kind not in ("gpt2", "qwen3_moe_8")]
 
 

@@ -5,11 +5,12 @@ import os
 import shutil
 
 import pytest
+from safetensors.numpy import load_file
 
 from reasoning_grpo.compliance.references import References, shipped_references
 from reasoning_grpo.config import load_config, loading
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
-from reasoning_grpo.config.schema import KEYS
+from reasoning_grpo.config.schema import KEYS, OPEN_KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.records import Verdict
@@ -17,12 +18,13 @@ from reasoning_grpo.runs.folder import FORMAT_VERSION
 from reasoning_grpo.runs.log import read_log
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from reasoning_grpo.verifier.grading import Verifier
-from tests import plain
+from tests import comparing, plain
 from tests.miniature import read_rows
 from tests.processes import ROOT, command
 from tests.tampering import set_event
 
 STORED = ROOT / "tests/stored/release_1"
+SECOND = ROOT / "tests/stored/release_2"
 REFERENCES = STORED / "rcp_logs/gbs32"
 
 
@@ -32,6 +34,8 @@ def rules_of(out):
 
 def test_every_new_key_says_which_rules_brought_it():
     assert {name for name, key in KEYS.items() if key.since == 1} == read_yaml_values(STORED / "run/config.yaml").keys()
+    stored = read_yaml_values(SECOND / "run/config.yaml").keys()
+    assert {name for name, key in KEYS.items() if key.since <= 2} == stored | set(OPEN_KEYS)
     assert (RULES[RULES_VERSION].grading_contract, RULES[RULES_VERSION].run_format) == (
         CONTRACT_VERSION,
         FORMAT_VERSION,
@@ -92,11 +96,11 @@ def test_runs_under_different_rules_are_never_scored_together(cli, submission, t
     for number, log in enumerate([submission / "result_0.txt", submission / "result_1.txt", STORED / "run/result.txt"]):
         shutil.copy(log, tmp_path / f"result_{number}.txt")
     status, out, _ = cli("score", tmp_path)
-    assert (status, "rules_version is None, but 2" in out) == (1, True)
+    assert (status, "rules_version is None, but 3" in out) == (1, True)
 
 
 @pytest.mark.parametrize(
-    ("edit", "rule"), [(lambda line: "", "config"), (lambda line: line.replace('"value": 2', '"value": 3'), "format")]
+    ("edit", "rule"), [(lambda line: "", "config"), (lambda line: line.replace('"value": 3', '"value": 4'), "format")]
 )
 def test_a_log_cannot_choose_its_rules(cli, submission, edit, rule):
     log = submission / "result_0.txt"
@@ -107,11 +111,20 @@ def test_a_log_cannot_choose_its_rules(cli, submission, edit, rule):
     assert ("verifier", "error") in rules_of(cli("audit", log, "--json")[1])
 
 
-def test_its_checkpoint_and_engine_go_on_under_expert_parallelism(tmp_path):
-    cache, run = tmp_path / "hub/models--example--miniature", shutil.copytree(STORED / "run", tmp_path / "run")
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """A hub's cache that holds the stored model. The stored benchmarks' problems are in the working folder."""
+    cache = tmp_path / "hub/models--example--miniature"
     shutil.copytree(STORED / "model", cache / "snapshots" / ("0" * 40))
     (cache / "refs").mkdir()
     (cache / "refs/main").write_text("0" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache.parent))
+    monkeypatch.chdir(STORED)
+    return cache
+
+
+def test_its_checkpoint_and_engine_go_on_under_expert_parallelism(cache, tmp_path):
+    run = shutil.copytree(STORED / "run", tmp_path / "run")
     options = {"cwd": STORED, "env": os.environ | {"HF_HUB_CACHE": str(cache.parent)}}
     assert command("export", run, tmp_path / "model", **options).returncode == 0
     assert plain.load(tmp_path / "model").config.model_type == "qwen3_moe"
@@ -122,3 +135,54 @@ def test_its_checkpoint_and_engine_go_on_under_expert_parallelism(tmp_path):
     assert read_log(run).value("expert_parallelism") == 2
     for path in (STORED / "unbroken").iterdir():
         assert read_rows(run / "rollouts" / path.name) == read_rows(path)
+
+
+def test_the_second_releases_submission_keeps_its_score(cli):
+    assert [cli(name, SECOND / "submission")[0] for name in ("check", "audit")] == [0, 0]
+    status, out, _ = cli("score", SECOND / "submission")
+    assert (status, "Score: 3.34 minutes" in out, "under rules version 2" in out) == (0, True, True), out
+    assert References.read(SECOND / "rcp.json").rules_version == 2
+
+
+def test_earlier_rules_allow_no_longer_lag(cli, tmp_path):
+    log = shutil.copy(SECOND / "submission/results/cpu/tiny/result_0.txt", tmp_path / "result.txt")
+    set_event(log, "rollout.max_lag", value=2)
+    status, out, _ = cli("check", log)
+    assert (status, "allow 1 at most" in out) == (1, True)
+
+
+def assert_as_stored(run, lag):
+    """Figures that are sums of floats may differ from one processor to another."""
+    stored = SECOND / f"unbroken/lag_{lag}"
+    assert comparing.records(stored).items() <= comparing.records(run).items()
+    for path in stored.glob("rollout_tokens/*"):
+        ours, theirs = load_file(run / "rollout_tokens" / path.name), load_file(path)
+        assert (ours.keys(), ours["token_ids"].tolist()) == (theirs.keys(), theirs["token_ids"].tolist())
+        assert ours["logprobs"] == pytest.approx(theirs["logprobs"], abs=1e-4)
+    for ours, theirs in zip(comparing.metrics(run), comparing.metrics(stored), strict=True):
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_one_segment_repeats_the_second_releases_run(quick_cli, cache, tmp_path, lag):
+    settings = ["max_steps=4", f"rollout.max_lag={lag}", f"output_dir={tmp_path / 'run'}"]
+    assert quick_cli("run", SECOND / "sevens.yaml", *settings)[0] == 1
+    assert_as_stored(tmp_path / "run", lag)
+
+
+def test_the_second_releases_run_is_replayed_exported_and_resumed(quick_cli, cache, tmp_path):
+    run = shutil.copytree(SECOND / "run", tmp_path / "run")
+    assert quick_cli("replay", run)[0] == quick_cli("export", run, tmp_path / "model")[0] == 0
+    status, out, err = quick_cli("run", SECOND / "sevens.yaml", "max_steps=4", "resume=true", f"output_dir={run}")
+    assert (status, "Resuming after step 2" in out) == (1, True), err
+    assert_as_stored(run, lag=1)
+    assert "CONFIRMED, 4 of" in quick_cli("replay", run)[1]
+
+
+def test_bench_does_the_second_releases_tokens(quick_cli, cache, tmp_path):
+    work = ["model.name=example/miniature", "--steps=2", "system.engine=transformers", f"output_dir={tmp_path / 'b'}"]
+    assert quick_cli("bench", "tiny", *work)[0] == 0
+    ours, theirs = (json.loads((folder / "bench.json").read_text()) for folder in (tmp_path / "b", SECOND))
+    assert theirs.keys() <= ours.keys()
+    for name in ("format_version", "generated_tokens", "trained_tokens"):
+        assert ours[name] == theirs[name]

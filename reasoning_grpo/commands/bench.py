@@ -26,11 +26,17 @@ ROWS = {
     "waiting_seconds": ("  waiting for workers", ",.3f"),
     "generated_tokens": ("Tokens generated a step", ",.0f"),
     "trained_tokens": ("Tokens trained a step", ",.0f"),
+    "length_median": ("Tokens in the median answer", ",.0f"),
+    "length_p90": ("  90th percentile", ",.0f"),
+    "length_p99": ("  99th percentile", ",.0f"),
+    "length_max": ("  longest", ",.0f"),
     "tokens_per_second_per_device": ("Tokens/s a device", ",.1f"),
     "generation_tokens_per_second_per_device": ("  in generation", ",.1f"),
     "training_tokens_per_second_per_device": ("  in training", ",.1f"),
     "training_mfu": ("Training MFU, of the measured rate", ".1%"),
     "training_mfu_of_peak": ("Training MFU, of the stated peak", ".1%"),
+    "slot_use": ("Decoding slots in use", ".1%"),
+    "straggler_seconds": ("Seconds waiting for the slowest", ",.3f"),
     "engine_idle": ("Engines idle", ".1%"),
     "trainer_idle": ("Trainers idle", ".1%"),
     "peak_memory_gib": ("Peak GiB on a rank", ",.2f"),
@@ -75,6 +81,8 @@ def _result(config: Config, measured: Measurement, random_weights: bool) -> dict
         "seed": config.seed,
         "steps": len(measured.steps),
         "devices": config.system.ranks,
+        "max_lag": config.rollout.max_lag,
+        "segments": config.rollout.segments,
         **{name: platform[name] for name in ("device", "engine", "precision", "engine_precisions", "matmul_tflops")},
         "peak_tflops": config.system.peak_tflops,
         **{name: means[name] for name in figures},
@@ -86,7 +94,8 @@ def _table(result: dict[str, Any]) -> Iterator[str]:
     lowered = "".join(f", {part} in {name}" for part, name in result["engine_precisions"].items())
     yield NOTE
     weights = " with random weights" if result["random_weights"] else ""
-    yield f"{result['benchmark']}: {result['model']}{weights}, seed {result['seed']}"
+    schedule = f"lag {result['max_lag']}, segments {result['segments']}"
+    yield f"{result['benchmark']}: {result['model']}{weights}, seed {result['seed']}, {schedule}"
     yield (
         f"{result['devices']} × {result['device']} in {result['precision']}{lowered}; engine {result['engine']}; "
         f"matrix products at {result['matmul_tflops']:.3g} TFLOP/s a device"

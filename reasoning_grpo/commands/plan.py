@@ -8,10 +8,13 @@ from typing import Any
 import torch
 
 from reasoning_grpo.config import Config
+from reasoning_grpo.data.made_up_lengths import require_possible_lengths
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
-from reasoning_grpo.models.files import fetch_model_config, require_trainable
+from reasoning_grpo.models.files import fetch_model_config, require_room, require_trainable
 from reasoning_grpo.planning.plan import Plan, make_plan, remedies
-from reasoning_grpo.planning.times import Rates, lengths, step_seconds
+from reasoning_grpo.planning.rates import Rates
+from reasoning_grpo.planning.times import draw_lengths, step_seconds
+from reasoning_grpo.runs.figures import length_figures
 
 GIB = 2**30
 
@@ -19,12 +22,16 @@ GIB = 2**30
 def plan(config: Config, as_json: bool, rates: Rates) -> int:
     folder = fetch_model_config(config.model)
     require_trainable(folder)
+    require_room(folder, config.max_sequence_length)
+    require_possible_lengths(config)
     asked = make_plan(config, folder)
     changes, best = remedies(asked, folder)
     dtype = torch.float32 if config.system.full_precision(not asked.accelerator) else torch.bfloat16
     traffic = plan_transfers(folder, asked.layout, dtype, config.system.sync_bucket_mib).traffic()
     sent, received = (max(by_rank.values()) for by_rank in traffic)
-    seconds = step_seconds(asked, rates, max(sent, received)) if asked.accelerator else None
+    steps = draw_lengths(config)
+    lengths = length_figures(length for step in steps for group in step for length in group)
+    seconds = step_seconds(asked, rates, max(sent, received), steps) if asked.accelerator else None
     if as_json:
         summary = {
             "fits": not asked.shortfall,
@@ -37,23 +44,27 @@ def plan(config: Config, as_json: bool, rates: Rates) -> int:
             "sync_gb": {"most_sent": sent / 1e9, "most_received": received / 1e9},
             "estimated_seconds": seconds,
             "assumed_rates": asdict(rates),
+            "assumed_lengths": lengths,
         }
         print(json.dumps(summary))
     else:
         sync = f"Sync:     a rank sends at most {sent / 1e9:.3g} GB, and receives at most {received / 1e9:.3g} GB"
-        times = [*_time_lines(asked, rates, seconds), ""] if seconds else []
+        times = [*_time_lines(config, rates, lengths, seconds), ""] if seconds else []
         print(
             *_layout_lines(asked), sync, "", *_memory_lines(asked), "", *times, _verdict(asked, changes, best), sep="\n"
         )
     return 1 if asked.shortfall else 0
 
 
-def _time_lines(plan: Plan, rates: Rates, seconds: dict[str, float]) -> Iterator[str]:
+def _time_lines(config: Config, rates: Rates, lengths: dict[str, int], seconds: dict[str, float]) -> Iterator[str]:
     yield "Estimated seconds: " + ", ".join(f"{name.replace('_', ' ')} {value:.3g}" for name, value in seconds.items())
     yield (
-        f"These are estimates, not measurements. They assume answers of {lengths(plan)[1]} tokens,\n"
-        f"and for each device {rates.network_gb:g} GB/s of network, {rates.memory_gb:g} GB/s of memory "
-        f"and {rates.tflops:g} TFLOP/s."
+        f"These are estimates, not measurements, for rollout.segments={config.rollout.segments} and "
+        f"rollout.max_lag={config.rollout.max_lag}. They assume\n"
+        f"answers with a median of {lengths['length_median']} tokens and up to {lengths['length_max']} (the bench.* "
+        f"keys), and for each device {rates.tflops:g} TFLOP/s,\n"
+        f"{rates.memory_gb:g} GB/s of memory, {rates.nvlink_gb:g} GB/s within its node and {rates.network_gb:g} GB/s "
+        "of network."
     )
 
 

@@ -8,6 +8,8 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+
 from reasoning_grpo.algorithm.advantages import group_advantages
 from reasoning_grpo.algorithm.selection import select_candidates
 from reasoning_grpo.compliance.findings import CheckResult, Finding
@@ -20,6 +22,7 @@ from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import Split, problem_id, problems_sha256
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Problem, Verdict
+from reasoning_grpo.runs.figures import length_figures
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.log import Event, Log, number, read_log
 from reasoning_grpo.runs.stored_rows import (
@@ -30,6 +33,7 @@ from reasoning_grpo.runs.stored_rows import (
     UnreadableRecord,
     read_rows,
 )
+from reasoning_grpo.runs.token_records import read_versions
 from reasoning_grpo.verifier.grading import Verifier
 
 MAX_FINDINGS = 50
@@ -181,7 +185,9 @@ class _Audit:
         if [(group.draw, group.problem) for group in groups] != list(enumerate(map(_recorded, problems))):
             yield Finding("order", f"These are not the problems that the seed draws in step {step}.", file=path)
             return
-        version = max(0, step - 1 - self._config.rollout.max_lag)
+        version = self._config.rollout.schedule.version(step)
+        if self._config.rollout.segments > 1:
+            yield from self._token_versions(step, [length for group in groups for length in group.lengths])
         stored = [
             Stored(problem, *answer)
             for problem, group in zip(problems, groups, strict=True)
@@ -205,13 +211,28 @@ class _Audit:
         }
         if "trained_tokens" in event.value:  # release 0.1 logged no speed
             recomputed["trained_tokens"] = self._trained_tokens(groups)
-            if not self._config.rollout.max_lag:  # under lag a step generates the next one's
+            if not self._config.rollout.max_lag:  # under lag a step generates for later ones
                 recomputed["generated_tokens"] = sum(sum(group.lengths) for group in groups)
+        if (self._log.rules_version or 0) >= 3:
+            recomputed |= length_figures(length for group in groups for length in group.lengths)
         for name, value in recomputed.items():
             if event.value.get(name) != value:
                 yield Finding(
                     "metrics", f"{name} is {event.value.get(name)!r}; the records give {value!r}.", event.line
                 )
+
+    def _token_versions(self, step: int, lengths: list[int]) -> Iterator[Finding]:
+        rollout, path = self._config.rollout, self._folder.rollout_tokens(step)
+        if max(lengths) > rollout.max_new_tokens:  # which is a finding of its own
+            return
+        schedule = rollout.schedule
+        versions, counts = np.array([segment for length in lengths for segment in schedule.versions(step, length)]).T
+        try:
+            if not np.array_equal(read_versions(path), versions.repeat(counts)):
+                message = "These tokens are not of the versions that rollout.max_lag and rollout.segments give them."
+                yield Finding("weights", message, file=path)
+        except UnreadableRecord as error:
+            yield Finding("records", str(error), file=path)
 
     def _trained_tokens(self, groups: list[GroupRow]) -> int:
         skips = self._config.system.skip_zero_advantage and not self._config.loss.kl_weight
@@ -234,7 +255,7 @@ class _Audit:
         def choose(count: int, strategy: Any = selection.strategy) -> list[int] | None:
             return select_candidates(group.rewards[:count], selection.group_size, strategy, selection.bounds)
 
-        at_a_time = selection.min_candidates or selection.candidates
+        at_a_time = selection.at_a_time
         rounds = (count for count in range(at_a_time, min(selection.candidates, len(verdicts) + 1), at_a_time))
         needed = next((count for count in rounds if choose(count)), selection.candidates)
         if len(verdicts) != needed:

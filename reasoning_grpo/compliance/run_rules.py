@@ -60,6 +60,9 @@ def run_findings(log: Log) -> Iterator[Finding]:
             yield Finding("config", message, log.line(culprit.log_name) if culprit else None)
         return
 
+    if config.rollout.max_lag > (most := RULES[version].max_lag):
+        message = f"rollout.max_lag is {config.rollout.max_lag}, and rules version {version} allow {most} at most."
+        yield Finding("config", message, log.line("rollout.max_lag"))
     yield from _expect(log, "global_batch_size", config.samples_per_step, "batch-size")
     yield from _expect(log, "max_sequence_length", config.max_sequence_length, "config")
     if config.division == "closed":

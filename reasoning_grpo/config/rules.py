@@ -12,7 +12,12 @@ class Rules:
     grading_contract: int
     run_format: int
     is_strict: bool = True  # with seed draws, ranges, a true system description, and an RCP test by the count of runs
+    max_lag: int = 15
 
 
-RULES = {1: Rules(grading_contract=1, run_format=1, is_strict=False), 2: Rules(grading_contract=2, run_format=1)}
+RULES = {
+    1: Rules(grading_contract=1, run_format=1, is_strict=False, max_lag=1),
+    2: Rules(grading_contract=2, run_format=1, max_lag=1),
+    3: Rules(grading_contract=2, run_format=1),
+}
 RULES_VERSION = max(RULES)

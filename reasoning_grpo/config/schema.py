@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, model_validator
 
 from reasoning_grpo.algorithm.advantages import Baseline
+from reasoning_grpo.algorithm.schedule import Schedule
 from reasoning_grpo.algorithm.selection import Strategy
 from reasoning_grpo.config.engine_options import checked_options
 from reasoning_grpo.config.keys import Section, declared_keys, fixed, free, tunable
@@ -61,12 +62,30 @@ class RolloutConfig(Section):
         1.0, "Sampling temperature in training.", ge=0.01, le=2, mlperf="generation_training_rollout_temperature"
     )
     stop_at_newline: bool = fixed(False, "End an answer at the first token that holds a newline.")
-    max_lag: int = tunable(0, "Updates by which the generating weights trail the trainer's: 0 or 1.", ge=0, le=1)
+    max_lag: int = tunable(
+        0, "Updates by which the weights that begin an answer trail the trainer's: 0 to 15.", ge=0, le=15
+    )
+    segments: int = tunable(
+        1, "Parts of the longest answer, each made by the next weights: 1 to rollout.max_lag + 1.", ge=1, le=16, since=3
+    )
     max_logprob_gap: float | None = fixed(
         None,
         "The guard's limit, in nats a token. null is 0.001 in fp32, 0.1 in bfloat16, and more at low temperature.",
         gt=0,
     )
+
+    @model_validator(mode="after")
+    def _segments_end_before_their_step(self) -> Self:
+        if self.segments > self.max_lag + 1:
+            raise ValueError(
+                f"rollout.segments ({self.segments}) needs a version of the weights for each segment. "
+                f"Set rollout.max_lag={self.segments - 1} or more, or lower rollout.segments to {self.max_lag + 1}"
+            )
+        return self
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.max_lag, self.segments, self.max_new_tokens)
 
 
 class VerifierConfig(Section):
@@ -104,6 +123,10 @@ class SelectionConfig(Section):
                 f"selection.group_size ({self.group_size}) to selection.candidates ({self.candidates})"
             )
         return self
+
+    @property
+    def at_a_time(self) -> int:
+        return self.min_candidates or self.candidates
 
 
 class LossConfig(Section):
@@ -161,6 +184,9 @@ class BenchConfig(Section):
         None, "bench: the median length of an answer. null is half of rollout.max_new_tokens.", ge=1, le=2**17, since=2
     )
     spread: float = free(0.5, "bench: the deviation of a length's logarithm. 0 makes all alike.", ge=0, le=4, since=2)
+    problem_spread: float = free(
+        0.0, "bench: a further deviation, which all the answers to a problem share.", ge=0, le=4, since=3
+    )
     min_tokens: int = free(
         1, "bench: the shortest answer. The longest is rollout.max_new_tokens.", ge=1, le=2**17, since=2
     )
@@ -362,7 +388,15 @@ class Config(Section):
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if self.rollout.max_lag and self.loss.importance_cap is None:
-            raise ValueError("rollout.max_lag=1 needs loss.importance_cap, which corrects for the older weights")
+            raise ValueError(
+                f"rollout.max_lag={self.rollout.max_lag} needs loss.importance_cap, which corrects for the older "
+                "weights. Set loss.importance_cap=2, or rollout.max_lag=0"
+            )
+        if self.rollout.segments > 1 and self.selection.min_candidates:
+            raise ValueError(
+                "selection.min_candidates needs verdicts before it generates more, and with rollout.segments they "
+                "come too late. Set selection.min_candidates=null, or rollout.segments=1"
+            )
         if self.selection.bounds and not self.verifier.reward:
             (low, high), size = self.selection.bounds, self.selection.group_size
             if not any(low < right / size < high for right in range(1, size)):

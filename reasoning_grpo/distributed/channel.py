@@ -34,7 +34,13 @@ class Channel:
 
     def exchange(self, outgoing: Mapping[int, Any], senders: Iterable[int]) -> list[Any]:
         """Send each value to its rank, and get one from each sender. No other rank takes part."""
-        sending = [work for rank, value in outgoing.items() if rank != self.rank for work in self._send(value, rank)]
+        contents: dict[int, torch.Tensor] = {}  # a value that goes to many ranks is pickled once
+        sending = []
+        for rank, value in outgoing.items():
+            if rank != self.rank:
+                if id(value) not in contents:
+                    contents[id(value)] = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+                sending += self._send(contents[id(value)], rank)
         incoming = [outgoing[rank] if rank == self.rank else self._receive(rank) for rank in senders]
         for work in sending:
             work.wait()
@@ -44,6 +50,10 @@ class Channel:
         """The first rank has a part for each of `among`."""
         mine = self.exchange(parts if self.rank == 0 else {}, [0] if self.rank in among else [])
         return mine[0] if mine else None
+
+    def broadcast(self, value: T, among: range) -> T:
+        """The value of the first of these ranks, for them all. No other rank takes part."""
+        return self.exchange(dict.fromkeys(among, value) if self.rank == among[0] else {}, among[:1])[0]
 
     def collect(self, value: T, among: range) -> list[T]:
         """The first rank gets the values of `among`, and the others get nothing."""
@@ -69,8 +79,7 @@ class Channel:
         self.received_bytes += tensor.nbytes
         return tensor.tolist()
 
-    def _send(self, value: Any, rank: int) -> list[Any]:
-        content = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+    def _send(self, content: torch.Tensor, rank: int) -> list[Any]:
         return [
             self.backend.send([torch.tensor([len(content)])], rank, SIZE),
             self.backend.send([content], rank, CONTENT),

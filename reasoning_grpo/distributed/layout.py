@@ -1,9 +1,12 @@
 """Which rank does what, and which part of the model it holds. The trainer, the sync, `plan` and the log all read it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+T = TypeVar("T")
 Meshes = tuple[DeviceMesh, DeviceMesh | None]  # the trainers', for dense weights and for parallel experts
 
 
@@ -69,12 +72,18 @@ class Layout:
         row_part, expert_part = divmod(trainer % self.shards, self.expert_ranks)
         return _part(experts, self.expert_ranks, expert_part), _part(rows, self.shards // self.expert_ranks, row_part)
 
-    def deal(self, generator: int, prompts: int) -> tuple[range, range]:
-        """A generating rank's draws, and its team: one rank of each engine that shares their candidates."""
-        engines, seat = len(self.engines), generator - self.generators.start
-        engine, peers = seat // self.engine.ranks, self.generators[seat % self.engine.ranks :: self.engine.ranks]
-        teams = min(prompts, engines)
-        return range(engine % teams, prompts, engines), peers[engine % teams :: teams]
+    def engine_peers(self, generator: int) -> range:
+        """The ranks that make one engine with this one."""
+        first = generator - (generator - self.generators.start) % self.engine.ranks
+        return range(first, first + self.engine.ranks)
+
+    def deal(self, answers: Sequence[T]) -> list[list[T]]:
+        """Each engine's, dealt like cards. A hard problem makes all its answers long, so no engine may get many."""
+        return [list(answers[engine :: len(self.engines)]) for engine in range(len(self.engines))]
+
+    def undeal(self, shares: Sequence[Sequence[T]]) -> list[T]:
+        """Back in the order from before `deal`."""
+        return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
 
     def parallelism(self) -> dict[str, int]:
         """By the log's keys."""

@@ -1,4 +1,4 @@
-"""Carries the trainers' weights to the engines, and proves that they arrived.
+"""Carries the trainers' weights to the engines, and checks that the stream which they took is whole.
 
 Dense weights are gathered, and broadcast by the first trainer if the workers are separate. Experts go straight from
 the trainers that hold their rows to the ranks that own them.

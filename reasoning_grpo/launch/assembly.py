@@ -22,6 +22,8 @@ from reasoning_grpo.runs.run_journal import RunJournal
 
 def run(config: Config, folder: RunFolder, model_folder: Path, data: PreparedData) -> None:
     with _verified_workers(config, model_folder, for_training=True) as (job, workers):
+        if not config.system.keeps_weights:  # from a checkpoint, the run could go on with a higher max_steps
+            workers.rounds.last_step = config.max_steps
         train(config, folder, model_folder, data, job, workers, RunJournal(config, folder) if job.leads else Journal())
         peaks = job.everyone.collect(job.peak_memory_gib(), range(job.everyone.ranks))
         if job.leads:
@@ -40,10 +42,8 @@ def evaluate(config: Config, folder: RunFolder, model_folder: Path, data: Prepar
 @contextmanager
 def _verified_workers(config: Config, model_folder: Path, for_training: bool) -> Iterator[tuple[Job, Workers]]:
     with join_job(config.system) as job, open_judge(config) as judge:
-        task = None
-        if job.generates:
-            peers = choose_layout(config.system, model_folder).engine.ranks
-            task = VerifiedTask(config, Tokens(model_folder, config), among_peers(judge, peers))
+        peers = choose_layout(config.system, model_folder).engine.ranks if job.generates else 1
+        task = VerifiedTask(config, Tokens(model_folder, config), among_peers(judge, peers))
         workers = start_workers(config, model_folder, job, task, for_training)
         yield job, workers
         workers.close()

@@ -20,13 +20,12 @@ from reasoning_grpo.training.saving import Checkpoints
 from reasoning_grpo.training.trainer import NoTrainer, Trainer
 
 
-def start_workers(config: Config, model_folder: Path, job: Job, task: Task | None, for_training: bool) -> Workers:
-    """A rank that only trains has no task."""
+def start_workers(config: Config, model_folder: Path, job: Job, task: Task, for_training: bool) -> Workers:
     timer, layout, sampler = PhaseTimer(job.device), choose_layout(config.system, model_folder), None
     if job.leads:
         require_whole_model(model_folder)
     job.barrier()  # so that this refusal comes before any engine's crash
-    if job.generates and task:
+    if job.generates:
         length, system = config.max_sequence_length, config.system
         setup = EngineSetup(
             model_folder, job.device, job.dtype, task.stop_ids, length, system, layout.engine, for_training
@@ -34,7 +33,7 @@ def start_workers(config: Config, model_folder: Path, job: Job, task: Task | Non
         sampler = Sampler(config, start_engine(setup), task, timer)
         if for_training:
             sampler.warm_up()  # the first weight sync then clears its cache
-    workers = Workers(job, layout, sampler, timer)
+    workers = Workers(config, job, layout, task, sampler, timer)
     if for_training:
         workers.plan_sync(model_folder, config.system.sync_bucket_mib)
     return workers
@@ -53,6 +52,7 @@ def train(
     trainer = Trainer(config, model_folder, job) if job.trains else NoTrainer()
     checkpoints = Checkpoints(config, folder, job, trainer)
     start = checkpoints.restore()
+    workers.rounds.drafts = start.drafts
     journal.record_start(start.step)
     trainer.warm_up()
     (rates,) = job.everyone.total([matmul_rate(job.device, job.dtype) if job.trains else 0])

@@ -85,9 +85,13 @@ def require_complete(weights: WeightStream, expected: Iterable[str]) -> Iterator
         raise RunFailed(f"The weight sync left out {len(waiting)} tensors, such as {min(waiting)}.")
 
 
+def as_bits(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.int32 if tensor.itemsize == 4 else torch.int16)
+
+
 def checksum(rows: Tensor, first_row: int = 0) -> Tensor:
     """The sum of each row's bits, weighted by the row's number. Those of a tensor's shards add up to its own."""
-    bits = (rows if rows.ndim > 1 else rows[:, None]).view(torch.int32 if rows.itemsize == 4 else torch.int16)
+    bits = as_bits(rows if rows.ndim > 1 else rows[:, None])
     numbers = torch.arange(first_row + 1, first_row + 1 + len(rows), device=rows.device)
     return (bits.sum(1, dtype=bits.dtype) * numbers).sum()
 

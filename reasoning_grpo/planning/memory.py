@@ -54,7 +54,7 @@ def _kept(config: Config, shape: ModelShape, layout: Layout, width: int) -> Part
     if config.loss.kl_weight:
         stays = layout.keeps_gathered and _is_sharded(layout, width)
         parts["reference model"] = 4 * shard + stays * width * _gathered(shape, layout)
-    return parts | ({"earlier weights": 4 * shard} if config.rollout.max_lag else {})
+    return parts
 
 
 def _passing(config: Config, shape: ModelShape, layout: Layout, width: int, on_cpu: bool) -> Parts:

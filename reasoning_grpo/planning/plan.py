@@ -1,5 +1,6 @@
 """Whether a benchmark fits a system, and which free keys would make it fit."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,11 @@ class Plan:
         return rank_bytes(self.config.system)
 
     @property
+    def width(self) -> int:
+        """The bytes of a value in computation."""
+        return 4 if self.config.system.full_precision(not self.accelerator) else 2
+
+    @property
     def shortfall(self) -> float:
         """Bytes that are missing, on the device and within the engine's share of it."""
         missing = [sum(parts.values()) - self.capacity for parts in self.peaks.values()]
@@ -43,35 +49,58 @@ def make_plan(config: Config, folder: Path) -> Plan:
     return Plan(config, shape, layout, accelerator, peaks(config, shape, layout, accelerator))
 
 
-def remedies(current: Plan, folder: Path) -> tuple[dict[str, Any], Plan]:
-    """Changes of free keys, cheapest first, each kept only if it helps."""
+def remedies(asked: Plan, folder: Path) -> tuple[dict[str, Any], Plan]:
+    """Changes of free keys that make it fit on the fewest ranks. If none do, those that come nearest."""
+    if not asked.shortfall:
+        return {}, asked
+    system, best = asked.config.system, asked
+    for times in (1, 2, 4, 8, 16, 32, 64) if asked.accelerator else (1,):
+        ranks = system.ranks * times
+        nodes = max(1, ranks // max(8, system.ranks_per_node)) if times > 1 else system.nodes
+        size = {"system.ranks": ranks, "system.nodes": nodes, "system.rollout_ranks": system.rollout_ranks * times}
+        if start := _changed_plan(asked, size, folder):
+            best = min(best, _smallest(start, folder), key=lambda plan: plan.shortfall)
+        if not best.shortfall:
+            break
+    for key in _changes(asked, best):  # a later change may have made an earlier one needless
+        undone = _changed_plan(best, {key: asked.config.value(key)}, folder)
+        if key not in size and undone and undone.shortfall <= best.shortfall:
+            best = undone
+    return _changes(asked, best), best
+
+
+def _smallest(current: Plan, folder: Path) -> Plan:
+    """Changes on the same ranks, cheapest first, each kept only if it helps."""
     system = current.config.system
     options: list[dict[str, Any]] = [
         {"system.engine_tensor_parallel": None},
         {"system.shard_ranks": None},
         {"system.expert_ranks": None},
+        {"system.expert_ranks": math.gcd(system.training_ranks, current.shape.experts or 1)},
         {"system.keep_gathered": False},
         {"system.engine_expert_parallel": True},
         *({"system.micro_batch_tokens": system.micro_batch(not current.accelerator) // part or 1} for part in (2, 4)),
         {"system.activation_checkpointing": True},
         {"system.micro_batch_tokens": current.config.max_sequence_length},
-        *({"system.engine_memory": share} for share in (0.6, 0.8, 0.9, 0.4, 0.2)),
+        *(
+            {"system.engine_memory": share, "system.engine_tensor_parallel": ranks}
+            for ranks in (system.engine_tensor_parallel, None)
+            for share in (0.6, 0.8, 0.9, 0.4, 0.3, 0.2, 0.15)
+        ),
     ]
-    if current.accelerator:
-        for times in (2, 4, 8, 16, 32, 64):
-            ranks = system.ranks * times
-            nodes = max(1, ranks // max(8, system.ranks_per_node))
-            options.append(
-                {"system.ranks": ranks, "system.nodes": nodes, "system.rollout_ranks": system.rollout_ranks * times}
-            )
-    start = current.config
-    changes: dict[str, Any] = {}
     for option in options:
-        try:
-            candidate = make_plan(changed(current.config, option), folder)
-        except BadInput:
-            continue
-        if candidate.shortfall < current.shortfall:
+        candidate = _changed_plan(current, option, folder)
+        if candidate and candidate.shortfall < current.shortfall:
             current = candidate
-            changes |= {key: value for key, value in option.items() if value != start.value(key)}
-    return changes, current
+    return current
+
+
+def _changed_plan(plan: Plan, changes: dict[str, Any], folder: Path) -> Plan | None:
+    try:
+        return make_plan(changed(plan.config, changes), folder)
+    except BadInput:
+        return None
+
+
+def _changes(before: Plan, after: Plan) -> dict[str, Any]:
+    return {key: value for key, value in after.config.values().items() if value != before.config.value(key)}

@@ -1,77 +1,85 @@
-"""Rough times for a step, from the sizes of the work and from stated rates. Nothing is taken to overlap."""
+"""Rough times for a step of `bench`'s work with no sample skipped, from its sizes and from stated rates."""
 
 import math
-from dataclasses import dataclass
+from statistics import fmean
 
+from reasoning_grpo.config import Config
+from reasoning_grpo.data.made_up_lengths import answer_length, prompt_length
 from reasoning_grpo.models.weights import holds_experts
+from reasoning_grpo.planning.generation import Lengths, round_seconds
 from reasoning_grpo.planning.plan import Plan
+from reasoning_grpo.planning.rates import Rates
+from reasoning_grpo.seeds import derive_seed
+
+MOST_STEPS = 8
+MOST_ANSWERS = 2**15  # that are drawn. A larger step is priced as several of this size.
 
 
-@dataclass(frozen=True)
-class Rates:
-    """Of one device."""
+def draw_lengths(config: Config) -> list[Lengths]:
+    """Those of several steps, since one step's longest answer is luck."""
+    candidates = config.selection.candidates
+    problems = min(config.prompts_per_step, MOST_ANSWERS // candidates)
+    seed, steps = config.seed or 0, min(MOST_STEPS, MOST_ANSWERS // (problems * candidates))
+    return [
+        [
+            [answer_length(config, f"{step}/{draw}", derive_seed(seed, step, draw, one)) for one in range(candidates)]
+            for draw in range(problems)
+        ]
+        for step in range(1, steps + 1)
+    ]
 
-    network_gb: float
-    tflops: float
-    memory_gb: float
 
-
-def step_seconds(plan: Plan, rates: Rates, sync_bytes: float) -> dict[str, float]:
-    """For prompts and answers of `bench`'s median lengths, with no sample skipped."""
-    parts = {
-        "generation": _generation(plan, rates),
-        "training": _training(plan, rates),
-        "weight_sync": sync_bytes / rates.network_gb / 1e9,
+def step_seconds(plan: Plan, rates: Rates, sync_bytes: float, steps: list[Lengths]) -> dict[str, float]:
+    scale = plan.config.prompts_per_step / len(steps[0])
+    generation = [scale * seconds for seconds in round_seconds(plan, rates, steps)]
+    training = [scale * _training(plan, rates, lengths) for lengths in steps]
+    overlaps = plan.config.rollout.schedule.overlaps_training and plan.layout.rollout_ranks
+    work = [max(both) if overlaps else sum(both) for both in zip(generation, training, strict=True)]
+    sync = sync_bytes / _sync_rate(plan, rates)
+    return {
+        "generation": fmean(generation),
+        "training": fmean(training),
+        "weight_sync": sync,
+        "step": fmean(work) + sync,
     }
-    overlaps = plan.config.rollout.max_lag and plan.layout.rollout_ranks
-    work = parts["generation"], parts["training"]
-    return parts | {"step": (max(work) if overlaps else sum(work)) + parts["weight_sync"]}
 
 
-def lengths(plan: Plan) -> tuple[int, int]:
-    config = plan.config
-    answer = config.bench.median_tokens or max(1, config.rollout.max_new_tokens // 2)
-    return min(config.bench.prompt_tokens, config.data.max_prompt_tokens), answer
+def _sync_rate(plan: Plan, rates: Rates) -> float:
+    """Shared ranks only gather a dense model. Any other sync sends from rank to rank."""
+    system, layout = plan.config.system, plan.layout
+    if layout.rollout_ranks or plan.shape.experts:
+        return rates.direct(system, layout.ranks)
+    return rates.ring(system, layout.shards)
 
 
-def _width(plan: Plan) -> int:
-    return 4 if plan.config.system.full_precision(not plan.accelerator) else 2
-
-
-def _generation(plan: Plan, rates: Rates) -> float:
-    """For each token, a rank reads its weights and its sequences' caches, and computes its part."""
-    config, shape, ranks = plan.config, plan.shape, plan.layout.engine.ranks
-    prompt, answer = lengths(plan)
-    sequences = math.ceil(config.prompts_per_step * config.selection.candidates / len(plan.layout.engines))
-    one_cache = _width(plan) * shape.cache_per_token(ranks) * (prompt + answer)
-    at_once = max(1, min(config.system.engine_sequences, int(plan.peaks["generating"]["engine's cache"] / one_cache)))
-    passes = math.ceil(sequences / at_once) * answer
-    read = passes * plan.peaks["generating"]["engine's weights"] + sequences * answer * one_cache / 2
-    flops = sequences * shape.training_flops(prompt, [answer]) / 3 / ranks
-    reduced = 4 * (ranks - 1) / ranks * shape.config.num_hidden_layers * shape.config.hidden_size * _width(plan)
-    return (
-        read / rates.memory_gb / 1e9
-        + flops / rates.tflops / 1e12
-        + sequences * answer * reduced / rates.network_gb / 1e9
-    )
-
-
-def _training(plan: Plan, rates: Rates) -> float:
-    config, shape, layout, width = plan.config, plan.shape, plan.layout, _width(plan)
-    prompt, answer = lengths(plan)
-    trainers, size = len(layout.trainers), config.selection.group_size
-    tokens = config.prompts_per_step * (prompt + size * answer) / trainers
-    micro_batches = math.ceil(tokens / config.system.micro_batch(not plan.accelerator))
+def _training(plan: Plan, rates: Rates, lengths: Lengths) -> float:
+    """Computing and sending are not taken to overlap."""
+    config, shape, trainers = plan.config, plan.shape, len(plan.layout.trainers)
+    prompt, budget = prompt_length(config), config.system.micro_batch(not plan.accelerator)
+    groups = [answers[: config.selection.group_size] for answers in lengths]
+    tokens = sum(prompt + sum(answers) for answers in groups) / trainers
+    # An answer that is longer than a micro-batch has one to itself.
+    filled = sum(prompt + sum(min(length, budget) for length in answers) for answers in groups) / trainers
     forwards = 1 + config.system.activation_checkpointing + bool(config.loss.kl_weight)
-    flops = config.prompts_per_step * shape.training_flops(prompt, [answer] * size) / trainers * (forwards + 2) / 3
+    flops = sum(shape.training_flops(prompt, answers) for answers in groups) / trainers * (forwards + 2) / 3
+    sending = _sending(plan, rates, tokens * (forwards + 1), micro_batches=math.ceil(filled / budget))
+    return config.optimizer.updates_per_step * (flops / rates.tflops / 1e12 + sending)
 
+
+def _sending(plan: Plan, rates: Rates, routed_tokens: float, micro_batches: int) -> float:
+    system, shape, layout, width = plan.config.system, plan.shape, plan.layout, plan.width
+    gathers = 2 + bool(plan.config.loss.kl_weight)
+    bytes_a_value = width + 4 if layout.keeps_gathered else micro_batches * (gathers * width + 4)
     experts = sum(shape.count(name) for name in shape.parameters if holds_experts(name))
     row_parts = layout.shards // layout.expert_ranks
-    foreign = (shape.count() - experts) * (1 - 1 / layout.shards) + experts / layout.expert_ranks * (1 - 1 / row_parts)
-    gathers = 2 + bool(config.loss.kl_weight)
-    sent = foreign * (width + 4 if layout.keeps_gathered else micro_batches * (gathers * width + 4))
-    sent += 2 * 4 * shape.count() / layout.shards * (1 - 1 / layout.copies)
+    foreign_dense = (shape.count() - experts) * (1 - 1 / layout.shards)
+    foreign_rows = experts / layout.expert_ranks * (1 - 1 / row_parts)
+    between_copies = 2 * 4 * shape.count() / layout.shards * (1 - 1 / layout.copies)
+
+    seconds = foreign_dense * bytes_a_value / rates.ring(system, layout.shards)
+    seconds += foreign_rows * bytes_a_value / rates.ring(system, row_parts, stride=layout.expert_ranks)
+    seconds += between_copies / rates.ring(system, layout.copies, stride=layout.shards)
     if layout.expert_ranks > 1:
-        routed = tokens * shape.config.num_experts_per_tok * shape.config.hidden_size * width
-        sent += 2 * (forwards + 1) * routed * experts / shape.experts_in_a_layer
-    return config.optimizer.updates_per_step * (flops / rates.tflops / 1e12 + sent / rates.network_gb / 1e9)
+        routed = routed_tokens * shape.config.num_experts_per_tok * shape.config.hidden_size * width
+        seconds += 2 * routed * experts / shape.experts_in_a_layer / rates.direct(system, layout.expert_ranks)
+    return seconds

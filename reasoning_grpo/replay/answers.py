@@ -9,6 +9,8 @@ from reasoning_grpo.records import Candidate, Completion, Group, Verdict
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.stored_rows import AnswerRow, GroupRow, UnreadableRecord, read_rows
 from reasoning_grpo.runs.token_records import read_tokens
+from reasoning_grpo.seeds import derive_seed, segment_seed
+from reasoning_grpo.training.batching import Sample
 
 
 class FalseText(UnreadableRecord):
@@ -21,10 +23,24 @@ class Answers:
     file: Path
     lines: list[int]  # of each candidate, through all the groups
 
+    def samples(self) -> list[Sample]:
+        return [Sample(group.prompt_ids, one.completion) for group in self.groups for one in group.candidates]
+
+
+@dataclass(frozen=True)
+class Segments:
+    """One segment of each of a step's answers that is long enough to have it."""
+
+    samples: list[Sample]  # the prompt of each ends with its answer so far
+    seeds: list[int]
+    file: Path
+    lines: list[int]
+
 
 class AnswerReader:
     def __init__(self, config: Config, run: RunFolder, tokens: Tokens, vocabulary: int) -> None:
         self._run, self._tokens, self._vocabulary = run, tokens, vocabulary
+        self._seed, self._segment_tokens = config.seed or 0, config.rollout.schedule.segment_tokens
         self._stop_ids, self._longest = set(tokens.stop_ids), config.rollout.max_new_tokens
 
     def rollouts(self, step: int) -> Answers:
@@ -45,6 +61,20 @@ class AnswerReader:
             )
             lines += [line] * len(candidates)
         return Answers(groups, path, lines)
+
+    def segments(self, step: int, segment: int) -> Segments:
+        answers = self.rollouts(step)
+        start, stop = segment * self._segment_tokens, (segment + 1) * self._segment_tokens
+        places = [(group, number) for group in answers.groups for number in range(len(group.candidates))]
+        found = Segments([], [], answers.file, [])
+        for (group, number), line in zip(places, answers.lines, strict=True):
+            whole = group.candidates[number].completion
+            if ids := whole.token_ids[start:stop]:
+                own = Completion(ids, whole.logprobs[start:stop], finished=ids[-1] in self._stop_ids)
+                found.samples.append(Sample(group.prompt_ids + whole.token_ids[:start], own))
+                found.seeds.append(segment_seed(derive_seed(self._seed, step, group.draw, number), segment))
+                found.lines.append(line)
+        return found
 
     def evaluation(self, step: int) -> Answers:
         path, groups = self._run.evaluation(step), []

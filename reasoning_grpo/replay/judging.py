@@ -9,12 +9,13 @@ from torch import Tensor
 
 from reasoning_grpo.compliance.findings import Finding
 from reasoning_grpo.config import Config
-from reasoning_grpo.replay.answers import Answers
+from reasoning_grpo.replay.answers import Answers, Segments
 from reasoning_grpo.replay.claims import Limits, StepClaim
 from reasoning_grpo.replay.scoring import TAILS, Draws
-from reasoning_grpo.seeds import derive_seed
 
 IMPLAUSIBLE = 1e-6  # the most often that one test of the draws may fail an honest step
+GAP_MESSAGE = "The model's log-probs differ from the recorded ones by {:.2g} nats a token"
+Source = Answers | Segments
 
 
 @dataclass
@@ -23,17 +24,19 @@ class StepVerdict:
     limits: Limits
     figures: dict[str, float] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
+    _gap_sum: float = 0.0  # over the tokens of the segments so far
+    _tokens: int = 0
 
-    def judge_rollouts(self, config: Config, answers: Answers, draws: Draws, counts_so_far: Tensor) -> None:
-        recorded = [torch.tensor(one.completion.logprobs) for group in answers.groups for one in group.candidates]
+    def judge_segments(self, config: Config, answers: Segments, draws: Draws, counts_so_far: Tensor) -> None:
+        """Each of a step's segments is judged in its turn, so only sums are kept of it."""
+        recorded = [torch.tensor(one.completion.logprobs) for one in answers.samples]
         gaps = [(ours - theirs).abs() for ours, theirs in zip(draws.logprobs, recorded, strict=True)]
-        magnified = max(1, 1 / config.rollout.temperature)  # as the rounding of the logits is
-        message = "The model's log-probs differ from the recorded ones by {:.2g} nats a token"
-        self._limit("logprob_gap", [torch.cat(gaps).mean()], self.limits.step_gap * magnified, message, answers)
-        each, limit = [gap.mean() for gap in gaps], self.limits.answer_gap * magnified
-        self._limit("answer_gap", each, limit, f"{message} in one answer", answers)
+        self._gap_sum += torch.cat(gaps).sum().item()
+        self._tokens += sum(map(len, gaps))
+        each, limit = [gap.mean() for gap in gaps], self.limits.answer_gap * _magnified(config)
+        self._limit("answer_gap", each, limit, f"{GAP_MESSAGE} in one answer", answers)
         if self.claim.has_seeded_draws:
-            misses, limit = self._seeded_misses(config, answers, draws), self.limits.seeded_draw * magnified
+            misses, limit = _seeded_misses(answers, draws), self.limits.seeded_draw * _magnified(config)
             self._limit("seeded_draw", misses, limit, "A token misses the draw of its seed by {:.2g}", answers)
 
         chances = torch.stack([_chance_of_answer(rarity) for rarity in draws.rarity]) * len(draws.rarity)
@@ -46,6 +49,11 @@ class StepVerdict:
             message = f"{span}, {counts[0, worst]:.0f} tokens {kind}, where the model gives {counts[1, worst]:.3g}"
             self._plausible(chances[worst].item(), message, answers)
 
+    def judge_gap(self, config: Config, answers: Answers) -> None:
+        """Once all the step's segments have been judged."""
+        gap, limit = torch.tensor(self._gap_sum / self._tokens), self.limits.step_gap * _magnified(config)
+        self._limit("logprob_gap", [gap], limit, GAP_MESSAGE, answers)
+
     def judge_gradient(self, norm: float, answers: Answers) -> None:
         logged = self.claim.grad_norm
         error = torch.inf if logged is None else abs(norm - logged) / max(norm, abs(logged), 1e-6)
@@ -56,32 +64,37 @@ class StepVerdict:
         message = "An evaluation answer is not the greedy one: a token trails the best by {:.2g} nats"
         self._limit("greedy_shortfall", [one.max() for one in shortfalls], self.limits.near_tie, message, answers)
 
-    def _seeded_misses(self, config: Config, answers: Answers, draws: Draws) -> list[Tensor]:
-        """The Transformers engine takes the token whose share of [0, 1] holds the seed's next number."""
-        places = [(group.draw, number) for group in answers.groups for number in range(len(group.candidates))]
-        misses = []
-        for place, below, logprobs in zip(places, draws.below, draws.logprobs, strict=True):
-            numbers = random.Random(derive_seed(config.seed or 0, self.claim.step, *place))
-            points = torch.tensor([numbers.random() for _ in below])
-            misses.append(torch.maximum(below - points, points - below - logprobs.exp()).clamp(min=0).max())
-        return misses
-
-    def _limit(self, name: str, values: Sequence[Tensor], limit: float, message: str, answers: Answers) -> None:
+    def _limit(self, name: str, values: Sequence[Tensor], limit: float, message: str, answers: Source) -> None:
         """`values` has one for the step, or one for each answer."""
         worst, place = torch.stack(list(values)).nan_to_num(1e30, 1e30).max(0)
-        self.figures[name] = worst.item()
+        self.figures[name] = max(self.figures.get(name, 0), worst.item())
         if worst > limit:
             line = answers.lines[int(place)] if len(values) == len(answers.lines) else None
             self._fail(name, f"{message.format(worst)}, past the limit of {limit:g}.", answers, line)
 
-    def _plausible(self, chance: float, message: str, answers: Answers, line: int | None = None) -> None:
+    def _plausible(self, chance: float, message: str, answers: Source, line: int | None = None) -> None:
         self.figures["plausibility"] = min(self.figures.get("plausibility", 1), chance)
         if not chance >= IMPLAUSIBLE:
             self._fail("plausibility", f"{message}. That has a chance under {max(chance, 1e-30):.0e}.", answers, line)
 
-    def _fail(self, rule: str, message: str, answers: Answers, line: int | None) -> None:
+    def _fail(self, rule: str, message: str, answers: Source, line: int | None) -> None:
         if all(finding.rule != rule for finding in self.findings):
             self.findings.append(Finding(rule, message, line, file=answers.file, step=self.claim.step))
+
+
+def _magnified(config: Config) -> float:
+    """A low temperature magnifies the rounding of the logits."""
+    return max(1, 1 / config.rollout.temperature)
+
+
+def _seeded_misses(answers: Segments, draws: Draws) -> list[Tensor]:
+    """The Transformers engine takes the token whose share of [0, 1] holds the seed's next number."""
+    misses = []
+    for seed, below, logprobs in zip(answers.seeds, draws.below, draws.logprobs, strict=True):
+        numbers = random.Random(seed)
+        points = torch.tensor([numbers.random() for _ in below])
+        misses.append(torch.maximum(below - points, points - below - logprobs.exp()).clamp(min=0).max())
+    return misses
 
 
 def _chance_of_answer(rarity: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """What a rank does for `replay`: the loop of a run, with the records in the place of the engine."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -11,7 +13,7 @@ from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.job import Job, join_job
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.tokens import Tokens
-from reasoning_grpo.replay.answers import AnswerReader, Answers, FalseText
+from reasoning_grpo.replay.answers import AnswerReader, Answers, FalseText, Segments
 from reasoning_grpo.replay.claims import CLAIMS, LIMITS, OUTCOME, Claims, Outcome
 from reasoning_grpo.replay.judging import StepVerdict
 from reasoning_grpo.replay.scoring import Scorer
@@ -19,7 +21,8 @@ from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.stored_rows import UnreadableRecord
 from reasoning_grpo.training.trainer import Trainer
 
-NO_ANSWERS = Answers([], Path(), [])
+NO_ANSWERS, NO_SEGMENTS = Answers([], Path(), []), Segments([], [], Path(), [])
+T = TypeVar("T")
 
 
 def retrain(config: Config, folder: RunFolder, model_folder: Path, _: PreparedData) -> None:
@@ -38,27 +41,25 @@ class _Replay:
         self._precision = claims.precision if job.precision == "fp32" else job.precision
         self._verdicts = [StepVerdict(claim, LIMITS[self._precision]) for claim in claims.steps]
         # The scorer does the guard's work, on every answer. Lag changes nothing else in the trainer.
-        unguarded = changed(config, {"rollout.max_lag": 0, "rollout.max_logprob_gap": 1e300})
+        unguarded = changed(config, {"rollout.max_lag": 0, "rollout.segments": 1, "rollout.max_logprob_gap": 1e300})
         self._trainer = Trainer(unguarded, model_folder, job)
         vocabulary = model_shape(model_folder).config.vocab_size
         self._scorer = Scorer(self._trainer, job, config.rollout.temperature, vocabulary)
         self._reader = AnswerReader(config, RunFolder(claims.run), Tokens(model_folder, config), vocabulary)
-        self._rollouts: dict[int, Answers] = {}
         self._counts = torch.zeros(())
 
     def outcome(self) -> Outcome:
         outcome = Outcome(precision=self._precision)
         for step, verdict in enumerate(self._verdicts, 1):
-            # Under lag, the next step's answers come from the weights that this step starts with.
-            for upcoming in self._verdicts[step - 1 : step + self._config.rollout.max_lag]:
-                if upcoming.claim.step not in self._rollouts:
-                    self._score_rollouts(upcoming)
+            self._score_segments_of(version=step - 1)
+            answers = self._read(self._reader.rollouts, verdict, NO_ANSWERS)
+            if answers.groups:
+                verdict.judge_gap(self._config, answers)
             if self._holds(verdict):
-                answers = self._rollouts.pop(step)
                 verdict.judge_gradient(self._trainer.update(step, answers.groups)["grad_norm"], answers)
             if verdict.claim.is_evaluated and self._holds(verdict):
-                answers = self._read(self._reader.evaluation, verdict)
-                if shortfalls := self._scorer.shortfalls(answers.groups):
+                answers = self._read(self._reader.evaluation, verdict, NO_ANSWERS)
+                if shortfalls := self._scorer.shortfalls(answers.samples()):
                     verdict.judge_evaluation(answers, shortfalls)
             outcome.steps.append({"step": step} | verdict.figures)
             if not self._holds(verdict):
@@ -69,20 +70,29 @@ class _Replay:
                 print(f"step {step:3}/{len(self._verdicts)}  {figures}", flush=True)
         return outcome
 
-    def _score_rollouts(self, verdict: StepVerdict) -> None:
-        answers = self._rollouts[verdict.claim.step] = self._read(self._reader.rollouts, verdict)
-        draws = self._scorer.draws(answers.groups)
-        if answers.groups:
-            self._counts = self._counts + draws.counts
-            verdict.judge_rollouts(self._config, answers, draws, self._counts)
+    def _score_segments_of(self, version: int) -> None:
+        """All that the trainer's present weights generated. Records are read again each time, and none is kept."""
+        for segments in self._config.rollout.schedule.rounds(version):
+            for step, segment in segments.items():
+                if step <= len(self._verdicts):
+                    self._score_segment(self._verdicts[step - 1], segment)
 
-    def _read(self, read: Callable[[int], Answers], verdict: StepVerdict) -> Answers:
+    def _score_segment(self, verdict: StepVerdict, segment: int) -> None:
+        answers = self._read(partial(self._reader.segments, segment=segment), verdict, NO_SEGMENTS)
+        draws = self._scorer.draws(answers.samples)
+        if answers.samples:
+            self._counts = self._counts + draws.counts
+            verdict.judge_segments(self._config, answers, draws, self._counts)
+
+    def _read(self, read: Callable[[int], T], verdict: StepVerdict, nothing: T) -> T:
         try:
-            return read(verdict.claim.step) if self._job.leads else NO_ANSWERS
+            return read(verdict.claim.step) if self._job.leads else nothing
         except UnreadableRecord as error:
             rule = "text" if isinstance(error, FalseText) else "records"
-            verdict.findings.append(Finding(rule, str(error), error.line, file=error.path, step=verdict.claim.step))
-            return NO_ANSWERS
+            finding = Finding(rule, str(error), error.line, file=error.path, step=verdict.claim.step)
+            if finding not in verdict.findings:
+                verdict.findings.append(finding)
+            return nothing
 
     def _holds(self, verdict: StepVerdict) -> bool:
         """The first rank's word, for all."""

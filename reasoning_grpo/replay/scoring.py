@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from reasoning_grpo.distributed.job import Job
-from reasoning_grpo.records import Group
 from reasoning_grpo.replay.products import fast_products
 from reasoning_grpo.training.batching import Sample
 from reasoning_grpo.training.logprobs import DEVICE_CHUNK_LOGITS, plan_chunks
@@ -37,22 +36,22 @@ class Draws:
 
 
 class Scorer:
-    """Every rank calls every method. Only the first passes the groups, and gets the result."""
+    """Every rank calls every method. Only the first passes the samples, and gets the result."""
 
     def __init__(self, trainer: Trainer, job: Job, temperature: float, vocabulary: int) -> None:
         self._trainer, self._job, self._temperature = trainer, job, temperature
         self._counts = torch.zeros(2, len(TAILS) + vocabulary, device=job.device)
 
-    def draws(self, groups: Sequence[Group]) -> Draws:
+    def draws(self, samples: Sequence[Sample]) -> Draws:
         self._counts.zero_()
-        answers = self._score(groups, self._measure_draws)
+        answers = self._score(samples, self._measure_draws)
         dist.all_reduce(self._counts)
         logprobs, rarity, below = ([one[:, column] for one in answers] for column in range(3))
         return Draws(logprobs, rarity, below, self._counts.cpu().double())
 
-    def shortfalls(self, groups: Sequence[Group]) -> list[Tensor]:
+    def shortfalls(self, samples: Sequence[Sample]) -> list[Tensor]:
         """By how many nats each token trails the greedy one."""
-        return self._score(groups, lambda logits, rows, targets: logits.amax(-1)[rows] - logits[rows, targets])
+        return self._score(samples, lambda logits, rows, targets: logits.amax(-1)[rows] - logits[rows, targets])
 
     def _measure_draws(self, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         logprobs = logits.div_(self._temperature).log_softmax(-1)
@@ -80,9 +79,8 @@ class Scorer:
         return torch.stack([own, rarity, chances.cumsum_(-1)[rows, targets] - chance], dim=1)
 
     @torch.no_grad()
-    def _score(self, groups: Sequence[Group], measure: Measure) -> list[Tensor]:
+    def _score(self, samples: Sequence[Sample], measure: Measure) -> list[Tensor]:
         job, everyone = self._job, range(self._job.ranks)
-        samples = [Sample(group.prompt_ids, one.completion) for group in groups for one in group.candidates]
         budget = self._trainer.micro_batch_tokens * (CPU_BATCH_FACTOR if job.device.type == "cpu" else 1)
         batches = list(_micro_batches(samples, budget))
         batches += [{}] * (-len(batches) % job.ranks)  # every rank must join every collective

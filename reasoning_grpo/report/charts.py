@@ -28,6 +28,13 @@ STYLE: Any = {
 PHASES = ["generation", "verification", "selection", "waiting", "training", "weight_sync", "evaluation"]
 GROUPS = {"groups_kept": "kept", "groups_dropped": "dropped", "groups_rescued": "rescued"}
 DIVERGENCES = {"kl": "to the starting model", "sampling_kl": "engine to trainer"}
+LENGTHS = {
+    "completion_length": "mean",
+    "length_median": "median",
+    "length_p90": "90%",
+    "length_p99": "99%",
+    "length_max": "longest",
+}
 RATES = {
     "tokens_per_second_per_device": "whole step",
     "generation_tokens_per_second_per_device": "generation",
@@ -73,7 +80,7 @@ def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> dict[str, s
         "Accuracy against time": lambda axes: _accuracy(axes, runs, targets, "minutes"),
         "Accuracy against samples": lambda axes: _accuracy(axes, runs, targets, "samples"),
         "Mean reward": lambda axes: _by_step(axes, runs, "reward"),
-        "Tokens in an answer": lambda axes: _by_step(axes, runs, "completion_length"),
+        "Tokens in an answer": lambda axes: _several(axes, runs, LENGTHS),
         "Groups after selection": lambda axes: _several(axes, runs, GROUPS),
         "Entropy, in nats a token": lambda axes: _by_step(axes, runs, "entropy"),
         "KL, in nats a token": lambda axes: _several(axes, runs, DIVERGENCES),
@@ -81,6 +88,8 @@ def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> dict[str, s
         "Time by phase": lambda axes: _phases(axes, runs),
         "Tokens a second on each device": lambda axes: _several(axes, runs, RATES),
         "Training MFU and idle time, as shares": lambda axes: _several(axes, runs, SHARES),
+        "Share of decoding slots in use": lambda axes: _by_step(axes, runs, "slot_use"),
+        "Seconds that engines wait for the slowest": lambda axes: _by_step(axes, runs, "straggler_seconds"),
         "Peak GiB on a rank": lambda axes: _by_step(axes, runs, "peak_memory_gib"),
     }
     drawn = {}

@@ -1,32 +1,43 @@
-"""One worker's part of a step: generate candidates, grade them, and choose each group."""
+"""One engine's part of a round: extend its answers by a segment, and grade those that end."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from reasoning_grpo.algorithm.advantages import group_advantages
-from reasoning_grpo.algorithm.selection import select_candidates
 from reasoning_grpo.config import Config
 from reasoning_grpo.models.weights import Checksums, WeightStream, checksummed
-from reasoning_grpo.records import Candidate, Group, Problem, Request
+from reasoning_grpo.records import Candidate, Completion, Problem, Request
 from reasoning_grpo.rollout.engine import Engine
 from reasoning_grpo.rollout.task import Attempt, Task
 from reasoning_grpo.runs.phases import PhaseTimer
-from reasoning_grpo.seeds import derive_seed
+from reasoning_grpo.seeds import segment_seed
 
-Draws = Sequence[tuple[int, Problem]]
+
+class Unfinished(NamedTuple):
+    """An answer so far, as an engine is sent it."""
+
+    problem: Problem
+    prompt_ids: list[int]
+    seed: int
+    token_ids: list[int]
+    segment: int  # the next
 
 
 @dataclass(frozen=True)
-class Team:
-    """Engines that share a problem, when there are more of them than problems. Each makes some of its candidates."""
-
-    seat: int = 0
-    size: int = 1
-    swap: Callable[[list[Candidate]], list[list[Candidate]]] = lambda own: [own]  # for every seat's
+class Assignment:
+    answers: list[Unfinished]
+    temperature: float
+    segment_tokens: int
 
 
-ALONE = Team()
+@dataclass(frozen=True)
+class Reply:
+    """Each segment holds the new tokens alone. That of an answer which ended is a candidate, graded as a whole."""
+
+    segments: list[Completion | Candidate]
+    lengths: list[int]
+    engine_seconds: float
 
 
 class Sampler:
@@ -44,22 +55,18 @@ class Sampler:
         self._weights_version = version
         return taken if own is None else own
 
-    def sample(self, step: int, draws: Draws, team: Team = ALONE) -> list[Group]:
-        selection = self._config.selection
-        groups = undecided = self._new_groups(draws)
-        at_a_time = selection.min_candidates or selection.candidates
-        for first in range(0, selection.candidates, at_a_time):
-            numbers = range(first, min(first + at_a_time, selection.candidates))
-            self._add_candidates(undecided, step, numbers, self._config.rollout.temperature, team)
-            with self._timer.phase("selection"):
-                undecided = [group for group in undecided if not self._choose(group)]
-        return groups
-
-    def answer(self, draws: Draws, team: Team = ALONE, samples: int | None = None) -> list[Group]:
-        """Greedily, or so many times at the training's temperature."""
-        groups, temperature = self._new_groups(draws), self._config.rollout.temperature if samples else 0.0
-        self._add_candidates(groups, 0, range(samples or 1), temperature, team)
-        return groups
+    def extend(self, assignment: Assignment) -> Reply:
+        with self._timer.phase("generation"):
+            requests = [self._request(answer, assignment) for answer in assignment.answers]
+            start = time.perf_counter()
+            made = self.engine.generate(requests) if requests else []
+            seconds = time.perf_counter() - start
+        segments = [
+            Completion(one.token_ids, one.logprobs, one.finished, [(self._weights_version, len(one.token_ids))])
+            for one in made
+        ]
+        with self._timer.phase("verification"):
+            return Reply(self._graded(assignment, segments), [len(one.token_ids) for one in made], seconds)
 
     def warm_up(self) -> None:
         """Meet the longest prompt and a shrinking batch, sampled and greedy, before the clock starts."""
@@ -72,44 +79,27 @@ class Sampler:
                 [Request(prompt, seed, temperature, lengths[seed]) for seed, prompt in enumerate(prompts)]
             )
 
-    def _new_groups(self, draws: Draws) -> list[Group]:
-        with self._timer.phase("generation"):
-            return [
-                Group(draw, problem, self._task.prompt_ids(problem), self._weights_version) for draw, problem in draws
-            ]
+    def _request(self, answer: Unfinished, assignment: Assignment) -> Request:
+        """The engine reads the answer so far as a prompt, so each log-prob belongs to one version of the weights."""
+        return Request(
+            answer.prompt_ids + answer.token_ids,
+            segment_seed(answer.seed, answer.segment),
+            assignment.temperature,
+            min(assignment.segment_tokens, self._tokens_left(answer)),
+        )
 
-    def _add_candidates(self, groups: list[Group], step: int, numbers: range, temperature: float, team: Team) -> None:
-        seed = self._config.seed or 0
-        wanted = [(group, derive_seed(seed, step, group.draw, number)) for group in groups for number in numbers]
-        own = wanted[team.seat :: team.size]
-        made = self._make_candidates(own, temperature) if own else []
-        if wanted:
-            with self._timer.phase("generation"):
-                by_seat = team.swap(made)
-            for index, (group, _) in enumerate(wanted):
-                group.candidates.append(by_seat[index % team.size][index // team.size])
+    def _tokens_left(self, answer: Unfinished) -> int:
+        return self._task.max_new_tokens(answer.problem, answer.seed) - len(answer.token_ids)
 
-    def _make_candidates(self, wanted: list[tuple[Group, int]], temperature: float) -> list[Candidate]:
-        with self._timer.phase("generation"):
-            requests = [
-                Request(group.prompt_ids, seed, temperature, self._task.max_new_tokens(group.problem, seed))
-                for group, seed in wanted
-            ]
-            start = time.perf_counter()
-            completions = self.engine.generate(requests)
-        if temperature:  # an evaluation is no part of a step's figures
-            self._timer.count("engine_seconds", time.perf_counter() - start)
-            self._timer.count("generated_tokens", sum(len(one.token_ids) for one in completions))
-        with self._timer.phase("verification"):
-            pairs = zip(wanted, completions, strict=True)
-            return self._task.judge([Attempt(group.problem, seed, completion) for (group, seed), completion in pairs])
-
-    def _choose(self, group: Group) -> bool:
-        selection, loss, rewards = self._config.selection, self._config.loss, group.rewards
-        chosen = select_candidates(rewards, selection.group_size, selection.strategy, selection.bounds)
-        if chosen is None:
-            return False
-        group.chosen = chosen
-        group.advantages = group_advantages([rewards[index] for index in chosen], loss.baseline, loss.normalize)
-        group.rescued = select_candidates(rewards, selection.group_size, "first", selection.bounds) is None
-        return True
+    def _graded(self, assignment: Assignment, segments: Sequence[Completion]) -> list[Completion | Candidate]:
+        ended: dict[int, Attempt] = {}
+        for index, (answer, segment) in enumerate(zip(assignment.answers, segments, strict=True)):
+            was_paused = len(segment.token_ids) == assignment.segment_tokens < self._tokens_left(answer)
+            if segment.finished or not was_paused:
+                whole = Completion(answer.token_ids + segment.token_ids, [], segment.finished)
+                ended[index] = Attempt(answer.problem, answer.seed, whole)
+        candidates = dict(zip(ended, self._task.judge(list(ended.values())), strict=True))
+        return [
+            replace(candidates[index], completion=segment) if index in candidates else segment
+            for index, segment in enumerate(segments)
+        ]

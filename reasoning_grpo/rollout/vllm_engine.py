@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from reasoning_grpo.models.weights import (
 )
 from reasoning_grpo.records import Completion, Request
 from reasoning_grpo.rollout.engine import EngineSetup
+from reasoning_grpo.rollout.vllm_readback import Readback
 
 
 def supports(device: torch.device) -> bool:
@@ -37,7 +39,9 @@ class VllmEngine:
         self._on_cpu = setup.device.type == "cpu"
         self._stop_ids = setup.stop_ids
         model, rank = empty_model(setup.model_folder), torch.distributed.get_rank()
-        self._weight_names = list(checkpoint_tensors(model, lambda count: setup.layout.own_experts(rank, count)))
+        expected = checkpoint_tensors(model, lambda count: setup.layout.own_experts(rank, count))
+        self._shapes = {name: tensor.shape for name, tensor in expected.items()}
+        self._layout = setup.layout
         self.checksums = Checksums()
         self._asleep = False
         options: dict[str, Any]
@@ -93,18 +97,33 @@ class VllmEngine:
         if waking:
             torch.accelerator.empty_cache()
             self.llm.wake_up(tags=["weights"])
-        stream = checksummed(require_complete(weights, self._weight_names), self.checksums)
+        stream = self.readback.sampled(checksummed(require_complete(weights, self._shapes), self.checksums))
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
+        if next(stream, None):
+            raise RunFailed("The weight sync failed: vLLM's reload ended before it had taken all the weights.")
         if self._on_cpu:
             from reasoning_grpo.rollout.vllm_cpu import repack_weights
 
             self.llm.apply_model(repack_weights)
+        self.readback.require_loaded()
         if waking:
             torch.accelerator.empty_cache()
             self.llm.wake_up(tags=["kv_cache"])
         if not self.llm.reset_prefix_cache():
             raise RunFailed("vLLM could not reset its prefix cache, so it would mix old weights with new.")
         self._asleep = False
+
+    @cached_property
+    def readback(self) -> Readback:
+        rank = torch.distributed.get_rank()
+        (readback,) = self.llm.apply_model(lambda model: Readback(model, self._shapes, self._layout, rank))
+        if (unread := readback.unread) and rank == 0:
+            print(
+                f"Note: vLLM holds {len(unread)} of {len(self._shapes)} tensors in a form that cannot be read back "
+                f"after a sync, such as {unread[0]}.",
+                flush=True,
+            )
+        return readback
 
     def sleep(self) -> None:
         if not self._on_cpu:  # the CPU backend has no sleep mode

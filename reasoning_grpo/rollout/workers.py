@@ -1,31 +1,39 @@
 """The rollout workers of a whole job, as the loop sees them."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.layout import EngineLayout, Layout
 from reasoning_grpo.distributed.shards import ShardedWeights
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.distributed.weight_sync import WeightSync
-from reasoning_grpo.records import Group, Problem, accuracy
-from reasoning_grpo.rollout.sampler import Draws, Sampler, Team
+from reasoning_grpo.records import Group, Probe, Problem, accuracy
+from reasoning_grpo.rollout.dealing import Dealer
+from reasoning_grpo.rollout.drafts import add_segments, begin_drafts, unfinished_answers
+from reasoning_grpo.rollout.probe import probe_requests
+from reasoning_grpo.rollout.rounds import Rounds
+from reasoning_grpo.rollout.sampler import Assignment, Sampler
+from reasoning_grpo.rollout.task import Task
 from reasoning_grpo.runs.phases import ROLLOUT_PHASES, PhaseTimer
 
 
 class Workers:
-    """Every rank calls every method. Only the first is given the problems, and only it gets the groups."""
+    """Every rank calls every method. Only the first is given the problems, and only it gets the answers."""
 
-    def __init__(self, job: Job, layout: Layout, sampler: Sampler | None, timer: PhaseTimer) -> None:
-        self._job = job
+    def __init__(
+        self, config: Config, job: Job, layout: Layout, task: Task, sampler: Sampler | None, timer: PhaseTimer
+    ) -> None:
+        self._config, self._job, self._task = config, job, task
         self._sampler = sampler  # a rank that only trains has none
         self._shared = job.trains and job.generates
         self._sync: WeightSync | None = None
-        self._speaks = False  # for its team
+        self._dealer = Dealer(job.everyone, layout, sampler, timer)
+        self.rounds = Rounds(config, job.everyone, task, self._dealer, timer)
         self.layout = layout
         self.timer = timer
         own: Any = sampler and sampler.engine
@@ -36,22 +44,25 @@ class Workers:
         layout = self.layout if self._takes_own_experts else replace(self.layout, engine=EngineLayout())
         self._sync = WeightSync(self._job, plan_transfers(model_folder, layout, self._job.dtype, bucket_mib))
 
-    def generate(self, step: int, problems: Sequence[Problem]) -> list[Group]:
-        """This rank's part of a step's groups, for `collect`."""
-        share = self._deal(problems)
-        return self._sampler.sample(step, *share) if self._sampler and share else []
-
-    def collect(self, own: list[Group]) -> list[Group]:
-        """Wait for every worker's groups."""
-        with self._waiting():
-            # The ranks of an engine hold the same groups, and so do the engines of a team.
-            parts = self._job.everyone.collect(own if self._speaks else [], self.layout.engines)
-            return sorted((group for part in parts for group in part), key=lambda group: group.draw)
+    def probe(self, step: int) -> list[Probe]:
+        """One from each engine. Without lag there is none, since the step's own answers serve the guard."""
+        if not self._config.rollout.max_lag:
+            return []
+        with self.timer.phase("weight_sync"):
+            own = Probe([], [])
+            if self._sampler:
+                requests = probe_requests(self._config, self._task, step, self._job.device.type == "cpu")
+                own = Probe(requests[0].prompt_ids, self._sampler.engine.generate(requests))
+            return self._job.everyone.collect(own, self.layout.engines)
 
     def evaluate(self, problems: Sequence[Problem], samples: int | None = None) -> list[Group]:
+        """Greedily, or so many times at the training's temperature. Each answer is made whole, by one version."""
+        rollout = self._config.rollout
         with self.timer.phase("evaluation"):
-            share = self._deal(problems)
-            return self.collect(self._sampler.answer(*share, samples) if self._sampler and share else [])
+            drafts = begin_drafts(0, problems, self._task, samples or 1)
+            answers = unfinished_answers(drafts, self._config.seed or 0)
+            self._dealer.deal(Assignment(answers, rollout.temperature if samples else 0.0, rollout.max_new_tokens))
+            return add_segments(drafts, self._dealer.collect())
 
     def accuracy(self, answers: Sequence[Group]) -> float:
         """The first rank's, for all."""
@@ -78,34 +89,13 @@ class Workers:
         """The step's seconds by phase, and the whole job's counts. Separate workers' phases are the slowest one's."""
         job, timer = self._job, self.timer
         with timer.phase("weight_sync"):  # other ranks may still be loading
-            own = [timer.counts["generated_tokens"], timer.counts["engine_seconds"], timer.compilations]
-            tokens, engine_seconds, compilations = job.everyone.total(own)
+            (compilations,) = job.everyone.total([timer.compilations])
             peak, *slowest = job.everyone.most([job.peak_memory_gib(), *map(timer.lap().__getitem__, ROLLOUT_PHASES)])
         seconds = timer.lap() | ({} if self._shared else dict(zip(ROLLOUT_PHASES, slowest, strict=True)))
-        return {f"{phase}_seconds": value for phase, value in seconds.items()} | {
-            "engine_seconds": engine_seconds / len(self.layout.generators),
-            "generated_tokens": round(tokens / self.layout.engine.ranks),
-            "compilations": round(compilations),
-            "peak_memory_gib": peak,
-        }
+        phases = {f"{phase}_seconds": value for phase, value in seconds.items()}
+        return phases | self.rounds.tail.figures() | {"compilations": round(compilations), "peak_memory_gib": peak}
 
     def close(self) -> None:
         self._job.barrier()
         if self._sampler:
             self._sampler.engine.close()
-
-    def _deal(self, problems: Sequence[Problem]) -> tuple[Draws, Team] | None:
-        channel, layout = self._job.everyone, self.layout
-        with self._waiting():
-            dealt = {rank: layout.deal(rank, len(problems)) for rank in layout.generators if self._job.leads}
-            parts = {rank: ([(draw, problems[draw]) for draw in draws], team) for rank, (draws, team) in dealt.items()}
-            if not (share := channel.scatter(parts, layout.generators)):
-                return None
-        draws, team = share
-        self._speaks = team[0] == channel.rank
-        return draws, Team(
-            team.index(channel.rank), len(team), lambda own: channel.exchange(dict.fromkeys(team, own), team)
-        )
-
-    def _waiting(self) -> AbstractContextManager[None]:
-        return self.timer.phase("generation" if self._shared else "waiting")

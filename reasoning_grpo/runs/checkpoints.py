@@ -15,9 +15,9 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.records import Progress
+from reasoning_grpo.records import Draft, Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 
 
@@ -88,16 +88,26 @@ class _Version(BaseModel):
 def read_manifest(checkpoint: Path) -> Manifest:
     try:
         text = (checkpoint / MANIFEST).read_bytes()
-        if (version := _Version.model_validate_json(text).format_version) != FORMAT_VERSION:
+        if not 1 <= (version := _Version.model_validate_json(text).format_version) <= FORMAT_VERSION:
             raise BadInput(
-                f"{checkpoint} has format_version {version}; this release reads {FORMAT_VERSION}. Upgrade it."
+                f"{checkpoint} has format_version {version}; this release reads up to {FORMAT_VERSION}. Upgrade it."
             )
         manifest = Manifest.model_validate_json(text)
+        if version == 1:
+            manifest.progress = _with_drafts(manifest.progress)
         if any((checkpoint / name).stat().st_size != size for name, size in manifest.file_bytes.items()):
             raise DamagedCheckpoint.at(checkpoint)
     except (FileNotFoundError, ValidationError) as error:
         raise DamagedCheckpoint.at(checkpoint) from error
     return manifest
+
+
+def _with_drafts(progress: Progress) -> Progress:
+    """Format 1 knew a lag of 1 and no segments, so all that it holds is the next step's finished groups."""
+    for group in progress.next_groups:
+        for candidate in group.candidates:
+            candidate.completion.versions.append((group.weights_version, len(candidate.completion.token_ids)))
+    return Progress(progress.step, drafts=[Draft(progress.step + 1, group) for group in progress.next_groups])
 
 
 def crc32(path: Path) -> int:

@@ -1,8 +1,17 @@
-"""Rates that follow from a step's counts and times. docs/vendors.md defines each."""
+"""Figures that follow from a step's counts and times. docs/speed.md defines each."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 
 from reasoning_grpo.config.schema import SystemConfig
+
+LENGTH_PERCENTILES = {"length_median": 50, "length_p90": 90, "length_p99": 99, "length_max": 100}
+
+
+def length_figures(lengths: Iterable[int]) -> dict[str, int]:
+    """Each is the shortest length that this share of the answers do not exceed."""
+    ordered = sorted(lengths)
+    return {name: ordered[math.ceil(len(ordered) * percent / 100) - 1] for name, percent in LENGTH_PERCENTILES.items()}
 
 
 def speed_figures(step: Mapping[str, float], system: SystemConfig) -> dict[str, float]:

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.records import Group, Problem, Verdict, mean_reward
-from reasoning_grpo.runs.figures import speed_figures
+from reasoning_grpo.runs.figures import length_figures, speed_figures
 from reasoning_grpo.runs.folder import RunFolder, append_rows
 from reasoning_grpo.runs.trackers import Trackers
 
@@ -78,6 +78,7 @@ class MetricsJournal(Journal):
             "reward": mean_reward(groups),
             "candidates": len(candidates),
             "completion_length": fmean(lengths),
+            **length_figures(lengths),
             # Tokens are drawn from the policy, so their mean surprise estimates its entropy.
             "entropy": -sum(sum(candidate.completion.logprobs) for candidate in candidates) / sum(lengths),
             "groups_kept": kept,

@@ -1,7 +1,6 @@
 """Where a step's time goes."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,12 +22,8 @@ class PhaseTimer:
 
     def start_lap(self) -> None:
         self._seconds = dict.fromkeys(get_args(Phase), 0.0)
-        self.counts: defaultdict[str, float] = defaultdict(float)
         self._compiled_before = _compiled_graphs()
         self._lap_start = time.perf_counter()
-
-    def count(self, name: str, amount: float) -> None:
-        self.counts[name] += amount
 
     @property
     def compilations(self) -> int:

@@ -75,11 +75,15 @@ class RunJournal(MetricsJournal):
             )
         self._writing = self._writer.submit(self._write_rollouts, step, groups)
         if not self.config.rollout.max_lag:  # under lag it is written while the devices work
-            self._writing.result()
+            self.wait_for_records()
+
+    def wait_for_records(self) -> None:
+        self._writing.result()
 
     def _write_rollouts(self, step: int, groups: Sequence[Group]) -> None:
         append_rows(self.folder.rollouts(step), rollout_rows(groups))
-        write_tokens(self.folder.rollout_tokens(step), groups, with_logprobs=True)
+        is_segmented = self.config.rollout.segments > 1
+        write_tokens(self.folder.rollout_tokens(step), groups, with_logprobs=True, with_versions=is_segmented)
 
     def start_evaluation(self, step: int) -> None:
         self._events.stop("block", **self.position(step))
@@ -98,7 +102,7 @@ class RunJournal(MetricsJournal):
         self._accuracy = f"{accuracy:.3f}"
 
     def record_step(self, step: int, training: dict[str, float], lap: dict[str, float]) -> None:
-        self._writing.result()
+        self.wait_for_records()
         super().record_step(step, training, lap)
         self._events.point("tracked_stats", self.metrics, **self.position(step))
         self._step = step

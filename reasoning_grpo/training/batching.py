@@ -9,7 +9,7 @@ from itertools import starmap
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.models.shape import ModelShape
-from reasoning_grpo.records import Completion, Group
+from reasoning_grpo.records import Completion, Group, Probe
 
 # The guard compares at least this many samples, even when none is trained on.
 GUARD_SAMPLES = 4
@@ -56,6 +56,14 @@ def deal_step(
         "training_flops": sum(starmap(shape.training_flops, trained)) * config.optimizer.updates_per_step,
     }
     return [Share(own, counts) for own in plan_micro_batches(samples.by_group, trainers, token_budget)]
+
+
+def deal_probes(probes: Sequence[Probe], trainers: int) -> list[list[list[Sample]]]:
+    """Equally many micro-batches for each trainer. Each is one engine's probe, or empty."""
+    assert probes, "under lag, no update may go without a probe"
+    batches = [[Sample(probe.prompt_ids, one) for one in probe.completions] for probe in probes]
+    batches += [[]] * (-len(batches) % trainers)
+    return [batches[rank::trainers] for rank in range(trainers)]
 
 
 def step_samples(groups: Sequence[Group], skip_zero_advantage: bool) -> StepSamples:

@@ -67,8 +67,11 @@ class ExpertLoad:
         """Since the last call and over all trainers: the busiest expert's tokens ÷ the mean of its layer."""
         dist.all_reduce(self._counts)
         worst = (self._counts.amax(1) / self._counts.float().mean(1)).max().item()
-        self._counts.zero_()
+        self.forget()
         return worst
+
+    def forget(self) -> None:
+        self._counts.zero_()
 
 
 def tokens_by_expert(chosen: Tensor, experts: int) -> Tensor:

@@ -55,10 +55,6 @@ class Policy(nn.Module):
         """A view of a parameter, or of what has its shape, with the dimensions in a checkpoint's order."""
         return tensor.detach().transpose(0, 1) if self._layout.expert_ranks > 1 and holds_experts(name) else tensor
 
-    def copy_weights(self, source: "Policy") -> None:
-        for own, theirs in zip(self.stored().values(), source.stored().values(), strict=True):
-            local(own).copy_(local(theirs))
-
     def gradient(self) -> dict[str, Tensor]:
         return {name: self.as_stored(name, one.grad) for name, one in self.model.named_parameters()}
 

@@ -54,7 +54,7 @@ class Checkpoints:
         return progress
 
     def _newest_whole(self, newest: Path) -> tuple[Path, Progress]:
-        """The ranks share the reading. Only the first reads a manifest, which under lag holds a step's groups."""
+        """The ranks share the reading. Only the first reads a manifest, which under lag holds many answers."""
         job, everyone = self._job, range(self._job.everyone.ranks)
         candidates = self._shelf.readable() if job.leads else iter(())
         while True:

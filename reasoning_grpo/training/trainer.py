@@ -1,7 +1,7 @@
 """One step's update: accumulate the gradient over micro-batches, check it, and apply AdamW."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +16,9 @@ from reasoning_grpo.distributed.shards import ShardedWeights
 from reasoning_grpo.distributed.sizing import choose_layout
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weights import holds_experts
-from reasoning_grpo.records import Completion, Group
+from reasoning_grpo.records import Completion, Group, Probe
 from reasoning_grpo.training import guard
-from reasoning_grpo.training.batching import Sample, deal_step, made_up_samples
+from reasoning_grpo.training.batching import Sample, deal_probes, deal_step, made_up_samples
 from reasoning_grpo.training.experts import ExpertLoad
 from reasoning_grpo.training.packing import Pack, pack_samples, to_device
 from reasoning_grpo.training.policy import load_policy
@@ -48,7 +48,7 @@ class NoTrainer:
 
     version = 0
 
-    def update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
+    def update(self, step: int, groups: Sequence[Group], probes: Sequence[Probe] = ()) -> dict[str, float]:
         return {}
 
     def warm_up(self) -> None:
@@ -73,10 +73,6 @@ class Trainer:
         load = partial(load_policy, model_folder, config, job, meshes=meshes)
         self.policy = load(self.layout)
         self.reference = load(self.layout, frozen=True) if config.loss.kl_weight else None
-        # Lagged groups come from the weights before the last update, so the guard needs those.
-        self._earlier = (
-            load(replace(self.layout, keeps_gathered=False), frozen=True) if config.rollout.max_lag else None
-        )
         self._load = (
             ExpertLoad(self.policy.expert_layers(), self._shape.experts, job.device) if self._shape.experts else None
         )
@@ -92,22 +88,17 @@ class Trainer:
             fused=True,
         )
 
-    def update(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
-        """Train on the groups of the whole step, which the first rank passes. Returns the step's metrics."""
+    def update(self, step: int, groups: Sequence[Group], probes: Sequence[Probe] = ()) -> dict[str, float]:
+        """Train on the step's groups. The first rank passes them, and under lag the probes. Returns the metrics."""
         adamw = self._config.optimizer
         learning_rate = adamw.learning_rate * min(1, step / max(adamw.warmup_steps, 1))
         for parameters in self.optimizer.param_groups:
             parameters["lr"] = learning_rate
+        probe_gap = self.probe_gap(probes) if self._config.rollout.max_lag else None
         batch = self.make_batch(groups)
-        earlier_gap = None
-        if self._earlier is not None:
-            judged = batch.micro_batches[0]  # all of them would be a second forward pass
-            with torch.no_grad():
-                earlier_gap = self._gap([(judged, self._earlier(judged.pack))])
-            self._earlier.copy_weights(self.policy)
-        first = self._update_once(step, batch, earlier_gap)
+        first = self._update_once(step, batch, probe_gap)
         for _ in range(adamw.updates_per_step - 1):
-            first["clip_fraction"] = self._update_once(step, batch, earlier_gap)["clip_fraction"]  # 0 in the first
+            first["clip_fraction"] = self._update_once(step, batch, probe_gap)["clip_fraction"]  # 0 in the first
         self.version = step
         return first | batch.counts | {"learning_rate": learning_rate, "micro_batches": len(batch.micro_batches)}
 
@@ -117,9 +108,9 @@ class Trainer:
         tokens = min(self.micro_batch_tokens, config.samples_per_step * config.max_sequence_length)
         for members in (made_up_samples(tokens, config.max_sequence_length, self._shape.config.vocab_size), [FILLER]):
             micro = MicroBatch(pack_samples(members), is_filler=False)
-            if self._earlier is not None:
+            if config.rollout.max_lag:  # the probes' pass has no gradient, and is compiled apart
                 with torch.no_grad():
-                    self._earlier(micro.pack)
+                    self.policy(micro.pack)
             self.accumulate_gradient(StepBatch([micro], {"loss_tokens": tokens}))
             self.optimizer.zero_grad()
 
@@ -129,8 +120,6 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """The live weights and Adam's state, named and shaped alike in any layout. Loading fills them in place."""
         state = {f"weights.{name}": tensor for name, tensor in self.policy.stored().items()}
-        if self._earlier is not None:
-            state |= {f"earlier.{name}": tensor for name, tensor in self._earlier.stored().items()}
         for name, parameter in self.policy.model.named_parameters():
             adam = self.optimizer.state[parameter]
             if not adam:  # as AdamW would make it; torch's own helper takes a step, which shifts its bias correction
@@ -142,13 +131,30 @@ class Trainer:
             }
         return state
 
+    @torch.no_grad()
+    def probe_gap(self, probes: Sequence[Probe]) -> float:
+        """The mean distance of a probe's log-probs from the trainer's, for the engine that is furthest off."""
+        worst = torch.zeros((), device=self._job.device)
+        for micro in self.make_probe_batches(probes):
+            gap = (self.policy(micro.pack) - to_device(micro.pack.engine_logprobs, worst.device)).abs().mean()
+            if not micro.is_filler:
+                worst = worst.maximum(gap.nan_to_num(torch.inf))  # the ranks' maximum could lose a NaN
+        dist.all_reduce(worst, dist.ReduceOp.MAX)
+        if self._load:
+            self._load.forget()
+        return worst.item()
+
+    def make_probe_batches(self, probes: Sequence[Probe]) -> list[MicroBatch]:
+        job = self._job
+        shares = deal_probes(probes, job.ranks) if job.leads else []
+        return _packed(job.everyone.scatter(dict(enumerate(shares)), self.layout.trainers) or [])
+
     def make_batch(self, groups: Sequence[Group]) -> StepBatch:
         job = self._job
         shares = deal_step(groups, self._config, self._shape, job.ranks, self.micro_batch_tokens) if job.leads else []
         own = job.everyone.scatter(dict(enumerate(shares)), self.layout.trainers)
         assert own
-        packed = [MicroBatch(pack_samples(members or [FILLER]), is_filler=not members) for members in own.micro_batches]
-        return StepBatch(packed, own.counts)
+        return StepBatch(_packed(own.micro_batches), own.counts)
 
     def accumulate_gradient(self, batch: StepBatch) -> dict[str, float]:
         """Leave the raw gradient of the step's loss in the parameters."""
@@ -211,10 +217,10 @@ class Trainer:
         dist.all_reduce(totals)
         return (totals[0] / totals[1]).item()
 
-    def _update_once(self, step: int, batch: StepBatch, earlier_gap: float | None) -> dict[str, float]:
+    def _update_once(self, step: int, batch: StepBatch, probe_gap: float | None) -> dict[str, float]:
         metrics = self.accumulate_gradient(batch)
-        if earlier_gap is not None:
-            metrics |= {"lag_gap": metrics["logprob_gap"], "logprob_gap": earlier_gap}
+        if probe_gap is not None:
+            metrics |= {"lag_gap": metrics["logprob_gap"], "logprob_gap": probe_gap}
         metrics["grad_norm"] = self.policy.clip_gradient(self._config.optimizer.clip_norm)
         guard.require_agreement(step, metrics["logprob_gap"], self._gap_limit)
         guard.require_finite(step, metrics["grad_norm"])
@@ -222,3 +228,7 @@ class Trainer:
             self.optimizer.step()
         self.optimizer.zero_grad()
         return metrics
+
+
+def _packed(micro_batches: Sequence[list[Sample]]) -> list[MicroBatch]:
+    return [MicroBatch(pack_samples(members or [FILLER]), is_filler=not members) for members in micro_batches]

@@ -1,16 +1,16 @@
 """Work whose token counts follow from the seed and the keys alone, for `bench`, `tune` and `doctor`."""
 
 import json
-import math
 import random
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from reasoning_grpo.config import Config, changed
+from reasoning_grpo.data.made_up_lengths import answer_length, prompt_length, require_possible_lengths
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.job import join_job
-from reasoning_grpo.errors import BadInput, RunFailed
+from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.launch.stages import start_workers, train
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.records import Candidate, Problem, Verdict
@@ -36,15 +36,10 @@ class FixedTask:
     def prompt_ids(self, problem: Problem) -> list[int]:
         config = self._config
         noise = random.Random(derive_seed(config.seed or 0, "prompt", problem.id))
-        return noise.choices(self._vocabulary, k=min(config.bench.prompt_tokens, config.data.max_prompt_tokens))
+        return noise.choices(self._vocabulary, k=prompt_length(config))
 
     def max_new_tokens(self, problem: Problem, seed: int) -> int:
-        if problem == TOKEN_EVALUATION:
-            return 1
-        bench, longest = self._config.bench, self._config.rollout.max_new_tokens
-        median = bench.median_tokens or longest / 2
-        drawn = random.Random(derive_seed(seed, "length")).lognormvariate(math.log(median), bench.spread)
-        return min(max(round(drawn), bench.min_tokens), longest)
+        return 1 if problem == TOKEN_EVALUATION else answer_length(self._config, problem.id, seed)
 
     def verdict(self, seed: int) -> Verdict:
         is_right = random.Random(derive_seed(seed, "reward")).random() < self._config.bench.accuracy
@@ -61,11 +56,8 @@ class FixedTask:
 
 
 def fixed_config(config: Config, timed_steps: int) -> Config:
-    """The first step is extra: it allocates Adam's state and, under lag, generates twice."""
-    longest = config.rollout.max_new_tokens
-    for name in ("min_tokens", "median_tokens"):
-        if (tokens := config.value(f"bench.{name}") or 0) > longest:
-            raise BadInput(f"bench.{name} ({tokens}) is above rollout.max_new_tokens ({longest}). Change one of them.")
+    """The first step is extra: it allocates Adam's state and, under lag, generates several rounds."""
+    require_possible_lengths(config)
     untimed = {"eval.first_samples": 2**62, "system.checkpoint_every": 0, "resume": False, "output_dir": None}
     untimed["system.checkpoint_last"] = False
     return changed(config, untimed | {"division": "open", "max_steps": timed_steps + 1, "seed": config.seed or 0})

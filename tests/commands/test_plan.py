@@ -8,6 +8,7 @@ from reasoning_grpo.config import load_config
 from reasoning_grpo.config.loading import shipped
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
+from reasoning_grpo.planning.generation import Segment, _Engine
 from reasoning_grpo.training.trainer import Trainer
 from tests.processes import DEADLINE, ROOT
 
@@ -56,9 +57,9 @@ def test_the_rehearsal_agrees_with_the_plan_and_with_arithmetic():
     result = json.loads(subprocess.check_output(program, timeout=DEADLINE).splitlines()[-1])
     assert result["peak_gib"] == pytest.approx(result["plan_gib"], rel=0.15)
     # Two layers have experts. Each micro-batch has the reference's pass, the policy's, its recomputation and the
-    # backward pass; the guard makes one more. In each, 8 copies of every token go out and come back.
+    # backward pass; the probe makes one more, of 256 tokens. In each, 8 copies of every token go out and come back.
     exchanges = 2 * 2 * (2 * 4 + 1)
-    sent = exchanges * 4096 * 8 * 7168 * 2 * 127 / 128
+    sent = 2 * 2 * (2 * 4 * 4096 + 256) * 8 * 7168 * 2 * 127 / 128
     assert result["collectives"]["all-to-all over 128"] == {"bytes": pytest.approx(sent, rel=1e-3), "calls": exchanges}
 
 
@@ -71,12 +72,69 @@ def test_the_advice_makes_it_fit(cli, memory):
     assert plan(cli, *small, *(f"{key}={json.dumps(value)}" for key, value in result["change"].items()))["fits"]
 
 
-@pytest.mark.parametrize("lag", ["rollout.max_lag=0", "rollout.max_lag=1"])
+@pytest.mark.parametrize("lag", ["rollout.max_lag=0", "rollout.max_lag=15"])
 def test_the_state_is_that_of_a_real_trainer(cli, benchmark_file, models, job, lag):
     parts = plan(cli, benchmark_file, lag)["gib"]["training"]
-    estimate = (parts["weights and Adam's state"] + parts.get("earlier weights", 0)) * 2**30
+    estimate = parts["weights and Adam's state"] * 2**30
     state = Trainer(load_config(str(benchmark_file), [lag]), models(), job).state()
     assert estimate == sum(tensor.nbytes for tensor in state.values() if tensor.ndim)
+
+
+LONG_TAIL = ["openmath", "system=8xh100", "model.name=Qwen/Qwen3-8B", "prompts_per_step=64", "loss.kl_weight=0"]
+LONG_TAIL += ["rollout.max_new_tokens=32768", "bench.median_tokens=4096", "bench.prompt_tokens=200", "bench.spread=0.4"]
+LONG_TAIL += ["bench.problem_spread=0.7", "system.activation_checkpointing=true", "system.engine_memory=0.8"]
+
+
+def seconds(cli, nodes, *settings):
+    return plan(cli, *LONG_TAIL, f"system.nodes={nodes}", f"system.ranks={8 * nodes}", *settings)["estimated_seconds"]
+
+
+def test_no_number_of_gpus_is_faster_than_the_longest_answer(cli):
+    """Each of its tokens reads the weights and the answer so far. Nearly every step has one of 32,768 tokens."""
+    alone = 32768 * (2 * 8.19e9 + 147456 * 32768 / 2) / 2500e9
+    assert 0.9 * alone < seconds(cli, 32)["generation"] < 1.2 * alone
+
+
+def test_segments_hide_the_tail_and_separate_workers_overlap_only_with_a_spare_version(cli):
+    whole, segmented = seconds(cli, 4), seconds(cli, 4, "rollout.segments=8", "rollout.max_lag=7")
+    assert (whole["training"], whole["step"] > 2.3 * segmented["step"]) == (segmented["training"], True)
+    for lag, combined in ((1, sum), (2, max)):
+        own = seconds(cli, 4, "system.rollout_ranks=16", "rollout.segments=2", f"rollout.max_lag={lag}")
+        assert own["step"] == pytest.approx(combined([own["generation"], own["training"]]) + own["weight_sync"])
+
+
+def test_an_engine_by_hand():
+    """Reading a token costs 1, and a pass 100 and 1 for each token in the cache."""
+    engine = object.__new__(_Engine)
+    engine._reading, engine._one_pass = lambda context: context, lambda count, cached: 100 + cached
+    engine._slots, engine._cache_tokens = 2, 99
+    # The third begins when the second ends, after 2 passes.
+    assert engine.seconds([Segment(10, 4), Segment(10, 2), Segment(10, 2)]) == 30 + 4 * 100 + (4 * 12 + 2 * 2 * 11)
+    # After 2 passes the cache is full, and the second is read again once the first has ended.
+    engine._cache_tokens = 24
+    assert engine.seconds([Segment(10, 4), Segment(10, 4)]) == 32 + 6 * 100 + 2 * 4 * 12
+
+
+def test_only_a_job_on_several_nodes_pays_for_the_network(cli):
+    def sync(nodes, *rates):
+        job = ["openmath", "system=8xh100", f"system.nodes={nodes}", f"system.ranks={8 * nodes}"]
+        return plan(cli, *job, *rates)["estimated_seconds"]["weight_sync"]
+
+    assert sync(1) == sync(1, "--network-gb=1") == pytest.approx(sync(1, "--nvlink-gb=35") / 10)
+    assert sync(2, "--network-gb=1") == pytest.approx(sync(2) * 350 / 8)
+
+
+def test_answers_that_the_model_cannot_hold_are_refused(cli):
+    status, _, err = cli("plan", "gsm8k", "system=1xh100", "rollout.max_new_tokens=32768")
+    assert (status, "the model holds 32768 tokens" in err) == (2, True)
+
+
+def test_no_second_node_is_advised_where_one_fits(cli):
+    job = ["openmath", "system=8xh100", "model.name=Qwen/Qwen3-30B-A3B", "rollout.max_new_tokens=3584"]
+    change = plan(cli, *job, "loss.kl_weight=0")["change"]
+    assert change and not change.keys() & {"system.ranks", "system.nodes"}
+    change = plan(cli, *job)["change"]  # the KL term's model is too much for one
+    assert (change["system.ranks"], change["system.nodes"]) == (16, 2)
 
 
 def test_a_folder_without_a_config_is_named(cli, tmp_path):

@@ -112,7 +112,7 @@ def test_the_untouched_log_passes_with_its_warnings(events, tmp_path):
         (edit("run_stop", status="aborted"), "status"),
         (edit("eval_accuracy", value=0.123), "accuracy"),
         (edit("max_sequence_length", value=8), "config"),
-        (edit("rollout.max_lag", value=2), "config"),
+        (edit("rollout.max_lag", value=16), "config"),
         (remove("tracked_stats"), "samples"),
         (edit("run_stop", samples_count=16), "samples"),
         (edit("eval_samples", value=26), "samples"),

@@ -12,16 +12,17 @@ from tests import comparing
 from tests.processes import DEADLINE, ROOT, command, on_ranks
 
 
-@given(st.integers(1, 9), st.integers(1, 3), st.integers(0, 2), st.integers(1, 20))
-def test_every_engine_has_work_and_every_draw_one_team(engines, size, trainers, prompts):
+@given(st.integers(1, 9), st.integers(1, 3), st.integers(0, 2), st.lists(st.integers(1, 20), max_size=9))
+def test_each_problem_and_the_whole_are_spread_evenly_over_the_engines(engines, size, trainers, counts):
     layout = Layout(trainers + engines * size, engines * size if trainers else 0, engine=EngineLayout(size))
-    dealt = {rank: layout.deal(rank, prompts) for rank in layout.generators}
-    for rank, (draws, team) in dealt.items():
-        assert draws
-        assert rank in team
-        assert all(dealt[member] == (draws, team) for member in team)
-    spoken = [draw for rank in layout.engines if dealt[rank][1][0] == rank for draw in dealt[rank][0]]
-    assert sorted(spoken) == list(range(prompts))
+    answers = [(problem, number) for problem, count in enumerate(counts) for number in range(count)]
+    shares = layout.deal(answers)
+    assert (len(shares), layout.undeal(shares)) == (engines, answers)
+    assert all(share == sorted(share) for share in shares)  # so an engine's answers to one prompt stay together
+    for problems in [range(len(counts)), *([one] for one in range(len(counts)))]:
+        loads = [sum(problem in problems for problem, _ in share) for share in shares]
+        assert max(loads) - min(loads) <= 1
+    assert [rank for first in layout.engines for rank in layout.engine_peers(first + size - 1)] == [*layout.generators]
 
 
 def test_more_engines_than_prompts_change_no_sample(quick_cli, benchmark_file, tmp_path):
@@ -30,7 +31,9 @@ def test_more_engines_than_prompts_change_no_sample(quick_cli, benchmark_file, t
     process = command("run", *settings, "system.ranks=3", f"output_dir={tmp_path / 'three'}")
     assert process.returncode == 1, process.stderr
     comparing.assert_equal_up_to_rounding(tmp_path / "three", tmp_path / "one")
-    assert max(row["candidates"] for row in comparing.metrics(tmp_path / "one")) > 2 * 5  # so teams met more than once
+    assert (
+        max(row["candidates"] for row in comparing.metrics(tmp_path / "one")) > 2 * 5
+    )  # so some groups were topped up
 
 
 def test_a_trainer_receives_no_more_in_a_larger_job(models, tmp_path):

@@ -27,14 +27,15 @@ def finish(status, *arguments):
 
 
 @pytest.mark.vllm
-def test_separate_workers_repeat_a_shared_engine_at_tensor_parallelism_2(quick_cli, benchmark_file, tmp_path):
+def test_separate_workers_repeat_the_segments_of_a_shared_engine_of_two_ranks(quick_cli, benchmark_file, tmp_path):
     shared, separate = tmp_path / "shared", tmp_path / "separate"
+    run = ["run", benchmark_file, *miniature.SEGMENTED, "rollout.max_lag=3"]
     parallel = ["system.engine=auto", "system.ranks=2", "system.engine_tensor_parallel=2"]
-    out = finish(0, "run", benchmark_file, *parallel, f"output_dir={shared}")
+    out = finish(0, *run, *parallel, f"output_dir={shared}")
     assert "Engine: vllm (chosen by system.engine=auto)" in out
     assert read_log(shared).value("generation_tensor_parallelism") == 2
     assert max(row["logprob_gap"] for row in comparing.metrics(shared)) < 1e-4
-    finish(0, "run", benchmark_file, *VLLM, *ONE_EACH, f"output_dir={separate}")
+    finish(0, *run, *VLLM, *ONE_EACH, f"output_dir={separate}")
     comparing.assert_equal_up_to_rounding(separate, shared)
     assert quick_cli("replay", shared)[0] == 0
 
@@ -43,12 +44,12 @@ def test_separate_workers_repeat_a_shared_engine_at_tensor_parallelism_2(quick_c
 def test_deepseek_v3_over_two_nodes_is_killed_and_resumes_to_the_same_bits(
     cli, quick_cli, benchmark_file, models, tmp_path
 ):
-    """Four trainers, two by two, and an engine of two ranks with whole experts, under lag and from FP8 files."""
+    """Four trainers, two by two, and an engine of two ranks with whole experts, in segments and from FP8 files."""
     unbroken, broken, exported = tmp_path / "unbroken", tmp_path / "broken", tmp_path / "model"
     layout = ["system=64x8xh100", "system.device=cpu", "system.nodes=2", "system.ranks=6", "system.rollout_ranks=2"]
     layout += ["system.expert_ranks=2", "system.engine_tensor_parallel=2", "system.keep_gathered=false", *VLLM]
     run = ["run", "deepseek_v3", *miniature.shrunk(benchmark_file, models("deepseek_v3_fp8")), *layout]
-    run += ["system.checkpoint_every=1"]
+    run += ["system.checkpoint_every=1", "rollout.segments=2"]
 
     with nodes(2, *run, f"output_dir={unbroken}") as launchers:
         finish_all([1, 0], launchers)
@@ -103,14 +104,14 @@ def test_lag_is_fixed_and_recorded(quick_cli, benchmark_file, finished_run, tmp_
     assert quick_cli("audit", tmp_path)[0] == 0
 
 
-@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("lag", [0, 1, 5])
 @pytest.mark.parametrize(("engine", "step"), [("Deaf", 2), ("Late", 3)])
 def test_the_guard_catches_an_engine_that_takes_the_weights_and_does_not_use_them(
     quick_cli, benchmark_file, tmp_path, engine, step, lag
 ):
     faulty = f"system.engine=tests.rollout.faulty_engines:Quietly{engine}"
     status, _, err = quick_cli("run", benchmark_file, faulty, f"rollout.max_lag={lag}", f"output_dir={tmp_path}")
-    assert (status, f"Step {step + lag}: the engine's and the trainer's log-probs differ" in err) == (3, True), err
+    assert (status, f"Step {step}: the engine's and the trainer's log-probs differ" in err) == (3, True), err
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,9 @@ def test_the_guard_catches_an_engine_that_takes_the_weights_and_does_not_use_the
         (["system.ranks=2", "system.engine_tensor_parallel=2"], "needs system.engine=vllm"),
         (["system.engine=auto", "system.ranks=3", "system.engine_tensor_parallel=3"], "4 attention heads"),
         (["system.ranks=4", "system.expert_ranks=3"], "share a copy of the model (4)"),
-        (["rollout.max_lag=2"], "less than or equal to 1"),
+        (["rollout.max_lag=16"], "less than or equal to 15"),
+        (["rollout.max_lag=2", "rollout.segments=4"], "Set rollout.max_lag=3 or more"),
+        (["rollout.max_lag=1", "rollout.segments=2"], "Set selection.min_candidates=null"),
         (["rollout.max_lag=1", "loss.importance_cap=null"], "needs loss.importance_cap"),
         (["system.engine=nowhere:Engine"], "cannot import nowhere:Engine"),
     ],

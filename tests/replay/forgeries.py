@@ -2,11 +2,16 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
+from safetensors.numpy import load_file, save_file
 
+from reasoning_grpo.algorithm.schedule import Schedule
 from reasoning_grpo.records import Completion
 from reasoning_grpo.rollout.transformers_engine import TransformersEngine, decoding
 from reasoning_grpo.rollout.workers import Workers
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runs.token_records import SEGMENTED_FORMAT
 from reasoning_grpo.training.trainer import Trainer
 from tests import miniature
 from tests.tampering import rewrite, set_event
@@ -37,6 +42,19 @@ def hide_the_lag(run):
     rewrite(run / "result.txt", lambda events: recount([e["value"] for e in events if e["key"] == "tracked_stats"]))
 
 
+def declare_a_schedule(run, lag, segments, longest=6):
+    """With the versions of every row and token to match."""
+    declare(run, "rollout.max_lag", lag)
+    declare(run, "rollout.segments", segments)
+    schedule = Schedule(lag, segments, longest)
+    for step, path in enumerate(sorted((run / "rollouts").iterdir()), 1):
+        rewrite(path, lambda rows, step=step: [row.update(weights_version=schedule.version(step)) for row in rows])
+        arrays = load_file(tokens := RunFolder(run).rollout_tokens(step))
+        parts = [part for length in arrays["lengths"].tolist() for part in schedule.versions(step, length)]
+        versions = np.array([version for version, count in parts for _ in range(count)], np.uint8)
+        save_file(arrays | {"versions": versions}, tokens, SEGMENTED_FORMAT)
+
+
 def train_on_the_evaluation(patch, after_step):
     """On the last evaluation's problems, once the step's own update is made."""
     update, evaluate, seen = Trainer.update, Workers.evaluate, []
@@ -45,8 +63,8 @@ def train_on_the_evaluation(patch, after_step):
         seen[:] = evaluate(self, problems)
         return seen
 
-    def twice(self, step, groups):
-        metrics = update(self, step, groups)
+    def twice(self, step, groups, probes):
+        metrics = update(self, step, groups, probes)
         if step == after_step:
             right = Completion([SEVEN, miniature.EOS], [-9.0, -9.0], finished=True)
             lessons = [replace(one, candidates=[replace(one.candidates[0], completion=right)]) for one in seen]

@@ -1,7 +1,9 @@
+import gc
 import json
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,18 +13,23 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from reasoning_grpo.runs.token_records import FORMAT
+from reasoning_grpo.records import Completion
+from reasoning_grpo.replay.scoring import Scorer
+from reasoning_grpo.runs.token_records import FORMAT, SEGMENTED_FORMAT
 from tests.conftest import ranks_in_this_process
+from tests.miniature import SEGMENTED
 from tests.processes import DEADLINE, ROOT
 from tests.replay import forgeries
-from tests.replay.forgeries import declare, hide_the_engine
+from tests.replay.forgeries import declare, declare_a_schedule, hide_the_engine
 from tests.tampering import failed_rules, rewrite, set_event
 
 
 @pytest.fixture
 def make_run(quick_cli, benchmark_file, tmp_path):
-    def make(*settings):
-        status, _, err = quick_cli("run", benchmark_file, "max_steps=4", f"output_dir={tmp_path / 'run'}", *settings)
+    def make(*settings, steps=4):
+        status, _, err = quick_cli(
+            "run", benchmark_file, f"max_steps={steps}", f"output_dir={tmp_path / 'run'}", *settings
+        )
         assert status in (0, 1), err
         return tmp_path / "run"
 
@@ -56,6 +63,11 @@ class Forgery:
     cover: object = None  # edits the run afterwards
 
 
+def other_schedule(run, lag, segments):
+    declare_a_schedule(run, lag, segments)
+    hide_the_engine(run)
+
+
 FORGERIES = {
     "a learning rate 5% higher": Forgery(
         2,
@@ -70,6 +82,21 @@ FORGERIES = {
         4, "logprob_gap", cheat=partial(forgeries.train_on_the_evaluation, after_step=3)
     ),
     "an undeclared lag": Forgery(2, "logprob_gap", ["rollout.max_lag=1"], cover=forgeries.hide_the_lag),
+    "more lag than declared, with segments": Forgery(
+        2, "logprob_gap", [*SEGMENTED, "rollout.max_lag=3"], cover=partial(other_schedule, lag=2, segments=3)
+    ),
+    "less lag than declared, with segments": Forgery(
+        2, "logprob_gap", [*SEGMENTED, "rollout.max_lag=2"], cover=partial(other_schedule, lag=3, segments=3)
+    ),
+    "undeclared segments": Forgery(
+        2, "logprob_gap", [*SEGMENTED, "rollout.max_lag=2"], cover=partial(other_schedule, lag=2, segments=1)
+    ),
+    "segments that were only declared": Forgery(
+        2, "logprob_gap", [*SEGMENTED[1:], "rollout.max_lag=2"], cover=partial(other_schedule, lag=2, segments=3)
+    ),
+    "other segments, by their seeds": Forgery(
+        1, "seeded_draw", [*SEGMENTED, "rollout.max_lag=2"], cover=partial(declare_a_schedule, lag=2, segments=2)
+    ),
     "top-k sampling": Forgery(1, "seeded_draw", cheat=partial(forgeries.sample_the_top, k=20)),
     "top-k sampling in another engine": Forgery(
         1, "plausibility", cheat=partial(forgeries.sample_the_top, k=20), cover=hide_the_engine
@@ -120,6 +147,7 @@ def test_a_starting_model_that_was_already_trained(cli, make_run, verdict, finis
     "settings",
     [
         ["rollout.max_lag=1", "rollout.temperature=0.7", "optimizer.warmup_steps=2"],
+        [*SEGMENTED, "rollout.max_lag=3", "rollout.max_new_tokens=7"],
         ["loss.kl_weight=0.1", "optimizer.updates_per_step=2", "system.engine_sequences=5"],
         ["selection.candidates=4", "selection.min_candidates=null", "prompts_per_step=2"],  # steps with no update
     ],
@@ -147,6 +175,41 @@ def test_bfloat16_is_confirmed_within_its_wider_limits_which_catch_a_gross_chang
     for part in ("linear", "attn", "comm"):
         declare(tmp_path, f"lowest_numerical_precision_in_{part}", "fp32")
     assert verdict(tmp_path)[0] == 1
+
+
+def test_what_a_replay_holds_does_not_grow_with_the_lag(make_run, verdict, monkeypatch):
+    held, draws = [], Scorer.draws
+
+    def counting(self, samples):
+        if self._trainer.version == 1:
+            gc.collect()
+            kinds = Counter(map(type, gc.get_objects()))
+            held.append(np.array([kinds[Completion], kinds[torch.nn.Parameter], kinds[torch.Tensor]]))
+        return draws(self, samples)
+
+    monkeypatch.setattr(Scorer, "draws", counting)
+    most = {}
+    for lag in (1, 7):
+        run = make_run(*SEGMENTED[1:], f"rollout.max_lag={lag}", steps=9)
+        held.clear()
+        assert verdict(run) == (None, set())
+        most[lag] = np.max(held, axis=0)
+        shutil.rmtree(run)
+    assert (most[7] - most[1] < 8).all(), most  # a step has 128 answers, and the model 20 tensors
+
+
+@pytest.mark.parametrize(
+    ("tamper", "rule"),
+    [
+        (lambda path: change_tokens(path, "versions", lambda own: own[:1].fill(1), SEGMENTED_FORMAT), "weights"),
+        (lambda path: save_file({"lengths": load_file(path)["lengths"]}, path, FORMAT), "records"),
+        (Path.unlink, "records"),
+    ],
+)
+def test_the_audit_reads_each_tokens_version(cli, make_run, tamper, rule):
+    run = make_run(*SEGMENTED, "rollout.max_lag=2", steps=2)
+    tamper(run / TOKENS)
+    assert failed_rules(cli("audit", run, "--json")[1]) == {rule}
 
 
 @pytest.mark.parametrize("lag", [0, 1])

@@ -36,7 +36,7 @@ def test_one_run_in_a_browser(cli, browser, submission):
     browser.get((run / "report.html").as_uri())
     assert texts(browser, "h1") == [f"Reached the target in {read_log(run).seconds / 60:.2f} minutes"]
     assert all(word in texts(browser, "body > :first-child")[0] for word in ("PASSED", "provisional"))
-    assert len(texts(browser, "figcaption")) == 12
+    assert len(texts(browser, "figcaption")) == 14
     assert all(chart.size["width"] > 250 for chart in browser.find_elements("css selector", "figure > svg"))
     assert ATTACK in texts(browser, ".answers td")
     assert texts(browser, "script, img, link") == []

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -22,9 +23,9 @@ from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
 from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.launch.torchrun import rank_environment
 from reasoning_grpo.models.tokens import Tokens
-from reasoning_grpo.models.weights import checkpoint_tensors
+from reasoning_grpo.models.weights import as_bits, checkpoint_tensors
 from reasoning_grpo.records import Request
-from reasoning_grpo.rollout.engine import EngineSetup, start_engine
+from reasoning_grpo.rollout.engine import EngineLayout, EngineSetup, start_engine
 from reasoning_grpo.training.trainer import Trainer
 from tests import miniature, plain
 from tests.miniature import END_TURN, EOS, VOCABULARY
@@ -148,6 +149,47 @@ def vllm_guards_fire(rig):
             rig.engine.load_weights(weights.items())
 
 
+def vllm_is_read_back_tensor_by_tensor(rig):
+    """Each in turn is moved by the smallest step of its precision, after the sync's checksums have seen it."""
+    engine, reload = rig.engine, rig.engine.llm.collective_rpc
+    weights = checkpoint_tensors(plain.load(rig.folder).to(rig.job.device, rig.job.dtype))
+
+    def load(alter):
+        def altered(method, kwargs):
+            return reload(method, kwargs={"weights_iterator": alter(kwargs["weights_iterator"])})
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(engine.llm, "collective_rpc", altered)
+            engine.load_weights(weights.items())
+
+    assert engine.readback.unread == []
+    for name in weights:
+        nudged = (as_bits(weights[name]) + 1).view(weights[name].dtype)
+        with pytest.raises(RunFailed, match=rf"for 1 tensors, such as .*{name}"):
+            load(lambda stream: (dict(stream) | {name: nudged}).items())  # noqa: B023
+    with pytest.raises(RunFailed, match="before it had taken all"):
+        load(lambda stream: islice(stream, 3))
+    if engine.llm.llm_engine.model_config.hf_config.tie_word_embeddings and rig.job.device.type == "cpu":
+        weights["model.embed_tokens.weight"] += 1
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(RunFailed, match="embed_tokens"):
+            patch.setattr("reasoning_grpo.rollout.vllm_cpu.repack_weights", lambda model: None)  # the head stays stale
+            load(iter)
+    engine.load_weights(checkpoint_tensors(plain.load(rig.folder).to(rig.job.device, rig.job.dtype)).items())
+
+
+def a_quantised_layer_is_not_read_back(rig):
+    """One layer is made to store its weight as an FP8 kernel would, since not every device has one."""
+    from reasoning_grpo.rollout.vllm_readback import Readback
+
+    def unread(model):
+        with pytest.MonkeyPatch.context() as patch:
+            layer = model.model.layers[0].self_attn.o_proj
+            patch.setitem(layer._parameters, "weight", layer.weight.to(torch.float8_e4m3fn))
+            return Readback(model, rig.engine._shapes, EngineLayout(), 0).unread
+
+    assert rig.engine.llm.apply_model(unread) == [["model.layers.0.self_attn.o_proj.weight"]]
+
+
 def _one_token():
     from vllm import SamplingParams
 
@@ -175,6 +217,14 @@ def vllm_takes_its_options(rig):
             Rig(rig.folder, rig.job, "vllm", f"system.engine_options.{option}")
 
 
+VLLM_CLAUSES = [
+    vllm_takes_its_options,
+    vllm_guards_fire,
+    vllm_is_read_back_tensor_by_tensor,
+    a_quantised_layer_is_not_read_back,
+]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("engine", help="module:Class, vllm or transformers")
@@ -189,11 +239,7 @@ def main():
         system = load_config("tiny", options.overrides).system
         with join_job(system.model_copy(update={"precision": "fp32"}) if system.precision == "auto" else system) as job:
             rig, is_vllm = Rig(folder, job, options.engine, *options.overrides), options.engine == "vllm"
-            for clause in (
-                [vllm_takes_its_options, vllm_guards_fire, *CONTRACT, an_incomplete_sync_is_refused]
-                if is_vllm
-                else CONTRACT
-            ):
+            for clause in [*VLLM_CLAUSES, *CONTRACT, an_incomplete_sync_is_refused] if is_vllm else CONTRACT:
                 try:
                     clause(rig)
                     print("ok    ", clause.__name__.replace("_", " "), flush=True)

@@ -30,6 +30,11 @@ def test_vllm_keeps_the_contract(kind, ranks):
     )
 
 
+@pytest.mark.vllm
+def test_a_reload_that_vllm_gets_wrong_in_bfloat16_stops_the_run(models, tmp_path):
+    on_ranks(1, "tests.rollout.faulty_reloads", models("qwen2"), tmp_path)
+
+
 @pytest.mark.parametrize(
     ("engine", "precision", "status"),
     [

@@ -20,7 +20,7 @@ from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.training.saving import Checkpoints
 from tests import plain
 from tests.training.parity import (
-    assert_lag_is_judged_by_the_earlier_weights,
+    assert_lag_is_judged_by_the_probes,
     assert_same_gradient,
     assert_same_updates,
     make_trainer,
@@ -68,7 +68,7 @@ def assert_a_rank_may_receive_no_token(folder, job, scratch):
 
 
 def assert_checkpoints_cross_layouts(folder, job, scratch):
-    settings = ["system.checkpoint_every=1", "rollout.max_lag=1", "rollout.max_logprob_gap=100"]
+    settings = ["system.checkpoint_every=1", "rollout.max_logprob_gap=100"]
     run, saved = RunFolder(scratch / "run"), None
     for step, layout in enumerate(([HYBRID], [TWO_BY_TWO], [FOUR_BY_ONE], [HYBRID, TWO_BY_TWO], []), 1):
         config, trainer = make_trainer(folder, job, *settings, *layout)
@@ -108,7 +108,7 @@ if __name__ == "__main__":
         for key in ("loss.kl_weight=0.3", "system.activation_checkpointing=true"):
             assert_same_gradient(deepseek, own_job, groups, TWO_BY_TWO, key, *IN_TURN)
             assert_same_gradient(deepseek, own_job, groups[-1:], TWO_BY_TWO, key)  # two ranks have only filler
-        assert_lag_is_judged_by_the_earlier_weights(deepseek, own_job, TWO_BY_TWO)
+        assert_lag_is_judged_by_the_probes(deepseek, own_job, TWO_BY_TWO)
         assert_a_rank_may_receive_no_token(deepseek, own_job, scratch_folder)
         assert_checkpoints_cross_layouts(deepseek, own_job, scratch_folder)
         assert_same_gradient(deepseek, replace(own_job, dtype=torch.bfloat16), groups, TWO_BY_TWO, tolerance=0.3)

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 
 from reasoning_grpo.config import load_config
@@ -13,7 +14,9 @@ from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.distributed.shards import whole
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.distributed.weight_sync import WeightSync
+from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.models.weights import checkpoint_tensors, checksummed
+from reasoning_grpo.records import Completion, Probe
 from reasoning_grpo.training.trainer import Trainer
 from tests import plain
 
@@ -83,19 +86,31 @@ def assert_same_updates(folder, job, *overrides):
     torch.testing.assert_close(streamed, checkpoint_tensors(model), atol=1e-4, rtol=0)
 
 
-def assert_lag_is_judged_by_the_earlier_weights(folder, job, *overrides, tolerance=1e-5):
-    settings = ["rollout.max_lag=1", "rollout.max_logprob_gap=100", "optimizer.learning_rate=0.01"]
+def probe_of(model, answers=([8, 9, 10], [11, 12], [13], [9, 9])):
+    values = plain.logprobs(model, [([1, 5], ids) for ids in answers], 0.7)
+    return Probe([1, 5], [Completion(ids, one.tolist(), False) for ids, one in zip(answers, values, strict=True)])
+
+
+def assert_lag_is_judged_by_the_probes(folder, job, *overrides, tolerance=1e-5):
+    """The groups come from the starting weights. Of five engines, the last is an update late in step 4."""
+    settings = ["rollout.max_lag=3", "optimizer.learning_rate=0.01"]
     _, trainer = make_trainer(folder, job, *settings, *overrides)
-    engine, answers = plain.load(folder), [[8, 9, 10], [11, 12], [13], [9, 9]]
+    engine, probes = plain.load(folder), []
+    sampled = [(one.token_ids, one.logprobs) for one in probe_of(engine).completions]
+    groups = [plain.group(0, [1, 5], sampled, [1.0, -1.0, 0.5, -0.5])]
     for step in (1, 2, 3, 4):
-        values = plain.logprobs(engine, [([1, 5], ids) for ids in answers], 0.7)
-        sampled = list(zip(answers, [one.tolist() for one in values], strict=True))
         published = checkpoint_tensors(engine)
-        for name, tensor in synced(folder, job, trainer).items():  # too late for this step's answers
+        for name, tensor in synced(folder, job, trainer).items():
             published[name].copy_(tensor)
-        metrics = trainer.update(step, [plain.group(0, [1, 5], sampled, [1.0, -1.0, 0.5, -0.5])])
-        assert metrics["logprob_gap"] < tolerance
-        assert (metrics["lag_gap"] > 0.1) == (step > 1), metrics
+        probes.append(probe_of(engine))
+        if step < 4:
+            metrics = trainer.update(step, groups, [probes[-1]] * 5)
+            assert metrics["logprob_gap"] < tolerance
+            assert (metrics["lag_gap"] > 0.1) == (step > 1), metrics
+    before = synced(folder, job, trainer)
+    with pytest.raises(RunFailed, match=r"Step 4: .* not running the trainer's model"):
+        trainer.update(4, groups, [*[probes[-1]] * 4, probes[-2]])
+    torch.testing.assert_close(synced(folder, job, trainer), before, atol=0, rtol=0)
 
 
 def assert_a_small_model_is_reduced_once(folder, job):
@@ -127,7 +142,7 @@ def main(*folders):
             assert_same_gradient(first, job, lopsided, f"system.skip_zero_advantage={skip}")
         for folder in folders[:2]:
             assert_same_updates(Path(folder), job)
-            assert_lag_is_judged_by_the_earlier_weights(Path(folder), job)
+            assert_lag_is_judged_by_the_probes(Path(folder), job)
         assert_same_gradient(first, job, groups, "system.shard_ranks=1", "system.micro_batch_tokens=40")
         for folder in folders[:2]:
             assert_same_gradient(

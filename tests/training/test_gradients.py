@@ -8,7 +8,7 @@ import torch
 from reasoning_grpo.training import logprobs
 from tests import miniature, plain
 from tests.processes import on_ranks
-from tests.training.parity import assert_lag_is_judged_by_the_earlier_weights, assert_same_gradient, assert_same_updates
+from tests.training.parity import assert_lag_is_judged_by_the_probes, assert_same_gradient, assert_same_updates
 
 
 @pytest.mark.parametrize("kind", miniature.TRAINABLE)
@@ -55,7 +55,7 @@ def test_whole_updates(models, job):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
 def test_the_guard_under_lag(models, job, dtype, tolerance):
-    assert_lag_is_judged_by_the_earlier_weights(models(), replace(job, dtype=dtype), tolerance=tolerance)
+    assert_lag_is_judged_by_the_probes(models(), replace(job, dtype=dtype), tolerance=tolerance)
 
 
 def test_hybrid_sharding_and_expert_parallelism_on_four_ranks(models, tmp_path):

@@ -13,7 +13,7 @@ from reasoning_grpo.runs.phases import PhaseTimer
 from reasoning_grpo.tuning.measurement import save_random_model
 from tests import plain
 from tests.miniature import EOS
-from tests.training.parity import make_trainer, synced
+from tests.training.parity import make_trainer, probe_of, synced
 
 PROMPT = [1, 5, 6, 7]
 
@@ -106,14 +106,15 @@ def test_warming_up_leaves_no_trace(models, job, dtype):
     cold, warm = (make_trainer(models(), replace(job, dtype=dtype), *settings)[1] for _ in range(2))
     for step in (1, 2):  # the second is as after a resume, when Adam has state
         warm.warm_up()
-        assert warm.update(step, plain.ragged_groups()) == cold.update(step, plain.ragged_groups())
+        work = step, plain.ragged_groups(), [probe_of(plain.load(models()))]
+        assert warm.update(*work) == cold.update(*work)
     for ours, theirs in zip(warm.state().values(), cold.state().values(), strict=True):
         assert torch.equal(whole(ours), whole(theirs))
 
 
 def test_after_warming_up_no_pack_compiles(models, job):
     torch.compiler.reset()
-    settings = ["system.compile=true", "loss.kl_weight=0.1", "rollout.max_logprob_gap=100"]
+    settings = ["system.compile=true", "loss.kl_weight=0.1", "rollout.max_logprob_gap=100", "rollout.max_lag=1"]
     _, trainer = make_trainer(models(), job, *settings)
     timer = PhaseTimer(job.device)
     trainer.warm_up()
@@ -121,7 +122,7 @@ def test_after_warming_up_no_pack_compiles(models, job):
     timer.start_lap()
     for length in (1, 2, 64, 127, 128, 129, 256, 300, 600):
         answers = [([5] * length, [-3.0] * length), ([6], [-3.0])]
-        trainer.update(1, [plain.group(0, [1], answers, [1.0, -1.0])])
+        trainer.update(1, [plain.group(0, [1], answers, [1.0, -1.0])], [probe_of(plain.load(models()))])
     assert timer.compilations == 0
 
 

@@ -3,6 +3,7 @@ import os
 import shutil
 import statistics
 
+import numpy as np
 import pytest
 
 from reasoning_grpo import __version__
@@ -78,6 +79,30 @@ def test_lengths_and_rewards_follow_the_keys(models):
     assert statistics.median(lengths) == pytest.approx(300, rel=0.05)
     assert statistics.fmean(lengths) > 1.25 * 300  # the long tail
     assert statistics.fmean(task.verdict(seed) == "correct" for seed in range(4000)) == pytest.approx(0.2, abs=0.02)
+
+
+def test_a_problem_can_be_long_for_all_its_answers(models):
+    keys = ["division=open", "rollout.max_new_tokens=99999", "bench.median_tokens=300", "bench.spread=0.2"]
+    task = FixedTask(load_config("tiny", [*keys, "bench.problem_spread=0.7"]), models())
+    problems = [Problem(str(number), "", "") for number in range(500)]
+    logs = np.log([[task.max_new_tokens(one, 8 * n + seed) for seed in range(8)] for n, one in enumerate(problems)])
+    between, within = logs.mean(1).std(), logs.var(1, ddof=1).mean() ** 0.5
+    assert (np.exp(logs.mean()), between, within) == pytest.approx((300, 0.7, 0.2), rel=0.1)
+
+
+def test_segments_train_on_the_same_tokens_and_fill_more_slots(quick_cli, bare_model, tmp_path):
+    work = ["--random-weights", "--steps=4", "system.engine=transformers", "system.engine_sequences=32"]
+    work += ["rollout.max_new_tokens=32", "bench.median_tokens=4", "bench.problem_spread=1", "prompts_per_step=4"]
+    results = []
+    for segments in (1, 8):
+        schedule = [f"rollout.segments={segments}", f"rollout.max_lag={segments - 1}"]
+        quick_cli("bench", "tiny", bare_model, *work, *schedule, f"output_dir={tmp_path / str(segments)}")
+        results.append(json.loads((tmp_path / str(segments) / "bench.json").read_text()))
+    whole, segmented = results
+    assert [whole[name] for name in ("trained_tokens", "length_p90")] == [
+        segmented[name] for name in ("trained_tokens", "length_p90")
+    ]
+    assert whole["slot_use"] < 0.4 < 0.6 < segmented["slot_use"]
 
 
 def test_the_figures_by_hand():

@@ -8,6 +8,7 @@ import torch
 from reasoning_grpo.config import load_config
 from reasoning_grpo.training import trainer
 from reasoning_grpo.tuning.doctor import host_checks
+from tests.miniature import SEGMENTED
 from tests.processes import ROOT, command
 
 FAULTY = "system.engine=tests.rollout.faulty_engines"
@@ -33,7 +34,9 @@ def test_real_vllm_on_two_ranks(tmp_path):
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe", "deepseek_v3_fp8"])
 def test_every_architecture_has_a_miniature(quick_cli, benchmark_file, models, kind):
-    status, out, _ = quick_cli("doctor", benchmark_file, f"model.name={models(kind)}", "rollout.max_lag=1", "--json")
+    status, out, _ = quick_cli(
+        "doctor", benchmark_file, f"model.name={models(kind)}", *SEGMENTED, "rollout.max_lag=3", "--json"
+    )
     assert (status, not_ok(out)) == (0, {})
 
 

@@ -43,6 +43,7 @@ def miniature_config(config: Config, real_model: Path | None) -> Config:
         "system.stall_seconds": 7000,  # each check has a limit of its own
         "bench.median_tokens": None,
         "bench.min_tokens": 2,
+        "bench.problem_spread": 0,
         "bench.accuracy": 0.5,
     }
     return fixed_config(changed(config, small | as_real), timed_steps=3)

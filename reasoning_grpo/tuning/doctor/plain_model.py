@@ -22,9 +22,8 @@ class PlainModel:
         return (logits / self._config.rollout.temperature).log_softmax(-1)[range(len(answer)), answer]
 
     @torch.no_grad()
-    def gap(self, groups: Sequence[Group]) -> float:
+    def gap(self, answers: Sequence[tuple[list[int], Completion]]) -> float:
         """The mean distance of the engine's log-probs from these, in nats a token."""
-        answers = [(group.prompt_ids, one.completion) for group in groups for one in group.candidates]
         gaps = [self.logprobs(prompt, answer) - torch.tensor(answer.logprobs) for prompt, answer in answers]
         return torch.cat(gaps).abs().mean().item()
 

@@ -131,6 +131,7 @@ class RankChecks:
     def checkpoint(self) -> tuple[str, str]:
         job = self._job
         config = changed(self._config, {"system.checkpoint_last": True, "rollout.max_logprob_gap": 1e9})
+        config = changed(config, {"rollout.max_lag": 0, "rollout.segments": 1})  # no engine is there to probe
         folder, saved, fresh = RunFolder(self._folder.path / "saved"), self._trainer(config), self._trainer(config)
         saved.update(1, made_up_groups(config, self._model_folder))
         Checkpoints(config, folder, job, saved).save_last(Progress(1))
@@ -153,9 +154,14 @@ class RankChecks:
         return Trainer(config or self._config, self._model_folder, self._job) if self._job.trains else NoTrainer()
 
     def _engine_gap(self) -> float:
-        """Every engine judges its own answers. It must hold the starting weights."""
-        own = self._workers.generate(1, self._data.load("train")[: self._config.prompts_per_step])
-        gap = PlainModel(self._model_folder, self._config).gap(own) if own else 0.0
+        """That of the engine which is furthest off. They must hold the starting weights."""
+        problems = self._data.load("train")[: self._config.prompts_per_step] if self._job.leads else []
+        groups = self._workers.evaluate(problems, samples=self._config.selection.candidates)
+        answers = [(group.prompt_ids, one.completion) for group in groups for one in group.candidates]
+        gap = 0.0
+        if answers:
+            plain = PlainModel(self._model_folder, self._config)
+            gap = torch.tensor([plain.gap(own) for own in self._workers.layout.deal(answers)]).max().item()
         if not gap <= (limit := gap_limit(self._job.dtype, self._config.rollout.temperature)):
             raise RunFailed(f"The engine's log-probs differ from a plain model's by {gap:.3g} nats, past {limit:g}.")
         return self._job.everyone.most([gap])[0]

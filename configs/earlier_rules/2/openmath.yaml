@@ -1,0 +1,41 @@
+# Qwen2.5-1.5B on OpenMathInstruct-2, for one node of 8 GPUs: add system=8xh100.
+# The hyperparameters follow NeMo-RL's small GRPO recipe.
+format_version: 1
+benchmark: openmath
+max_steps: 450
+prompts_per_step: 32
+
+model:
+  name: Qwen/Qwen2.5-1.5B
+
+data:
+  # A problem has many rows, so the evaluation set is split off by problem.
+  train: hub:nvidia/OpenMathInstruct-2:train_1M
+  holdout: 1000
+  max_prompt_tokens: 512
+
+prompt:
+  template: "{question}\nReason step by step, and put the final answer in \\boxed{}."
+
+rollout:
+  max_new_tokens: 512
+
+selection:
+  strategy: first
+  group_size: 16
+  candidates: 16
+
+loss:
+  baseline: leave_one_out
+  clip_high: 0.2
+  kl_weight: 0.01
+
+optimizer:
+  learning_rate: 5e-6
+  weight_decay: 0.01
+
+eval:
+  # PROVISIONAL: a guess. No run backs it.
+  target: 0.35
+  provisional: true
+  every_samples: 5120

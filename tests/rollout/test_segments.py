@@ -1,0 +1,146 @@
+"""Whole runs with segments. tests/distributed/test_roles.py has those on vLLM."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+from reasoning_grpo.config import load_config
+from reasoning_grpo.records import Completion
+from reasoning_grpo.rollout import probe
+from reasoning_grpo.rollout.sampler import Reply
+from reasoning_grpo.rollout.tail import Tail
+from reasoning_grpo.rollout.transformers_engine import TransformersEngine
+from reasoning_grpo.runs.checkpoints import read_manifest
+from reasoning_grpo.runs.figures import length_figures
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.training.trainer import Trainer
+from tests import comparing, plain
+from tests.miniature import SEGMENTED, read_rows
+from tests.processes import command, running
+from tests.training.parity import synced
+
+
+@pytest.fixture
+def run(quick_cli, benchmark_file, tmp_path):
+    def make(name, *settings):
+        status, _, err = quick_cli("run", benchmark_file, *settings, f"output_dir={tmp_path / name}")
+        assert status in (0, 1), err
+        return tmp_path / name
+
+    return make
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """Those of each call of the engine."""
+    calls, generate = [], TransformersEngine.generate
+    monkeypatch.setattr(TransformersEngine, "generate", lambda self, own: calls.append(own) or generate(self, own))
+    return calls
+
+
+def test_a_model_learns_and_every_command_confirms_the_run(quick_cli, run, requests):
+    folder = run("run", *SEGMENTED, "rollout.max_lag=2")
+    rows, log = comparing.metrics(folder), read_log(folder)
+    assert (log.succeeded, log.value("rollout.segments"), log.value("rules_version")) == (True, 3, 3)
+    assert [quick_cli(name, folder)[0] for name in ("check", "audit", "replay")] == [0, 0, 0]
+    assert max(row["logprob_gap"] for row in rows) < 1e-5 < 1e-2 < max(row["lag_gap"] for row in rows)
+
+    tokens = load_file(folder / "rollout_tokens/step_000005.safetensors")
+    assert tokens["versions"].tolist() == [2 + place // 2 for length in tokens["lengths"] for place in range(length)]
+    assert set(tokens["lengths"]) == {1, 2, 3, 4, 5, 6}
+    assert rows[4]["length_median"] == np.percentile(tokens["lengths"], 50, method="inverted_cdf")
+
+    # Answers were begun for steps that never came. They are not counted, and nothing waited for their end.
+    assert sum(row["generated_tokens"] for row in rows) > sum(row["completion_length"] * 128 for row in rows)
+    assert log.first("run_stop").metadata["samples_count"] == 16 * len(rows) == 16 * len([*folder.glob("rollouts/*")])
+    assert {(one.temperature, one.max_new_tokens) for one in requests[-1]} == {(0, 6)}  # the evaluation, made whole
+
+
+def test_the_loss_weighs_each_token_by_the_log_prob_of_its_own_version(run, models, benchmark_file, job, monkeypatch):
+    settings = [*SEGMENTED, "rollout.max_lag=2", "max_steps=5", "optimizer.learning_rate=0.003"]
+    versions, update, seen = [], Trainer.update, []
+
+    def remembering(self, step, groups, probes):
+        versions.append(plain.load(models()))
+        versions[-1].load_state_dict(synced(models(), job, self), strict=False)
+        seen[:] = groups, update(self, step, groups, probes)
+        return seen[1]
+
+    monkeypatch.setattr(Trainer, "update", remembering)
+    run("run", *settings)
+    groups, metrics = seen
+    for group in groups:
+        for answer in (one.completion for one in group.candidates):
+            by_version = [plain.logprobs(one, [(group.prompt_ids, answer.token_ids)], 1)[0] for one in versions[2:]]
+            expected = [by_version[place // 2][place].item() for place in range(len(answer.token_ids))]
+            assert answer.logprobs == pytest.approx(expected, abs=1e-4)
+    loss = plain.loss(versions[4], groups, load_config(str(benchmark_file), settings))
+    loss.backward()
+    assert metrics["lag_gap"] > 0.05
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    norm = torch.nn.utils.get_total_norm([one.grad for one in versions[4].parameters()])
+    assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
+
+
+def test_steps_past_max_steps_are_begun_only_if_the_run_could_go_on(run):
+    settings = [*SEGMENTED, "rollout.max_lag=15", "max_steps=2"]
+    ending, kept = run("ending", *settings), run("kept", *settings, "system.checkpoint_last=true")
+    assert comparing.records(ending) == comparing.records(kept)
+    generated = [sum(row["generated_tokens"] for row in comparing.metrics(one)) for one in (ending, kept)]
+    assert generated[0] == sum(sum(row["lengths"]) for path in ending.glob("rollouts/*") for row in read_rows(path))
+    assert generated[1] > 5 * generated[0]
+
+
+def test_a_run_that_is_killed_with_answers_unfinished_resumes_to_the_same_bits(
+    quick_cli, run, benchmark_file, tmp_path
+):
+    """Separate workers make a round during each update. One rank then repeats their run."""
+    settings = [*SEGMENTED, "rollout.max_lag=4", "system.checkpoint_every=3", "max_steps=12", "eval.target=1"]
+    settings += ["optimizer.learning_rate=0.0001"]
+    apart, killed = [*settings, "system.ranks=3", "system.rollout_ranks=2"], tmp_path / "killed"
+    with running("run", benchmark_file, *apart, f"output_dir={killed}", until="Checkpoint") as (launcher, ranks):
+        for pid in (*ranks, launcher.pid):
+            os.kill(pid, signal.SIGKILL)
+    drafts = read_manifest(RunFolder(killed).checkpoints.published()[-1]).progress.drafts
+    begun = {len(one.token_ids) for draft in drafts for one in draft.answers if isinstance(one, Completion)}
+    assert (begun, len({draft.step for draft in drafts}), read_log(killed).first("run_stop")) == ({2, 4}, 4, None)
+    for folder in (killed, tmp_path / "unbroken"):
+        process = command("run", benchmark_file, *apart, "resume=true", f"output_dir={folder}")
+        assert process.returncode == 1, process.stderr
+    comparing.assert_identical(killed, tmp_path / "unbroken")
+    comparing.assert_equal_up_to_rounding(killed, run("alone", *settings))
+    assert quick_cli("replay", killed)[0] == 0
+
+
+def test_shared_ranks_repeat_one_rank_even_when_an_engine_has_no_work(run, benchmark_file, tmp_path):
+    settings = ["selection.min_candidates=null", "selection.candidates=2", "selection.group_size=2", "max_steps=8"]
+    settings += ["prompts_per_step=1", "rollout.segments=4", "rollout.max_lag=3", "data.eval_limit=2", "seed=3"]
+    process = command("run", benchmark_file, *settings, "system.ranks=3", f"output_dir={tmp_path / 'three'}")
+    assert process.returncode == 1, process.stderr
+    comparing.assert_equal_up_to_rounding(tmp_path / "three", run("one", *settings))
+    rows = comparing.metrics(tmp_path / "three")
+    assert (rows[-1]["generated_tokens"], max(row["grad_norm"] for row in rows) > 0) == (0, True)
+
+
+def test_an_accelerators_probe_fits_the_model_and_changes_no_sample(run, requests, monkeypatch):
+    settings = [*SEGMENTED, "rollout.max_lag=2", "max_steps=3", "system.checkpoint_last=true"]
+    small = run("small", *settings)
+    monkeypatch.setattr(probe, "CPU_SIZES", probe.DEVICE_SIZES)
+    large = run("large", *settings)
+    assert {(len(call[0].prompt_ids), call[0].max_new_tokens) for call in requests if len(call) == 16} == {(64, 6)}
+    assert comparing.records(small) == comparing.records(large)
+    torch.testing.assert_close(comparing.last_weights(small), comparing.last_weights(large), atol=0, rtol=0)
+
+
+def test_the_tails_figures_by_hand():
+    tail = Tail(engine_sequences=2)
+    tail.add([Reply([], [10, 2, 3], 5.0), Reply([], [1, 1], 1.0)])  # 10 passes of 2 slots on each engine
+    tail.add([Reply([], [3], 2.0), Reply([], [], 0.0)])  # 3 passes of 1 slot
+    assert tail.figures() == {"generated_tokens": 20, "slot_use": 20 / 46, "engine_seconds": 4, "straggler_seconds": 3}
+    assert list(length_figures(range(200, 0, -1)).values()) == [100, 180, 198, 200]
+    assert set(length_figures([7]).values()) == {7}
