@@ -32,15 +32,13 @@ GIB = 2**30
 
 class RehearsedTrainer(Trainer):
     batch: StepBatch
+    probes: list[MicroBatch]
 
     def make_batch(self, groups: Any) -> StepBatch:
         return self.batch
 
     def make_probe_batches(self, probes: Any) -> list[MicroBatch]:
-        _, answers, tokens = DEVICE_SIZES
-        return [
-            MicroBatch(pack_samples(made_up_samples(answers * tokens, tokens, self._shape.config.vocab_size)), False)
-        ]
+        return self.probes
 
 
 def rehearse(config: Config, folder: Path, micro_batches: int, skew: float) -> dict[str, Any]:
@@ -56,6 +54,9 @@ def rehearse(config: Config, folder: Path, micro_batches: int, skew: float) -> d
     with Stage(meter, skew, min(tokens, config.max_sequence_length)) as stage:
         trainer = RehearsedTrainer(config, folder, job)
         trainer.batch = StepBatch([MicroBatch(pack, False) for _ in range(micro_batches)], {"loss_tokens": tokens})
+        _, answers, length = DEVICE_SIZES
+        probe = made_up_samples(answers * length, length, plan.shape.config.vocab_size)
+        trainer.probes = [MicroBatch(pack_samples(probe), False)]
         with stage.fake:
             meter.hold([*trainer.state().values(), *(trainer.reference.parameters() if trainer.reference else ())])
             state = meter.live_bytes

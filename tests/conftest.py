@@ -118,7 +118,7 @@ def cli(monkeypatch, capsys):
         with pytest.raises(SystemExit) as ended:
             main()
         output = capsys.readouterr()
-        assert "Traceback" not in output.err
+        assert "Traceback" not in output.err, output.err
         return ended.value.code, output.out, output.err
 
     return run

@@ -30,7 +30,8 @@ class Rounds:
         for segments in self._schedule.rounds(version=step - 1):
             self.finish()
             self._start(segments, order)
-        if not self._schedule.overlaps_training:
+        # An engine that shares its device sleeps during the update, so its round must end first.
+        if not (self._schedule.overlaps_training and self._config.system.rollout_ranks):
             self.finish()
         groups = [draft.group for draft in self.drafts if draft.step == step]
         self.drafts = [draft for draft in self.drafts if draft.step > step]

@@ -49,10 +49,10 @@ def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchm
     monkeypatch.setattr("reasoning_grpo.launch.inputs.secrets.randbits", lambda bits: next(seeds))
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write("<svg/>"))
 
-    def interrupted(self, step, groups, update=Trainer.update):
+    def interrupted(self, step, groups, probes, update=Trainer.update):
         if step == 2 and next(updates) == 2:
             raise Interrupted("Stopped by SIGINT.")
-        return update(self, step, groups)
+        return update(self, step, groups, probes)
 
     monkeypatch.setattr(Trainer, "update", interrupted)
     status, out, err = quick_cli(*settings, "--target=0.1")

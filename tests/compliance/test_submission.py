@@ -172,10 +172,10 @@ def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
     settings = ["run", benchmark_file, "seed=null", "max_steps=3", "--runs=3", f"output_dir={tmp_path}"]
     results, updates = tmp_path / "results/unnamed/sevens", itertools.count(1)
 
-    def interrupted(self, step, groups, update=Trainer.update):
+    def interrupted(self, step, groups, probes, update=Trainer.update):
         if next(updates) == 5:  # the second run's second step
             raise Interrupted("Stopped by SIGINT.")
-        return update(self, step, groups)
+        return update(self, step, groups, probes)
 
     monkeypatch.setattr(Trainer, "update", interrupted)
     status, _, err = quick_cli(*settings)

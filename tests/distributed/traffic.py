@@ -26,6 +26,7 @@ if __name__ == "__main__":
     with join_job(SystemConfig()) as job:
         keys = [f"system.ranks={job.ranks}", f"prompts_per_step={2 * job.ranks}", "bench.spread=0", "division=open"]
         keys += ["selection.bounds=null", "system.skip_zero_advantage=false", "system.engine=transformers"]
+        keys += ["selection.candidates=2", "selection.group_size=2"]  # so that each answer comes with its prompt
         config, journal = fixed_config(load_config("tiny", keys), timed_steps=1), Counting(job.everyone)
         if job.leads:
             folder.path.mkdir()

@@ -68,6 +68,8 @@ def other_schedule(run, lag, segments):
     hide_the_engine(run)
 
 
+# With this seed the first step makes an update. Until one has, all versions of the weights are the same.
+LEARNING = [*SEGMENTED, "seed=7"]
 FORGERIES = {
     "a learning rate 5% higher": Forgery(
         2,
@@ -83,19 +85,19 @@ FORGERIES = {
     ),
     "an undeclared lag": Forgery(2, "logprob_gap", ["rollout.max_lag=1"], cover=forgeries.hide_the_lag),
     "more lag than declared, with segments": Forgery(
-        2, "logprob_gap", [*SEGMENTED, "rollout.max_lag=3"], cover=partial(other_schedule, lag=2, segments=3)
+        2, "logprob_gap", [*LEARNING, "rollout.max_lag=3"], cover=partial(other_schedule, lag=2, segments=3)
     ),
     "less lag than declared, with segments": Forgery(
-        2, "logprob_gap", [*SEGMENTED, "rollout.max_lag=2"], cover=partial(other_schedule, lag=3, segments=3)
+        2, "logprob_gap", [*LEARNING, "rollout.max_lag=2"], cover=partial(other_schedule, lag=3, segments=3)
     ),
     "undeclared segments": Forgery(
-        2, "logprob_gap", [*SEGMENTED, "rollout.max_lag=2"], cover=partial(other_schedule, lag=2, segments=1)
+        2, "logprob_gap", [*LEARNING, "rollout.max_lag=2"], cover=partial(other_schedule, lag=2, segments=1)
     ),
     "segments that were only declared": Forgery(
-        2, "logprob_gap", [*SEGMENTED[1:], "rollout.max_lag=2"], cover=partial(other_schedule, lag=2, segments=3)
+        2, "logprob_gap", [*LEARNING[1:], "rollout.max_lag=2"], cover=partial(other_schedule, lag=2, segments=3)
     ),
     "other segments, by their seeds": Forgery(
-        1, "seeded_draw", [*SEGMENTED, "rollout.max_lag=2"], cover=partial(declare_a_schedule, lag=2, segments=2)
+        1, "seeded_draw", [*LEARNING, "rollout.max_lag=2"], cover=partial(declare_a_schedule, lag=2, segments=2)
     ),
     "top-k sampling": Forgery(1, "seeded_draw", cheat=partial(forgeries.sample_the_top, k=20)),
     "top-k sampling in another engine": Forgery(
@@ -147,7 +149,7 @@ def test_a_starting_model_that_was_already_trained(cli, make_run, verdict, finis
     "settings",
     [
         ["rollout.max_lag=1", "rollout.temperature=0.7", "optimizer.warmup_steps=2"],
-        [*SEGMENTED, "rollout.max_lag=3", "rollout.max_new_tokens=7"],
+        [*LEARNING, "rollout.max_lag=3", "rollout.max_new_tokens=7"],
         ["loss.kl_weight=0.1", "optimizer.updates_per_step=2", "system.engine_sequences=5"],
         ["selection.candidates=4", "selection.min_candidates=null", "prompts_per_step=2"],  # steps with no update
     ],

@@ -120,6 +120,7 @@ def test_a_run_that_is_killed_with_answers_unfinished_resumes_to_the_same_bits(
 def test_shared_ranks_repeat_one_rank_even_when_an_engine_has_no_work(run, benchmark_file, tmp_path):
     settings = ["selection.min_candidates=null", "selection.candidates=2", "selection.group_size=2", "max_steps=8"]
     settings += ["prompts_per_step=1", "rollout.segments=4", "rollout.max_lag=3", "data.eval_limit=2", "seed=3"]
+    settings += ["verifier.reward=tests.verifier.own_rewards:length", "selection.bounds=null"]  # so that rewards differ
     process = command("run", benchmark_file, *settings, "system.ranks=3", f"output_dir={tmp_path / 'three'}")
     assert process.returncode == 1, process.stderr
     comparing.assert_equal_up_to_rounding(tmp_path / "three", run("one", *settings))

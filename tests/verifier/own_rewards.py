@@ -24,3 +24,7 @@ def unruly(completion, problem):
 
 def one_argument(completion):
     return 0
+
+
+def length(completion, problem):
+    return len(completion)
