@@ -92,7 +92,7 @@ def run(
     version: Version = False,
 ) -> None:
     """Train to the target, and check the log."""
-    from reasoning_grpo.runs.console import outlive_the_terminal
+    from reasoning_grpo.launch.console import outlive_the_terminal
 
     outlive_the_terminal()
     benchmark, overrides = _split(arguments)
@@ -310,7 +310,7 @@ def calibrate(
     target: Annotated[float | None, typer.Option(help="Use this target, in place of a proposed one.")] = None,
 ) -> None:
     """Make a benchmark's reference runs, propose its target, and write its RCP file and its pinned YAML file."""
-    from reasoning_grpo.runs.console import outlive_the_terminal
+    from reasoning_grpo.launch.console import outlive_the_terminal
 
     outlive_the_terminal()
     benchmark, overrides = _split(arguments)

@@ -13,10 +13,10 @@ generate its answers. Only the first rank has the data and sees whole groups. Ea
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import PreparedData
+from reasoning_grpo.distributed.phases import traced
 from reasoning_grpo.records import Progress
 from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.runs.journal import Journal
-from reasoning_grpo.runs.phases import traced
 from reasoning_grpo.training.saving import Checkpoints
 from reasoning_grpo.training.trainer import NoTrainer, Trainer
 

@@ -150,11 +150,11 @@ def ranks_in_this_process(job):
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     with pytest.MonkeyPatch.context() as patch:
         for module in (
-            "launch.assembly",
+            "launch.tasks",
             "replay.retraining",
             "tuning.gradient",
             "tuning.fixed_work",
-            "tuning.doctor.rank_checks",
+            "doctor.rank_checks",
         ):
             patch.setattr(f"reasoning_grpo.{module}.join_job", lambda system: nullcontext(job))
         patch.setattr("reasoning_grpo.launch.torchrun.run_ranks", run_ranks)
@@ -181,7 +181,7 @@ def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
     from reasoning_grpo.commands import run, submit
     from reasoning_grpo.config import changed, load_config, loading, save_config
     from reasoning_grpo.launch.nodes import Node
-    from reasoning_grpo.runs.log import read_log
+    from reasoning_grpo.runs.reading.log import read_log
 
     root, configs = tmp_path_factory.mktemp("submission"), tmp_path_factory.mktemp("configs")
     pins = {

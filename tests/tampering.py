@@ -2,7 +2,7 @@
 
 import json
 
-from reasoning_grpo.runs.log import MARK
+from reasoning_grpo.runs.reading.log import MARK
 
 
 def rewrite(path, change):

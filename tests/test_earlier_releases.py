@@ -15,7 +15,7 @@ from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.records import Verdict
 from reasoning_grpo.runs.folder import FORMAT_VERSION
-from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.runs.reading.log import read_log
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from reasoning_grpo.verifier.grading import Verifier
 from tests import comparing, plain

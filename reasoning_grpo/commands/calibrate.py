@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reasoning_grpo.commands.calibrated import write_calibration
-from reasoning_grpo.commands.run import assist
+from reasoning_grpo.commands.run import join_run
 from reasoning_grpo.commands.run_series import in_folder, make_run, require_same_work
 from reasoning_grpo.compliance.targets import Untrained, require_accuracy
 from reasoning_grpo.config import Config, changed, save_config
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch import resuming
+from reasoning_grpo.launch.console import kept_console
 from reasoning_grpo.launch.inputs import EVALUATE, Inputs, launch, ready_inputs, require_shared_folder, resolved
 from reasoning_grpo.launch.nodes import Node
-from reasoning_grpo.runs.console import kept_console
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.stored_rows import AnswerRow, read_rows
+from reasoning_grpo.runs.reading.rows import AnswerRow, read_rows
 
 Run = tuple[Config, RunFolder]
 
@@ -93,7 +93,7 @@ def _make_runs(runs: Sequence[Run], config_filename: str, node: Node, root: Path
             if not is_ours or resuming.has_finished(folder):
                 continue
             if node.number:
-                assist(in_folder(one, folder), node.for_job(number))
+                join_run(in_folder(one, folder), node.for_job(number))
                 continue
             print(f"\nRun {number} of {len(runs)}, at batch {one.samples_per_step}", flush=True)
             began = time.monotonic()

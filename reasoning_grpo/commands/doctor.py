@@ -5,9 +5,9 @@ import sys
 from dataclasses import asdict
 
 from reasoning_grpo.config import Config
+from reasoning_grpo.doctor.examination import examine
 from reasoning_grpo.launch.inputs import require_shared_folder
 from reasoning_grpo.launch.nodes import Node
-from reasoning_grpo.tuning.doctor.examination import examine
 
 
 def doctor(config: Config, node: Node, seconds: float, as_json: bool) -> int:

@@ -9,9 +9,9 @@ from statistics import fmean
 from typing import Any
 
 from reasoning_grpo.config import Config, changed, save_config
+from reasoning_grpo.launch.console import kept_console
 from reasoning_grpo.launch.inputs import EVALUATE, launch, ready_inputs, require_one_node, resolved
 from reasoning_grpo.records import Verdict
-from reasoning_grpo.runs.console import kept_console
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.versions import write_versions
 from reasoning_grpo.verifier import CONTRACT_VERSION

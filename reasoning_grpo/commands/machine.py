@@ -11,7 +11,7 @@ import torch
 from reasoning_grpo import __version__
 from reasoning_grpo.compliance.system_description import TO_FILL
 from reasoning_grpo.config import Config
-from reasoning_grpo.runs.log import Log
+from reasoning_grpo.runs.reading.log import Log
 
 STATUS = {
     "onprem": "Available on-premise",

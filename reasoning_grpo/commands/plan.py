@@ -13,7 +13,7 @@ from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.models.files import fetch_model_config, require_room, require_trainable
 from reasoning_grpo.planning.plan import Plan, make_plan, remedies
 from reasoning_grpo.planning.rates import Rates
-from reasoning_grpo.planning.times import draw_lengths, step_seconds
+from reasoning_grpo.planning.step_time import draw_lengths, step_seconds
 from reasoning_grpo.runs.figures import length_figures
 
 GIB = 2**30

@@ -15,6 +15,7 @@ from reasoning_grpo.config import Config, changed, save_config
 from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.launch.console import kept_console
 from reasoning_grpo.launch.inputs import Inputs, launch, ready_model, require_shared_folder
 from reasoning_grpo.launch.nodes import this_node
 from reasoning_grpo.replay.claims import (
@@ -27,9 +28,8 @@ from reasoning_grpo.replay.claims import (
     step_claims,
     trainer_precision,
 )
-from reasoning_grpo.runs.console import kept_console
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.log import Log
+from reasoning_grpo.runs.reading.log import Log
 from reasoning_grpo.verifier.grading import Verifier
 
 RETRAIN = "reasoning_grpo.replay.retraining:retrain"

@@ -15,13 +15,13 @@ from reasoning_grpo.config import Config, changed, save_config
 from reasoning_grpo.config.ranges import range_violations
 from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted
 from reasoning_grpo.launch import resuming
+from reasoning_grpo.launch.console import kept_console
 from reasoning_grpo.launch.inputs import RUN, Inputs, launch, ready_inputs, require_shared_folder, resolved
 from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.models.files import fetch_model
-from reasoning_grpo.runs.console import kept_console
 from reasoning_grpo.runs.events import EventLog
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.log import Log, read_log
+from reasoning_grpo.runs.reading.log import Log, read_log
 from reasoning_grpo.runs.versions import write_versions
 from reasoning_grpo.seeds import SeedDraw
 
@@ -42,7 +42,7 @@ ALONE = InSeries()
 def run(config: Config, config_filename: str, node: Node, series: InSeries = ALONE) -> int:
     require_shared_folder(config)
     if node.number:
-        return assist(config, node)
+        return join_run(config, node)
     if config.output_dir:
         existing = RunFolder.at(config.output_dir)
         if config.resume and existing.is_set_up:
@@ -62,7 +62,7 @@ def run(config: Config, config_filename: str, node: Node, series: InSeries = ALO
         return _train(resolved(config), config_filename, folder, inputs.model_folder, node, series)
 
 
-def assist(config: Config, node: Node) -> int:
+def join_run(config: Config, node: Node) -> int:
     """The part of every node but the first, which sets up the folder before it meets them."""
     from reasoning_grpo.launch.host import require_host  # imports torch
 
@@ -74,7 +74,7 @@ def assist(config: Config, node: Node) -> int:
     inputs = Inputs(fetch_model(config.model), folder.data)
     with kept_console(folder, node.number), _sparing_the_result(folder):
         _clear_caches(config)
-        launch(RUN, config, resuming.retake_folder(folder) if log else folder, inputs, node)
+        launch(RUN, config, resuming.rerun_folder(folder) if log else folder, inputs, node)
     return 0
 
 
@@ -92,7 +92,7 @@ def _resume(config: Config, config_filename: str, folder: RunFolder, node: Node)
     if resuming.lacks_last_checkpoint(config, log, folder):
         print("Its last checkpoint is missing, so the steps before it are made again. The log stays.", flush=True)
         again = changed(repeated, {"max_steps": resuming.last_step(log), "system.trackers": ()})
-        with kept_console(folder), _sparing_the_result(folder), resuming.retake(again, folder) as scratch:
+        with kept_console(folder), _sparing_the_result(folder), resuming.rerun(again, folder) as scratch:
             launch(RUN, again, scratch, Inputs(inputs.model_folder, folder.data), node)
     return _conclude(log, folder)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from reasoning_grpo.commands import review, score
-from reasoning_grpo.commands.run import assist
+from reasoning_grpo.commands.run import join_run
 from reasoning_grpo.commands.run_series import in_folder, make_run, require_same_work
 from reasoning_grpo.compliance.run_sets import FEWEST_RUNS, INTERRUPTED, RunSet, interrupted_attempts
 from reasoning_grpo.config import Config
@@ -18,7 +18,7 @@ from reasoning_grpo.launch.inputs import ready_inputs, require_shared_folder
 from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.launch.resuming import has_finished
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.runs.reading.log import read_log
 from reasoning_grpo.seeds import SeedDraw
 from reasoning_grpo.whole_files import write_whole
 
@@ -32,7 +32,7 @@ def submit(config: Config, config_filename: str, node: Node, runs: int, scored: 
     if node.number:
         for number, folder in enumerate(_folders(config, RunFolder.at(config.output_dir or "").path, runs)):
             if not (config.resume and has_finished(folder)):
-                assist(in_folder(config, folder), node.for_job(number))
+                join_run(in_folder(config, folder), node.for_job(number))
         return 0
 
     inputs = ready_inputs(config, for_training=True)  # so that bad input leaves no folder behind

@@ -24,8 +24,8 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Problem, Verdict
 from reasoning_grpo.runs.figures import length_figures
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.log import Event, Log, number, read_log
-from reasoning_grpo.runs.stored_rows import (
+from reasoning_grpo.runs.reading.log import Event, Log, number, read_log
+from reasoning_grpo.runs.reading.rows import (
     AnswerRow,
     GroupRow,
     MetricsRow,
@@ -33,7 +33,7 @@ from reasoning_grpo.runs.stored_rows import (
     UnreadableRecord,
     read_rows,
 )
-from reasoning_grpo.runs.token_records import read_versions
+from reasoning_grpo.runs.reading.tokens import read_versions
 from reasoning_grpo.verifier.grading import Verifier
 
 MAX_FINDINGS = 50

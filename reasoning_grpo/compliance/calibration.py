@@ -11,7 +11,7 @@ from reasoning_grpo.compliance.run_rules import logged_config
 from reasoning_grpo.compliance.submission_rules import HYPERPARAMETERS, IDENTITY, differences, seed_findings
 from reasoning_grpo.config import changed
 from reasoning_grpo.config.schema import KEYS
-from reasoning_grpo.runs.log import Evaluation, Log
+from reasoning_grpo.runs.reading.log import Evaluation, Log
 
 
 def build_references(logs: Sequence[Log], target: float | None) -> tuple[References | None, list[Finding]]:

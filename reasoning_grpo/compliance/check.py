@@ -7,7 +7,7 @@ from reasoning_grpo.compliance.mlperf_checker import is_official, mlperf_finding
 from reasoning_grpo.compliance.run_rules import run_findings, status_findings
 from reasoning_grpo.compliance.run_sets import RunSet
 from reasoning_grpo.compliance.submission_rules import draw_findings, submission_findings
-from reasoning_grpo.runs.log import MARK, Log
+from reasoning_grpo.runs.reading.log import MARK, Log
 
 
 def check_log(log: Log) -> CheckResult:

@@ -8,7 +8,7 @@ from mlperf_logging.compliance_checker import mlp_compliance
 from mlperf_logging.compliance_checker.mlp_parser.ruleset_610 import LogLine
 
 from reasoning_grpo.compliance.findings import Finding
-from reasoning_grpo.runs.log import Log
+from reasoning_grpo.runs.reading.log import Log
 
 RULESET = "6.1.0"
 RULESETS = [RULESET, "6.0.0", "5.1.0", "5.0.0", "4.1.0"]

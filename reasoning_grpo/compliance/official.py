@@ -9,7 +9,7 @@ from reasoning_grpo.compliance.convergence import Convergence, judge_convergence
 from reasoning_grpo.compliance.mlperf_checker import kept_rulesets, rulesets_of
 from reasoning_grpo.compliance.references import References, official_references
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runs.log import Log, number
+from reasoning_grpo.runs.reading.log import Log, number
 
 
 def runs_required(benchmark: str) -> int:

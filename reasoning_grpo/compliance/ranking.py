@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, fields
 from reasoning_grpo.compliance.findings import printable
 from reasoning_grpo.compliance.score import Score
 from reasoning_grpo.compliance.system_description import accelerators
-from reasoning_grpo.runs.log import Log
+from reasoning_grpo.runs.reading.log import Log
 
 # Sets that differ in one of these did other work, so they are not ranked against each other.
 CONTEST = [

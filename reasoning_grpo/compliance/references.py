@@ -14,7 +14,7 @@ from reasoning_grpo.compliance.run_sets import FEWEST_RUNS
 from reasoning_grpo.config import loading
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runs.log import Log
+from reasoning_grpo.runs.reading.log import Log
 
 FORMAT_VERSION = 1
 BATCH_SIZES = 3

@@ -12,7 +12,7 @@ from reasoning_grpo.config.ranges import range_violations
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runs.log import Log, number
+from reasoning_grpo.runs.reading.log import Log, number
 
 PROBLEM_COUNTS = loading.CONFIGS / "problem_counts.yaml"
 

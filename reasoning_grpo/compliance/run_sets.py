@@ -10,7 +10,7 @@ from reasoning_grpo.compliance.times import median_window, minutes_to_target
 from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.log import Log, read_log
+from reasoning_grpo.runs.reading.log import Log, read_log
 
 FEWEST_RUNS = 3
 DEEPEST_SEARCH = 4

@@ -15,7 +15,7 @@ from reasoning_grpo.compliance.run_sets import FEWEST_RUNS, RunSet
 from reasoning_grpo.compliance.submission_rules import draw_findings, set_findings
 from reasoning_grpo.compliance.times import minutes_to_target, olympic_mean, uncertainty
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runs.log import number
+from reasoning_grpo.runs.reading.log import number
 
 if TYPE_CHECKING:  # scipy is slow to import
     from reasoning_grpo.compliance.convergence import Convergence

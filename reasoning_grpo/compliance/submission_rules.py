@@ -10,7 +10,7 @@ from reasoning_grpo.compliance.run_rules import has_strict_rules
 from reasoning_grpo.compliance.run_sets import FEWEST_RUNS, RunSet, interrupted_attempts, records_of
 from reasoning_grpo.compliance.system_description import description_findings
 from reasoning_grpo.config.schema import KEYS, RECIPE_KEYS
-from reasoning_grpo.runs.log import Log, read_log
+from reasoning_grpo.runs.reading.log import Log, read_log
 
 # What identifies the work, beside the config.
 IDENTITY = ["train_data_sha256", "eval_data_sha256", "verifier_version"]

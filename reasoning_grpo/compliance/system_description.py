@@ -13,7 +13,7 @@ from mlperf_logging.system_desc_checker.system_desc_checker import check_system_
 from reasoning_grpo.compliance.findings import Finding
 from reasoning_grpo.compliance.mlperf_checker import RULESET
 from reasoning_grpo.compliance.run_rules import has_strict_rules
-from reasoning_grpo.runs.log import Log, number
+from reasoning_grpo.runs.reading.log import Log, number
 
 TO_FILL = "TO BE FILLED IN"
 NO_ACCELERATOR = ("n/a", "none", "cpu", "")

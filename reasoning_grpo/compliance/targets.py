@@ -7,7 +7,7 @@ from itertools import accumulate
 from statistics import fmean
 
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runs.log import Evaluation
+from reasoning_grpo.runs.reading.log import Evaluation
 
 STANDARD_ERRORS = 3
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, variance
 
-from reasoning_grpo.runs.log import Log
+from reasoning_grpo.runs.reading.log import Log
 
 CONFIDENCE = 0.95
 

@@ -15,12 +15,12 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from reasoning_grpo import activity
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.channel import TIMEOUT, Channel
 from reasoning_grpo.distributed.devices import device_type
 from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.distributed.network import use_routed_interface
-from reasoning_grpo.runs import pulse
 
 STORE_VARIABLE = "REASONING_GRPO_STORE"
 T = TypeVar("T")
@@ -65,7 +65,7 @@ def join_job(system: SystemConfig) -> Iterator[Job]:
     if device.type != "cpu":
         device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
         torch.accelerator.set_device_index(device)
-        pulse.spins_while_waiting = True
+        activity.spins_while_waiting = True
     dtype = torch.float32 if system.full_precision(device.type == "cpu") else torch.bfloat16
 
     # On one host the ranks meet in a file, so that no port is opened to the network.

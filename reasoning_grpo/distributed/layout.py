@@ -20,7 +20,7 @@ class EngineLayout:
         if not self.expert_parallel:
             return range(experts)
         each, spare = divmod(experts, self.ranks)
-        first, stop = (seat * each + min(seat, spare) for seat in (rank % self.ranks, rank % self.ranks + 1))
+        first, stop = (place * each + min(place, spare) for place in (rank % self.ranks, rank % self.ranks + 1))
         return range(first, stop)
 
 

@@ -40,8 +40,8 @@ class TransferPlan:
     names: list[str]  # of every matrix, in the order of the table of checksums
 
     def wanted(self, generator: int, transfer: ExpertRound) -> range:
-        seat = generator - self.layout.generators.start
-        return self.layout.engine.own_experts(seat, len(transfer.like))[transfer.turn]
+        place = generator - self.layout.generators.start
+        return self.layout.engine.own_experts(place, len(transfer.like))[transfer.turn]
 
     def piece(self, trainer: int, generator: int, transfer: ExpertRound) -> Piece:
         """What one rank sends to another, which is mostly nothing. The copies of the model share the sending."""

@@ -14,7 +14,7 @@ from reasoning_grpo.models.files import fetch_model, require_room, require_train
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.verifier.rewards import import_reward
 
-RUN, EVALUATE = "reasoning_grpo.launch.assembly:run", "reasoning_grpo.launch.assembly:evaluate"
+RUN, EVALUATE = "reasoning_grpo.launch.tasks:run", "reasoning_grpo.launch.tasks:evaluate"
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted, RunFailed, disk_advice
-from reasoning_grpo.runs import pulse
+from reasoning_grpo.launch import pulse
 
 PR_SET_PDEATHSIG = 1
 

@@ -13,7 +13,7 @@ from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runs.checkpoints import DamagedCheckpoint, Manifest
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.log import Log, read_log
+from reasoning_grpo.runs.reading.log import Log, read_log
 
 
 def newest_manifest(folder: RunFolder) -> Manifest | None:
@@ -84,14 +84,14 @@ def set_log_aside(config: Config, folder: RunFolder) -> None:
     folder.checkpoints.clear_unfinished()
 
 
-def retake_folder(folder: RunFolder) -> RunFolder:
-    return RunFolder(folder.path / ".retake")
+def rerun_folder(folder: RunFolder) -> RunFolder:
+    return RunFolder(folder.path / ".rerun")
 
 
 @contextmanager
-def retake(config: Config, folder: RunFolder) -> Iterator[RunFolder]:
+def rerun(config: Config, folder: RunFolder) -> Iterator[RunFolder]:
     """A folder in which a finished run's last steps are made again, for their checkpoint alone."""
-    again = retake_folder(folder)
+    again = rerun_folder(folder)
     shutil.rmtree(again.path, ignore_errors=True)
     again.path.mkdir()
     try:

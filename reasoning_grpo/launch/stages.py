@@ -6,21 +6,23 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.devices import device_name, matmul_rate
 from reasoning_grpo.distributed.job import Job
+from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.distributed.sizing import choose_layout
 from reasoning_grpo.loop import train_to_target
 from reasoning_grpo.models.completeness import require_whole_model
 from reasoning_grpo.rollout.engine import EngineSetup, start_engine
+from reasoning_grpo.rollout.environment import Environment
 from reasoning_grpo.rollout.sampler import Sampler
-from reasoning_grpo.rollout.task import Task
 from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.journal import Journal, Platform
-from reasoning_grpo.runs.phases import PhaseTimer
 from reasoning_grpo.training.saving import Checkpoints
 from reasoning_grpo.training.trainer import NoTrainer, Trainer
 
 
-def start_workers(config: Config, model_folder: Path, job: Job, task: Task, for_training: bool) -> Workers:
+def start_workers(
+    config: Config, model_folder: Path, job: Job, environment: Environment, for_training: bool
+) -> Workers:
     timer, layout, sampler = PhaseTimer(job.device), choose_layout(config.system, model_folder), None
     if job.leads:
         require_whole_model(model_folder)
@@ -28,12 +30,12 @@ def start_workers(config: Config, model_folder: Path, job: Job, task: Task, for_
     if job.generates:
         length, system = config.max_sequence_length, config.system
         setup = EngineSetup(
-            model_folder, job.device, job.dtype, task.stop_ids, length, system, layout.engine, for_training
+            model_folder, job.device, job.dtype, environment.stop_ids, length, system, layout.engine, for_training
         )
-        sampler = Sampler(config, start_engine(setup), task, timer)
+        sampler = Sampler(config, start_engine(setup), environment, timer)
         if for_training:
             sampler.warm_up()  # the first weight sync then clears its cache
-    workers = Workers(config, job, layout, task, sampler, timer)
+    workers = Workers(config, job, layout, environment, sampler, timer)
     if for_training:
         workers.plan_sync(model_folder, config.system.sync_bucket_mib)
     return workers

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.runs.pulse import Pulse, pulse_file
+from reasoning_grpo.launch.pulse import Pulse, pulse_file
 from reasoning_grpo.whole_files import write_whole
 
 # Shares of system.stall_seconds. The rest is for ending the job.

@@ -4,7 +4,7 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.models.shape import ModelShape
 from reasoning_grpo.models.weights import holds_experts
-from reasoning_grpo.training.logprobs import CPU_CHUNK_LOGITS, DEVICE_CHUNK_LOGITS
+from reasoning_grpo.training.fsdp.logprobs import CPU_CHUNK_LOGITS, DEVICE_CHUNK_LOGITS
 
 # Libraries, kernels and communication buffers. Both are rough, and the accelerator's is unmeasured.
 CPU_RUNTIME = 0.6 * 2**30

@@ -7,8 +7,8 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Candidate, Completion, Group, Verdict
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.stored_rows import AnswerRow, GroupRow, UnreadableRecord, read_rows
-from reasoning_grpo.runs.token_records import read_tokens
+from reasoning_grpo.runs.reading.rows import AnswerRow, GroupRow, UnreadableRecord, read_rows
+from reasoning_grpo.runs.reading.tokens import read_tokens
 from reasoning_grpo.seeds import derive_seed, segment_seed
 from reasoning_grpo.training.batching import Sample
 

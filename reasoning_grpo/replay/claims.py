@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from reasoning_grpo.compliance.audit import logged_attempts
 from reasoning_grpo.compliance.findings import Finding
-from reasoning_grpo.runs.log import Log, number
+from reasoning_grpo.runs.reading.log import Log, number
 
 CLAIMS, OUTCOME = "claims.json", "outcome.json"  # in the replay's folder
 

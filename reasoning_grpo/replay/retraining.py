@@ -15,10 +15,10 @@ from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.replay.answers import AnswerReader, Answers, FalseText, Segments
 from reasoning_grpo.replay.claims import CLAIMS, LIMITS, OUTCOME, Claims, Outcome
-from reasoning_grpo.replay.judging import StepVerdict
 from reasoning_grpo.replay.scoring import Scorer
+from reasoning_grpo.replay.verdicts import StepVerdict
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.stored_rows import UnreadableRecord
+from reasoning_grpo.runs.reading.rows import UnreadableRecord
 from reasoning_grpo.training.trainer import Trainer
 
 NO_ANSWERS, NO_SEGMENTS = Answers([], Path(), []), Segments([], [], Path(), [])

@@ -13,8 +13,8 @@ from torch.nn.functional import linear
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.replay.products import fast_products
 from reasoning_grpo.training.batching import Sample
-from reasoning_grpo.training.logprobs import DEVICE_CHUNK_LOGITS, plan_chunks
-from reasoning_grpo.training.packing import Pack, common_length, pack_samples
+from reasoning_grpo.training.fsdp.logprobs import DEVICE_CHUNK_LOGITS, plan_chunks
+from reasoning_grpo.training.fsdp.packing import Pack, common_length, pack_samples
 from reasoning_grpo.training.trainer import FILLER, Trainer
 
 CPU_CHUNK_LOGITS = 2**23

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from reasoning_grpo.compliance.references import References
-from reasoning_grpo.runs.log import Log, number
+from reasoning_grpo.runs.reading.log import Log, number
 
 STYLE: Any = {
     "svg.fonttype": "none",

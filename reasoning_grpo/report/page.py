@@ -18,8 +18,8 @@ from reasoning_grpo.compliance.score import score_runs
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.report.charts import Series, draw_charts
-from reasoning_grpo.runs.log import Log, number
-from reasoning_grpo.runs.stored_rows import AnswerRow, UnreadableRecord, read_rows
+from reasoning_grpo.runs.reading.log import Log, number
+from reasoning_grpo.runs.reading.rows import AnswerRow, UnreadableRecord, read_rows
 from reasoning_grpo.whole_files import write_whole
 
 SIGNATURE = b'<meta name="generator" content="reasoning-grpo">'

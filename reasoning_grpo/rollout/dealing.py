@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from reasoning_grpo.distributed.channel import Channel
 from reasoning_grpo.distributed.layout import Layout
+from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.records import Candidate, Completion
 from reasoning_grpo.rollout.sampler import Assignment, Reply, Sampler
 from reasoning_grpo.rollout.tail import Tail
-from reasoning_grpo.runs.phases import PhaseTimer
 
 
 class Dealer:

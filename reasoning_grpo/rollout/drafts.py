@@ -7,16 +7,16 @@ from reasoning_grpo.algorithm.advantages import group_advantages
 from reasoning_grpo.algorithm.selection import select_candidates
 from reasoning_grpo.config import Config
 from reasoning_grpo.records import Candidate, Completion, Draft, Group, Problem
+from reasoning_grpo.rollout.environment import Environment
 from reasoning_grpo.rollout.sampler import Unfinished
-from reasoning_grpo.rollout.task import Task
 from reasoning_grpo.seeds import derive_seed
 
 NOT_BEGUN = Completion([], [], finished=False)
 
 
-def begin_drafts(step: int, problems: Sequence[Problem], task: Task, answers: int) -> list[Draft]:
+def begin_drafts(step: int, problems: Sequence[Problem], environment: Environment, answers: int) -> list[Draft]:
     return [
-        Draft(step, Group(draw, problem, task.prompt_ids(problem), weights_version=0), [NOT_BEGUN] * answers)
+        Draft(step, Group(draw, problem, environment.prompt_ids(problem), weights_version=0), [NOT_BEGUN] * answers)
         for draw, problem in enumerate(problems)
     ]
 

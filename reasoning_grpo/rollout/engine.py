@@ -10,13 +10,13 @@ from typing import Protocol
 
 import torch
 
+from reasoning_grpo import activity
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import has_random_weights, model_settings
 from reasoning_grpo.models.weights import WeightStream
 from reasoning_grpo.records import Completion, Request
-from reasoning_grpo.runs import pulse
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class EngineSetup:
     layout: EngineLayout = EngineLayout()  # noqa: RUF009 - it is frozen
     for_training: bool = False
     # An engine that waits long for other threads or machines calls this now and then, or it is taken to hang.
-    still_working: Callable[[], None] = pulse.still_working
+    still_working: Callable[[], None] = activity.still_working
 
     @property
     def starts_blank(self) -> bool:

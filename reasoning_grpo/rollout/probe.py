@@ -5,7 +5,7 @@ Under lag, a step's own answers come from weights that the trainer no longer has
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.records import Problem, Request
-from reasoning_grpo.rollout.task import Task
+from reasoning_grpo.rollout.environment import Environment
 from reasoning_grpo.seeds import derive_seed
 
 # Rounding acts on a real prompt as it does on a step's answers, so one limit serves both.
@@ -15,9 +15,9 @@ CPU_SIZES = 2, 4, 2
 DEVICE_SIZES = 256, 16, 16
 
 
-def probe_requests(config: Config, task: Task, step: int, on_cpu: bool) -> list[Request]:
+def probe_requests(config: Config, environment: Environment, step: int, on_cpu: bool) -> list[Request]:
     prompt_tokens, answers, answer_tokens = CPU_SIZES if on_cpu else DEVICE_SIZES
-    prompt = task.prompt_ids(PROBLEM)[-min(prompt_tokens, config.data.max_prompt_tokens) :]
+    prompt = environment.prompt_ids(PROBLEM)[-min(prompt_tokens, config.data.max_prompt_tokens) :]
     length = min(answer_tokens, config.rollout.max_new_tokens)
     return [
         Request(prompt, derive_seed(config.seed or 0, "probe", step, number), config.rollout.temperature, length)

@@ -4,20 +4,28 @@ from reasoning_grpo.algorithm.schedule import Round
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.distributed.channel import Channel
+from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.records import Draft, Group
 from reasoning_grpo.rollout.dealing import Dealer
 from reasoning_grpo.rollout.drafts import add_segments, begin_drafts, select, top_up, unfinished_answers
+from reasoning_grpo.rollout.environment import Environment
 from reasoning_grpo.rollout.sampler import Assignment
 from reasoning_grpo.rollout.tail import Tail
-from reasoning_grpo.rollout.task import Task
-from reasoning_grpo.runs.phases import PhaseTimer
 
 
 class Rounds:
     """Every rank calls every method. Only the first has any drafts, so an engine keeps nothing between rounds."""
 
-    def __init__(self, config: Config, channel: Channel, task: Task, dealer: Dealer, timer: PhaseTimer) -> None:
-        self._config, self._channel, self._task, self._dealer, self._timer = config, channel, task, dealer, timer
+    def __init__(
+        self, config: Config, channel: Channel, environment: Environment, dealer: Dealer, timer: PhaseTimer
+    ) -> None:
+        self._config, self._channel, self._environment, self._dealer, self._timer = (
+            config,
+            channel,
+            environment,
+            dealer,
+            timer,
+        )
         self._schedule = config.rollout.schedule
         self._underway: list[Draft] | None = None
         self.drafts: list[Draft] = []  # of the steps that are still to train, oldest first
@@ -53,7 +61,7 @@ class Rounds:
         with self._dealer.waiting():
             if self.last_step is None or newest <= self.last_step:
                 answers = self._config.selection.at_a_time
-                self.drafts += begin_drafts(newest, order.problems(newest), self._task, answers)
+                self.drafts += begin_drafts(newest, order.problems(newest), self._environment, answers)
         self._deal([draft for draft in self.drafts if draft.step in segments])
 
     def _top_up(self, drafts: list[Draft]) -> None:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from reasoning_grpo.config import Config
+from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.models.weights import Checksums, WeightStream, checksummed
 from reasoning_grpo.records import Candidate, Completion, Problem, Request
 from reasoning_grpo.rollout.engine import Engine
-from reasoning_grpo.rollout.task import Attempt, Task
-from reasoning_grpo.runs.phases import PhaseTimer
+from reasoning_grpo.rollout.environment import Attempt, Environment
 from reasoning_grpo.seeds import segment_seed
 
 
@@ -41,10 +41,10 @@ class Reply:
 
 
 class Sampler:
-    def __init__(self, config: Config, engine: Engine, task: Task, timer: PhaseTimer) -> None:
+    def __init__(self, config: Config, engine: Engine, environment: Environment, timer: PhaseTimer) -> None:
         self.engine = engine
         self._config = config
-        self._task = task
+        self._environment = environment
         self._timer = timer
         self._weights_version = 0
 
@@ -89,7 +89,7 @@ class Sampler:
         )
 
     def _tokens_left(self, answer: Unfinished) -> int:
-        return self._task.max_new_tokens(answer.problem, answer.seed) - len(answer.token_ids)
+        return self._environment.max_new_tokens(answer.problem, answer.seed) - len(answer.token_ids)
 
     def _graded(self, assignment: Assignment, segments: Sequence[Completion]) -> list[Completion | Candidate]:
         ended: dict[int, Attempt] = {}
@@ -98,7 +98,7 @@ class Sampler:
             if segment.finished or not was_paused:
                 whole = Completion(answer.token_ids + segment.token_ids, [], segment.finished)
                 ended[index] = Attempt(answer.problem, answer.seed, whole)
-        candidates = dict(zip(ended, self._task.judge(list(ended.values())), strict=True))
+        candidates = dict(zip(ended, self._environment.judge(list(ended.values())), strict=True))
         return [
             replace(candidates[index], completion=segment) if index in candidates else segment
             for index, segment in enumerate(segments)

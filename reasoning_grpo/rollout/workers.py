@@ -9,31 +9,37 @@ from typing import Any
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.layout import EngineLayout, Layout
+from reasoning_grpo.distributed.phases import ROLLOUT_PHASES, PhaseTimer
 from reasoning_grpo.distributed.shards import ShardedWeights
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.distributed.weight_sync import WeightSync
 from reasoning_grpo.records import Group, Probe, Problem, accuracy
 from reasoning_grpo.rollout.dealing import Dealer
 from reasoning_grpo.rollout.drafts import add_segments, begin_drafts, unfinished_answers
+from reasoning_grpo.rollout.environment import Environment
 from reasoning_grpo.rollout.probe import probe_requests
 from reasoning_grpo.rollout.rounds import Rounds
 from reasoning_grpo.rollout.sampler import Assignment, Sampler
-from reasoning_grpo.rollout.task import Task
-from reasoning_grpo.runs.phases import ROLLOUT_PHASES, PhaseTimer
 
 
 class Workers:
     """Every rank calls every method. Only the first is given the problems, and only it gets the answers."""
 
     def __init__(
-        self, config: Config, job: Job, layout: Layout, task: Task, sampler: Sampler | None, timer: PhaseTimer
+        self,
+        config: Config,
+        job: Job,
+        layout: Layout,
+        environment: Environment,
+        sampler: Sampler | None,
+        timer: PhaseTimer,
     ) -> None:
-        self._config, self._job, self._task = config, job, task
+        self._config, self._job, self._environment = config, job, environment
         self._sampler = sampler  # a rank that only trains has none
         self._shared = job.trains and job.generates
         self._sync: WeightSync | None = None
         self._dealer = Dealer(job.everyone, layout, sampler, timer)
-        self.rounds = Rounds(config, job.everyone, task, self._dealer, timer)
+        self.rounds = Rounds(config, job.everyone, environment, self._dealer, timer)
         self.layout = layout
         self.timer = timer
         own: Any = sampler and sampler.engine
@@ -51,7 +57,7 @@ class Workers:
         with self.timer.phase("weight_sync"):
             own = Probe([], [])
             if self._sampler:
-                requests = probe_requests(self._config, self._task, step, self._job.device.type == "cpu")
+                requests = probe_requests(self._config, self._environment, step, self._job.device.type == "cpu")
                 own = Probe(requests[0].prompt_ids, self._sampler.engine.generate(requests))
             return self._job.everyone.collect(own, self.layout.engines)
 
@@ -59,7 +65,7 @@ class Workers:
         """Greedily, or so many times at the training's temperature. Each answer is made whole, by one version."""
         rollout = self._config.rollout
         with self.timer.phase("evaluation"):
-            drafts = begin_drafts(0, problems, self._task, samples or 1)
+            drafts = begin_drafts(0, problems, self._environment, samples or 1)
             answers = unfinished_answers(drafts, self._config.seed or 0)
             self._dealer.deal(Assignment(answers, rollout.temperature if samples else 0.0, rollout.max_new_tokens))
             return add_segments(drafts, self._dealer.collect())

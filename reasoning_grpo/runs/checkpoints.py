@@ -39,7 +39,7 @@ class DamagedCheckpoint(BadInput):
 
 
 @dataclass(frozen=True)
-class CheckpointShelf:
+class CheckpointFolder:
     path: Path
 
     @property

@@ -15,7 +15,7 @@ from typing import Any, Self
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Group, Verdict
-from reasoning_grpo.runs.checkpoints import CheckpointShelf
+from reasoning_grpo.runs.checkpoints import CheckpointFolder
 from reasoning_grpo.whole_files import write_whole
 
 FORMAT_VERSION = 1
@@ -81,8 +81,8 @@ class RunFolder:
         return PreparedData(self.path / "data")
 
     @property
-    def checkpoints(self) -> CheckpointShelf:
-        return CheckpointShelf(self.path / "checkpoints")
+    def checkpoints(self) -> CheckpointFolder:
+        return CheckpointFolder(self.path / "checkpoints")
 
     @property
     def memory(self) -> Path:

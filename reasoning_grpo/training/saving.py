@@ -7,11 +7,11 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
+from reasoning_grpo import activity
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.errors import RESUME_ADVICE, BadInput, Interrupted, RunFailed
 from reasoning_grpo.records import Progress
-from reasoning_grpo.runs import pulse
 from reasoning_grpo.runs.checkpoints import DamagedCheckpoint, crc32
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.training.trainer import NoTrainer, Trainer
@@ -26,7 +26,7 @@ class Checkpoints:
 
     def __init__(self, config: Config, folder: RunFolder, job: Job, trainer: Trainer | NoTrainer) -> None:
         self._config = config
-        self._shelf = folder.checkpoints
+        self._folder = folder.checkpoints
         self._job = job
         self._trainer = trainer
         self._terminated = False
@@ -34,7 +34,7 @@ class Checkpoints:
     def restore(self) -> Progress:
         """Load the newest checkpoint that is whole, if there is any. From here on, SIGTERM waits for the next."""
         job, progress = self._job, Progress()
-        if published := self._shelf.published():
+        if published := self._folder.published():
             checkpoint, progress = self._newest_whole(published[-1])
             self._trainer.version = progress.step
             if job.trains:
@@ -46,7 +46,7 @@ class Checkpoints:
                 except dcp.CheckpointException as error:
                     raise BadInput(f"The checkpoint {checkpoint} does not load: {_cause(error)}") from error
             if job.leads:
-                self._shelf.set_aside_after(checkpoint)
+                self._folder.set_aside_after(checkpoint)
         if self._config.system.checkpoint_every:
             for number in (signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) != signal.SIG_IGN:
@@ -56,7 +56,7 @@ class Checkpoints:
     def _newest_whole(self, newest: Path) -> tuple[Path, Progress]:
         """The ranks share the reading. Only the first reads a manifest, which under lag holds many answers."""
         job, everyone = self._job, range(self._job.everyone.ranks)
-        candidates = self._shelf.readable() if job.leads else iter(())
+        candidates = self._folder.readable() if job.leads else iter(())
         while True:
             checkpoint, manifest = next(candidates, (None, None))
             sums = list(manifest.file_crc32.items()) if manifest else []
@@ -84,25 +84,27 @@ class Checkpoints:
             self._save(progress)
 
     def _save(self, progress: Progress) -> None:
-        job, pulse.own.phase = self._job, "saving a checkpoint"
+        job, activity.phase = self._job, "saving a checkpoint"
         try:
             if job.trains:
-                dcp.save(self._trainer.state(), checkpoint_id=self._shelf.unfinished)
+                dcp.save(self._trainer.state(), checkpoint_id=self._folder.unfinished)
         except dcp.CheckpointException as error:
-            self._shelf.clear_unfinished()
+            self._folder.clear_unfinished()
             raise RunFailed(
                 f"The checkpoint of step {progress.step} could not be written: {_cause(error)}. "
                 "Check the disk's space. Earlier checkpoints are intact."
             ) from error
         # Each trainer reads back what it wrote, since a shared file system may not yet show it the others' files.
         own = [f"__{job.rank}_*", *[".metadata"] * job.leads] if job.trains else []
-        files = [path for pattern in own for path in self._shelf.unfinished.glob(pattern)]
+        files = [path for pattern in own for path in self._folder.unfinished.glob(pattern)]
         parts = job.everyone.collect(
             {path.name: crc32(path) for path in files}, range(self._config.system.training_ranks)
         )
         if job.leads:
             checksums = {name: checksum for part in parts for name, checksum in part.items()}
-            path = self._shelf.publish(self._config.values(), progress, checksums, self._config.system.checkpoints_kept)
+            path = self._folder.publish(
+                self._config.values(), progress, checksums, self._config.system.checkpoints_kept
+            )
             print(f"Checkpoint: {path}", flush=True)
         job.barrier()
 

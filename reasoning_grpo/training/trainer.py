@@ -19,9 +19,9 @@ from reasoning_grpo.models.weights import holds_experts
 from reasoning_grpo.records import Completion, Group, Probe
 from reasoning_grpo.training import guard
 from reasoning_grpo.training.batching import Sample, deal_probes, deal_step, made_up_samples
-from reasoning_grpo.training.experts import ExpertLoad
-from reasoning_grpo.training.packing import Pack, pack_samples, to_device
-from reasoning_grpo.training.policy import load_policy
+from reasoning_grpo.training.fsdp.experts import ExpertLoad
+from reasoning_grpo.training.fsdp.packing import Pack, pack_samples, to_device
+from reasoning_grpo.training.fsdp.policy import load_policy
 
 # Run forward and backward by a rank with no work, so that it joins the others' collectives.
 FILLER = Sample(prompt_ids=[0, 0], completion=Completion([0], [0.0], finished=True))

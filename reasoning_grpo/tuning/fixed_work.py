@@ -14,7 +14,7 @@ from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.launch.stages import start_workers, train
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.records import Candidate, Problem, Verdict
-from reasoning_grpo.rollout.task import Attempt
+from reasoning_grpo.rollout.environment import Attempt
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.journal import Journal, MetricsJournal, Platform
 from reasoning_grpo.seeds import derive_seed
@@ -25,7 +25,7 @@ PLATFORM = "platform.json"
 TOKEN_EVALUATION = Problem("evaluation", "evaluation", "")
 
 
-class FixedTask:
+class FixedEnvironment:
     """Prompts are noise. No token stops an answer, so it has exactly the length that its seed draws."""
 
     def __init__(self, config: Config, model_folder: Path) -> None:
@@ -75,7 +75,7 @@ def save_problems(data: PreparedData, config: Config) -> None:
 def run_fixed_work(config: Config, folder: RunFolder, model_folder: Path, data: PreparedData) -> None:
     """A rank's task."""
     with join_job(config.system) as job:
-        workers = start_workers(config, model_folder, job, FixedTask(config, model_folder), for_training=True)
+        workers = start_workers(config, model_folder, job, FixedEnvironment(config, model_folder), for_training=True)
         journal = BenchJournal(config, folder) if job.leads else Journal()
         train(config, folder, model_folder, data, job, workers, journal)
         workers.close()

@@ -20,7 +20,7 @@ from reasoning_grpo.distributed.shards import whole
 from reasoning_grpo.records import Candidate, Completion, Group, Problem, Verdict
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.training.trainer import Trainer
-from reasoning_grpo.tuning.fixed_work import FixedTask
+from reasoning_grpo.tuning.fixed_work import FixedEnvironment
 
 GROUPS = 8
 # What rounding may explain, as a share of the gradient's norm.
@@ -55,10 +55,10 @@ def _gradient(config: Config, model_folder: Path) -> Iterator[tuple[Job, dict[st
 
 def made_up_groups(config: Config, model_folder: Path) -> list[Group]:
     """Ragged answers drawn from the prompt's tokens. The second group has no advantage, so it may be skipped."""
-    task, size, groups = FixedTask(config, model_folder), config.selection.group_size, []
+    environment, size, groups = FixedEnvironment(config, model_folder), config.selection.group_size, []
     for draw in range(GROUPS):
         noise, problem = random.Random(draw), Problem(str(draw), "", "")
-        group = Group(draw, problem, task.prompt_ids(problem), weights_version=0, chosen=list(range(size)))
+        group = Group(draw, problem, environment.prompt_ids(problem), weights_version=0, chosen=list(range(size)))
         for number in range(size):
             ids = noise.choices(group.prompt_ids, k=noise.randint(1, config.rollout.max_new_tokens))
             verdict = Verdict.CORRECT if number % 2 and draw != 1 else Verdict.WRONG

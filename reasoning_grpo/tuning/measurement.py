@@ -12,11 +12,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from reasoning_grpo.config import Config, save_config
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.sizing import choose_layout
+from reasoning_grpo.launch.console import kept_console
 from reasoning_grpo.launch.host import require_host
 from reasoning_grpo.launch.inputs import Inputs, launch
 from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.models.files import fetch_model, fetch_model_config, require_room, require_trainable
-from reasoning_grpo.runs.console import kept_console
 from reasoning_grpo.runs.figures import speed_figures
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.versions import write_versions

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
+from scipy.special import stdtrit
+
 LEAST_NOISE = 0.03
-# Student's t for 95% on one side, by degrees of freedom. Past the table it stays a little too strict.
-T_95 = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86, 1.83, 1.81)
+CONFIDENCE = 0.95  # on one side
 
 
 def launch_noise(first: Sequence[float], again: Sequence[float]) -> float:
@@ -17,5 +18,7 @@ def launch_noise(first: Sequence[float], again: Sequence[float]) -> float:
 def is_faster(challenger: Sequence[float], holder: Sequence[float], noise: float) -> bool:
     """Both are seconds by step. Step n is the same work in both, so the steps are compared in pairs."""
     gains = [math.log(theirs / ours) for ours, theirs in zip(challenger, holder, strict=True)]
-    doubt = T_95[min(len(gains) - 2, len(T_95) - 1)] * stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else 0
+    doubt = 0.0
+    if len(gains) > 1:
+        doubt = stdtrit(len(gains) - 1, CONFIDENCE) * stdev(gains) / math.sqrt(len(gains))
     return fmean(gains) - doubt > noise

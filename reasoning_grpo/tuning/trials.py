@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, get_args
 
 from reasoning_grpo.config import Config, changed, save_config
+from reasoning_grpo.distributed.phases import Phase
 from reasoning_grpo.errors import BenchmarkError, Interrupted, RunFailed
 from reasoning_grpo.launch.host import require_host
 from reasoning_grpo.launch.inputs import Inputs, launch
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.phases import Phase
 from reasoning_grpo.tuning.fixed_work import fixed_config
 from reasoning_grpo.tuning.measurement import Step, measure
 

@@ -11,7 +11,7 @@ from reasoning_grpo.config import load_config
 from reasoning_grpo.errors import BadInput, Interrupted
 from reasoning_grpo.launch.inputs import Inputs
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.log import Evaluation, read_log
+from reasoning_grpo.runs.reading.log import Evaluation, read_log
 from reasoning_grpo.training.trainer import Trainer
 
 

@@ -53,7 +53,7 @@ def test_without_expert_parallelism_it_does_not(cli):
 
 
 def test_the_rehearsal_agrees_with_the_plan_and_with_arithmetic():
-    program = [sys.executable, ROOT / "scripts/rehearse.py", "--layers=5"]
+    program = [sys.executable, ROOT / "perf/rehearse.py", "--layers=5"]
     result = json.loads(subprocess.check_output(program, timeout=DEADLINE).splitlines()[-1])
     assert result["peak_gib"] == pytest.approx(result["plan_gib"], rel=0.15)
     # Two layers have experts. Each micro-batch has the reference's pass, the policy's, its recomputation and the

@@ -10,7 +10,7 @@ from reasoning_grpo.commands import run
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.loading import shipped
 from reasoning_grpo.launch import inputs as launching
-from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.runs.reading.log import read_log
 from tests import miniature
 from tests.miniature import read_rows
 from tests.processes import DEADLINE, command, running

@@ -1,7 +1,7 @@
 import pytest
 
 from reasoning_grpo.records import Verdict
-from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.runs.reading.log import read_log
 from reasoning_grpo.verifier.grading import Verifier
 from tests.tampering import failed_rules, rewrite, set_event
 

@@ -7,7 +7,7 @@ import pytest
 from reasoning_grpo.compliance import run_rules
 from reasoning_grpo.compliance.check import check_log
 from reasoning_grpo.config import loading
-from reasoning_grpo.runs.log import MARK, read_log
+from reasoning_grpo.runs.reading.log import MARK, read_log
 
 
 @pytest.fixture

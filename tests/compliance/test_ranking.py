@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from reasoning_grpo.compliance.times import median_window, olympic_mean, uncertainty
-from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.runs.reading.log import read_log
 from tests.tampering import rewrite, set_event
 
 

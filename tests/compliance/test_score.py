@@ -13,7 +13,7 @@ from mlperf_logging.result_summarizer.result_summarizer import _compute_olympic_
 from reasoning_grpo.compliance.convergence import judge_convergence
 from reasoning_grpo.compliance.references import Point, References
 from reasoning_grpo.compliance.times import olympic_mean
-from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.runs.reading.log import read_log
 from tests.tampering import failed_rules, rewrite, set_event
 
 SPREAD = [-20, -10, 0, 0, 10, 20]

@@ -10,7 +10,7 @@ import pytest
 
 from reasoning_grpo.compliance.system_description import TO_FILL
 from reasoning_grpo.errors import Interrupted
-from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.runs.reading.log import read_log
 from reasoning_grpo.training.trainer import Trainer
 from tests.tampering import failed_rules, rewrite, set_event
 

@@ -45,5 +45,5 @@ def test_a_trainer_receives_no_more_in_a_larger_job(models, tmp_path):
 
 
 def test_the_first_ranks_benchmark_runs():
-    program = [sys.executable, ROOT / "scripts/bench_first_rank.py", "--tokens=4"]
+    program = [sys.executable, ROOT / "perf/bench_first_rank.py", "--tokens=4"]
     assert json.loads(subprocess.check_output(program, timeout=DEADLINE))["answers"] == 4096

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reasoning_grpo.models.weights import buckets
-from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.runs.reading.log import read_log
 from tests import comparing, miniature
 from tests.miniature import read_rows
 from tests.processes import DEADLINE, command, nodes

@@ -99,8 +99,8 @@ def test_each_row_of_a_ranks_experts_is_sent_to_it_once(
     layout = Layout(trainers + workers, workers, row_parts * expert_ranks, expert_ranks, engine=engine)
     rounds = [ExpertRound("", torch.empty(6, rows, 1), slice(first, first + 4)) for first in (0, 4)]
     plan = TransferPlan(layout, rounds, {}, [])
-    for seat, generator in enumerate(layout.generators):
+    for place, generator in enumerate(layout.generators):
         pieces = [plan.piece(trainer, generator, one) for one in rounds for trainer in range(layout.ranks)]
         arrived = sorted((expert, row) for piece in pieces for expert in piece.experts for row in piece.rows)
-        assert arrived == [(expert, row) for expert in engine.own_experts(seat, 6) for row in range(rows)]
+        assert arrived == [(expert, row) for expert in engine.own_experts(place, 6) for row in range(rows)]
     assert plan.traffic()[0].total() == plan.traffic()[1].total()

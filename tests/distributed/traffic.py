@@ -10,7 +10,7 @@ from reasoning_grpo.distributed.job import join_job
 from reasoning_grpo.launch.stages import start_workers, train
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.journal import Journal
-from reasoning_grpo.tuning.fixed_work import FixedTask, fixed_config, save_problems
+from reasoning_grpo.tuning.fixed_work import FixedEnvironment, fixed_config, save_problems
 
 
 class Counting(Journal):
@@ -31,7 +31,7 @@ if __name__ == "__main__":
         if job.leads:
             folder.path.mkdir()
             save_problems(folder.data, config)
-        workers = start_workers(config, model, job, FixedTask(config, model), for_training=True)
+        workers = start_workers(config, model, job, FixedEnvironment(config, model), for_training=True)
         train(config, folder, model, folder.data, job, workers, journal)
         received = job.gather(journal.before_step[1] - journal.before_step[0])
         if job.leads:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.runs.reading.log import read_log
 from tests import comparing
 from tests.miniature import read_rows, write_rows
 from tests.processes import DEADLINE, command, running

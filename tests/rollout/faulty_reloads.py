@@ -12,7 +12,7 @@ from reasoning_grpo.launch.stages import start_workers, train
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.journal import Journal
 from reasoning_grpo.training.trainer import Trainer
-from reasoning_grpo.tuning.fixed_work import FixedTask, fixed_config, save_problems
+from reasoning_grpo.tuning.fixed_work import FixedEnvironment, fixed_config, save_problems
 
 # At this rate an update leaves most values as they are in bfloat16, and no log-prob would show a fault.
 KEYS = ["division=open", "system.engine=vllm", "system.precision=bfloat16", "optimizer.learning_rate=1e-6"]
@@ -52,7 +52,7 @@ if __name__ == "__main__":
     config = fixed_config(load_config("tiny", KEYS), timed_steps=7)
     save_problems(folder.data, config)
     with join_job(config.system) as job:
-        workers = start_workers(config, model, job, FixedTask(config, model), for_training=True)
+        workers = start_workers(config, model, job, FixedEnvironment(config, model), for_training=True)
         llm = workers._sampler.engine.llm
         for name, fault in FAULTS.items():
             with pytest.MonkeyPatch.context() as patch:

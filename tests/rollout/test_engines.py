@@ -15,7 +15,7 @@ from reasoning_grpo.models.weights import require_complete
 from reasoning_grpo.records import Request
 from reasoning_grpo.rollout import engine
 from reasoning_grpo.rollout.transformers_engine import decoding
-from reasoning_grpo.rollout.transformers_engine.row_cache import seat_branches
+from reasoning_grpo.rollout.transformers_engine.row_cache import assign_rows
 from reasoning_grpo.rollout.transformers_engine.shared_starts import SharedStarts
 from tests import miniature, plain
 from tests.processes import DEADLINE, ROOT, on_ranks
@@ -104,9 +104,9 @@ def test_greedy_and_sampled_requests_share_a_batch(models, job):
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 3)), unique=True))
 def test_only_branches_that_must_move_leave_their_row(branches):
-    seated = seat_branches(branches)
-    assert sorted(seated) == sorted(branches)
-    assert all(seated[parent][0] == parent for parent, _ in branches if parent < len(branches))
+    assigned = assign_rows(branches)
+    assert sorted(assigned) == sorted(branches)
+    assert all(assigned[parent][0] == parent for parent, _ in branches if parent < len(branches))
 
 
 def test_layers_without_a_key_value_cache_are_refused(models, job, tmp_path):

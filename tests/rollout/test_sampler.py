@@ -11,18 +11,18 @@ from hypothesis import strategies as st
 from reasoning_grpo.config import load_config
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.distributed.layout import Layout
+from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Completion, Problem, Verdict
 from reasoning_grpo.rollout.dealing import Dealer
+from reasoning_grpo.rollout.environment import VerifiedEnvironment
 from reasoning_grpo.rollout.judging import open_judge
 from reasoning_grpo.rollout.rounds import Rounds
 from reasoning_grpo.rollout.sampler import Sampler
-from reasoning_grpo.rollout.task import VerifiedTask
-from reasoning_grpo.runs.phases import PhaseTimer
 from reasoning_grpo.seeds import derive_seed
 from reasoning_grpo.training.batching import step_samples
-from reasoning_grpo.training.packing import pack_samples
-from reasoning_grpo.tuning.fixed_work import FixedTask, made_up_problems
+from reasoning_grpo.training.fsdp.packing import pack_samples
+from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_problems
 from tests.miniature import CHARACTERS, EOS, SPECIAL, VOCABULARY
 
 PROBLEM = Problem("id", "3+4?", "7")
@@ -44,10 +44,12 @@ class ScriptedEngine:
 
 
 class Rig:
-    def __init__(self, config, engine, task, job):
+    def __init__(self, config, engine, environment, job):
         self.engine, timer = engine, PhaseTimer(torch.device("cpu"))
-        self.sampler = Sampler(config, engine, task, timer)
-        self.rounds = Rounds(config, job.everyone, task, Dealer(job.everyone, Layout(1), self.sampler, timer), timer)
+        self.sampler = Sampler(config, engine, environment, timer)
+        self.rounds = Rounds(
+            config, job.everyone, environment, Dealer(job.everyone, Layout(1), self.sampler, timer), timer
+        )
 
     def sample(self, step, problems):
         return self.rounds.groups(step, SimpleNamespace(problems=lambda _: problems))
@@ -59,7 +61,7 @@ def make_sampler(benchmark_file, models, job):
         settings = {"group_size": 2, "candidates": 2, "min_candidates": "null", "seed": 1} | changes
         overrides += tuple(f"{'' if key == 'seed' else 'selection.'}{key}={value}" for key, value in settings.items())
         config = load_config(str(benchmark_file), overrides)
-        return Rig(config, ScriptedEngine(answers), VerifiedTask(config, Tokens(models(), config), judge), job)
+        return Rig(config, ScriptedEngine(answers), VerifiedEnvironment(config, Tokens(models(), config), judge), job)
 
     with open_judge(load_config(str(benchmark_file))) as judge:
         yield make
@@ -158,8 +160,11 @@ def test_each_step_gets_its_own_whole_answers_from_the_scheduled_weights(
     keys = [f"rollout.max_lag={lag}", f"rollout.segments={min(segments, lag + 1)}", f"rollout.max_new_tokens={longest}"]
     keys += ["division=open", "bench.prompt_tokens=1", "bench.spread=1.5", "selection.candidates=4"]
     config = load_config("tiny", keys)
-    task, order = FixedTask(config, models()), ProblemOrder(made_up_problems(config)[:7], seed=0, per_step=2)
-    rig, size = Rig(config, Counting(), task, job), math.ceil(longest / config.rollout.segments)
+    environment, order = (
+        FixedEnvironment(config, models()),
+        ProblemOrder(made_up_problems(config)[:7], seed=0, per_step=2),
+    )
+    rig, size = Rig(config, Counting(), environment, job), math.ceil(longest / config.rollout.segments)
     rig.rounds.last_step, generated, trained = steps if ends else None, 0, 0
     for step in range(1, steps + 1):
         groups = rig.rounds.groups(step, order)
@@ -167,7 +172,7 @@ def test_each_step_gets_its_own_whole_answers_from_the_scheduled_weights(
         for group in groups:
             assert (len(group.candidates), group.weights_version) == (4, max(0, step - 1 - lag))
             for number, answer in enumerate(one.completion for one in group.candidates):
-                length = task.max_new_tokens(group.problem, derive_seed(0, step, group.draw, number))
+                length = environment.max_new_tokens(group.problem, derive_seed(0, step, group.draw, number))
                 assert answer.token_ids == list(range(length))
                 assert answer.logprobs == [-max(0, step - 1 - lag + place // size) for place in range(length)]
                 assert answer.logprobs == [-version for version, count in answer.versions for _ in range(count)]

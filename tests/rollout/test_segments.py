@@ -17,7 +17,7 @@ from reasoning_grpo.rollout.transformers_engine import TransformersEngine
 from reasoning_grpo.runs.checkpoints import read_manifest
 from reasoning_grpo.runs.figures import length_figures
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.runs.reading.log import read_log
 from reasoning_grpo.training.trainer import Trainer
 from tests import comparing, plain
 from tests.miniature import SEGMENTED, read_rows

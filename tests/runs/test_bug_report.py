@@ -11,7 +11,7 @@ from reasoning_grpo import __version__
 from reasoning_grpo.config import load_config
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.log import read_log
+from reasoning_grpo.runs.reading.log import read_log
 from reasoning_grpo.runs.trackers import Trackers
 from tests import plain
 from tests.miniature import read_rows

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from reasoning_grpo.training import logprobs
+from reasoning_grpo.training.fsdp import logprobs
 from tests import miniature, plain
 from tests.processes import on_ranks
 from tests.training.parity import assert_lag_is_judged_by_the_probes, assert_same_gradient, assert_same_updates

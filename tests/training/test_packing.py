@@ -8,10 +8,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reasoning_grpo.records import Completion
-from reasoning_grpo.training import logprobs
-from reasoning_grpo.training.attention import BLOCK, BlockSparseAttention, GatheredAttention, sees
 from reasoning_grpo.training.batching import Sample, plan_micro_batches
-from reasoning_grpo.training.packing import pack_samples, padded
+from reasoning_grpo.training.fsdp import logprobs
+from reasoning_grpo.training.fsdp.attention import BLOCK, BlockSparseAttention, GatheredAttention, sees
+from reasoning_grpo.training.fsdp.packing import pack_samples, padded
 
 CPU = torch.device("cpu")
 few_ids = st.lists(st.integers(0, 2), min_size=1, max_size=6)

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
+from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.distributed.shards import whole
 from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.shape import model_shape
-from reasoning_grpo.runs.phases import PhaseTimer
 from reasoning_grpo.tuning.measurement import save_random_model
 from tests import plain
 from tests.miniature import EOS

@@ -11,7 +11,7 @@ from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.records import Problem
 from reasoning_grpo.runs.figures import speed_figures
-from reasoning_grpo.tuning.fixed_work import FixedTask
+from reasoning_grpo.tuning.fixed_work import FixedEnvironment
 from tests.miniature import read_rows
 from tests.processes import command
 
@@ -73,19 +73,23 @@ def test_it_and_doctor_start_without_the_packages_that_they_do_not_use(bare_mode
 
 def test_lengths_and_rewards_follow_the_keys(models):
     keys = ["division=open", "rollout.max_new_tokens=2000", "bench.median_tokens=300", "bench.min_tokens=100"]
-    task = FixedTask(load_config("tiny", [*keys, "bench.spread=0.8", "bench.accuracy=0.2"]), models())
-    lengths = [task.max_new_tokens(Problem("", "", ""), seed) for seed in range(4000)]
+    environment = FixedEnvironment(load_config("tiny", [*keys, "bench.spread=0.8", "bench.accuracy=0.2"]), models())
+    lengths = [environment.max_new_tokens(Problem("", "", ""), seed) for seed in range(4000)]
     assert (min(lengths), max(lengths)) == (100, 2000)
     assert statistics.median(lengths) == pytest.approx(300, rel=0.05)
     assert statistics.fmean(lengths) > 1.25 * 300  # the long tail
-    assert statistics.fmean(task.verdict(seed) == "correct" for seed in range(4000)) == pytest.approx(0.2, abs=0.02)
+    assert statistics.fmean(environment.verdict(seed) == "correct" for seed in range(4000)) == pytest.approx(
+        0.2, abs=0.02
+    )
 
 
 def test_a_problem_can_be_long_for_all_its_answers(models):
     keys = ["division=open", "rollout.max_new_tokens=99999", "bench.median_tokens=300", "bench.spread=0.2"]
-    task = FixedTask(load_config("tiny", [*keys, "bench.problem_spread=0.7"]), models())
+    environment = FixedEnvironment(load_config("tiny", [*keys, "bench.problem_spread=0.7"]), models())
     problems = [Problem(str(number), "", "") for number in range(500)]
-    logs = np.log([[task.max_new_tokens(one, 8 * n + seed) for seed in range(8)] for n, one in enumerate(problems)])
+    logs = np.log(
+        [[environment.max_new_tokens(one, 8 * n + seed) for seed in range(8)] for n, one in enumerate(problems)]
+    )
     between, within = logs.mean(1).std(), logs.var(1, ddof=1).mean() ** 0.5
     assert (np.exp(logs.mean()), between, within) == pytest.approx((300, 0.7, 0.2), rel=0.1)
 

@@ -27,7 +27,7 @@ from reasoning_grpo.models.weights import (
 from reasoning_grpo.records import Completion, Request
 from reasoning_grpo.rollout.engine import EngineSetup
 from reasoning_grpo.rollout.transformers_engine.kernels import GROUPED_ATTENTION, PackedLinear, pack_linear_layers
-from reasoning_grpo.rollout.transformers_engine.row_cache import RowCache, seat_branches
+from reasoning_grpo.rollout.transformers_engine.row_cache import RowCache, assign_rows
 from reasoning_grpo.rollout.transformers_engine.shared_starts import SharedStarts
 
 # Prompt tokens in one pass. On a CPU, few enough for the activations to stay in its caches.
@@ -111,7 +111,7 @@ class TransformersEngine:
                 logprobs[index].append(logprob)
                 if token not in self._stop_ids and len(token_ids[index]) < requests[index].max_new_tokens:
                     branch_of[index] = row, token
-            branches = seat_branches(list(dict.fromkeys(branch_of.values())))
+            branches = assign_rows(list(dict.fromkeys(branch_of.values())))
             row_of = {index: branches.index(branch) for index, branch in branch_of.items()}
             if branches:
                 parents = [row for row, _ in branches]

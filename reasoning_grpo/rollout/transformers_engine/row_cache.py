@@ -50,7 +50,7 @@ class RowCache(Cache):
                     store[moved, :, : layer.used] = store[sources, :, : layer.used]
 
 
-def seat_branches(branches: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+def assign_rows(branches: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
     """Order (parent row, token) pairs so that as many as possible stay in their parent's row."""
     staying = {branch[0]: branch for branch in branches if branch[0] < len(branches)}
     moving = (branch for branch in branches if staying.get(branch[0]) != branch)

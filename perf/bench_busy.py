@@ -21,7 +21,7 @@ from reasoning_grpo.launch.stages import start_workers
 from reasoning_grpo.launch.torchrun import rank_environment
 from reasoning_grpo.models.files import fetch_model
 from reasoning_grpo.training.trainer import Trainer
-from reasoning_grpo.tuning.fixed_work import FixedTask, made_up_problems
+from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_problems
 
 WORK = ["division=open", "system.engine=transformers", "rollout.max_new_tokens=8", "bench.prompt_tokens=32"]
 
@@ -31,7 +31,7 @@ def serve() -> None:
     config = load_config("tiny", WORK)
     folder = fetch_model(config.model)
     with join_job(config.system) as job:
-        workers = start_workers(config, folder, job, FixedTask(config, folder), for_training=False)
+        workers = start_workers(config, folder, job, FixedEnvironment(config, folder), for_training=False)
         trainer = Trainer(config, folder, job)
         order = ProblemOrder(made_up_problems(config)[:3], seed=0, per_step=3)
         for _ in sys.stdin:

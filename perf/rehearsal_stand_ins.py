@@ -15,8 +15,8 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import _disable_current_modes
 
 from reasoning_grpo.distributed.shards import local
-from reasoning_grpo.training import logprobs, policy
-from reasoning_grpo.training.experts import ParallelExperts
+from reasoning_grpo.training.fsdp import logprobs, policy
+from reasoning_grpo.training.fsdp.experts import ParallelExperts
 
 
 class Stage(ExitStack):

@@ -14,6 +14,7 @@ from types import FrameType
 
 import psutil
 
+from reasoning_grpo import activity
 from reasoning_grpo.whole_files import write_whole
 
 BUSY = 0.05  # of one core
@@ -31,13 +32,6 @@ class Pulse:
 
 own = Pulse()
 _wake = threading.Event()
-# A wait for a GPU spins, so there a rank's own processor time proves nothing.
-spins_while_waiting = False
-
-
-def still_working() -> None:
-    """For work that no other sign would show, such as a long wait for another machine."""
-    own.moves += 1
 
 
 def pulse_file(folder: Path, rank: int) -> Path:
@@ -59,14 +53,15 @@ def end_pulse(thread: threading.Thread) -> None:
 
 
 def _beat(path: Path, seconds: float) -> None:
-    used, places = 0.0, list[tuple[int, int]]()
+    used, places, signs = 0.0, list[tuple[int, int]](), 0
     while True:
-        is_last, used_before, places_before = own.has_ended, used, places
-        used, places = _processor_seconds(), _look_at_frames()
+        is_last, used_before, places_before, signs_before = own.has_ended, used, places, signs
+        used, places, signs = _processor_seconds(), _look_at_frames(), activity.signs_of_work
+        stack_changed = places != places_before or not all(seen for _, seen in places)
+        if stack_changed or used - used_before > BUSY * seconds or signs != signs_before:
+            own.moves += 1
         own.beats += 1
-        own.moves += (
-            places != places_before or not all(seen for _, seen in places) or used - used_before > BUSY * seconds
-        )
+        own.phase = activity.phase
         with suppress(OSError):  # a full disk has its own message
             write_whole(path, json.dumps(asdict(own)))
         if is_last:
@@ -95,4 +90,4 @@ def _processor_seconds() -> float:
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             seconds += sum(child.cpu_times()[:4])
-    return seconds + (0 if spins_while_waiting else time.process_time() - time.thread_time())
+    return seconds + (0 if activity.spins_while_waiting else time.process_time() - time.thread_time())

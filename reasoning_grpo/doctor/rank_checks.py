@@ -17,6 +17,8 @@ from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.devices import synchronize
 from reasoning_grpo.distributed.job import Job, join_job
 from reasoning_grpo.distributed.shards import whole
+from reasoning_grpo.doctor.plain_model import PlainModel
+from reasoning_grpo.doctor.rows import Row
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.launch.stages import start_workers, train
 from reasoning_grpo.records import Progress
@@ -26,9 +28,7 @@ from reasoning_grpo.runs.journal import Journal
 from reasoning_grpo.training.guard import gap_limit
 from reasoning_grpo.training.saving import Checkpoints
 from reasoning_grpo.training.trainer import NoTrainer, Trainer
-from reasoning_grpo.tuning.doctor.plain_model import PlainModel
-from reasoning_grpo.tuning.doctor.rows import Row
-from reasoning_grpo.tuning.fixed_work import FixedTask
+from reasoning_grpo.tuning.fixed_work import FixedEnvironment
 from reasoning_grpo.tuning.gradient import made_up_groups
 from reasoning_grpo.whole_files import write_whole
 
@@ -147,8 +147,8 @@ class RankChecks:
 
     @cached_property
     def _workers(self) -> Workers:
-        task = FixedTask(self._config, self._model_folder)
-        return start_workers(self._config, self._model_folder, self._job, task, for_training=True)
+        environment = FixedEnvironment(self._config, self._model_folder)
+        return start_workers(self._config, self._model_folder, self._job, environment, for_training=True)
 
     def _trainer(self, config: Config | None = None) -> Trainer | NoTrainer:
         return Trainer(config or self._config, self._model_folder, self._job) if self._job.trains else NoTrainer()

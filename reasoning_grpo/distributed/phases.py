@@ -8,7 +8,8 @@ from typing import Literal, get_args
 
 import torch
 
-from reasoning_grpo.runs import pulse
+from reasoning_grpo import activity
+from reasoning_grpo.distributed.devices import synchronize
 
 Phase = Literal["generation", "verification", "selection", "training", "weight_sync", "evaluation", "waiting"]
 ROLLOUT_PHASES = ("generation", "verification", "selection")
@@ -35,14 +36,13 @@ class PhaseTimer:
         if self._inside:
             yield
             return
-        self._inside, start, pulse.own.phase = True, time.perf_counter(), name.replace("_", " ")
+        self._inside, start, activity.phase = True, time.perf_counter(), name.replace("_", " ")
         try:
             with torch.profiler.record_function(name):
                 yield
-            if self._device.type != "cpu":
-                torch.accelerator.synchronize()  # or queued kernels would count toward the next phase
+            synchronize(self._device)  # or queued kernels would count toward the next phase
         finally:
-            self._inside, pulse.own.phase = False, f"the work after {pulse.own.phase}"
+            self._inside, activity.phase = False, f"the work after {activity.phase}"
             self._seconds[name] += time.perf_counter() - start
 
     def lap(self) -> dict[str, float]:

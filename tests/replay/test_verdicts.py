@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from reasoning_grpo.replay.judging import IMPLAUSIBLE, _chance_of_answer, _chances_of_counts
 from reasoning_grpo.replay.scoring import TAILS, Scorer
+from reasoning_grpo.replay.verdicts import IMPLAUSIBLE, _chance_of_answer, _chances_of_counts
 
 VOCABULARY, TOKENS = 400, 2000
 

@@ -25,7 +25,7 @@ NO_EVALUATION = ["eval.first_samples=1000000", "data.eval_limit=1"]
 
 
 def measure(scratch: Path) -> dict[str, Any]:
-    from reasoning_grpo.launch import assembly, inputs
+    from reasoning_grpo.launch import inputs, tasks
     from reasoning_grpo.rollout import vllm_readback, workers
     from reasoning_grpo.runs.folder import RunFolder
     from reasoning_grpo.training.trainer import Trainer
@@ -54,7 +54,7 @@ def measure(scratch: Path) -> dict[str, Any]:
         ("readback", vllm_readback.Readback, "require_loaded"),
     ):
         patch.object(owner, method, timed(name, getattr(owner, method))).start()
-    assembly.run(config, folder, ready.model_folder, ready.data)
+    tasks.run(config, folder, ready.model_folder, ready.data)
 
     steps = [json.loads(line) for line in folder.metrics.read_text().splitlines()[1:]]
     total = sum(step["step_seconds"] - step["evaluation_seconds"] for step in steps)

@@ -12,8 +12,8 @@ from reasoning_grpo.distributed.job import Job, join_job
 from reasoning_grpo.distributed.sizing import choose_layout
 from reasoning_grpo.launch.stages import start_workers, train
 from reasoning_grpo.models.tokens import Tokens
+from reasoning_grpo.rollout.environment import VerifiedEnvironment
 from reasoning_grpo.rollout.judging import among_peers, open_judge
-from reasoning_grpo.rollout.task import VerifiedTask
 from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.runs.folder import RunFolder, append_rows, evaluation_rows
 from reasoning_grpo.runs.journal import Journal
@@ -43,7 +43,7 @@ def evaluate(config: Config, folder: RunFolder, model_folder: Path, data: Prepar
 def _verified_workers(config: Config, model_folder: Path, for_training: bool) -> Iterator[tuple[Job, Workers]]:
     with join_job(config.system) as job, open_judge(config) as judge:
         peers = choose_layout(config.system, model_folder).engine.ranks if job.generates else 1
-        task = VerifiedTask(config, Tokens(model_folder, config), among_peers(judge, peers))
-        workers = start_workers(config, model_folder, job, task, for_training)
+        environment = VerifiedEnvironment(config, Tokens(model_folder, config), among_peers(judge, peers))
+        workers = start_workers(config, model_folder, job, environment, for_training)
         yield job, workers
         workers.close()

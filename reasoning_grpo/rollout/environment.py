@@ -15,7 +15,7 @@ class Attempt(NamedTuple):
     completion: Completion
 
 
-class Task(Protocol):
+class Environment(Protocol):
     """`bench` has one of its own, whose lengths and rewards come from the seeds."""
 
     stop_ids: list[int]
@@ -25,7 +25,7 @@ class Task(Protocol):
     def judge(self, attempts: Sequence[Attempt]) -> list[Candidate]: ...
 
 
-class VerifiedTask:
+class VerifiedEnvironment:
     def __init__(self, config: Config, tokens: Tokens, judge: Judge) -> None:
         self._config = config
         self._tokens = tokens

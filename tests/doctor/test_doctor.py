@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from reasoning_grpo.config import load_config
+from reasoning_grpo.doctor import host_checks
 from reasoning_grpo.training import trainer
-from reasoning_grpo.tuning.doctor import host_checks
 from tests.miniature import SEGMENTED
 from tests.processes import ROOT, command
 

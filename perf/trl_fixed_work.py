@@ -22,7 +22,7 @@ from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.records import Verdict
 from reasoning_grpo.runs.folder import append_rows
 from reasoning_grpo.seeds import derive_seed
-from reasoning_grpo.tuning.fixed_work import FixedTask, made_up_problems
+from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_problems
 
 END = 0
 
@@ -30,7 +30,7 @@ END = 0
 class FixedWork(TrainerCallback):
     def __init__(self, config: Config) -> None:
         self.config, folder = config, Path(config.model.name)
-        self.task = FixedTask(config, folder)
+        self.environment = FixedEnvironment(config, folder)
         self.order = ProblemOrder(made_up_problems(config), config.seed or 0, config.prompts_per_step)
         self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
         self.model.generate = functools.partial(self.model.generate, logits_processor=[self.end_on_time])
@@ -44,7 +44,9 @@ class FixedWork(TrainerCallback):
         end = AddedToken(f"t{END}", single_word=True, special=True)
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token=end, pad_token=end, padding_side="left")
         drawn = [problem for step in range(1, config.max_steps + 1) for problem in self.order.problems(step)]
-        rows = Dataset.from_list([{"prompt": " ".join(f"t{n}" for n in self.task.prompt_ids(one))} for one in drawn])
+        rows = Dataset.from_list(
+            [{"prompt": " ".join(f"t{n}" for n in self.environment.prompt_ids(one))} for one in drawn]
+        )
         arguments = trl_arguments(config, micro_batch)
         trainer = GRPOTrainer(self.model, self.reward, arguments, rows, processing_class=tokenizer, callbacks=[self])
         trainer.remove_callback(PrinterCallback)
@@ -57,7 +59,7 @@ class FixedWork(TrainerCallback):
 
     def reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
         self.generated = sum(map(len, completion_ids))
-        return [float(self.task.verdict(seed) is Verdict.CORRECT) for seed in self.seeds]
+        return [float(self.environment.verdict(seed) is Verdict.CORRECT) for seed in self.seeds]
 
     def on_step_begin(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
         config, step = self.config, state.global_step + 1
@@ -67,7 +69,9 @@ class FixedWork(TrainerCallback):
             for number in range(config.selection.candidates)
         ]
         self.seeds = [seed for _, seed in answers]
-        self.lengths = torch.tensor([self.task.max_new_tokens(*answer) for answer in answers], device=self.model.device)
+        self.lengths = torch.tensor(
+            [self.environment.max_new_tokens(*answer) for answer in answers], device=self.model.device
+        )
         self.lap = time.perf_counter()
 
     def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:

@@ -15,11 +15,11 @@ from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.layout import Layout, Meshes
 from reasoning_grpo.distributed.shards import local
 from reasoning_grpo.models.weights import empty_model, holds_experts, stored_tensors
-from reasoning_grpo.training.attention import IMPLEMENTATION, packed_attention
-from reasoning_grpo.training.experts import ParallelExperts
-from reasoning_grpo.training.loading import load_shards
-from reasoning_grpo.training.logprobs import target_logprobs
-from reasoning_grpo.training.packing import Pack, padded, to_device
+from reasoning_grpo.training.fsdp.attention import IMPLEMENTATION, packed_attention
+from reasoning_grpo.training.fsdp.experts import ParallelExperts
+from reasoning_grpo.training.fsdp.logprobs import target_logprobs
+from reasoning_grpo.training.fsdp.packing import Pack, padded, to_device
+from reasoning_grpo.training.fsdp.starting_weights import load_shards
 
 
 class Policy(nn.Module):

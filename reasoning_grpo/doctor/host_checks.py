@@ -11,13 +11,13 @@ from huggingface_hub import constants
 
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.distributed.devices import accelerator_bytes, device_type
+from reasoning_grpo.doctor.rows import Row, Status
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch import host
 from reasoning_grpo.models.files import is_downloaded
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.planning.plan import make_plan, remedies
 from reasoning_grpo.runs.versions import driver_version
-from reasoning_grpo.tuning.doctor.rows import Row, Status
 
 GIB = 2**30
 SHARED_MEMORY = Path("/dev/shm")

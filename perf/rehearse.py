@@ -24,7 +24,7 @@ from reasoning_grpo.models.files import fetch_model_config, model_settings
 from reasoning_grpo.planning.plan import make_plan
 from reasoning_grpo.rollout.probe import DEVICE_SIZES
 from reasoning_grpo.training.batching import made_up_samples
-from reasoning_grpo.training.packing import pack_samples
+from reasoning_grpo.training.fsdp.packing import pack_samples
 from reasoning_grpo.training.trainer import MicroBatch, StepBatch, Trainer
 
 GIB = 2**30

@@ -21,20 +21,20 @@ import torch
 from reasoning_grpo.config import Config, changed, load_config
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.distributed.channel import SIZE, Channel
+from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.distributed.sizing import choose_layout
 from reasoning_grpo.models.files import fetch_model_config
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.records import Candidate, Completion, Request
 from reasoning_grpo.rollout.dealing import Dealer
+from reasoning_grpo.rollout.environment import Attempt
 from reasoning_grpo.rollout.rounds import Rounds
 from reasoning_grpo.rollout.sampler import Sampler
-from reasoning_grpo.rollout.task import Attempt
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.phases import PhaseTimer
 from reasoning_grpo.runs.run_journal import RunJournal
 from reasoning_grpo.training.batching import deal_step
-from reasoning_grpo.training.packing import pack_samples
-from reasoning_grpo.tuning.fixed_work import FixedTask, made_up_problems
+from reasoning_grpo.training.fsdp.packing import pack_samples
+from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_problems
 
 CPU = torch.device("cpu")
 
@@ -49,7 +49,7 @@ class NoiseEngine:
         return [Completion(self._ids[span], self._logprobs[span], finished=False) for span in spans]
 
 
-class TaskWithText(FixedTask):
+class EnvironmentWithText(FixedEnvironment):
     def judge(self, attempts: Sequence[Attempt]) -> list[Candidate]:
         texts = [f"{one.seed % 999:3} \\x\n" * (len(one.completion.token_ids) // 2) for one in attempts]
         return [
@@ -85,10 +85,14 @@ class PlayedRanks(Channel):
 
 def measure(config: Config, scratch: Path) -> dict[str, Any]:
     folder = fetch_model_config(config.model)
-    layout, shape, task = choose_layout(config.system, folder), model_shape(folder), TaskWithText(config, folder)
+    layout, shape, environment = (
+        choose_layout(config.system, folder),
+        model_shape(folder),
+        EnvironmentWithText(config, folder),
+    )
     engine: Any = NoiseEngine()
-    channel, timer = PlayedRanks(layout.ranks, Sampler(config, engine, task, PhaseTimer(CPU))), PhaseTimer(CPU)
-    rounds = Rounds(config, channel, task, Dealer(channel, layout, None, timer), timer)
+    channel, timer = PlayedRanks(layout.ranks, Sampler(config, engine, environment, PhaseTimer(CPU))), PhaseTimer(CPU)
+    rounds = Rounds(config, channel, environment, Dealer(channel, layout, None, timer), timer)
     order = ProblemOrder(made_up_problems(config), 0, config.prompts_per_step)
     journal = RunJournal(config, RunFolder(scratch))
     parts: dict[str, float] = {}

@@ -11,20 +11,20 @@ from pathlib import Path
 from typing import get_args
 
 from reasoning_grpo.config import Config, save_config
+from reasoning_grpo.doctor.host_checks import HostChecks
+from reasoning_grpo.doctor.launchers import Launchers
+from reasoning_grpo.doctor.miniature import miniature_config, save_miniature
+from reasoning_grpo.doctor.rank_checks import FIXES, ORDERS, PROGRESS
+from reasoning_grpo.doctor.rows import Row, Status
 from reasoning_grpo.errors import BenchmarkError, Interrupted, RunFailed
+from reasoning_grpo.launch.console import kept_console
 from reasoning_grpo.launch.inputs import Inputs, launch
 from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.models.files import local_model_config, require_trainable
-from reasoning_grpo.runs.console import kept_console
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.tuning.doctor.host_checks import HostChecks
-from reasoning_grpo.tuning.doctor.launchers import Launchers
-from reasoning_grpo.tuning.doctor.miniature import miniature_config, save_miniature
-from reasoning_grpo.tuning.doctor.rank_checks import FIXES, ORDERS, PROGRESS
-from reasoning_grpo.tuning.doctor.rows import Row, Status
 from reasoning_grpo.tuning.fixed_work import save_problems
 
-TASK = "reasoning_grpo.tuning.doctor.rank_checks:run_checks"
+TASK = "reasoning_grpo.doctor.rank_checks:run_checks"
 LEAST_SECONDS_TO_MEET = 120
 
 

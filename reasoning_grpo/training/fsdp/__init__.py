@@ -1,0 +1,1 @@
+"""Our trainer: FSDP2, packed micro-batches and parallel experts."""
