@@ -1,19 +1,43 @@
 """Failures that reach the user as one message and an exit status, with no traceback."""
 
 import errno
+import json
 
-RESUME_ADVICE = " To go on, repeat the command with resume=true and this output_dir."
+RESUME_ADVICE = "To go on, repeat the command with resume=true and this output_dir."
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 class BenchmarkError(Exception):
+    """It prints as its cause and its fix, and then its details on lines of their own."""
+
     exit_status: int = 3
+    cause = fix = details = ""
+    key: str | None = None  # the config key at fault, if there is one
+
+    def __init__(self, cause: str = "", fix: str = "", *, key: str | None = None, details: str = "") -> None:
+        super().__init__(cause)
+        self.cause = str(cause)
+        self.fix = fix
+        self.key = key
+        self.details = details
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.fix}".rstrip() + f"\n{self.details}".rstrip()
+
+    def add_detail(self, line: str) -> None:
+        self.details = f"{self.details.rstrip()}\n{line}".lstrip()
 
 
 class BadInput(BenchmarkError):
     """A config, a data file or a model is unusable. The message names the cause and the fix."""
 
     exit_status = 2
+
+
+class InvalidConfig(BadInput):
+    def __init__(self, faults: list[BadInput]) -> None:
+        super().__init__("\n".join(map(str, faults)), key=faults[0].key)
+        self.faults = faults
 
 
 class RunFailed(BenchmarkError):
@@ -24,6 +48,27 @@ class RunFailed(BenchmarkError):
 
 class Interrupted(RunFailed):
     """A signal asked the run to stop."""
+
+
+class LostPeer(RunFailed):
+    """Another rank ended first, so the cause lies there."""
+
+
+def error_to_json(error: BenchmarkError) -> str:
+    """For another process, which need not know a subclass."""
+    kind = next((one for one in (BadInput, Interrupted, LostPeer) if isinstance(error, one)), RunFailed)
+    fields = {"cause": error.cause or str(error), "fix": error.fix, "key": error.key, "details": error.details}
+    return json.dumps([kind.__name__, fields])
+
+
+def error_from_json(text: str | bytes) -> BenchmarkError:
+    kind, fields = json.loads(text)
+    return {one.__name__: one for one in (BadInput, Interrupted, LostPeer, RunFailed)}[kind](**fields)
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's message."""
+    return str(error).strip().partition("\n")[0]
 
 
 def disk_advice(error: BaseException) -> str | None:

@@ -62,7 +62,8 @@ def bench(config: Config, steps: int, random_weights: bool, node: Node, as_json:
         try:
             result = _result(work, measure(work, model_folder, folder, node), random_weights)
         except BenchmarkError as error:
-            raise type(error)(f"{error}\nFolder: {folder.path}") from error
+            error.add_detail(f"Run folder: {folder.path}")
+            raise
     (folder.path / "bench.json").write_text(json.dumps(result, indent=2) + "\n")
     print(json.dumps(result) if as_json else "\n".join([*_table(result), f"Folder: {folder.path}"]))
     return 0

@@ -121,7 +121,8 @@ def _train(
             with suppress(OSError):
                 _log_abort(folder, events, error)
                 _write_report(read_log(folder.log), folder)
-            raise type(error)(f"{error}\nRun folder: {folder.path}") from error
+            error.add_detail(f"Run folder: {folder.path}")
+            raise
         return _conclude(read_log(folder.log), folder)
 
 
@@ -193,4 +194,4 @@ def flush_caches() -> bool:
 def _log_abort(folder: RunFolder, events: EventLog, error: BenchmarkError) -> None:
     log = read_log(folder.log)
     if log.first("run_start") and not log.first("run_stop"):
-        events.stop("run", status="aborted", reason=str(error).partition("\n")[0])
+        events.stop("run", status="aborted", reason=error.cause)

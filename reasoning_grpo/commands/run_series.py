@@ -3,7 +3,7 @@
 from reasoning_grpo.commands.run import InSeries, run
 from reasoning_grpo.compliance.run_sets import attempt_folder, interrupted_attempts
 from reasoning_grpo.config import Config, changed
-from reasoning_grpo.errors import RESUME_ADVICE, RunFailed
+from reasoning_grpo.errors import Interrupted, RunFailed
 from reasoning_grpo.launch import resuming
 from reasoning_grpo.launch.inputs import Inputs, resolved
 from reasoning_grpo.launch.nodes import Node
@@ -42,4 +42,7 @@ def make_run(
             InSeries(len(attempts), draw),
         )
     except RunFailed as error:
-        raise type(error)(f"{str(error).replace(RESUME_ADVICE, '')}\n{advice}") from error
+        if isinstance(error, Interrupted):
+            error.fix = ""  # a run of a series is never resumed by itself
+        error.add_detail(advice)
+        raise

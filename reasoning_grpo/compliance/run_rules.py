@@ -11,7 +11,7 @@ from reasoning_grpo.config import Config, closed_division_violations, loading
 from reasoning_grpo.config.ranges import range_violations
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import KEYS
-from reasoning_grpo.errors import BadInput
+from reasoning_grpo.errors import InvalidConfig
 from reasoning_grpo.runs.reading.log import Log, number
 
 PROBLEM_COUNTS = loading.CONFIGS / "problem_counts.yaml"
@@ -54,10 +54,10 @@ def run_findings(log: Log) -> Iterator[Finding]:
             yield Finding("config", f"{name} did not exist under rules version {version}.", events[0].line)
     try:
         config = logged_config(log)
-    except BadInput as error:
-        for message in str(error).splitlines():
-            culprit = KEYS.get(message.split()[0].removesuffix(":"))
-            yield Finding("config", message, log.line(culprit.log_name) if culprit else None)
+    except InvalidConfig as error:
+        for fault in error.faults:
+            culprit = KEYS.get(fault.key or "")
+            yield Finding("config", str(fault), log.line(culprit.log_name) if culprit else None)
         return
 
     if config.rollout.max_lag > (most := RULES[version].max_lag):

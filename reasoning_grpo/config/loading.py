@@ -8,10 +8,11 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from reasoning_grpo.config.keys import Conflict
 from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.config.schema import FORMAT_VERSION, KEYS, OPEN_KEYS, Config
 from reasoning_grpo.config.yaml_values import parse_override, read_yaml_values
-from reasoning_grpo.errors import BadInput
+from reasoning_grpo.errors import BadInput, InvalidConfig
 from reasoning_grpo.whole_files import write_whole
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -61,7 +62,7 @@ def build_config(values: dict[str, Any]) -> Config:
     try:
         return Config.model_validate(nested)
     except ValidationError as error:
-        raise BadInput("\n".join(map(_explain, error.errors()))) from error
+        raise InvalidConfig([_fault(one) for one in error.errors()]) from error
 
 
 def changed(config: Config, changes: dict[str, Any]) -> Config:
@@ -152,8 +153,13 @@ def _suggest(word: str, options: Iterable[str], cutoff: float = 0.5) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
-def _explain(error: Any) -> str:
+def _fault(error: Any) -> BadInput:
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    raised = error.get("ctx", {}).get("error")
+    return BadInput(_explain(key, error), key=raised.key if isinstance(raised, Conflict) else key)
+
+
+def _explain(key: str, error: Any) -> str:
     if error["type"] == "value_error":
         return f"{error['ctx']['error']}.".replace("?.", "?")
     if error["type"] == "missing" and key == ".".join(map(str, error["loc"])):

@@ -11,7 +11,7 @@ from reasoning_grpo.algorithm.advantages import Baseline
 from reasoning_grpo.algorithm.schedule import Schedule
 from reasoning_grpo.algorithm.selection import Strategy
 from reasoning_grpo.config.engine_options import checked_options
-from reasoning_grpo.config.keys import Section, declared_keys, fixed, free, tunable
+from reasoning_grpo.config.keys import Conflict, Section, declared_keys, fixed, free, tunable
 from reasoning_grpo.config.open_values import named_values
 from reasoning_grpo.verifier.extraction import Extraction
 
@@ -50,9 +50,9 @@ class PromptConfig(Section):
     @model_validator(mode="after")
     def _has_a_place_for_the_question(self) -> Self:
         if self.template.count("{question}") != 1:
-            raise ValueError("prompt.template must contain {question} exactly once")
+            raise Conflict("prompt.template", "prompt.template must contain {question} exactly once")
         if not self.chat and (self.system is not None or self.chat_options):
-            raise ValueError("prompt.system and prompt.chat_options need prompt.chat=true")
+            raise Conflict("prompt.system", "prompt.system and prompt.chat_options need prompt.chat=true")
         return self
 
 
@@ -77,9 +77,10 @@ class RolloutConfig(Section):
     @model_validator(mode="after")
     def _segments_end_before_their_step(self) -> Self:
         if self.segments > self.max_lag + 1:
-            raise ValueError(
+            raise Conflict(
+                "rollout.segments",
                 f"rollout.segments ({self.segments}) needs a version of the weights for each segment. "
-                f"Set rollout.max_lag={self.segments - 1} or more, or lower rollout.segments to {self.max_lag + 1}"
+                f"Set rollout.max_lag={self.segments - 1} or more, or lower rollout.segments to {self.max_lag + 1}",
             )
         return self
 
@@ -114,13 +115,15 @@ class SelectionConfig(Section):
     @model_validator(mode="after")
     def _can_choose_a_group(self) -> Self:
         if self.candidates < self.group_size:
-            raise ValueError(
-                f"selection.candidates ({self.candidates}) must be at least selection.group_size ({self.group_size})"
+            raise Conflict(
+                "selection.candidates",
+                f"selection.candidates ({self.candidates}) must be at least selection.group_size ({self.group_size})",
             )
         if self.min_candidates and not self.group_size <= self.min_candidates <= self.candidates:
-            raise ValueError(
+            raise Conflict(
+                "selection.min_candidates",
                 f"selection.min_candidates ({self.min_candidates}) must be from "
-                f"selection.group_size ({self.group_size}) to selection.candidates ({self.candidates})"
+                f"selection.group_size ({self.group_size}) to selection.candidates ({self.candidates})",
             )
         return self
 
@@ -278,17 +281,19 @@ class SystemConfig(Section):
     def _engine_is_known(self) -> Self:
         if not re.fullmatch(r"auto|vllm|transformers|[A-Za-z_][\w.]*:[A-Za-z_]\w*", self.engine):
             (nearest,) = difflib.get_close_matches(self.engine, ["auto", "vllm", "transformers"], n=1, cutoff=0)
-            raise ValueError(
-                f"system.engine: {self.engine!r} is no engine and no module:Class. Did you mean {nearest}?"
+            raise Conflict(
+                "system.engine",
+                f"system.engine: {self.engine!r} is no engine and no module:Class. Did you mean {nearest}?",
             )
         return self
 
     @model_validator(mode="after")
     def _ranks_divide(self) -> Self:
         if self.rollout_ranks >= self.ranks:
-            raise ValueError(
+            raise Conflict(
+                "system.rollout_ranks",
                 f"system.rollout_ranks ({self.rollout_ranks}) leaves no trainer: system.ranks ({self.ranks}) "
-                f"counts both roles, so make it at least {self.rollout_ranks + 1}"
+                f"counts both roles, so make it at least {self.rollout_ranks + 1}",
             )
         for key, count, what in (
             ("nodes", self.ranks, "system.ranks"),
@@ -297,9 +302,11 @@ class SystemConfig(Section):
             ("engine_tensor_parallel", self.generating_ranks, "the number of ranks that generate"),
         ):
             if count % (getattr(self, key) or 1):
-                raise ValueError(f"system.{key} ({getattr(self, key)}) must divide {what} ({count})")
+                raise Conflict(f"system.{key}", f"system.{key} ({getattr(self, key)}) must divide {what} ({count})")
         if self.engine == "transformers" and (self.engine_tensor_parallel or 1) > 1:
-            raise ValueError("system.engine_tensor_parallel above 1 needs system.engine=vllm")
+            raise Conflict(
+                "system.engine_tensor_parallel", "system.engine_tensor_parallel above 1 needs system.engine=vllm"
+            )
         return self
 
     @property
@@ -382,30 +389,33 @@ class Config(Section):
         for key, value in self.values().items():
             limit = {int: 2**63, float: 1e30}.get(type(value))
             if limit and abs(value) > limit and key not in UNBOUNDED_KEYS:
-                raise ValueError(f"{key} is too large to compute with. Keep it under {limit:.0e}")
+                raise Conflict(key, f"{key} is too large to compute with. Keep it under {limit:.0e}")
         return self
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if self.rollout.max_lag and self.loss.importance_cap is None:
-            raise ValueError(
+            raise Conflict(
+                "rollout.max_lag",
                 f"rollout.max_lag={self.rollout.max_lag} needs loss.importance_cap, which corrects for the older "
-                "weights. Set loss.importance_cap=2, or rollout.max_lag=0"
+                "weights. Set loss.importance_cap=2, or rollout.max_lag=0",
             )
         if self.rollout.segments > 1 and self.selection.min_candidates:
-            raise ValueError(
+            raise Conflict(
+                "selection.min_candidates",
                 "selection.min_candidates needs verdicts before it generates more, and with rollout.segments they "
-                "come too late. Set selection.min_candidates=null, or rollout.segments=1"
+                "come too late. Set selection.min_candidates=null, or rollout.segments=1",
             )
         if self.selection.bounds and not self.verifier.reward:
             (low, high), size = self.selection.bounds, self.selection.group_size
             if not any(low < right / size < high for right in range(1, size)):
-                raise ValueError(
+                raise Conflict(
+                    "selection.bounds",
                     f"selection.bounds [{low}, {high}] admit no group of {size} with both right "
-                    "and wrong answers, so nothing could be learned; [0, 1] admits them all"
+                    "and wrong answers, so nothing could be learned; [0, 1] admits them all",
                 )
         if self.resume and not self.output_dir:
-            raise ValueError("resume=true needs output_dir, the folder of the run to go on with")
+            raise Conflict("resume", "resume=true needs output_dir, the folder of the run to go on with")
         return self
 
     @property

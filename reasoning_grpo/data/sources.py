@@ -13,7 +13,7 @@ from reasoning_grpo.data.files import data_files, file_kind
 from reasoning_grpo.data.golds import find_gold
 from reasoning_grpo.data.text_tables import Row
 from reasoning_grpo.data.word_problems import word_problems
-from reasoning_grpo.errors import BadInput
+from reasoning_grpo.errors import BadInput, first_line
 
 GENERATED = ("word_problems:train", "word_problems:eval")
 SET_QUESTION, SET_ANSWER = "Set data.question_column.", "Set data.answer_column."
@@ -140,5 +140,5 @@ def _dataset_rows(source: str | Path, stream: Callable[[Any], Any], fix: str) ->
         for number, row in enumerate(stream(datasets), 1):
             yield f"{source}, row {number}", row
     except Exception as error:  # the hub's client, fsspec and Arrow each raise their own
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise BadInput(f"Cannot load {source}: {reason}\n{fix}.") from error

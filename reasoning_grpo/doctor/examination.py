@@ -16,7 +16,7 @@ from reasoning_grpo.doctor.launchers import Launchers
 from reasoning_grpo.doctor.miniature import miniature_config, save_miniature
 from reasoning_grpo.doctor.rank_checks import FIXES, ORDERS, PROGRESS
 from reasoning_grpo.doctor.rows import Row, Status
-from reasoning_grpo.errors import BenchmarkError, Interrupted, RunFailed
+from reasoning_grpo.errors import BenchmarkError, Interrupted, LostPeer, RunFailed, error_from_json, error_to_json
 from reasoning_grpo.launch.console import kept_console
 from reasoning_grpo.launch.inputs import Inputs, launch
 from reasoning_grpo.launch.nodes import Node
@@ -83,9 +83,9 @@ def _on_ranks(config: Config, scratch: Path, node: Node, launchers: Launchers, s
         if not (remaining := remaining[len(passed) :]):
             return
         name = remaining.pop(0)
-        # A rank that only lost its peer is not the cause.
-        cause = min(filter(None, failures), key=lambda text: "lost touch" in text, default="The ranks ended early.")
-        yield Row(name, "failed", _hang(folder, seconds) or cause, FIXES[name])
+        errors = [error_from_json(failure) for failure in failures if failure]
+        error = min(errors, key=lambda one: isinstance(one, LostPeer), default=RunFailed("The ranks ended early."))
+        yield Row(name, "failed", _hang(folder, seconds) or error.cause, FIXES[name])
         if not remaining:
             return
 
@@ -97,10 +97,9 @@ def _failure(config: Config, folder: RunFolder, model: Path, node: Node) -> str 
     except Interrupted:
         raise
     except BenchmarkError as error:
-        cause, _, more = str(error).partition("\n")
-        if more:
+        if error.details:
             print(error, file=sys.stderr)
-        return cause
+        return error_to_json(error)
     return None
 
 

@@ -61,8 +61,8 @@ class HostChecks:
             return "ok", f"None is needed; {build}", ""
         if device_type(self._system) != "cpu":
             return "ok", f"{version or 'It works'}; {build}", ""
-        if reason := host.outdated_driver():
-            raise BadInput(reason)
+        if outdated := host.outdated_driver():
+            raise outdated
         if version:
             return "ok", f"{version}; {build}", ""
         return "failed", "No GPU driver answers.", "Install one. CUDA 13 needs NVIDIA's 580 or newer."
@@ -131,8 +131,7 @@ def _guarded(check: Callable[[], Outcome], seconds: float) -> Outcome:
         try:
             outcomes.append(check())
         except BadInput as error:
-            cause, _, fix = str(error).partition(". ")
-            outcomes.append(("failed", f"{cause}.", fix))
+            outcomes.append(("failed", error.cause, error.fix or "Change the system keys."))
         except Exception as error:
             outcomes.append(("failed", f"It crashed: {error!r}", "Check the installation with scripts/install.sh."))
 

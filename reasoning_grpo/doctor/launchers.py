@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.distributed import DistError, TCPStore
 
-from reasoning_grpo.errors import RunFailed
+from reasoning_grpo.errors import RunFailed, first_line
 from reasoning_grpo.launch.nodes import Node
 
 
@@ -35,6 +35,6 @@ class Launchers:
             else:
                 self._store.wait([f"{turn}/{number}/read" for number in range(1, self._nodes)])
         except DistError as error:
-            reason = str(error).splitlines()[0]
+            reason = first_line(error)
             raise RunFailed(f"The nodes did not meet at {node.first_address}:{node.first_port} ({reason}).") from error
         return values

@@ -3,7 +3,6 @@
 import ctypes
 import faulthandler
 import gc
-import json
 import os
 import pkgutil
 import re
@@ -16,7 +15,15 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted, RunFailed, disk_advice
+from reasoning_grpo.errors import (
+    BenchmarkError,
+    Interrupted,
+    LostPeer,
+    RunFailed,
+    disk_advice,
+    error_to_json,
+    first_line,
+)
 from reasoning_grpo.launch import pulse
 
 PR_SET_PDEATHSIG = 1
@@ -57,7 +64,7 @@ def main(
         gc.freeze()  # for a quick exit
     except Exception as error:
         _keep_traceback(name, error, tracebacks)
-        _report(name, error, Path(reports))
+        _report(_explained(name, error), Path(reports))
 
 
 def _keep_traceback(name: str, error: Exception, path: Path) -> None:
@@ -66,26 +73,27 @@ def _keep_traceback(name: str, error: Exception, path: Path) -> None:
             file.write(f"{name} on {socket.gethostname()}:\n{''.join(traceback.format_exception(error))}\n")
 
 
-def _report(name: str, error: Exception, reports: Path) -> None:
+def _report(error: BenchmarkError, reports: Path) -> None:
     """Leave the cause for the launcher, which prints only the first: the rest follow from it."""
-    summary = str(error).strip().partition("\n")[0]
-    if isinstance(error, BenchmarkError):
-        pass
-    elif advice := disk_advice(error):
-        error = RunFailed(f"{name}: {error}. {advice}")
-    elif "out of memory" in summary or "can't allocate memory" in summary:
-        error = RunFailed(f"{name} ran out of memory. `reasoning-grpo plan` says what to change.\n{summary}")
-    elif isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer", summary):
-        error = RunFailed(f"{name} lost touch with a rank that has ended. Its node's output gives the cause.")
-    else:
-        error = RunFailed(f"{name} crashed: {summary}\n{''.join(traceback.format_exception(error))}")
-    kind = next((one for one in (BadInput, Interrupted) if isinstance(error, one)), RunFailed)
     try:
-        (reports / f"{time.time_ns()}-{os.getpid()}.json").write_text(json.dumps([kind.__name__, str(error)]))
+        (reports / f"{time.time_ns()}-{os.getpid()}.json").write_text(error_to_json(error))
     except OSError:
         print(error, file=sys.stderr)
     sys.stdout.flush()
-    os._exit(kind.exit_status)  # an orderly exit could wait for ever on a collective
+    os._exit(error.exit_status)  # an orderly exit could wait for ever on a collective
+
+
+def _explained(name: str, error: Exception) -> BenchmarkError:
+    summary = first_line(error)
+    if isinstance(error, BenchmarkError):
+        return error
+    if advice := disk_advice(error):
+        return RunFailed(f"{name}: {error}.", advice)
+    if "out of memory" in summary or "can't allocate memory" in summary:
+        return RunFailed(f"{name} ran out of memory.", "`reasoning-grpo plan` says what to change.", details=summary)
+    if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer", summary):
+        return LostPeer(f"{name} lost touch with a rank that has ended.", "Its node's output gives the cause.")
+    return RunFailed(f"{name} crashed: {summary}", details="".join(traceback.format_exception(error)))
 
 
 def _end_with_parent(parent: int) -> None:

@@ -26,7 +26,7 @@ class Supervision(ExitStack):
         self._groups: set[int] = set()  # each rank leads a process group, with its helpers in it
         self._is_over = threading.Event()
         self.signal: signal.Signals | None = None
-        self.hang: str | None = None
+        self.hang: RunFailed | None = None
 
     def __enter__(self) -> Self:
         for number in (*AT_ONCE, *AFTER_SAVING):
@@ -49,7 +49,7 @@ class Supervision(ExitStack):
         if number in AFTER_SAVING and (ranks := self._live_ranks()):
             for rank in ranks:
                 with suppress(psutil.Error):
-                    rank.terminate()
+                    rank.send_signal(number)
             return
         self._kill_ranks()
         raise Interrupted(f"Stopped by {self.signal.name}.")

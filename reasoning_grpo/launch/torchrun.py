@@ -1,6 +1,5 @@
 """Starting this host's ranks, and turning the way they end into one message."""
 
-import json
 import logging
 import os
 import shutil
@@ -17,7 +16,14 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.job import STORE_VARIABLE
-from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted, RunFailed
+from reasoning_grpo.errors import (
+    BenchmarkError,
+    Interrupted,
+    LostPeer,
+    RunFailed,
+    error_from_json,
+    first_line,
+)
 from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.launch.supervision import RANK_MODULE, Supervision
 from reasoning_grpo.launch.watchdog import HANG, Watchdog
@@ -115,25 +121,24 @@ def run_ranks(system: SystemConfig, node: Node, arguments: Sequence[str]) -> Non
                 torchrun.run(torchrun.parse_args([*options, *program, *map(str, (reports, pulses, beat, os.getpid()))]))
         except ChildFailedError as error:
             if not supervision.hang and (found := pulses / HANG).exists():  # another node's watchdog was first
-                raise RunFailed(found.read_text(encoding="utf-8")) from error
+                raise error_from_json(found.read_bytes()) from error
             if supervision.hang:
                 with suppress(OSError), folder.tracebacks.open("a", encoding="utf-8") as file:
                     file.write(watchdog.all_stacks())
-                raise RunFailed(supervision.hang) from error
+                raise supervision.hang from error
             if not supervision.signal:
                 raise _first_cause(system, error, reports) from error
         except DistError as error:
-            raise RunFailed(
-                f"The nodes lost touch at {node.first_address}:{node.first_port} ({str(error).splitlines()[0]}). "
-                "Check that every node started, and that the port is free."
+            raise LostPeer(
+                f"The nodes lost touch at {node.first_address}:{node.first_port} ({first_line(error)}).",
+                "Check that every node started, and that the port is free.",
             ) from error
         else:
             if not node.number:
                 shutil.rmtree(pulses, ignore_errors=True)
         if supervision.signal:
-            saved = [str(report) for report in _reported(reports) if isinstance(report, Interrupted)]
-            message = saved[0] if saved else "Stopped by SIGTERM."
-            raise Interrupted(message.replace("SIGTERM", supervision.signal.name))  # which is what the ranks were sent
+            saved = (report for report in _reported(reports) if isinstance(report, Interrupted))
+            raise next(saved, Interrupted(f"Stopped by {supervision.signal.name}."))
 
 
 @contextmanager
@@ -150,9 +155,7 @@ def _process_restored() -> Iterator[None]:
 
 def _reported(reports: Path) -> list[BenchmarkError]:
     """What the ranks said as they ended, earliest first."""
-    kinds = {kind.__name__: kind for kind in (BadInput, RunFailed, Interrupted)}
-    written = [json.loads(report.read_bytes()) for report in sorted(reports.iterdir()) if report.stat().st_size]
-    return [kinds[kind](message) for kind, message in written]
+    return [error_from_json(report.read_bytes()) for report in sorted(reports.iterdir()) if report.stat().st_size]
 
 
 def _first_cause(system: SystemConfig, error: ChildFailedError, reports: Path) -> Exception:
@@ -160,9 +163,10 @@ def _first_cause(system: SystemConfig, error: ChildFailedError, reports: Path) -
     for rank, failure in error.failures.items():
         # torchrun itself sends SIGTERM to the survivors, and SIGKILL to any that is left after 30 seconds.
         if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM and failure.timestamp < first.timestamp + 20:
-            hint = " If memory ran out, lower system.micro_batch_tokens or system.engine_sequences."
-            hint = hint if failure.exitcode == -signal.SIGKILL else ""
-            return RunFailed(f"{system.rank_name(rank)} was killed by {failure.signal_name()}.{hint}")
+            fix = ""
+            if failure.exitcode == -signal.SIGKILL:
+                fix = "If memory ran out, lower system.micro_batch_tokens or system.engine_sequences."
+            return RunFailed(f"{system.rank_name(rank)} was killed by {failure.signal_name()}.", fix)
     if reported := _reported(reports):
         return reported[0]
     how = f"was killed by {first.signal_name()}" if first.exitcode < 0 else f"ended with status {first.exitcode}"

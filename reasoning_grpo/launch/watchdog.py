@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.errors import RunFailed, error_to_json
 from reasoning_grpo.launch.pulse import Pulse, pulse_file
 from reasoning_grpo.whole_files import write_whole
 
@@ -33,7 +34,7 @@ class Watchdog:
         self._ranks = [_Watched() for _ in range(system.ranks)]
         self._has_warned = False
 
-    def look(self, seconds_passed: float) -> str | None:
+    def look(self, seconds_passed: float) -> RunFailed | None:
         """Why the job must end, if it must."""
         for rank, watched in enumerate(self._ranks):
             before = watched.pulse
@@ -50,10 +51,10 @@ class Watchdog:
         who = f"{name} on {pulse.host} {state} for {seconds:.0f} s, in {pulse.phase}"
         if seconds >= END_AT * limit:
             ended = f"{who}, so the job was ended (system.stall_seconds={limit:g})."
-            reason = f"{ended} Its Python stack:\n{pulse.stack.rstrip()}"
+            hang = RunFailed(ended, details=f"Its Python stack:\n{pulse.stack}")
             with suppress(OSError):
-                write_whole(self._folder / HANG, reason)
-            return reason
+                write_whole(self._folder / HANG, error_to_json(hang))
+            return hang
         if seconds >= WARN_AT * limit and not self._has_warned:
             print(f"Warning: {who}. The job ends if that lasts {END_AT * limit:.0f} s.", file=sys.stderr, flush=True)
         self._has_warned = seconds >= WARN_AT * limit

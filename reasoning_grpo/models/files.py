@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from reasoning_grpo.config.loading import CONFIGS
 from reasoning_grpo.config.schema import ModelConfig
-from reasoning_grpo.errors import BadInput
+from reasoning_grpo.errors import BadInput, first_line
 
 PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
 OPTIONAL = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -144,5 +144,5 @@ def _download(model: ModelConfig, patterns: list[str]) -> Path:
     except Exception as error:  # the hub's client raises many unrelated types
         raise BadInput(
             f"model.name: {model.name} is not a folder, and downloading it failed "
-            f"({str(error).strip().partition(chr(10))[0]}). Check the name and the network, or give a folder."
+            f"({first_line(error)}). Check the name and the network, or give a folder."
         ) from error

@@ -7,7 +7,7 @@ from pathlib import Path
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
 from reasoning_grpo.config import Config
-from reasoning_grpo.errors import BadInput
+from reasoning_grpo.errors import BadInput, first_line
 from reasoning_grpo.models.chat import QUESTION, chat_frame
 from reasoning_grpo.models.files import declares_bos
 
@@ -21,7 +21,7 @@ class Tokens:
             # Not AutoTokenizer: a model's own class may rebuild tokenizer.json by its own lights, and lose every space.
             self._tokenizer = tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
         except Exception as error:  # the tokenizers package raises a bare Exception
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             raise BadInput(f"model.name: cannot read the model in {folder}: {reason}") from error
 
         frame = config.prompt.template.replace("{question}", QUESTION)

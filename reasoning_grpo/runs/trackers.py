@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from reasoning_grpo.config import Config
-from reasoning_grpo.errors import BadInput
+from reasoning_grpo.errors import BadInput, first_line
 from reasoning_grpo.runs.folder import RunFolder
 
 
@@ -51,7 +51,7 @@ def _start(name: str, config: Config, folder: RunFolder) -> Any:
         tracker.start()
         tracker.store_init_configuration(settings)
     except Exception as error:  # each package raises its own kinds
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         fix = "Run `wandb login`, or set WANDB_MODE=offline" if name == "wandb" else "Check its installation"
         raise BadInput(f"system.trackers: {name} did not start ({reason}). {fix}.") from error
     return tracker

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from reasoning_grpo import activity
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.job import Job
-from reasoning_grpo.errors import RESUME_ADVICE, BadInput, Interrupted, RunFailed
+from reasoning_grpo.errors import RESUME_ADVICE, BadInput, Interrupted, RunFailed, first_line
 from reasoning_grpo.records import Progress
 from reasoning_grpo.runs.checkpoints import DamagedCheckpoint, crc32
 from reasoning_grpo.runs.folder import RunFolder
@@ -29,7 +29,7 @@ class Checkpoints:
         self._folder = folder.checkpoints
         self._job = job
         self._trainer = trainer
-        self._terminated = False
+        self._signal = 0  # the number of one that asked for a stop
 
     def restore(self) -> Progress:
         """Load the newest checkpoint that is whole, if there is any. From here on, SIGTERM waits for the next."""
@@ -73,11 +73,12 @@ class Checkpoints:
 
     def save_if_due(self, progress: Progress) -> None:
         if every := self._config.system.checkpoint_every:
-            (terminated,) = self._job.everyone.most([self._terminated])
-            if terminated or progress.step % every == 0:
+            (number,) = self._job.everyone.most([self._signal])
+            if number or progress.step % every == 0:
                 self._save(progress)
-            if terminated:
-                raise Interrupted(f"Stopped by SIGTERM, after a checkpoint of step {progress.step}.{RESUME_ADVICE}")
+            if number:
+                name = signal.Signals(int(number)).name
+                raise Interrupted(f"Stopped by {name}, after a checkpoint of step {progress.step}.", RESUME_ADVICE)
 
     def save_last(self, progress: Progress) -> None:
         if self._config.system.keeps_weights:
@@ -108,10 +109,10 @@ class Checkpoints:
             print(f"Checkpoint: {path}", flush=True)
         job.barrier()
 
-    def _note_termination(self, *_: Any) -> None:
-        self._terminated = True
+    def _note_termination(self, number: int, _: Any) -> None:
+        self._signal = number
 
 
 def _cause(error: dcp.CheckpointException) -> str:
     failure, _ = next(iter(error.failures.values()))
-    return str(failure.__context__ or failure).partition("\n")[0]
+    return first_line(failure.__context__ or failure)

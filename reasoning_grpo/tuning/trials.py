@@ -47,7 +47,7 @@ class Trials:
         except Interrupted:
             raise
         except BenchmarkError as error:
-            return Trial(changes, failure=str(error).partition("\n")[0])
+            return Trial(changes, failure=f"{error.cause} {error.fix}".rstrip())
         return Trial(changes, [step["step_seconds"] for step in measured.steps], measured.means())
 
     def gradient_difference(self, reference: Changes, candidate: Changes) -> tuple[float, float]:
