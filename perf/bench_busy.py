@@ -15,15 +15,16 @@ from contextlib import ExitStack
 from statistics import median
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
-from reasoning_grpo.launch.stages import start_workers
+from reasoning_grpo.launch.context import rank_context
+from reasoning_grpo.launch.stages import start_learner, start_workers
 from reasoning_grpo.launch.torchrun import rank_environment
 from reasoning_grpo.models.files import fetch_model
-from reasoning_grpo.training.trainer import Trainer
-from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_problems
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_order
 
 WORK = ["division=open", "system.engine=transformers", "rollout.max_new_tokens=8", "bench.prompt_tokens=32"]
+WORK += ["prompts_per_step=3"]
 
 
 def serve() -> None:
@@ -31,12 +32,13 @@ def serve() -> None:
     config = load_config("tiny", WORK)
     folder = fetch_model(config.model)
     with join_job(config.system) as job:
-        workers = start_workers(config, folder, job, FixedEnvironment(config, folder), for_training=False)
-        trainer = Trainer(config, folder, job)
-        order = ProblemOrder(made_up_problems(config)[:3], seed=0, per_step=3)
+        rank = rank_context(config, RunFolder(folder), folder, job)
+        workers = start_workers(rank, FixedEnvironment(config, folder), for_training=False)
+        learner = start_learner(rank, guard=None)
         for _ in sys.stdin:
             start = time.perf_counter()
-            trainer.accumulate_gradient(trainer.make_batch(workers.rounds.groups(1, order)))
+            batches, counts = learner.deal(workers.rounds.groups(1, made_up_order(config)))
+            learner.forward_backward(batches, counts["loss_tokens"])
             print(time.perf_counter() - start, flush=True)
 
 

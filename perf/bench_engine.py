@@ -25,7 +25,6 @@ from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Request
 from reasoning_grpo.rollout.engine import EngineSetup
 from reasoning_grpo.rollout.transformers_engine import decoding, row_cache
-from reasoning_grpo.tuning.measurement import save_random_model
 
 
 def copying_update(layer: Any, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> list[torch.Tensor]:
@@ -57,7 +56,7 @@ def main() -> None:
             # A trained model's answers have about ten tokens.
             "evaluation": (folder, tokens.stop_ids, [Request(prompt, 0, 0.0, 10) for prompt in prompts]),
             "long": (
-                save_random_model(Path(scratch), Path(scratch)),
+                Path(scratch),
                 [],
                 [Request([n // 8], n, 1.0, 512) for n in range(32)],
             ),

@@ -5,6 +5,7 @@ on the wire or in waiting, and nothing is trained.
 """
 
 import argparse
+import gc
 import json
 import pickle
 import random
@@ -19,7 +20,6 @@ from typing import Any
 import torch
 
 from reasoning_grpo.config import Config, changed, load_config
-from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.distributed.channel import SIZE, Channel
 from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.distributed.sizing import choose_layout
@@ -31,10 +31,10 @@ from reasoning_grpo.rollout.environment import Attempt
 from reasoning_grpo.rollout.rounds import Rounds
 from reasoning_grpo.rollout.sampler import Sampler
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.run_journal import RunJournal
+from reasoning_grpo.runs.journal import RunJournal
 from reasoning_grpo.training.batching import deal_step
 from reasoning_grpo.training.fsdp.packing import pack_samples
-from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_problems
+from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_order
 
 CPU = torch.device("cpu")
 
@@ -93,7 +93,7 @@ def measure(config: Config, scratch: Path) -> dict[str, Any]:
     engine: Any = NoiseEngine()
     channel, timer = PlayedRanks(layout.ranks, Sampler(config, engine, environment, PhaseTimer(CPU))), PhaseTimer(CPU)
     rounds = Rounds(config, channel, environment, Dealer(channel, layout, None, timer), timer)
-    order = ProblemOrder(made_up_problems(config), 0, config.prompts_per_step)
+    order = made_up_order(config)
     journal = RunJournal(config, RunFolder(scratch))
     parts: dict[str, float] = {}
 
@@ -103,6 +103,7 @@ def measure(config: Config, scratch: Path) -> dict[str, Any]:
         yield
         parts[name] = time.perf_counter() - channel.their_seconds - start
 
+    gc.freeze()  # as a rank does after its imports
     rounds.groups(1, order)  # this begins the later steps too
     rounds.finish()
     channel.received_bytes = channel.sent_bytes = 0

@@ -6,6 +6,7 @@ Any key=value is passed on, such as system.precision=bfloat16.
 
 import json
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -25,10 +26,12 @@ NO_EVALUATION = ["eval.first_samples=1000000", "data.eval_limit=1"]
 
 
 def measure(scratch: Path) -> dict[str, Any]:
+    from reasoning_grpo.distributed.job import join_job
     from reasoning_grpo.launch import inputs, tasks
+    from reasoning_grpo.launch.context import rank_context
     from reasoning_grpo.rollout import vllm_readback, workers
     from reasoning_grpo.runs.folder import RunFolder
-    from reasoning_grpo.training.trainer import Trainer
+    from reasoning_grpo.training.learner import Learner
 
     # With a checkpoint to keep, the last steps generate as much as the others.
     config = changed(
@@ -49,12 +52,14 @@ def measure(scratch: Path) -> dict[str, Any]:
 
     for name, owner, method in (
         ("probe_generation", workers.Workers, "probe"),
-        ("probe_scoring", Trainer, "probe_gap"),
+        ("probe_scoring", Learner, "probe_gap"),
         ("readback", vllm_readback._Columns, "keep"),
         ("readback", vllm_readback.Readback, "require_loaded"),
     ):
         patch.object(owner, method, timed(name, getattr(owner, method))).start()
-    tasks.run(config, folder, ready.model_folder, ready.data)
+    shutil.copytree(ready.data.folder, folder.data.folder)
+    with join_job(config.system) as job:
+        tasks.run(rank_context(config, folder, ready.model_folder, job))
 
     steps = [json.loads(line) for line in folder.metrics.read_text().splitlines()[1:]]
     total = sum(step["step_seconds"] - step["evaluation_seconds"] for step in steps)

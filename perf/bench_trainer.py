@@ -1,4 +1,4 @@
-"""The trainer's speed on one device, beside a plain padded Transformers step.
+"""The trainer's speed on one device, beside that of the example trainer, which pads its batches.
 
 Needs no network, no vLLM and no pretrained weights. The last line of stdout is JSON.
 """
@@ -21,19 +21,21 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from reasoning_grpo.config import Config, load_config
+from reasoning_grpo.config import Config, changed, load_config
 from reasoning_grpo.distributed.devices import matmul_rate
-from reasoning_grpo.distributed.job import STORE_VARIABLE, Job, join_job
+from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.launch.context import rank_context
+from reasoning_grpo.launch.stages import start_learner
 from reasoning_grpo.launch.torchrun import rank_environment
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.records import Candidate, Completion, Group, Problem, Verdict
-from reasoning_grpo.training.batching import step_samples
-from reasoning_grpo.training.trainer import Trainer
+from reasoning_grpo.runs.folder import RunFolder
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 QWEN_1_5B, SMALL = (151936, 1536, 8960, 28, 12), (8192, 256, 1024, 2, 4)
 ON_GPU = torch.cuda.is_available()
+PADDED = {"system.trainer": "examples.plain_trainer:PlainTrainer"}
 
 
 def ragged_groups(count: int, size: int, longest: int, vocabulary: int) -> list[Group]:
@@ -69,50 +71,20 @@ def median_seconds(action: Callable[[], object], repeats: int) -> float:
     return median(times[1:])  # the first compiles and allocates
 
 
-def our_step(config: Config, folder: Path, job: Job, groups: list[Group]) -> Callable[[], object]:
-    trainer = Trainer(config, folder, job)
-    return lambda: trainer.update(1, groups)
-
-
-def padded_step(config: Config, folder: Path, job: Job, groups: list[Group]) -> Callable[[], object]:
-    """Two samples at a time, padded on the right, where causal attention needs no mask."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(job.device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.learning_rate, weight_decay=0, fused=True)
-    step = step_samples(groups, skip_zero_advantage=False)
-    samples = [sample for group in step.by_group for sample in group]
-
-    def padded(rows: list[list[Any]]) -> torch.Tensor:
-        return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True).to(job.device)
-
-    def update() -> None:
-        for start in range(0, len(samples), 2):
-            rows = samples[start : start + 2]
-            ids = padded([one.prompt_ids + one.completion.token_ids for one in rows])
-            weights = padded(
-                [[0.0] * len(one.prompt_ids) + [one.advantage] * len(one.completion.token_ids) for one in rows]
-            )
-            with torch.autocast(job.device.type, torch.bfloat16, enabled=job.dtype == torch.bfloat16):
-                logits = model(input_ids=ids[:, :-1], use_cache=False).logits
-            logprobs = logits.log_softmax(-1, dtype=torch.float32).gather(2, ids[:, 1:, None])[..., 0]
-            (-(weights[:, 1:] * (logprobs - logprobs.detach()).exp()).sum() / step.loss_tokens).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), config.optimizer.clip_norm)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return update
-
-
 def measure(name: str, config: Config, folder: Path, groups: list[Group], repeats: int) -> dict[str, float]:
     place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", STORE_VARIABLE: str(folder / f"{name}.store")}
     os.environ.update(place)
     with join_job(config.system) as job:
         if name == "matmul":
             return {"flops": matmul_rate(job.device, job.dtype)}
-        seconds = median_seconds({"ours": our_step, "padded": padded_step}[name](config, folder, job, groups), repeats)
+        if name == "padded":
+            config = changed(config, PADDED)
+        learner, norms = start_learner(rank_context(config, RunFolder(folder), folder, job), guard=None), []
+        seconds = median_seconds(lambda: norms.append(learner.update(1, groups)["grad_norm"]), repeats)
         peak = (
             torch.cuda.max_memory_allocated() if ON_GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         )
-    return {"seconds": seconds, "peak_gb": peak / 1e9}
+    return {"seconds": seconds, "peak_gb": peak / 1e9, "grad_norm": norms[0]}
 
 
 def save_random_model(shape: Any, folder: Path) -> None:
@@ -137,8 +109,7 @@ def main() -> None:
     if min(options.groups, options.group_size, options.repeats, options.longest // 64) < 1:
         parser.error("counts must be positive, and --longest at least 64")
     try:
-        # No engine made these log-probs, so the guard must stand aside.
-        config = load_config("gsm8k", ["division=open", "rollout.max_logprob_gap=1e9", *options.overrides])
+        config = load_config("gsm8k", ["division=open", "loss.kl_weight=0", *options.overrides])
     except BadInput as error:
         parser.error(str(error))
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import _disable_current_modes
 
 from reasoning_grpo.distributed.shards import local
-from reasoning_grpo.training.fsdp import logprobs, policy
+from reasoning_grpo.training.fsdp import logprobs, policy, trainer
 from reasoning_grpo.training.fsdp.experts import ParallelExperts
 
 
@@ -45,7 +45,7 @@ class Stage(ExitStack):
         for owner, name, stand_in in (
             (torch.UntypedStorage, "resize_", weighed_resize),
             (ShardingPropagator, "_propagate_tensor_meta_non_cached", unweighed_inference),
-            (policy, "load_shards", lambda *_: None),
+            (trainer, "pack_samples", self._on_real_tensors(trainer.pack_samples)),
             (policy.Policy, "to_empty", lambda module, device: self._make_fake(module)),
             (policy, "packed_attention", lambda ends, device: self._attend),
             (logprobs, "CPU_CHUNK_LOGITS", logprobs.DEVICE_CHUNK_LOGITS),

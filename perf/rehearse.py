@@ -18,50 +18,44 @@ from rehearsal_stand_ins import Stage
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from reasoning_grpo.config import Config, load_config
-from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model_config, model_settings
 from reasoning_grpo.planning.plan import make_plan
-from reasoning_grpo.rollout.probe import DEVICE_SIZES
+from reasoning_grpo.rollout.probe import SIZES
 from reasoning_grpo.training.batching import made_up_samples
-from reasoning_grpo.training.fsdp.packing import pack_samples
-from reasoning_grpo.training.trainer import MicroBatch, StepBatch, Trainer
+from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
+from reasoning_grpo.training.protocol import MicroBatch, TrainerSetup
 
 GIB = 2**30
-
-
-class RehearsedTrainer(Trainer):
-    batch: StepBatch
-    probes: list[MicroBatch]
-
-    def make_batch(self, groups: Any) -> StepBatch:
-        return self.batch
-
-    def make_probe_batches(self, probes: Any) -> list[MicroBatch]:
-        return self.probes
 
 
 def rehearse(config: Config, folder: Path, micro_batches: int, skew: float) -> dict[str, Any]:
     system, plan = config.system, make_plan(config, folder)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=system.training_ranks)
-    dtype = torch.float32 if system.full_precision(not plan.accelerator) else torch.bfloat16
-    no_channel: Any = None
-    job = Job(0, system.training_ranks, torch.device("cpu"), dtype, True, False, no_channel, None)
-    tokens = max(system.micro_batch(not plan.accelerator), config.max_sequence_length)
-    pack = pack_samples(made_up_samples(tokens, config.max_sequence_length, plan.shape.config.vocab_size))
+    tokens, vocabulary = (
+        max(system.micro_batch(not plan.accelerator), config.max_sequence_length),
+        plan.shape.config.vocab_size,
+    )
+    samples = made_up_samples(tokens, config.max_sequence_length, vocabulary)
+    _, answers, length = SIZES["bfloat16"]
 
     meter = Meter()
     with Stage(meter, skew, min(tokens, config.max_sequence_length)) as stage:
-        trainer = RehearsedTrainer(config, folder, job)
-        trainer.batch = StepBatch([MicroBatch(pack, False) for _ in range(micro_batches)], {"loss_tokens": tokens})
-        _, answers, length = DEVICE_SIZES
-        probe = made_up_samples(answers * length, length, plan.shape.config.vocab_size)
-        trainer.probes = [MicroBatch(pack_samples(probe), False)]
+        trainer = FsdpTrainer(
+            TrainerSetup(config, folder, torch.device("cpu"), plan.dtype, lambda _: None), plan.layout
+        )
         with stage.fake:
             meter.hold([*trainer.state().values(), *(trainer.reference.parameters() if trainer.reference else ())])
             state = meter.live_bytes
-            with meter:
-                trainer.update(1, [])
+            with meter:  # the calls of Learner.update
+                if config.rollout.max_lag:
+                    trainer.score(made_up_samples(answers * length, length, vocabulary))
+                ones, batches = torch.ones(tokens), []
+                for _ in range(micro_batches):
+                    reference = trainer.score(samples, reference=True) if config.loss.kl_weight else None
+                    batches.append(MicroBatch(samples, ones, ones.bool(), ones, reference_logprobs=reference))
+                trainer.forward_backward(batches, tokens)
+                trainer.optimizer_step(config.optimizer.learning_rate)
     estimate = {part: size for part, size in plan.peaks["training"].items() if part != "runtime"}
     return {
         "layers": plan.shape.config.num_hidden_layers,

@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,8 +13,13 @@ import typer
 
 from reasoning_grpo import __version__
 from reasoning_grpo.config import Config, load_config
+from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput, BenchmarkError, RunFailed, disk_advice
+from reasoning_grpo.launch.nodes import this_node
+
+STARTS_JOBS = ("run", "evaluate", "calibrate", "bench", "tune", "replay", "doctor")
+STORED_BESIDE_A_CONFIG = ("result.txt", "metrics.jsonl", "versions.json")
 
 app = typer.Typer(
     help="Measure the time to teach a language model to reason with GRPO.\n\n"
@@ -46,11 +52,25 @@ def _split(arguments: list[str] | None) -> tuple[str, list[str]]:
     return "tiny", arguments or []
 
 
-def _any_config(arguments: list[str] | None) -> Config:
+def _config(benchmark: str, overrides: list[str]) -> Config:
+    """For commands that train. The config that a run stored may be anyone's, so it alone starts no trainer."""
+    config = load_config(benchmark, overrides)
+    path, name = Path(benchmark).expanduser(), config.system.trainer
+    is_stored = path.name == "config.yaml" and any(path.with_name(one).exists() for one in STORED_BESIDE_A_CONFIG)
+    if is_stored and config.system.has_own_trainer and "system.trainer" not in read_changes(overrides):
+        raise BadInput(
+            f"{path} was stored by a run, and names the trainer {name}, which is code to run.",
+            f"If you trust it, add system.trainer={name}. Otherwise add system.trainer=fsdp.",
+            key="system.trainer",
+        )
+    return config
+
+
+def _any_config(arguments: list[str] | None, load: Callable[[str, list[str]], Config] = load_config) -> Config:
     """For commands that make no submission, so that any key may change."""
     benchmark, overrides = _split(arguments)
     division = [] if any(override.startswith("division=") for override in overrides) else ["division=open"]
-    return load_config(benchmark, [*overrides, *division])
+    return load(benchmark, [*overrides, *division])
 
 
 def _import_nothing_from_here() -> None:
@@ -76,8 +96,11 @@ Version = Annotated[bool, typer.Option("--version", callback=_show_version, is_e
 
 
 @app.callback()
-def _any_command(version: Version = False) -> None:
-    pass
+def _any_command(context: typer.Context, version: Version = False) -> None:
+    if context.invoked_subcommand in STARTS_JOBS:
+        from reasoning_grpo.launch.console import outlive_the_terminal
+
+        outlive_the_terminal()
 
 
 @app.command(epilog=_key_list())
@@ -92,17 +115,13 @@ def run(
     version: Version = False,
 ) -> None:
     """Train to the target, and check the log."""
-    from reasoning_grpo.launch.console import outlive_the_terminal
-
-    outlive_the_terminal()
     benchmark, overrides = _split(arguments)
-    config = load_config(benchmark, overrides)
+    config = _config(benchmark, overrides)
     if scored and not runs:
         raise BadInput("--scored chooses among the runs of a submission. Add --runs.")
     from reasoning_grpo.commands import run, submit
-    from reasoning_grpo.launch.nodes import this_node
 
-    name, node = Path(benchmark).name, this_node(config.system)
+    name, node = Path(benchmark).name, this_node(config)
     raise typer.Exit(submit.submit(config, name, node, runs, scored) if runs else run.run(config, name, node))
 
 
@@ -139,7 +158,7 @@ def evaluate(
     config = _any_config([*(arguments or []), *([] if samples is None else [f"evaluate.samples={samples}"])])
     from reasoning_grpo.commands import evaluate
 
-    raise typer.Exit(evaluate.evaluate(config, as_json))
+    raise typer.Exit(evaluate.evaluate(config, this_node(config), as_json))
 
 
 @app.command()
@@ -179,11 +198,10 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Say whether a benchmark will run on this system, with no download. Status 1 if not."""
-    config = _any_config(arguments)
+    config = _any_config(arguments, _config)
     from reasoning_grpo.commands import doctor
-    from reasoning_grpo.launch.nodes import this_node
 
-    raise typer.Exit(doctor.doctor(config, this_node(config.system), seconds, as_json))
+    raise typer.Exit(doctor.doctor(config, this_node(config), seconds, as_json))
 
 
 @app.command()
@@ -194,11 +212,10 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure the loop's speed on fixed work, which the bench.* keys shape. It gives no time to target."""
-    config = _any_config(arguments)
+    config = _any_config(arguments, _config)
     from reasoning_grpo.commands import bench
-    from reasoning_grpo.launch.nodes import this_node
 
-    raise typer.Exit(bench.bench(config, steps, random_weights, this_node(config.system), as_json))
+    raise typer.Exit(bench.bench(config, steps, random_weights, this_node(config), as_json))
 
 
 @app.command()
@@ -214,7 +231,7 @@ def tune(
 
     benchmark, overrides = _split(arguments)
     settings, choices = split_choices(overrides)
-    config = load_config(benchmark, settings)
+    config = _config(benchmark, settings)
     from reasoning_grpo.commands import tune
 
     raise typer.Exit(tune.tune(config, choices, steps, minutes, output, random_weights))
@@ -310,18 +327,14 @@ def calibrate(
     target: Annotated[float | None, typer.Option(help="Use this target, in place of a proposed one.")] = None,
 ) -> None:
     """Make a benchmark's reference runs, propose its target, and write its RCP file and its pinned YAML file."""
-    from reasoning_grpo.launch.console import outlive_the_terminal
-
-    outlive_the_terminal()
     benchmark, overrides = _split(arguments)
-    config = load_config(benchmark, overrides)
+    config = _config(benchmark, overrides)
     from reasoning_grpo.commands import calibrate
-    from reasoning_grpo.launch.nodes import this_node
 
     if target is None and any(override.startswith("eval.target=") for override in overrides):
         target = config.eval.target
     study = calibrate.Study(seeds, other_seeds, prompts or [], target)
-    raise typer.Exit(calibrate.calibrate(config, Path(benchmark).name, study, this_node(config.system)))
+    raise typer.Exit(calibrate.calibrate(config, Path(benchmark).name, study, this_node(config)))
 
 
 @app.command()

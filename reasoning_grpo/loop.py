@@ -10,15 +10,39 @@ Step n trains on its own problems, and publishes version n of the weights. algor
 generate its answers. Only the first rank has the data and sees whole groups. Each other rank is sent its own work.
 """
 
+from collections.abc import Callable
+
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.phases import traced
-from reasoning_grpo.records import Progress
+from reasoning_grpo.records import Group, Progress
 from reasoning_grpo.rollout.workers import Workers
+from reasoning_grpo.runs.figures import rollout_figures
 from reasoning_grpo.runs.journal import Journal
+from reasoning_grpo.runs.metrics import Metrics
+from reasoning_grpo.training.learner import Learner, NoLearner
 from reasoning_grpo.training.saving import Checkpoints
-from reasoning_grpo.training.trainer import NoTrainer, Trainer
+
+
+def train_step(
+    step: int,
+    order: ProblemOrder,
+    workers: Workers,
+    learner: Learner | NoLearner,
+    record: Callable[[int, list[Group]], None] = lambda step, groups: None,
+) -> Metrics:
+    workers.timer.start_lap()
+    probes = workers.probe(step)
+    groups = workers.rounds.groups(step, order)  # separate workers may go on with later steps' answers
+    record(step, groups)
+    figures = rollout_figures(groups) if groups else {}
+    workers.sleep()
+    with workers.timer.phase("training"):
+        metrics = learner.update(step, groups, probes)
+    workers.rounds.finish()
+    workers.publish(learner.weights(), version=step)
+    return metrics | figures
 
 
 def train_to_target(
@@ -26,7 +50,7 @@ def train_to_target(
     data: PreparedData | None,
     progress: Progress,
     workers: Workers,
-    trainer: Trainer | NoTrainer,
+    learner: Learner | NoLearner,
     checkpoints: Checkpoints,
     journal: Journal,
 ) -> None:
@@ -41,22 +65,14 @@ def train_to_target(
     for step in range(progress.step + 1, config.max_steps + 1):
         with traced(journal.trace_path(step)):
             journal.start_step(step)
-            workers.timer.start_lap()
-            probes = workers.probe(step)
-            groups = workers.rounds.groups(step, order)  # separate workers may go on with later steps' answers
-            journal.record_rollouts(step, groups)
-            workers.sleep()
-            with workers.timer.phase("training"):
-                metrics = trainer.update(step, groups, probes)
-            progress = Progress(step, drafts=workers.rounds.finish())
-            workers.publish(trainer.weights(), version=step)
-
+            metrics = train_step(step, order, workers, learner, record=journal.record_rollouts)
             if config.evaluation_scheduled(step) or step == config.max_steps:
                 journal.start_evaluation(step)
                 answers = workers.evaluate(eval_problems)
                 journal.record_evaluation(step, answers)
                 reached = workers.accuracy(answers) >= config.eval.target
-            journal.record_step(step, metrics, workers.lap())
+            journal.record_step(step, metrics | workers.lap())
+        progress = Progress(step, drafts=workers.rounds.drafts)
         if reached or step == config.max_steps:
             break
         checkpoints.save_if_due(progress)

@@ -78,6 +78,21 @@ class Group:
         return [candidate.reward for candidate in self.candidates]
 
 
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """What a trainer sees of a candidate."""
+
+    prompt_ids: list[int]
+    completion: Completion
+    advantage: float = 0.0
+    in_loss: bool = False
+
+    @property
+    def input_ids(self) -> list[int]:
+        """The last token is only predicted, so it never enters the model."""
+        return self.prompt_ids + self.completion.token_ids[:-1]
+
+
 @dataclass(slots=True)
 class Draft:
     """A group whose step is still to come."""

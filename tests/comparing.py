@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from reasoning_grpo.models.export import _weights
+from reasoning_grpo.models.export import saved_weights
 from reasoning_grpo.runs.folder import RunFolder
 from tests.miniature import read_rows
 
@@ -22,7 +22,7 @@ def records(folder):
 
 
 def last_weights(folder):
-    return dict(_weights(RunFolder(folder).checkpoints.published()[-1], torch.float32))
+    return dict(saved_weights(RunFolder(folder).checkpoints.published()[-1]))
 
 
 def assert_identical(first, second):

@@ -1,10 +1,9 @@
 import importlib.util
 import os
-import pkgutil
 import shutil
 import signal
 import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -139,24 +138,13 @@ def hide_packages(monkeypatch):
 def ranks_in_this_process(job):
     """Saves the 15 seconds that a rank takes to start, for tests that are not about processes."""
     from reasoning_grpo.config import load_config
-    from reasoning_grpo.data.prepared import PreparedData
-    from reasoning_grpo.runs.folder import RunFolder
+    from reasoning_grpo.launch.context import perform
 
-    def run_ranks(system, node, arguments):
-        task, run, model, data = arguments
-        folder = RunFolder(Path(run))
-        pkgutil.resolve_name(task)(load_config(str(folder.config)), folder, Path(model), PreparedData(Path(data)))
+    def run_ranks(system, node, call):
+        return perform(call, load_config(str(call.folder.config)), job)
 
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     with pytest.MonkeyPatch.context() as patch:
-        for module in (
-            "launch.tasks",
-            "replay.retraining",
-            "tuning.gradient",
-            "tuning.fixed_work",
-            "doctor.rank_checks",
-        ):
-            patch.setattr(f"reasoning_grpo.{module}.join_job", lambda system: nullcontext(job))
         patch.setattr("reasoning_grpo.launch.torchrun.run_ranks", run_ranks)
         yield
     for number, handler in handlers.items():

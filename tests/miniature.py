@@ -13,6 +13,8 @@ GROUPED = {**DENSE, "num_key_value_heads": 2, "head_dim": 32}
 EXPERTS = {"moe_intermediate_size": 64, "num_experts_per_tok": 2}
 ARCHITECTURES = {
     "llama": ("llama", {**GROUPED, "tie_word_embeddings": True}),
+    "mistral": ("mistral", {**GROUPED, "sliding_window": 512}),
+    "mixtral": ("mixtral", {**GROUPED, "intermediate_size": 64, "num_local_experts": 4, "router_jitter_noise": 0.5}),
     "qwen2": ("qwen2", {**GROUPED, "hidden_size": 128, "tie_word_embeddings": True}),
     "qwen3_untied": ("qwen3", {**GROUPED, "tie_word_embeddings": False}),
     "qwen3_moe": ("qwen3_moe", {**GROUPED, **EXPERTS, "num_experts": 3, "tie_word_embeddings": False}),

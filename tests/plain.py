@@ -1,12 +1,13 @@
-"""GRPO written plainly: one padded batch through an unmodified Transformers model. It shares no code
-with the trainer."""
+"""The plain mathematics on an unmodified Transformers model, and groups to try it on."""
 
 import random
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from reasoning_grpo.records import Candidate, Completion, Group, Problem, Verdict
+from reasoning_grpo.algorithm import plain
+from reasoning_grpo.doctor.plain_model import chosen_samples
+from reasoning_grpo.records import Candidate, Completion, Group, Problem, Sample, Verdict
 from tests.miniature import EOS, VOCABULARY
 
 
@@ -16,38 +17,19 @@ def load(folder):
 
 def logprobs(model, pairs, temperature):
     """For each (prompt ids, completion ids), the log-probs of the completion's tokens."""
-    rows = [prompt + completion for prompt, completion in pairs]
-    width = max(map(len, rows))
-    ids = torch.tensor([row + [EOS] * (width - len(row)) for row in rows])
-    mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows])
-    table = torch.log_softmax(model(input_ids=ids, attention_mask=mask).logits / temperature, dim=-1)
-    return [
-        table[row, torch.arange(len(completion)) + len(prompt) - 1, completion]
-        for row, (prompt, completion) in enumerate(pairs)
-    ]
+    samples = [Sample(prompt, Completion(ids, [], True)) for prompt, ids in pairs]
+    return plain.logprobs(model, samples, temperature).split([len(ids) for _, ids in pairs])
 
 
 def loss(model, groups, config, start=None, old=None):
     """`start` is the model of the KL term, and `old` the one that the step began with."""
-    samples = [
-        (group.prompt_ids, group.candidates[index].completion, advantage)
-        for group in groups
-        for index, advantage in zip(group.chosen, group.advantages, strict=True)
-    ]
-    pairs = [(prompt, completion.token_ids) for prompt, completion, _ in samples]
-    temperature, settings = config.rollout.temperature, config.loss
+    samples, temperature = chosen_samples(groups), config.rollout.temperature
     with torch.no_grad():
-        befores, starts = (logprobs(old or model, pairs, temperature), logprobs(start or model, pairs, temperature))
-    terms = []
-    for now, before, first, (_, completion, advantage) in zip(
-        logprobs(model, pairs, temperature), befores, starts, samples, strict=True
-    ):
-        ratio = torch.exp(now - before)
-        clipped = torch.clamp(ratio, 1 - settings.clip_low, 1 + settings.clip_high)
-        weight = torch.exp(before - torch.tensor(completion.logprobs)).clamp(max=settings.importance_cap)
-        kl = torch.exp(first - now) - (first - now) - 1
-        terms.append(-weight * torch.min(ratio * advantage, clipped * advantage) + settings.kl_weight * kl)
-    return torch.cat(terms).mean()
+        before, first = (plain.logprobs(one or model, samples, temperature) for one in (old, start))
+    engine = torch.tensor([value for one in samples for value in one.completion.logprobs])
+    advantages = torch.tensor([one.advantage for one in samples for _ in one.completion.token_ids])
+    now = plain.logprobs(model, samples, temperature)
+    return plain.token_losses(now, before, engine, first, advantages, config.loss).mean()
 
 
 def group(draw, prompt, completions, advantages):

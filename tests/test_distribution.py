@@ -53,5 +53,6 @@ def test_another_process_collects_the_same_tests_later(request):
 def test_the_trainer_benchmark_runs():
     program = [sys.executable, ROOT / "perf" / "bench_trainer.py", "--longest=128", "--repeats=1", "--groups=1"]
     result = json.loads(subprocess.check_output(program, timeout=DEADLINE, text=True).splitlines()[-1])
-    assert result["speedup"] == result["padded"]["seconds"] / result["ours"]["seconds"]
-    assert result["ours"]["matmul_share"] > 0
+    ours, padded = result["ours"], result["padded"]
+    assert ours["grad_norm"] == pytest.approx(padded["grad_norm"], rel=1e-3)  # so both did the same work
+    assert ours["grad_norm"] > 0

@@ -1,10 +1,21 @@
 """The token-level GRPO objective."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 # Log-ratios are clamped before the exponential: clamping after it leaves a NaN gradient.
 MAX_LOG_RATIO = 20.0
+
+
+class TokenTerms(NamedTuple):
+    """Each has a value for each token, which is 0 outside the mask."""
+
+    loss: Tensor
+    clipped: Tensor  # whether the clip removed its gradient
+    sampling_kl: Tensor  # its term of the KL from the engine to the trainer
+    kl: Tensor  # its term of the KL to the starting model, if that was given
 
 
 def token_advantages(advantages: Tensor, lengths: Tensor) -> Tensor:
@@ -36,6 +47,36 @@ def policy_loss(
     `total_tokens` counts the whole step on all ranks, so the shares add up to a mean over tokens
     however the step is divided. `old_logprobs` are the trainer's before the step's first update.
     """
+    if total_tokens < 1:
+        raise ValueError(f"total_tokens must be positive, not {total_tokens}")
+    terms = token_terms(
+        logprobs,
+        old_logprobs=old_logprobs,
+        engine_logprobs=engine_logprobs,
+        advantages=advantages,
+        mask=mask,
+        clip_low=clip_low,
+        clip_high=clip_high,
+        importance_cap=importance_cap,
+        kl_weight=kl_weight,
+        reference_logprobs=reference_logprobs,
+    )
+    return terms.loss.sum() / total_tokens
+
+
+def token_terms(
+    logprobs: Tensor,
+    *,
+    old_logprobs: Tensor,
+    engine_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    clip_low: float,
+    clip_high: float,
+    importance_cap: float | None,
+    kl_weight: float,
+    reference_logprobs: Tensor | None,
+) -> TokenTerms:
     per_token = {
         "old_logprobs": old_logprobs,
         "engine_logprobs": engine_logprobs,
@@ -51,24 +92,26 @@ def policy_loss(
             )
     if mask.dtype != torch.bool:
         raise ValueError(f"mask must be boolean, not {mask.dtype}")
-    if total_tokens < 1:
-        raise ValueError(f"total_tokens must be positive, not {total_tokens}")
+    if kl_weight and reference_logprobs is None:
+        raise ValueError("kl_weight needs reference_logprobs")
 
-    def log_ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
-        # Masked by selection, not multiplication: 0 × NaN is NaN.
-        return torch.where(mask, numerator - denominator, 0).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    def masked(values: Tensor) -> Tensor:
+        return torch.where(mask, values, 0)  # and not a product, since 0 × NaN is NaN
 
-    advantages = torch.where(mask, advantages, 0)
-    ratio = log_ratio(logprobs, old_logprobs.detach()).exp()
+    now = masked(logprobs)
+    old, engine = (masked(one.detach()) for one in (old_logprobs, engine_logprobs))
+    advantages = masked(advantages)
+    ratio = _log_ratio(now, old).exp()
     losses = -torch.minimum(ratio * advantages, ratio.clamp(1 - clip_low, 1 + clip_high) * advantages)
     if importance_cap is not None:
-        losses = losses * log_ratio(old_logprobs, engine_logprobs).detach().exp().clamp(max=importance_cap)
+        losses = losses * _log_ratio(old, engine).exp().clamp(max=importance_cap)
+    kl = torch.zeros_like(losses)
+    if reference_logprobs is not None:
+        kl = kl_estimate(now, masked(reference_logprobs.detach()))
     if kl_weight:
-        if reference_logprobs is None:
-            raise ValueError("kl_weight needs reference_logprobs")
-        drift = log_ratio(reference_logprobs.detach(), logprobs)
-        losses = losses + kl_weight * (drift.expm1() - drift)
-    return losses.sum() / total_tokens
+        losses = losses + kl_weight * kl
+    clipped = clipped_tokens(now.detach(), old, advantages, clip_low, clip_high)
+    return TokenTerms(losses, clipped, sampling_kl=kl_estimate(engine, old), kl=kl)
 
 
 def clipped_tokens(
@@ -81,5 +124,9 @@ def clipped_tokens(
 
 def kl_estimate(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
     """For tokens drawn from the first policy, terms whose mean is its KL divergence from the other."""
-    drift = (other_logprobs - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    drift = _log_ratio(other_logprobs, logprobs)
     return drift.expm1() - drift
+
+
+def _log_ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    return (numerator - denominator).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)

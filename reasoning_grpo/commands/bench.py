@@ -2,16 +2,17 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from reasoning_grpo import __version__
 from reasoning_grpo.config import Config
-from reasoning_grpo.errors import BenchmarkError
-from reasoning_grpo.launch.inputs import require_shared_folder
+from reasoning_grpo.launch.inputs import ready_model
+from reasoning_grpo.launch.jobs import job_folder, require_new_folder, run_job
 from reasoning_grpo.launch.nodes import Node
-from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.tuning.fixed_work import fixed_config
-from reasoning_grpo.tuning.measurement import Measurement, find_model, launch_fixed_work, measure, save_random_model
+from reasoning_grpo.tuning.measurement import MEASURE, Measurement
+from reasoning_grpo.tuning.random_weights import starting_weights
 
 FORMAT_VERSION = 1
 NOTE = "Speed on made-up work. This is not a time to target."
@@ -45,32 +46,24 @@ ROWS = {
 
 
 def bench(config: Config, steps: int, random_weights: bool, node: Node, as_json: bool) -> int:
-    require_shared_folder(config)
     work = fixed_config(config, steps)
-    if config.output_dir and not node.number:
-        RunFolder.at(config.output_dir).require_unused()
-    model_folder = find_model(work, random_weights)
-    if node.number:  # the first node sets up the folder before it meets the others
-        folder = RunFolder.at(config.output_dir or "")
-        launch_fixed_work(work, folder.path / "model" if random_weights else model_folder, folder, node)
+    require_new_folder(config, node)
+    source = ready_model(work, for_training=True, needs_weights=not random_weights)
+    with (
+        job_folder(config, node, f"bench-{config.benchmark}") as folder,
+        starting_weights(source, random_weights) as (model_folder, read),
+    ):
+        measured = run_job(MEASURE, work, folder, model_folder, node, read)
+    if not node.is_first:
         return 0
-
-    folder = RunFolder.create(config.output_dir, f"bench-{config.benchmark}")
-    with folder.claimed():
-        if random_weights:
-            model_folder = save_random_model(model_folder, folder.path / "model")
-        try:
-            result = _result(work, measure(work, model_folder, folder, node), random_weights)
-        except BenchmarkError as error:
-            error.add_detail(f"Run folder: {folder.path}")
-            raise
+    result = _result(work, measured, random_weights)
     (folder.path / "bench.json").write_text(json.dumps(result, indent=2) + "\n")
     print(json.dumps(result) if as_json else "\n".join([*_table(result), f"Folder: {folder.path}"]))
     return 0
 
 
 def _result(config: Config, measured: Measurement, random_weights: bool) -> dict[str, Any]:
-    means, platform = measured.means(), measured.platform
+    means, platform = measured.means(), asdict(measured.platform)
     figures = [name for name in ROWS if name in means]
     return {
         "format_version": FORMAT_VERSION,
@@ -85,6 +78,7 @@ def _result(config: Config, measured: Measurement, random_weights: bool) -> dict
         "max_lag": config.rollout.max_lag,
         "segments": config.rollout.segments,
         **{name: platform[name] for name in ("device", "engine", "precision", "engine_precisions", "matmul_tflops")},
+        "trainer": config.system.trainer,
         "peak_tflops": config.system.peak_tflops,
         **{name: means[name] for name in figures},
         "spread": {name: measured.spread(name) for name in figures},
@@ -99,7 +93,7 @@ def _table(result: dict[str, Any]) -> Iterator[str]:
     yield f"{result['benchmark']}: {result['model']}{weights}, seed {result['seed']}, {schedule}"
     yield (
         f"{result['devices']} × {result['device']} in {result['precision']}{lowered}; engine {result['engine']}; "
-        f"matrix products at {result['matmul_tflops']:.3g} TFLOP/s a device"
+        f"trainer {result['trainer']}; matrix products at {result['matmul_tflops']:.3g} TFLOP/s a device"
     )
     steps = f"Over {result['steps']} steps"
     yield f"\n{steps:36}" + "".join(f"{name:>12}" for name in ("mean", "deviation", "min", "max"))

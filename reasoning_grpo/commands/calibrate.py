@@ -2,26 +2,24 @@
 
 import fcntl
 import shutil
-import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from reasoning_grpo.commands.calibrated import write_calibration
-from reasoning_grpo.commands.run import join_run
-from reasoning_grpo.commands.run_series import in_folder, make_run, require_same_work
+from reasoning_grpo.commands.run_series import PlannedRun, make_runs, require_same_work
 from reasoning_grpo.compliance.targets import Untrained, require_accuracy
-from reasoning_grpo.config import Config, changed, save_config
+from reasoning_grpo.config import Config, changed
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch import resuming
-from reasoning_grpo.launch.console import kept_console
-from reasoning_grpo.launch.inputs import EVALUATE, Inputs, launch, ready_inputs, require_shared_folder, resolved
+from reasoning_grpo.launch.inputs import EVALUATE, Inputs, ready_inputs, resolved
+from reasoning_grpo.launch.jobs import run_job
 from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.rows import AnswerRow, read_rows
-
-Run = tuple[Config, RunFolder]
 
 
 @dataclass(frozen=True)
@@ -40,15 +38,14 @@ def calibrate(config: Config, config_filename: str, study: Study, node: Node) ->
     if config.next_evaluation(after=0) > config.max_steps:
         raise BadInput("No evaluation is due within max_steps. Raise it, or lower eval.every_samples.")
     require_accuracy(study.target)
-    require_shared_folder(config)
     target = study.target or (None if config.eval.provisional else config.eval.target)
     inputs = ready_inputs(config, for_training=True)
     root = RunFolder.create(config.output_dir, f"calibration-{config.benchmark}").path
-    if not node.number and any(root.iterdir()) and not (root / ".untrained.lock").exists():  # its first file
+    if node.is_first and any(root.iterdir()) and not (root / ".untrained.lock").exists():  # its first file
         RunFolder(root).require_unused()
     runs = _plan(config, study, target, root)
-    for one, folder in runs:
-        require_same_work(one, inputs, folder)
+    for planned in runs:
+        require_same_work(planned, inputs)
 
     with _turn(root / "untrained", node, wait=True):
         untrained = _measure_untrained(config, inputs, RunFolder(root / "untrained"), node)
@@ -57,17 +54,18 @@ def calibrate(config: Config, config_filename: str, study: Study, node: Node) ->
         untrained.require_clear_of(target)
     elif config.eval.target <= untrained.floor:
         print(f"So the provisional target of {config.eval.target:g} cannot stay. Another will be proposed.", flush=True)
-    _make_runs(runs, config_filename, node, root)
-    if node.number:
+    advice = f"To finish the calibration, repeat the command with output_dir={root}"
+    deque(make_runs(runs, config_filename, node, advice, partial(_turn, node=node, wait=False)), maxlen=0)
+    if not node.is_first:
         return 0
     with _turn(root / "results", node, wait=True):
-        if going := sum(not resuming.has_finished(folder) for _, folder in runs):
+        if going := sum(not resuming.has_finished(one.folder) for one in runs):
             print(f"\nOther processes are making the last {going} runs. The one that ends last writes the files.")
             return 0
-        return write_calibration(config, inputs, [folder for _, folder in runs], untrained, target, root)
+        return write_calibration(config, inputs, [one.folder for one in runs], untrained, target, root)
 
 
-def _plan(config: Config, study: Study, target: float | None, root: Path) -> list[Run]:
+def _plan(config: Config, study: Study, target: float | None, root: Path) -> list[PlannedRun]:
     """The batch sizes take turns, so that one which does not fit shows early."""
     # Without a target, runs go on to max_steps. Those that went further than a target serve for it too.
     begun = (RunFolder(path) for path in sorted(root.glob("runs/*/run_*")))
@@ -82,33 +80,14 @@ def _plan(config: Config, study: Study, target: float | None, root: Path) -> lis
         for prompts in (prompts for prompts, count in counts.items() if number < count):
             steps = config.max_steps if stop < 1 else -(-config.max_steps * own // prompts)  # equally many samples
             one = changed(config, {"prompts_per_step": prompts, "max_steps": steps})
-            runs.append((one, RunFolder(root / "runs" / f"gbs{one.samples_per_step}" / f"run_{number}")))
+            runs.append(PlannedRun(one, RunFolder(root / "runs" / f"gbs{one.samples_per_step}" / f"run_{number}")))
     return runs
-
-
-def _make_runs(runs: Sequence[Run], config_filename: str, node: Node, root: Path) -> None:
-    advice, is_estimated = f"To finish the calibration, repeat the command with output_dir={root}", False
-    for number, (one, folder) in enumerate(runs, 1):
-        with _turn(folder.path, node, wait=False) as is_ours:
-            if not is_ours or resuming.has_finished(folder):
-                continue
-            if node.number:
-                join_run(in_folder(one, folder), node.for_job(number))
-                continue
-            print(f"\nRun {number} of {len(runs)}, at batch {one.samples_per_step}", flush=True)
-            began = time.monotonic()
-            make_run(one, config_filename, folder, node.for_job(number), advice)
-        if not is_estimated:
-            is_estimated, left = True, sum(not resuming.has_finished(other) for _, other in runs)
-            minutes = left * (time.monotonic() - began) / 60
-            estimate = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:.1f} hours"
-            print(f"Estimate: at this run's pace, the other {left} runs take about {estimate}.", flush=True)
 
 
 @contextmanager
 def _turn(path: Path, node: Node, wait: bool) -> Iterator[bool]:
     """Whether the work at `path` is this process's, since several may share a calibration."""
-    if node.number:
+    if not node.is_first:
         yield True
         return
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -129,10 +108,8 @@ def _measure_untrained(config: Config, inputs: Inputs, folder: RunFolder, node: 
         same = {"seed": 0, "eval.target": config.eval.target}
         resuming.require_same_recipe(config, changed(earlier, same), folder)
     else:
-        if not node.number:
+        if node.is_first:
             shutil.rmtree(folder.path, ignore_errors=True)
             folder.path.mkdir()
-            save_config(config, folder.config)
-        with kept_console(folder, node.number):
-            launch(EVALUATE, config, folder, inputs, node)
+        run_job(EVALUATE, config, folder, inputs.model_folder, node, inputs.data)
     return Untrained(sum(row.correct for _, row in read_rows(answers, AnswerRow)), problems)

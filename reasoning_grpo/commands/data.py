@@ -7,7 +7,7 @@ from reasoning_grpo.data.preparation import describe_dropped, locate_data
 from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch.inputs import ready_data, require_sources
-from reasoning_grpo.models.files import fetch_model
+from reasoning_grpo.models.files import fetch_model, require_room
 
 
 def describe_data(data: PreparedData, hashes: bool) -> str:
@@ -24,13 +24,15 @@ def prepare(config: Config, model_only: bool) -> int:
     if not model_only:
         require_sources(config)
     model_folder = fetch_model(config.model)
-    from reasoning_grpo.models.completeness import require_whole_model  # both are slow to import
     from reasoning_grpo.models.tokens import Tokens
+    from reasoning_grpo.models.weight_files import require_whole_model  # both are slow to import
 
     require_whole_model(model_folder)
-    Tokens(model_folder, config)  # refuses a broken tokenizer or template
+    if model_only:
+        Tokens(model_folder, config)  # refuses a broken tokenizer or template, as preparing the data would
     print(f"Model: {model_folder}")
     if not model_only:
+        require_room(model_folder, config.max_sequence_length)
         data = ready_data(config, model_folder, afresh=True)
         print(f"Data: {data.folder}\n{describe_data(data, hashes=True)}")
     return 0

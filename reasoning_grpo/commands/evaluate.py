@@ -3,41 +3,30 @@
 import json
 import math
 import sys
-import tempfile
 from collections import Counter
 from statistics import fmean
 from typing import Any
 
-from reasoning_grpo.config import Config, changed, save_config
-from reasoning_grpo.launch.console import kept_console
-from reasoning_grpo.launch.inputs import EVALUATE, launch, ready_inputs, require_one_node, resolved
+from reasoning_grpo.config import Config, changed
+from reasoning_grpo.launch.inputs import EVALUATE, ready_inputs, resolved
+from reasoning_grpo.launch.jobs import job_folder, require_new_folder, run_job
+from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.records import Verdict
-from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.versions import write_versions
 from reasoning_grpo.verifier import CONTRACT_VERSION
 
 Z_95 = 1.959964
 
 
-def evaluate(config: Config, as_json: bool) -> int:
-    require_one_node(config, "evaluate")
-    if config.output_dir:
-        RunFolder.at(config.output_dir).require_unused()
-    # Nothing trains, so only the ranks that generate are started.
-    only_workers = {
-        "system.ranks": config.system.generating_ranks,
-        "system.rollout_ranks": 0,
-        "system.shard_ranks": None,
-        "system.expert_ranks": 1,
-    }
-    config = changed(config, only_workers)
+def evaluate(config: Config, node: Node, as_json: bool) -> int:
+    require_new_folder(config, node)
+    if config.system.nodes == 1:  # nothing trains, so the trainers need no devices
+        only_workers = {"system.ranks": config.system.generating_ranks, "system.rollout_ranks": 0}
+        config = changed(config, only_workers | {"system.shard_ranks": None, "system.expert_ranks": 1})
     inputs = ready_inputs(config, for_training=False)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = RunFolder.create(config.output_dir or scratch, config.benchmark)
-        save_config(resolved(config), folder.config)
-        write_versions(folder.versions)
-        with kept_console(folder, all_to_stderr=True):
-            launch(EVALUATE, config, folder, inputs)
+    with job_folder(config, node) as folder:
+        run_job(EVALUATE, resolved(config), folder, inputs.model_folder, node, inputs.data)
+        if not node.is_first:
+            return 0
         rows = list(map(json.loads, folder.evaluation(0).read_bytes().splitlines()))
 
     sha256 = inputs.data.manifest()["eval"]["sha256"]

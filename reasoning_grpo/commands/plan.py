@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.made_up_lengths import require_possible_lengths
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
@@ -21,13 +19,12 @@ GIB = 2**30
 
 def plan(config: Config, as_json: bool, rates: Rates) -> int:
     folder = fetch_model_config(config.model)
-    require_trainable(folder)
+    require_trainable(folder, config.max_sequence_length)
     require_room(folder, config.max_sequence_length)
     require_possible_lengths(config)
     asked = make_plan(config, folder)
     changes, best = remedies(asked, folder)
-    dtype = torch.float32 if config.system.full_precision(not asked.accelerator) else torch.bfloat16
-    traffic = plan_transfers(folder, asked.layout, dtype, config.system.sync_bucket_mib).traffic()
+    traffic = plan_transfers(folder, asked.layout, asked.dtype, config.system.sync_bucket_mib).traffic()
     sent, received = (max(by_rank.values()) for by_rank in traffic)
     steps = draw_lengths(config)
     lengths = length_figures(length for step in steps for group in step for length in group)

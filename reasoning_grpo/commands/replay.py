@@ -1,7 +1,6 @@
 """`replay`: audit a run, train it again on its records, and say whether it happened."""
 
 import json
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,24 +10,22 @@ from reasoning_grpo.compliance.findings import CheckResult, Finding, printable
 from reasoning_grpo.compliance.regrading import AUDIT_SECONDS
 from reasoning_grpo.compliance.run_rules import logged_config, run_findings
 from reasoning_grpo.compliance.run_sets import find_run_sets, records_of
-from reasoning_grpo.config import Config, changed, save_config
+from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.loading import read_changes
+from reasoning_grpo.config.rounding import ROUNDING
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch.console import kept_console
-from reasoning_grpo.launch.inputs import Inputs, launch, ready_model, require_shared_folder
+from reasoning_grpo.launch.inputs import ready_model
+from reasoning_grpo.launch.jobs import job_folder, run_job
 from reasoning_grpo.launch.nodes import this_node
 from reasoning_grpo.replay.claims import (
-    CLAIMS,
-    LIMITS,
-    OUTCOME,
     Claims,
     Outcome,
     lowest_precision,
     step_claims,
     trainer_precision,
 )
-from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.log import Log
 from reasoning_grpo.verifier.grading import Verifier
 
@@ -80,32 +77,22 @@ def _replay_config(log: Log, overrides: Sequence[str]) -> Config:
     config, changes = logged_config(log), read_changes(overrides)
     model_moved = Path(config.model.name).is_absolute() and not Path(config.model.name).is_dir()
     for key in changes:
-        if not key.startswith(("system.", "submission.", "output_dir", "format_", *["model.name"] * model_moved)):
+        is_of_this_host = key.startswith(("system.", "submission.", "output_dir", "format_"))
+        if not (is_of_this_host or (model_moved and key == "model.name")):
             raise BadInput(f"{key} comes from the run's log. `replay` takes only system keys.")
     if model_moved and "model.name" not in changes:
         raise BadInput(f"The run's model was in {printable(config.model.name)}. Give its folder here with model.name=.")
     defaults = {f"system.{name}": value for name, value in SystemConfig(precision=trainer_precision(log))}
     all_train = {"system.rollout_ranks": 0, "system.engine": "transformers", "system.engine_tensor_parallel": None}
-    config = changed(config, defaults | {"resume": False, "output_dir": None} | changes | all_train)
-    require_shared_folder(config)
-    return config
+    return changed(config, defaults | {"resume": False, "output_dir": None} | changes | all_train)
 
 
 def _retrain(config: Config, claims: Claims, as_json: bool) -> Outcome | None:
     """Only the first node learns the outcome."""
-    node = this_node(config.system)
-    inputs = Inputs(ready_model(config, for_training=True), RunFolder(claims.run).data)
-    if node.number:
-        launch(RETRAIN, config, RunFolder.at(config.output_dir or ""), inputs, node)
-        return None
-    with tempfile.TemporaryDirectory() as scratch:
-        RunFolder.at(config.output_dir or scratch).require_unused()
-        folder = RunFolder.create(config.output_dir or scratch, "")
-        save_config(changed(config, {"division": "open"}), folder.config)
-        (folder.path / CLAIMS).write_text(claims.model_dump_json(), encoding="utf-8")
-        with kept_console(folder, all_to_stderr=as_json):
-            launch(RETRAIN, config, folder, inputs, node)
-        return Outcome.model_validate_json((folder.path / OUTCOME).read_bytes())
+    node = this_node(config)
+    model_folder = ready_model(config, for_training=True)
+    with job_folder(config, node) as folder, kept_console(folder, node.number, all_to_stderr=as_json):
+        return run_job(RETRAIN, changed(config, {"division": "open"}), folder, model_folder, node, claims)
 
 
 def _caveats(config: Config, log: Log, outcome: Outcome) -> list[Finding]:
@@ -127,7 +114,11 @@ def _print(result: CheckResult, outcome: Outcome, run_steps: int, as_json: bool)
     confirmed = len(outcome.steps) - bool(outcome.findings)
     if as_json:
         summary = {"confirmed": result.passed, "first_false_step": false_step, "confirmed_steps": confirmed}
-        details = {"precision": outcome.precision, "limits": asdict(LIMITS[outcome.precision]), "steps": outcome.steps}
+        details = {
+            "precision": outcome.precision,
+            "limits": asdict(ROUNDING[outcome.precision]),
+            "steps": outcome.steps,
+        }
         print(json.dumps(result.as_json() | summary | {"run_steps": run_steps} | details))
     elif result.passed:
         print(f"Replay: CONFIRMED, {confirmed} of the run's {run_steps} steps", *result.lines(), sep="\n  ")

@@ -16,13 +16,13 @@ from reasoning_grpo.config.ranges import range_violations
 from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted
 from reasoning_grpo.launch import resuming
 from reasoning_grpo.launch.console import kept_console
-from reasoning_grpo.launch.inputs import RUN, Inputs, launch, ready_inputs, require_shared_folder, resolved
+from reasoning_grpo.launch.inputs import RUN, ready_inputs, resolved
+from reasoning_grpo.launch.jobs import named_in_errors, run_job
 from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.models.files import fetch_model
 from reasoning_grpo.runs.events import EventLog
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.log import Log, read_log
-from reasoning_grpo.runs.versions import write_versions
 from reasoning_grpo.seeds import SeedDraw
 
 DROP_CACHES = Path("/proc/sys/vm/drop_caches")
@@ -40,9 +40,8 @@ ALONE = InSeries()
 
 
 def run(config: Config, config_filename: str, node: Node, series: InSeries = ALONE) -> int:
-    require_shared_folder(config)
-    if node.number:
-        return join_run(config, node)
+    if not node.is_first:
+        return _join_run(config, node)
     if config.output_dir:
         existing = RunFolder.at(config.output_dir)
         if config.resume and existing.is_set_up:
@@ -62,7 +61,7 @@ def run(config: Config, config_filename: str, node: Node, series: InSeries = ALO
         return _train(resolved(config), config_filename, folder, inputs.model_folder, node, series)
 
 
-def join_run(config: Config, node: Node) -> int:
+def _join_run(config: Config, node: Node) -> int:
     """The part of every node but the first, which sets up the folder before it meets them."""
     from reasoning_grpo.launch.host import require_host  # imports torch
 
@@ -71,10 +70,10 @@ def join_run(config: Config, node: Node) -> int:
     if log and not resuming.lacks_last_checkpoint(config, log, folder):
         return 0
     require_host(config.system)
-    inputs = Inputs(fetch_model(config.model), folder.data)
+    model_folder = fetch_model(config.model)
     with kept_console(folder, node.number), _sparing_the_result(folder):
         _clear_caches(config)
-        launch(RUN, config, resuming.rerun_folder(folder) if log else folder, inputs, node)
+        run_job(RUN, config, resuming.rerun_folder(folder) if log else folder, model_folder, node)
     return 0
 
 
@@ -82,6 +81,7 @@ def _resume(config: Config, config_filename: str, folder: RunFolder, node: Node)
     earlier = resuming.earlier_config(folder)
     repeated = resolved(changed(config, {"seed": earlier.seed}) if config.seed is None else config)
     resuming.require_same_recipe(repeated, earlier, folder)
+    resuming.require_same_trainer(config, folder)
     inputs = ready_inputs(config, for_training=True)
     resuming.require_same_data(inputs.data, folder)
     folder.data.require_intact()
@@ -92,17 +92,16 @@ def _resume(config: Config, config_filename: str, folder: RunFolder, node: Node)
     if resuming.lacks_last_checkpoint(config, log, folder):
         print("Its last checkpoint is missing, so the steps before it are made again. The log stays.", flush=True)
         again = changed(repeated, {"max_steps": resuming.last_step(log), "system.trackers": ()})
-        with kept_console(folder), _sparing_the_result(folder), resuming.rerun(again, folder) as scratch:
-            launch(RUN, again, scratch, Inputs(inputs.model_folder, folder.data), node)
+        with kept_console(folder), _sparing_the_result(folder), resuming.rerun(folder) as scratch:
+            run_job(RUN, again, scratch, inputs.model_folder, node)
     return _conclude(log, folder)
 
 
 def _train(
     config: Config, filename: str, folder: RunFolder, model_folder: Path, node: Node, series: InSeries = ALONE
 ) -> int:
-    save_config(config, folder.config)
-    write_versions(folder.versions)
-    with kept_console(folder):
+    save_config(config, folder.config)  # from here on the folder holds a run, and can be resumed
+    with kept_console(folder), named_in_errors(folder):
         _introduce(config, folder)
         events = EventLog(folder.log)
         events.point("cache_clear", _clear_caches(config))
@@ -115,13 +114,12 @@ def _train(
             events.point("interrupted_attempts", series.interrupted_attempts)
         try:
             with _sparing_the_result(folder):
-                launch(RUN, config, folder, Inputs(model_folder, folder.data), node)
+                run_job(RUN, config, folder, model_folder, node)
         except BenchmarkError as error:
             # With the disk full the log stays without an end, which no check accepts.
             with suppress(OSError):
                 _log_abort(folder, events, error)
                 _write_report(read_log(folder.log), folder)
-            error.add_detail(f"Run folder: {folder.path}")
             raise
         return _conclude(read_log(folder.log), folder)
 

@@ -1,4 +1,10 @@
-"""One run of a series, such as a submission: kept if it has finished, and otherwise made from its start."""
+"""A series of runs, such as a submission. A run that has finished is kept, and any other is made from its start."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
 
 from reasoning_grpo.commands.run import InSeries, run
 from reasoning_grpo.compliance.run_sets import attempt_folder, interrupted_attempts
@@ -10,39 +16,71 @@ from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.seeds import SeedDraw
 
-
-def in_folder(config: Config, folder: RunFolder) -> Config:
-    return changed(config, {"output_dir": str(folder.path), "resume": False})
+Turn = Callable[[Path], AbstractContextManager[bool]]  # whether a run is this process's to make
 
 
-def require_same_work(config: Config, inputs: Inputs, folder: RunFolder) -> None:
-    for one in (folder, *interrupted_attempts(folder)):
+@dataclass(frozen=True)
+class PlannedRun:
+    config: Config
+    folder: RunFolder
+    draw: SeedDraw | None = None
+
+
+def require_same_work(planned: PlannedRun, inputs: Inputs) -> None:
+    for one in (planned.folder, *interrupted_attempts(planned.folder)):
         if one.is_set_up:
             earlier = resuming.earlier_config(one)
-            resuming.require_same_recipe(resolved(changed(config, {"seed": earlier.seed})), earlier, one)
+            resuming.require_same_recipe(resolved(changed(planned.config, {"seed": earlier.seed})), earlier, one)
             resuming.require_same_data(inputs.data, one)
 
 
-def make_run(
-    config: Config, config_filename: str, folder: RunFolder, node: Node, advice: str, draw: SeedDraw | None = None
-) -> None:
+def make_runs(
+    runs: Sequence[PlannedRun], filename: str, node: Node, advice: str, turn: Turn = lambda path: nullcontext(True)
+) -> Iterator[RunFolder]:
+    """The first node is given each run that has finished, in its turn. `advice` says how to go on after a fault."""
+    is_estimated = False
+    for number, planned in enumerate(runs, 1):
+        config = changed(planned.config, {"output_dir": str(planned.folder.path), "resume": False})
+        if not node.is_first:
+            if not resuming.has_finished(planned.folder):
+                run(config, filename, node.for_job(number))
+            continue
+        with turn(planned.folder.path) as is_ours:
+            if not is_ours:
+                continue
+            if resuming.has_finished(planned.folder):
+                print(f"Run {number} of {len(runs)} had finished, and is kept", flush=True)
+            else:
+                print(f"\nRun {number} of {len(runs)}, at batch {config.samples_per_step}", flush=True)
+                began = time.monotonic()
+                _make_run(config, filename, planned, node.for_job(number), advice)
+                if not is_estimated:
+                    _estimate(runs, time.monotonic() - began)
+                is_estimated = True
+        yield planned.folder
+
+
+def _make_run(config: Config, filename: str, planned: PlannedRun, node: Node, advice: str) -> None:
     """From the start, since a resumed run has no time. It keeps its seed, so that breaking off gains nothing."""
-    attempts = interrupted_attempts(folder)
+    folder, attempts = planned.folder, interrupted_attempts(planned.folder)
     if folder.path.exists():
         attempts.append(attempt_folder(folder, len(attempts) + 1))
         attempts[-1].path.parent.mkdir(exist_ok=True)
         folder.path.rename(attempts[-1].path)
         print(f"It was interrupted, and starts again. That attempt stays in {attempts[-1].path}.", flush=True)
-    seed = next((resuming.earlier_config(one).seed for one in attempts if one.is_set_up), None)
+    earlier_seeds = (resuming.earlier_config(one).seed for one in attempts if one.is_set_up)
+    seed = planned.draw.seed if planned.draw else next(earlier_seeds, None)
     try:
-        run(
-            changed(in_folder(config, folder), {"seed": draw.seed if draw else seed}),
-            config_filename,
-            node,
-            InSeries(len(attempts), draw),
-        )
+        run(changed(config, {"seed": seed}), filename, node, InSeries(len(attempts), planned.draw))
     except RunFailed as error:
         if isinstance(error, Interrupted):
             error.fix = ""  # a run of a series is never resumed by itself
         error.add_detail(advice)
         raise
+
+
+def _estimate(runs: Sequence[PlannedRun], seconds: float) -> None:
+    if left := sum(not resuming.has_finished(one.folder) for one in runs):
+        minutes = left * seconds / 60
+        estimate = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:.1f} hours"
+        print(f"Estimate: at this run's pace, the other {left} runs take about {estimate}.", flush=True)

@@ -4,19 +4,18 @@ import json
 import secrets
 import shutil
 import sys
+from collections import deque
 from dataclasses import replace
 from pathlib import Path
 
 from reasoning_grpo.commands import review, score
-from reasoning_grpo.commands.run import join_run
-from reasoning_grpo.commands.run_series import in_folder, make_run, require_same_work
+from reasoning_grpo.commands.run_series import PlannedRun, make_runs, require_same_work
 from reasoning_grpo.compliance.run_sets import FEWEST_RUNS, INTERRUPTED, RunSet, interrupted_attempts
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import SubmissionConfig
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.launch.inputs import ready_inputs, require_shared_folder
+from reasoning_grpo.launch.inputs import ready_inputs
 from reasoning_grpo.launch.nodes import Node
-from reasoning_grpo.launch.resuming import has_finished
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.log import read_log
 from reasoning_grpo.seeds import SeedDraw
@@ -28,11 +27,9 @@ def submit(config: Config, config_filename: str, node: Node, runs: int, scored: 
         raise BadInput("--runs draws a fresh seed for each run. Leave out seed.")
     if scored and scored > runs:
         raise BadInput(f"--scored is {scored}, but there are only {runs} runs. Lower it, or raise --runs.")
-    require_shared_folder(config)
-    if node.number:
-        for number, folder in enumerate(_folders(config, RunFolder.at(config.output_dir or "").path, runs)):
-            if not (config.resume and has_finished(folder)):
-                join_run(in_folder(config, folder), node.for_job(number))
+    if not node.is_first:
+        folders = _folders(config, RunFolder.at(config.output_dir or "").path, runs)
+        deque(make_runs([PlannedRun(config, folder) for folder in folders], config_filename, node, ""), maxlen=0)
         return 0
 
     inputs = ready_inputs(config, for_training=True)  # so that bad input leaves no folder behind
@@ -41,7 +38,7 @@ def submit(config: Config, config_filename: str, node: Node, runs: int, scored: 
     results, logs = folders[0].path.parent, []
     if config.resume:
         for folder in folders:
-            require_same_work(config, inputs, folder)
+            require_same_work(PlannedRun(config, folder), inputs)
     elif folders[0].path.exists() or (results / INTERRUPTED).exists():
         raise BadInput(
             f"output_dir: {results} is never overwritten. Choose a new folder, or finish it with resume=true."
@@ -54,11 +51,8 @@ def submit(config: Config, config_filename: str, node: Node, runs: int, scored: 
     advice = f"To finish the submission, repeat the command with resume=true output_dir={root}"
     with RunFolder.create(str(results), "").claimed():
         draw = _draw(folders[0], runs, scored or runs)
-        for number, folder in enumerate(folders):
-            is_kept = has_finished(folder)
-            print(f"\nRun {number + 1} of {runs}{' had finished, and is kept' if is_kept else ''}", flush=True)
-            if not is_kept:
-                make_run(config, config_filename, folder, node.for_job(number), advice, replace(draw, run=number))
+        planned = [PlannedRun(config, folder, replace(draw, run=number)) for number, folder in enumerate(folders)]
+        for number, folder in enumerate(make_runs(planned, config_filename, node, advice)):
             logs.append(read_log(shutil.copyfile(folder.log, results / f"result_{number}.txt")))
             if not description.exists():
                 from reasoning_grpo.commands.machine import describe_machine  # imports torch
@@ -71,7 +65,8 @@ def submit(config: Config, config_filename: str, node: Node, runs: int, scored: 
     review.report([results], results / "report.html", rcp_file=None, as_json=False)
     print(f"Submission: {root}\nFill in {description}, and then run `reasoning-grpo check` on the submission.")
     missed = sum(not log.succeeded for log in RunSet(logs, results).scored)
-    return 0 if missed <= (runs >= FEWEST_RUNS) else 1
+    allowed_misses = 1 if runs >= FEWEST_RUNS else 0
+    return 0 if missed <= allowed_misses else 1
 
 
 def _folders(config: Config, root: Path, runs: int) -> list[RunFolder]:

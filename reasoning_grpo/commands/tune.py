@@ -1,7 +1,6 @@
 """`tune`: change one system key at a time, keep what beats the noise, and write the result as a system file."""
 
 import math
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +11,9 @@ from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.schema import FORMAT_VERSION
 from reasoning_grpo.distributed.devices import accelerator_bytes
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.launch.inputs import require_one_node
+from reasoning_grpo.launch.inputs import ready_model
 from reasoning_grpo.tuning.choices import Choices, default_choices
-from reasoning_grpo.tuning.measurement import find_model, save_random_model
+from reasoning_grpo.tuning.random_weights import starting_weights
 from reasoning_grpo.tuning.search import Search, describe
 from reasoning_grpo.tuning.trials import PHASES, Trials
 
@@ -25,15 +24,14 @@ LEAST_MEMORY = {"system.micro_batch_tokens": 1, "system.activation_checkpointing
 def tune(
     config: Config, choices: Choices, steps: int, minutes: float, output: Path, random_weights: bool = False
 ) -> int:
-    require_one_node(config, "tune")
+    if config.system.nodes > 1:
+        raise BadInput("`tune` runs on one node.", "Set system.nodes=1, and system.ranks to that node's devices.")
     if output.exists() or not output.absolute().parent.is_dir():
         raise BadInput(f"--output: {output} already exists, or its folder does not. Choose a new file.")
-    model_folder = find_model(config, random_weights)
+    source = ready_model(config, for_training=True, needs_weights=not random_weights)
     choices = choices or default_choices(config.system, on_cpu=accelerator_bytes(config.system) is None)
-    with tempfile.TemporaryDirectory(dir=output.absolute().parent, prefix=".tune-") as scratch:
-        if random_weights:
-            model_folder = save_random_model(model_folder, Path(scratch) / "model")
-        trials = Trials(config, model_folder, steps, Path(scratch))
+    with starting_weights(source, random_weights) as (model_folder, read):
+        trials = Trials(config, model_folder, read, steps)
         search = Search(config, trials, deadline=time.monotonic() + 60 * minutes)
         best = search.best_of(choices)
         print(*_table(search), sep="\n", flush=True)

@@ -17,6 +17,7 @@ from reasoning_grpo.verifier.extraction import Extraction
 
 FORMAT_VERSION = 1
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
+IMPORT_PATH = r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$"
 SHA256 = r"^[0-9a-f]{64}$"
 
 
@@ -92,7 +93,7 @@ class RolloutConfig(Section):
 class VerifierConfig(Section):
     extract: Extraction = fixed("boxed", "Where the answer is: the last complete box, or the last number.")
     reward: str | None = fixed(
-        None, "Your own module:function, in place of the verifier.", pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$", since=2
+        None, "Your own module:function, in place of the verifier.", pattern=IMPORT_PATH, since=2
     )
     reward_seconds: float = fixed(10.0, "Time limit of one call of that function.", gt=0, le=3600, since=2)
     failure_reward: float = fixed(0.0, "With that function, the reward if it fails or the answer is cut off.", since=2)
@@ -234,6 +235,7 @@ class SystemConfig(Section):
     engine: str = free(
         "auto", "vllm, transformers or your own module:Class. auto is vLLM where it is installed for the device."
     )
+    trainer: str = free("fsdp", "fsdp, or your own module:Class.", since=3)
     precision: Literal["auto", "fp32", "bfloat16"] = free(
         "auto", "Precision of computation. auto is bfloat16 on a GPU and fp32 on a CPU."
     )
@@ -278,13 +280,12 @@ class SystemConfig(Section):
     checkpoints_kept: int = free(2, "The newest checkpoints to keep.", ge=1)
 
     @model_validator(mode="after")
-    def _engine_is_known(self) -> Self:
-        if not re.fullmatch(r"auto|vllm|transformers|[A-Za-z_][\w.]*:[A-Za-z_]\w*", self.engine):
-            (nearest,) = difflib.get_close_matches(self.engine, ["auto", "vllm", "transformers"], n=1, cutoff=0)
-            raise Conflict(
-                "system.engine",
-                f"system.engine: {self.engine!r} is no engine and no module:Class. Did you mean {nearest}?",
-            )
+    def _engine_and_trainer_are_known(self) -> Self:
+        for part, shipped in (("engine", ["auto", "vllm", "transformers"]), ("trainer", ["fsdp"])):
+            if (name := getattr(self, part)) not in shipped and not re.fullmatch(IMPORT_PATH, name):
+                (nearest,) = difflib.get_close_matches(name, shipped, n=1, cutoff=0)
+                message = f"system.{part}: {name!r} is no {part} and no module:Class. Did you mean {nearest}?"
+                raise Conflict(f"system.{part}", message)
         return self
 
     @model_validator(mode="after")
@@ -324,6 +325,10 @@ class SystemConfig(Section):
     @property
     def shards(self) -> int:
         return self.shard_ranks or self.training_ranks
+
+    @property
+    def has_own_trainer(self) -> bool:
+        return self.trainer != "fsdp"
 
     @property
     def keeps_weights(self) -> bool:

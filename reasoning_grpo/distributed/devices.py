@@ -3,6 +3,7 @@
 import time
 
 import torch
+from torch import Tensor
 
 from reasoning_grpo.config.schema import SystemConfig
 
@@ -11,6 +12,10 @@ def device_type(system: SystemConfig) -> str:
     """What a rank on this host would use."""
     accelerator = system.device != "cpu" and torch.accelerator.current_accelerator(check_available=True)
     return accelerator.type if accelerator else "cpu"
+
+
+def compute_dtype(system: SystemConfig, on_cpu: bool) -> torch.dtype:
+    return torch.float32 if system.full_precision(on_cpu) else torch.bfloat16
 
 
 def device_name(device: torch.device) -> str:
@@ -23,6 +28,11 @@ def accelerator_bytes(system: SystemConfig) -> float | None:
         return system.device_memory_gib * 2**30
     kind = device_type(system)
     return None if kind == "cpu" else torch.get_device_module(kind).get_device_properties(0).total_memory
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy without making the host wait for the device."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def synchronize(device: torch.device) -> None:

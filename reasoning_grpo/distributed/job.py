@@ -18,7 +18,7 @@ import torch.distributed as dist
 from reasoning_grpo import activity
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.channel import TIMEOUT, Channel
-from reasoning_grpo.distributed.devices import device_type
+from reasoning_grpo.distributed.devices import compute_dtype, device_type
 from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.distributed.network import use_routed_interface
 
@@ -66,7 +66,7 @@ def join_job(system: SystemConfig) -> Iterator[Job]:
         device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
         torch.accelerator.set_device_index(device)
         activity.spins_while_waiting = True
-    dtype = torch.float32 if system.full_precision(device.type == "cpu") else torch.bfloat16
+    dtype = compute_dtype(system, device.type == "cpu")
 
     # On one host the ranks meet in a file, so that no port is opened to the network.
     meeting = f"file://{os.environ[STORE_VARIABLE]}" if STORE_VARIABLE in os.environ else "env://"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.distributed.devices import accelerator_bytes
+from reasoning_grpo.distributed.devices import accelerator_bytes, compute_dtype
 from reasoning_grpo.distributed.layout import EngineLayout, Layout
 from reasoning_grpo.errors import BadInput
 
@@ -25,7 +25,10 @@ def choose_layout(system: SystemConfig, model_folder: Path) -> Layout:
     from reasoning_grpo.models.shape import model_shape  # slow to import
 
     shape, accelerator = model_shape(model_folder), accelerator_bytes(system)
-    width = 4 if system.full_precision(on_cpu=not accelerator) else 2
+    width = compute_dtype(system, on_cpu=not accelerator).itemsize
+    engine = _engine_layout(system, shape, width, accelerator)
+    if system.has_own_trainer:  # each of its ranks gives whole weights, however it stores them
+        return Layout(system.ranks, system.rollout_ranks, engine=engine)
     room = GATHERED_SHARE * rank_bytes(system)
     fits = (width + 4) * shape.count() <= room
     keeps_gathered = fits if system.keep_gathered is None else system.keep_gathered
@@ -36,8 +39,14 @@ def choose_layout(system: SystemConfig, model_folder: Path) -> Layout:
         system.shards,
         _expert_ranks(system, shape, crowded),
         keeps_gathered,
-        _engine_layout(system, shape, width, accelerator),
+        engine,
     )
+
+
+def require_possible_layout(system: SystemConfig, model_folder: Path) -> None:
+    """Before any rank starts. Only a division that the keys ask for can be impossible."""
+    if max(system.expert_ranks or 1, system.engine_tensor_parallel or 1) > 1:
+        choose_layout(system, model_folder)
 
 
 def rank_bytes(system: SystemConfig) -> float:

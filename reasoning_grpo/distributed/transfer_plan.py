@@ -11,7 +11,15 @@ from torch import Tensor
 
 from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.distributed.shards import overlap
-from reasoning_grpo.models.weights import Bucket, buckets, empty_model, expert_matrices, holds_experts, stored_tensors
+from reasoning_grpo.models.shape import model_shape
+from reasoning_grpo.models.weights import (
+    Bucket,
+    buckets,
+    expert_matrices,
+    holds_experts,
+    stored_name,
+    stored_tensors,
+)
 
 
 class ExpertRound(NamedTuple):
@@ -78,8 +86,8 @@ class TransferPlan:
 
 
 def plan_transfers(model_folder: Path, layout: Layout, dtype: torch.dtype, bucket_mib: float) -> TransferPlan:
-    model, limit = empty_model(model_folder), int(bucket_mib * 2**20)
-    buffers = dict(model.named_buffers())  # these keep their precision
+    model, limit = model_shape(model_folder).model, int(bucket_mib * 2**20)
+    buffers = {stored_name(name, model) for name, _ in model.named_buffers()}  # these keep their precision
     tensors = {name: one if name in buffers else one.to(dtype) for name, one in stored_tensors(model).items()}
     transfers: list[Bucket | ExpertRound] = []
     for are_experts, run in groupby(tensors.items(), lambda item: holds_experts(item[0])):

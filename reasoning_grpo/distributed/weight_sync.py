@@ -6,6 +6,7 @@ the trainers that hold their rows to the ranks that own them.
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -40,33 +41,46 @@ class WeightSync:
         (behind,) = self._job.everyone.most([abs(version - weights.version) if weights else 0])
         if behind:
             raise RunFailed(f"The weight sync of version {version} carries another version, {behind:g} away.")
-        tensors = weights.tensors if weights else {}
-        stream = self._stream(tensors)
+        sent = Checksums()
+        stream = self._stream(partial(self._own_part, weights, sent))
         loaded = load(stream) if load else {}
         deque(stream, maxlen=0)  # a rank that only trains sends by reading it
-        self._verify(self._sent_checksums(tensors), loaded, version)
+        self._verify(self._added_up(sent), loaded, version)
 
-    def _stream(self, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        job, transfers, underway = self._job, self._plan.transfers, None
+    def _stream(self, own_part: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        job, transfers, underway, experts = self._job, self._plan.transfers, None, None
         for transfer, following in zip_longest(transfers, transfers[1:]):
             if isinstance(transfer, ExpertRound):
-                yield from self._exchange_experts(transfer, tensors.get(transfer.name))
+                if job.trains and transfer.turn.start == 0:
+                    experts = own_part(transfer.name)
+                yield from self._exchange_experts(transfer, experts)
             elif job.trains and job.generates:
-                yield from self._gathered(transfer, tensors)
-            elif job.generates:
+                yield from ((name, whole(own_part(name))) for name, _ in transfer)
+            elif job.trains:
+                self._send([own_part(name) for name, _ in transfer])
+            else:
                 bucket, arrival = underway or self._receive(transfer)
                 arrival.wait()
                 # The next travels while the engine loads this one.
                 underway = self._receive(following) if isinstance(following, list) else None
                 yield from bucket
-            elif self._place < self._layout.shards:  # one copy of the model is enough
-                parts = [tensor.flatten() for _, tensor in self._gathered(transfer, tensors)]
-                if job.feed:
-                    place, backend = job.feed.for_tensors(job.device)
-                    backend.broadcast((torch.cat(parts) if parts[1:] else parts[0]).to(place), 0).wait()
 
-    def _gathered(self, bucket: Bucket, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        return ((name, whole(tensors[name].to(like.dtype))) for name, like in bucket)
+    def _own_part(self, weights: ShardedWeights | None, sent: Checksums, name: str) -> Tensor:
+        """As it travels. The first copy of the model notes its checksums, apart from all that the transfer does."""
+        assert weights
+        tensor = weights.tensor(name).to(self._plan.dtypes[name])
+        holders = self._layout.shards if isinstance(tensor, DTensor) else 1
+        if self._place < holders:
+            for rows in own_rows(name, tensor, self._layout, self._place):
+                sent[rows.name] = checksum(rows.view, rows.first_row)
+        return tensor
+
+    def _send(self, shards: list[Tensor]) -> None:
+        if self._place < self._layout.shards:  # one copy of the model is enough
+            parts = [whole(shard).flatten() for shard in shards]
+            if self._job.feed:
+                place, backend = self._job.feed.for_tensors(self._job.device)
+                backend.broadcast((torch.cat(parts) if len(parts) > 1 else parts[0]).to(place), 0).wait()
 
     def _receive(self, planned: Bucket) -> tuple[Bucket, Any]:
         assert self._job.feed
@@ -83,9 +97,7 @@ class WeightSync:
         parts = [like.new_empty(0, device=place)]
         if stacked is not None:
             first, shard = self._layout.own_expert_rows(self._place, *like.shape[:2])[0].start, local(stacked)
-            parts += [
-                shard[one.start - first : one.stop - first].to(place, like.dtype).flatten() for one, _ in sends if one
-            ]
+            parts += [shard[one.start - first : one.stop - first].to(place).flatten() for one, _ in sends if one]
         out_sizes, in_sizes = (
             [len(one.experts) * len(one.rows) * like.shape[2] for one in pieces] for pieces in (sends, gets)
         )
@@ -99,14 +111,7 @@ class WeightSync:
                     slot.copy_(part.view(slot.shape))
             yield from checkpoint_views(transfer.name, own, wanted.start)
 
-    def _sent_checksums(self, tensors: dict[str, Tensor]) -> dict[str, int]:
-        """From the shards of the first copy of the model, and so apart from all that the transfer did."""
-        sums: Checksums = {}
-        if self._place < self._layout.shards:
-            for name, tensor in tensors.items():
-                if isinstance(tensor, DTensor) or self._place == 0:  # every rank has a whole buffer
-                    for own in own_rows(name, tensor, self._layout, self._place):
-                        sums[own.name] = checksum(own.view.to(self._plan.dtypes[name]), own.first_row)
+    def _added_up(self, sums: Checksums) -> dict[str, int]:
         values = _read(sums)
         table = torch.tensor([values.get(name, 0) for name in self._plan.names])
         self._job.everyone.backend.allreduce(table).wait()

@@ -23,14 +23,12 @@ class Launchers:
         node, turn = self._node, next(self._rounds)
         try:
             if self._store is None:
-                self._store = TCPStore(
-                    node.first_address, node.first_port, self._nodes, not node.number, self._patience
-                )
+                self._store = TCPStore(node.first_address, node.first_port, self._nodes, node.is_first, self._patience)
                 self._store.set_timeout(4 * self._patience)  # a node's ranks may end long after another's
             self._store.set(f"{turn}/{node.number}", json.dumps(value))
             values = [json.loads(self._store.get(f"{turn}/{number}")) for number in range(self._nodes)]
             # The first node holds the store, so it must be the last to leave.
-            if node.number:
+            if not node.is_first:
                 self._store.set(f"{turn}/{node.number}/read", "")
             else:
                 self._store.wait([f"{turn}/{number}/read" for number in range(1, self._nodes)])

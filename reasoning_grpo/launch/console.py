@@ -11,6 +11,8 @@ from typing import Any, TextIO
 from reasoning_grpo.errors import BenchmarkError
 from reasoning_grpo.runs.folder import RunFolder
 
+_keeping = threading.Lock()
+
 
 class _Copy:
     def __init__(self, folder: RunFolder, node: int) -> None:
@@ -39,7 +41,10 @@ class _Copy:
 
 @contextmanager
 def kept_console(folder: RunFolder, node: int = 0, all_to_stderr: bool = False) -> Iterator[None]:
-    """It works on file descriptors, so that it also gets what native libraries print."""
+    """It works on file descriptors, so that it also gets what native libraries print. The outermost call decides."""
+    if not _keeping.acquire(blocking=False):
+        yield
+        return
     copy = _Copy(folder, node)
     _flush()
     saved, relays = {number: os.dup(number) for number in (1, 2)}, []
@@ -64,6 +69,7 @@ def kept_console(folder: RunFolder, node: int = 0, all_to_stderr: bool = False) 
         for relay in relays:
             relay.join(timeout=2)  # a helper process may still hold the pipe
         copy.keep(last_words.encode(errors="replace"))
+        _keeping.release()
 
 
 def _flush() -> None:

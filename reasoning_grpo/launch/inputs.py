@@ -1,4 +1,4 @@
-"""What the commands that start ranks share: checking the inputs, cheapest first, and the start itself."""
+"""Checking what a job needs before its ranks start, cheapest first."""
 
 import secrets
 from dataclasses import dataclass
@@ -9,9 +9,7 @@ from reasoning_grpo.data.preparation import locate_data, prepare_data
 from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.data.sources import local_file
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.launch.nodes import Node
-from reasoning_grpo.models.files import fetch_model, require_room, require_trainable
-from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.models.files import fetch_model, fetch_model_config, require_room, require_trainable
 from reasoning_grpo.verifier.rewards import import_reward
 
 RUN, EVALUATE = "reasoning_grpo.launch.tasks:run", "reasoning_grpo.launch.tasks:evaluate"
@@ -30,7 +28,6 @@ def require_sources(config: Config) -> None:
 
 
 def ready_data(config: Config, model_folder: Path, afresh: bool = False) -> PreparedData:
-    require_room(model_folder, config.max_sequence_length)
     data = locate_data(config, model_folder)
     if afresh or not data.exists:
         prepare_data(config, model_folder, data)
@@ -49,16 +46,17 @@ def ready_inputs(config: Config, for_training: bool) -> Inputs:
     return Inputs(model_folder, ready_data(config, model_folder))
 
 
-def ready_model(config: Config, for_training: bool) -> Path:
+def ready_model(config: Config, for_training: bool, needs_weights: bool = True) -> Path:
     # No earlier refusal waits for torch, and none of these for a download.
-    from reasoning_grpo.distributed.sizing import choose_layout
+    from reasoning_grpo.distributed.sizing import require_possible_layout
     from reasoning_grpo.launch.host import require_host
 
     require_host(config.system)
-    model_folder = fetch_model(config.model)
+    model_folder = fetch_model(config.model) if needs_weights else fetch_model_config(config.model)
     if for_training:
-        require_trainable(model_folder)
-    choose_layout(config.system, model_folder)
+        require_trainable(model_folder, config.max_sequence_length)
+    require_room(model_folder, config.max_sequence_length)
+    require_possible_layout(config.system, model_folder)
     return model_folder
 
 
@@ -74,22 +72,3 @@ def resolved(config: Config) -> Config:
     if (model := Path(config.model.name).expanduser()).is_dir() and config.division == "open":
         values["model"]["name"] = str(model.absolute())
     return Config.model_validate(values)
-
-
-def launch(task: str, config: Config, folder: RunFolder, inputs: Inputs, node: Node | None = None) -> None:
-    """Have each rank call the task, a module:function, with the config that the folder holds."""
-    from reasoning_grpo.launch.torchrun import run_ranks
-
-    run_ranks(
-        config.system, node or Node(), [task, str(folder.path), str(inputs.model_folder), str(inputs.data.folder)]
-    )
-
-
-def require_shared_folder(config: Config) -> None:
-    if config.system.nodes > 1 and not config.output_dir:
-        raise BadInput("A job on several nodes needs output_dir, on a file system that they all share.")
-
-
-def require_one_node(config: Config, command: str) -> None:
-    if config.system.nodes > 1:
-        raise BadInput(f"`{command}` runs on one node. Set system.nodes=1, and system.ranks to that node's devices.")

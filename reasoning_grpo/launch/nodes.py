@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 
-from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.config import Config
 from reasoning_grpo.errors import BadInput
 
 
@@ -13,12 +13,17 @@ class Node:
     first_address: str = ""
     first_port: int = 0
 
+    @property
+    def is_first(self) -> bool:
+        return self.number == 0
+
     def for_job(self, number: int) -> "Node":
         """Each job of a series takes the next port, since the last one's may still be open."""
         return replace(self, first_port=self.first_port + number)
 
 
-def this_node(system: SystemConfig) -> Node:
+def this_node(config: Config) -> Node:
+    system = config.system
     if system.nodes == 1:
         return Node()
     try:
@@ -31,4 +36,6 @@ def this_node(system: SystemConfig) -> Node:
         ) from error
     if not 0 <= node.number < system.nodes:
         raise BadInput(f"This is node {node.number}, but system.nodes is {system.nodes}. Count the nodes from 0.")
+    if not config.output_dir:
+        raise BadInput("A job on several nodes needs output_dir, on a file system that they all share.")
     return node

@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 import gc
 import os
+import pickle
 import pkgutil
 import re
 import signal
@@ -27,18 +28,10 @@ from reasoning_grpo.errors import (
 from reasoning_grpo.launch import pulse
 
 PR_SET_PDEATHSIG = 1
+CALL, RESULT, REPORTS = "call.pickle", "result.pickle", "reports"  # in the launcher's own scratch folder
 
 
-def main(
-    task: str,
-    run: str,
-    model_folder: str,
-    data_folder: str,
-    reports: str,
-    pulses: str,
-    beat_seconds: str,
-    launcher: str,
-) -> None:
+def main(scratch: Path, pulses: str, beat_seconds: str, launcher: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher explains an interruption, once
     faulthandler.enable()  # a crash in native code leaves its Python stack on the console
     if sys.platform == "linux":  # so that a rank that was stopped also notices the launcher's end
@@ -50,21 +43,26 @@ def main(
         beating = pulse.start_pulse(pulse.pulse_file(Path(pulses), int(os.environ["RANK"])), float(beat_seconds))
         gc.disable()  # imports make a million lasting objects, which it would search again and again
         from reasoning_grpo.config import load_config
-        from reasoning_grpo.data.prepared import PreparedData
-        from reasoning_grpo.runs.folder import RunFolder
+        from reasoning_grpo.distributed.job import join_job
+        from reasoning_grpo.launch.context import perform
 
-        folder = RunFolder(Path(run))
-        tracebacks, perform = folder.tracebacks, pkgutil.resolve_name(task)
+        call = pickle.loads((scratch / CALL).read_bytes())
+        tracebacks = call.folder.tracebacks
+        pkgutil.resolve_name(call.task)  # for its imports
         gc.freeze()
         gc.enable()
-        config = load_config(str(folder.config))
+        config = load_config(str(call.folder.config))
         name = config.system.rank_name(int(os.environ["RANK"]))
-        perform(config, folder, Path(model_folder), PreparedData(Path(data_folder)))
+        with join_job(config.system) as job:
+            result = perform(call, config, job)
+            job.barrier()
+        if job.leads:
+            (scratch / RESULT).write_bytes(pickle.dumps(result))
         pulse.end_pulse(beating)
         gc.freeze()  # for a quick exit
     except Exception as error:
         _keep_traceback(name, error, tracebacks)
-        _report(_explained(name, error), Path(reports))
+        _report(_explained(name, error), scratch / REPORTS)
 
 
 def _keep_traceback(name: str, error: Exception, path: Path) -> None:
@@ -104,4 +102,4 @@ def _end_with_parent(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(Path(sys.argv[1]), *sys.argv[2:])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from reasoning_grpo.config import Config, save_config
+from reasoning_grpo.config import Config
 from reasoning_grpo.config.loading import build_config
 from reasoning_grpo.config.schema import RECIPE_KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
@@ -33,6 +33,12 @@ def require_same_recipe(config: Config, earlier: Config, folder: RunFolder) -> N
     ]
     if changes:
         raise _refusal(folder, "recipe", changes)
+
+
+def require_same_trainer(config: Config, folder: RunFolder) -> None:
+    """A checkpoint is in its trainer's own form."""
+    if newest_manifest(folder) and (earlier := earlier_config(folder).system.trainer) != config.system.trainer:
+        raise _refusal(folder, "trainer", [f"system.trainer was {earlier!r}, and is now {config.system.trainer!r}."])
 
 
 def require_same_data(data: PreparedData, folder: RunFolder) -> None:
@@ -89,7 +95,7 @@ def rerun_folder(folder: RunFolder) -> RunFolder:
 
 
 @contextmanager
-def rerun(config: Config, folder: RunFolder) -> Iterator[RunFolder]:
+def rerun(folder: RunFolder) -> Iterator[RunFolder]:
     """A folder in which a finished run's last steps are made again, for their checkpoint alone."""
     again = rerun_folder(folder)
     shutil.rmtree(again.path, ignore_errors=True)
@@ -99,7 +105,6 @@ def rerun(config: Config, folder: RunFolder) -> Iterator[RunFolder]:
         folder.checkpoints.clear_unfinished()
         for shared in (folder.data.folder, folder.checkpoints.path):
             (again.path / shared.name).symlink_to(Path("..", shared.name))
-        save_config(config, again.config)
         yield again
     finally:
         shutil.rmtree(again.path)

@@ -1,70 +1,81 @@
 """Builds a rank's stages, off the clock."""
 
-from pathlib import Path
+from functools import partial
 
-from reasoning_grpo.config import Config
-from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.devices import device_name, matmul_rate
-from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.phases import PhaseTimer
-from reasoning_grpo.distributed.sizing import choose_layout
-from reasoning_grpo.loop import train_to_target
-from reasoning_grpo.models.completeness import require_whole_model
+from reasoning_grpo.launch.context import RankContext
+from reasoning_grpo.models.shape import model_shape
+from reasoning_grpo.models.weight_files import ReadRows, read_rows
 from reasoning_grpo.rollout.engine import EngineSetup, start_engine
 from reasoning_grpo.rollout.environment import Environment
 from reasoning_grpo.rollout.sampler import Sampler
 from reasoning_grpo.rollout.workers import Workers
-from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.journal import Journal, Platform
-from reasoning_grpo.training.saving import Checkpoints
-from reasoning_grpo.training.trainer import NoTrainer, Trainer
+from reasoning_grpo.runs.metrics import Platform
+from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
+from reasoning_grpo.training.guard import Guard
+from reasoning_grpo.training.learner import Learner, NoLearner
+from reasoning_grpo.training.own_trainer import import_trainer
+from reasoning_grpo.training.protocol import TrainerSetup
 
 
-def start_workers(
-    config: Config, model_folder: Path, job: Job, environment: Environment, for_training: bool
-) -> Workers:
-    timer, layout, sampler = PhaseTimer(job.device), choose_layout(config.system, model_folder), None
-    if job.leads:
-        require_whole_model(model_folder)
-    job.barrier()  # so that this refusal comes before any engine's crash
+def start_workers(rank: RankContext, environment: Environment, for_training: bool) -> Workers:
+    config, job, layout = rank.config, rank.job, rank.layout
+    timer, sampler = PhaseTimer(job.device), None
     if job.generates:
-        length, system = config.max_sequence_length, config.system
         setup = EngineSetup(
-            model_folder, job.device, job.dtype, environment.stop_ids, length, system, layout.engine, for_training
+            rank.model_folder,
+            job.device,
+            job.dtype,
+            environment.stop_ids,
+            config.max_sequence_length,
+            config.system,
+            layout.engine,
+            for_training,
         )
         sampler = Sampler(config, start_engine(setup), environment, timer)
         if for_training:
             sampler.warm_up()  # the first weight sync then clears its cache
     workers = Workers(config, job, layout, environment, sampler, timer)
     if for_training:
-        workers.plan_sync(model_folder, config.system.sync_bucket_mib)
+        workers.plan_sync(rank.model_folder, config.system.sync_bucket_mib)
     return workers
 
 
-def train(
-    config: Config,
-    folder: RunFolder,
-    model_folder: Path,
-    data: PreparedData,
-    job: Job,
-    workers: Workers,
-    journal: Journal,
-) -> None:
-    workers.sleep()
-    trainer = Trainer(config, model_folder, job) if job.trains else NoTrainer()
-    checkpoints = Checkpoints(config, folder, job, trainer)
-    start = checkpoints.restore()
-    workers.rounds.drafts = start.drafts
-    journal.record_start(start.step)
-    trainer.warm_up()
-    (rates,) = job.everyone.total([matmul_rate(job.device, job.dtype) if job.trains else 0])
-    workers.publish(trainer.weights(), version=start.step)  # the engine may have started blank
+def trainer_setup(rank: RankContext, read: ReadRows = read_rows) -> TrainerSetup:
+    folder = rank.model_folder
+    return TrainerSetup(rank.config, folder, rank.job.device, rank.job.dtype, partial(read, folder))
 
-    parallelism = workers.layout.parallelism()
-    tflops = rates / config.system.training_ranks / 1e12
-    journal.record_platform(
-        Platform(
-            workers.engine_name, device_name(job.device), job.precision, workers.engine_precisions, parallelism, tflops
-        )
-    )
-    train_to_target(config, data if job.leads else None, start, workers, trainer, checkpoints, journal)
+
+def start_learner(rank: RankContext, guard: Guard | None, read: ReadRows = read_rows) -> Learner:
+    system, setup = rank.config.system, trainer_setup(rank, read)
+    trainer = import_trainer(system.trainer)(setup) if system.has_own_trainer else FsdpTrainer(setup, rank.layout)
+    return Learner(rank.config, rank.job, model_shape(rank.model_folder), trainer, guard)
+
+
+def start_stages(
+    rank: RankContext, environment: Environment, read: ReadRows = read_rows
+) -> tuple[Workers, Learner | NoLearner]:
+    config, job = rank.config, rank.job
+    if job.trains and config.system.has_own_trainer:
+        import_trainer(config.system.trainer)  # so that its fault does not wait for the engine's start
+    workers = start_workers(rank, environment, for_training=True)
+    workers.sleep()
+    if not job.trains:
+        return workers, NoLearner()
+    return workers, start_learner(rank, Guard.of(config.rollout, job.precision), read)
+
+
+def warm_up(rank: RankContext, workers: Workers, learner: Learner | NoLearner, version: int = 0) -> Platform:
+    """The last things before the first step."""
+    job, parallelism, rate = rank.job, rank.layout.parallelism(), 0.0
+    if isinstance(learner, Learner):
+        learner.warm_up()
+        rate = matmul_rate(job.device, job.dtype)
+        stated = getattr(learner.trainer, "parallelism", {})
+        parallelism = {key: stated.get(key, ranks) for key, ranks in parallelism.items()}
+    (rates,) = job.everyone.total([rate])
+    workers.publish(learner.weights(), version)  # the engine may have started blank
+    tflops = rates / rank.config.system.training_ranks / 1e12
+    device = device_name(job.device)
+    return Platform(workers.engine_name, device, job.precision, workers.engine_precisions, parallelism, tflops)

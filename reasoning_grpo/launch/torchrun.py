@@ -2,13 +2,15 @@
 
 import logging
 import os
+import pickle
 import shutil
 import signal
 import socket
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from torch.distributed import DistError
 from torch.distributed import run as torchrun
@@ -25,9 +27,9 @@ from reasoning_grpo.errors import (
     first_line,
 )
 from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.launch.rank import CALL, REPORTS, RESULT
 from reasoning_grpo.launch.supervision import RANK_MODULE, Supervision
 from reasoning_grpo.launch.watchdog import HANG, Watchdog
-from reasoning_grpo.runs.folder import RunFolder
 
 # Large host tensors get huge pages and go back to the system when freed; small ones reuse the heap.
 # With glibc's defaults, a CPU step loses time to page faults and memory to fragmentation.
@@ -95,30 +97,31 @@ def _cluster_options(system: SystemConfig, node: Node, scratch: str) -> list[str
     ]
 
 
-def run_ranks(system: SystemConfig, node: Node, arguments: Sequence[str]) -> None:
-    """Run `reasoning_grpo.launch.rank` under torchrun, until all ranks finish or one fails."""
+def run_ranks(system: SystemConfig, node: Node, call: Any) -> Any:
+    """Run `reasoning_grpo.launch.rank` under torchrun, until all ranks finish or one fails. See `run_job`."""
     # Each of torchrun's loggers sets its own level, and would tell of a failure again, at length.
     for name in logging.root.manager.loggerDict:
         if name.startswith("torch.distributed.elastic"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory(prefix="reasoning-grpo-") as scratch, _process_restored():
-        folder, reports = RunFolder(Path(arguments[1])), Path(scratch) / "reports"
+        folder, reports, result = call.folder, Path(scratch) / REPORTS, Path(scratch) / RESULT
         reports.mkdir()
+        (Path(scratch) / CALL).write_bytes(pickle.dumps(call))
         os.environ.update(rank_environment(system.ranks_per_node, alone=system.nodes == 1))
         if system.nodes == 1:
             os.environ[STORE_VARIABLE] = f"{scratch}/store"
             options, pulses = one_host_options(system.ranks, scratch), Path(scratch) / "pulses"
         else:
             options, pulses = _cluster_options(system, node, scratch), folder.pulses
-        if not node.number:
+        if node.is_first:
             shutil.rmtree(pulses, ignore_errors=True)  # those of an attempt that failed
         beat = system.stall_seconds / BEATS_IN_A_STALL
         watchdog = Watchdog(system, pulses)
         supervision = Supervision(watchdog, beat)
-        program = [f"--signals-to-handle={LEFT_TO_TORCHRUN.name}", "-m", RANK_MODULE, *arguments]
+        program = [f"--signals-to-handle={LEFT_TO_TORCHRUN.name}", "-m", RANK_MODULE, scratch]
         try:
             with supervision:
-                torchrun.run(torchrun.parse_args([*options, *program, *map(str, (reports, pulses, beat, os.getpid()))]))
+                torchrun.run(torchrun.parse_args([*options, *program, *map(str, (pulses, beat, os.getpid()))]))
         except ChildFailedError as error:
             if not supervision.hang and (found := pulses / HANG).exists():  # another node's watchdog was first
                 raise error_from_json(found.read_bytes()) from error
@@ -134,11 +137,12 @@ def run_ranks(system: SystemConfig, node: Node, arguments: Sequence[str]) -> Non
                 "Check that every node started, and that the port is free.",
             ) from error
         else:
-            if not node.number:
+            if node.is_first:
                 shutil.rmtree(pulses, ignore_errors=True)
         if supervision.signal:
             saved = (report for report in _reported(reports) if isinstance(report, Interrupted))
             raise next(saved, Interrupted(f"Stopped by {supervision.signal.name}."))
+        return pickle.loads(result.read_bytes()) if node.is_first else None
 
 
 @contextmanager

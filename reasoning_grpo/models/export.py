@@ -12,39 +12,51 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch import Tensor
 
-from reasoning_grpo.models.weights import buckets, checkpoint_views
+from reasoning_grpo.models.files import STORAGE_SETTINGS, weight_files
+from reasoning_grpo.models.weight_files import open_weights
+from reasoning_grpo.models.weights import WeightStream, buckets, checkpoint_views
 
+PORTABLE_WEIGHTS = "portable_weights"  # in the last checkpoint of a trainer that is not ours
 FILE_BYTES = 4 * 2**30
 COPIED = ["*token*.json", "*.jinja", "*.model", "vocab.*", "merges.txt", "generation_config.json"]
 
 
 def export_model(checkpoint: Path, starting_model: Path, destination: Path, dtype: str) -> None:
-    file_of: dict[str, str] = {}
-    size = 0
-    for number, bucket in enumerate(buckets(_weights(checkpoint, getattr(torch, dtype)), FILE_BYTES), 1):
-        file = f"model-{number:05}.safetensors"
-        save_file(dict(bucket), destination / file, metadata={"format": "pt"})
-        file_of |= {name: file for name, _ in bucket}
-        size += sum(tensor.nbytes for _, tensor in bucket)
-    index = {"metadata": {"total_size": size}, "weight_map": file_of}
-    (destination / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-
+    write_weights(((name, one.to(getattr(torch, dtype))) for name, one in saved_weights(checkpoint)), destination)
     for path in (path for pattern in COPIED for path in starting_model.glob(pattern)):
         shutil.copyfile(path, destination / path.name)
     settings = json.loads((starting_model / "config.json").read_bytes())
-    # The export has no quantised weights, no layers that predict further tokens, and no code of its own.
-    for key in ("quantization_config", "num_nextn_predict_layers", "auto_map", "torch_dtype"):
+    for key in (*STORAGE_SETTINGS, "torch_dtype"):
         settings.pop(key, None)
     (destination / "config.json").write_text(json.dumps(settings | {"dtype": dtype}, indent=2))
-    for file in set(file_of.values()):  # safetensors lets only their owner read them
-        shutil.copymode(destination / "config.json", destination / file)
 
 
-def _weights(checkpoint: Path, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+def write_weights(weights: WeightStream, folder: Path) -> list[Path]:
+    """Returns the files."""
+    folder.mkdir(exist_ok=True)
+    file_of: dict[str, str] = {}
+    size = 0
+    copies = ((name, tensor.to("cpu", copy=True).contiguous()) for name, tensor in weights)  # no two may share memory
+    for number, bucket in enumerate(buckets(copies, FILE_BYTES), 1):
+        file = f"model-{number:05}.safetensors"
+        save_file(dict(bucket), folder / file, metadata={"format": "pt"})
+        file_of |= {name: file for name, _ in bucket}
+        size += sum(tensor.nbytes for _, tensor in bucket)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": file_of}, indent=2))
+    for path in weight_files(folder):  # safetensors lets only their owner read them
+        shutil.copymode(index, path)
+    return [index, *weight_files(folder)]
+
+
+def saved_weights(checkpoint: Path) -> Iterator[tuple[str, Tensor]]:
+    if (checkpoint / PORTABLE_WEIGHTS).is_dir():
+        with open_weights(checkpoint / PORTABLE_WEIGHTS) as file_of:
+            yield from ((name, file.get_tensor(name)) for name, file in file_of.items())
+        return
     stored: dict[str, Any] = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
     for key in (key for key in stored if key.startswith("weights.")):
         tensor = torch.empty(stored[key].size)
         with warnings.catch_warnings(action="ignore"):  # it would say that no process group exists
             dcp.load({key: tensor}, checkpoint_id=checkpoint, no_dist=True)
-        for name, view in checkpoint_views(key.removeprefix("weights."), tensor):
-            yield name, view.to(dtype, copy=True)
+        yield from checkpoint_views(key.removeprefix("weights."), tensor)

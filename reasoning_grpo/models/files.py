@@ -10,12 +10,12 @@ from safetensors import SafetensorError, safe_open
 from reasoning_grpo.config.loading import CONFIGS
 from reasoning_grpo.config.schema import ModelConfig
 from reasoning_grpo.errors import BadInput, first_line
+from reasoning_grpo.models.families import FAMILIES
 
 PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
 OPTIONAL = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
-# The trainer applies the attention mask and the output projection itself, so it takes only the
-# architectures for which tests compare its log-probs with the model's own.
-TRAINABLE = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
+# These tell of the model's files. They no longer hold once it has been loaded, and saved again by us.
+STORAGE_SETTINGS = ("quantization_config", "auto_map", "num_nextn_predict_layers")
 
 
 def fetch_model(model: ModelConfig) -> Path:
@@ -67,8 +67,12 @@ def declares_bos(folder: Path) -> bool:
     return json.loads(path.read_bytes()).get("add_bos_token") is True
 
 
-def has_random_weights(folder: Path) -> bool:
-    return model_settings(folder).get("random_weights") is True
+def has_weights(folder: Path) -> bool:
+    return all(path.exists() for path in weight_files(folder))
+
+
+def is_quantised(folder: Path) -> bool:
+    return bool(model_settings(folder).get("quantization_config"))
 
 
 def fp8_block(folder: Path) -> list[int] | None:
@@ -77,15 +81,19 @@ def fp8_block(folder: Path) -> list[int] | None:
     return quantisation.get("weight_block_size") if quantisation.get("quant_method") == "fp8" else None
 
 
-def require_trainable(folder: Path) -> None:
+def require_trainable(folder: Path, length: int) -> None:
     settings = model_settings(folder)
-    if settings.get("model_type") not in TRAINABLE:
+    if (kind := settings.get("model_type")) not in FAMILIES:
+        raise BadInput(f"model.name: cannot train a {kind} model. Use one of {', '.join(FAMILIES)}.")
+    # A window that holds a whole sample hides nothing, so the trainer's full attention is exact.
+    if (window := FAMILIES[kind].sliding_window(settings)) and window < length:
         raise BadInput(
-            f"model.name: cannot train a {settings.get('model_type')} model. Use one of {', '.join(TRAINABLE)}."
+            f"model.name: cannot train with sliding-window attention over {window} tokens, where "
+            f"data.max_prompt_tokens + rollout.max_new_tokens is {length}.",
+            "Lower one of them, or use a model without a window.",
+            key="model.name",
         )
-    if settings.get("use_sliding_window"):
-        raise BadInput("model.name: cannot train with sliding-window attention. Use a model without it.")
-    if settings.get("quantization_config") and not fp8_block(folder):
+    if is_quantised(folder) and not fp8_block(folder):
         raise BadInput("model.name: cannot train quantised weights other than block FP8. Convert them to bfloat16.")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import init_empty_weights
@@ -10,10 +10,22 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from reasoning_grpo.errors import RunFailed
+from reasoning_grpo.models.families import FAMILIES, family_of
+from reasoning_grpo.models.files import STORAGE_SETTINGS
 
 WeightStream = Iterable[tuple[str, Tensor]]
 Checksums = dict[str, Tensor]
 Bucket = list[tuple[str, Tensor]]
+# An expert's matrices, by the name of the block that holds it.
+_EXPERT_MATRICES = {one.experts.block: one.experts.matrices for one in FAMILIES.values() if one.experts}
+
+
+class Rows(NamedTuple):
+    """Some or all of the rows of one of a checkpoint's tensors."""
+
+    name: str
+    view: Tensor
+    first_row: int = 0
 
 
 def empty_model(folder: Path, **options: Any) -> Any:
@@ -26,9 +38,15 @@ def empty_model(folder: Path, **options: Any) -> Any:
 
 def blank_model(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
     """The model without its weights, and unquantised however they are stored."""
+    return AutoModelForCausalLM.from_config(plain_config(folder), dtype=dtype, **options)
+
+
+def plain_config(folder: Path) -> Any:
     config = AutoConfig.from_pretrained(folder)
-    vars(config).pop("quantization_config", None)
-    return AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
+    for name in STORAGE_SETTINGS:
+        vars(config).pop(name, None)
+    config.update(family_of(config.model_type).without_noise)
+    return config
 
 
 def stored_tensors(model: Any) -> dict[str, Tensor]:
@@ -36,7 +54,12 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
     tensors = model.state_dict()
     if model.config.tie_word_embeddings:
         tensors.pop("lm_head.weight", None)
-    return tensors
+    return {stored_name(name, model): tensor for name, tensor in tensors.items()}
+
+
+def stored_name(name: str, model: Any) -> str:
+    experts = family_of(model.config.model_type).experts
+    return name.replace(".mlp.", f".{experts.block}.") if experts else name
 
 
 def holds_experts(name: str) -> bool:
@@ -56,7 +79,8 @@ def checkpoint_views(name: str, tensor: Tensor, first_expert: int = 0) -> Iterat
 def expert_matrices(name: str, expert: int) -> list[str]:
     """The checkpoint's names for one expert's part of a stacked tensor, from its first rows to its last."""
     layer, _, stacked = name.rpartition(".")
-    matrices = ("gate_proj", "up_proj") if stacked == "gate_up_proj" else ("down_proj",)
+    gate, up, down = _EXPERT_MATRICES.get(layer.split(".")[-2], _EXPERT_MATRICES["mlp"])
+    matrices = (gate, up) if stacked == "gate_up_proj" else (down,)
     return [f"{layer}.{expert}.{matrix}.weight" for matrix in matrices]
 
 

@@ -43,13 +43,15 @@ class _Engine:
 
     def __init__(self, plan: Plan, rates: Rates) -> None:
         shape, ranks, system = plan.shape, plan.layout.engine.ranks, plan.config.system
-        held, token_bytes = plan.peaks["generating"], plan.width * shape.cache_per_token(ranks)
+        held, token_bytes = plan.peaks["generating"], plan.dtype.itemsize * shape.cache_per_token(ranks)
         self._shape, self._slots = shape, system.engine_sequences
         self._cache_tokens = round(held["engine's cache"] / token_bytes)
         self._flop_rate = rates.tflops * 1e12 * ranks
         self._weights_seconds = held["engine's weights"] / rates.memory_gb / 1e9
         self._cached_token_seconds = token_bytes / rates.memory_gb / 1e9
-        reduced = 4 * (ranks - 1) / ranks * shape.config.num_hidden_layers * shape.config.hidden_size * plan.width
+        reduced = (
+            4 * (ranks - 1) / ranks * shape.config.num_hidden_layers * shape.config.hidden_size * plan.dtype.itemsize
+        )
         self._reduction_seconds = reduced / rates.ring(system, ranks)
         self._token_seconds = shape.training_flops(1, []) / 3 / self._flop_rate
 

@@ -1,6 +1,7 @@
 """An estimate of the memory that one rank needs, in bytes by part."""
 
 from reasoning_grpo.config import Config
+from reasoning_grpo.distributed.devices import compute_dtype
 from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.models.shape import ModelShape
 from reasoning_grpo.models.weights import holds_experts
@@ -15,7 +16,7 @@ Parts = dict[str, float]
 def peaks(config: Config, shape: ModelShape, layout: Layout, accelerator: float | None) -> dict[str, Parts]:
     """What a rank holds while it trains, and while it generates."""
     on_cpu, shared = accelerator is None, not layout.rollout_ranks
-    width = 4 if config.system.full_precision(on_cpu) else 2
+    width = compute_dtype(config.system, on_cpu).itemsize
     runtime = {"runtime": CPU_RUNTIME if on_cpu else DEVICE_RUNTIME}
     kept, engine = _kept(config, shape, layout, width), _engine(config, shape, layout, width, accelerator)
     awake = {"engine's weights": engine["engine's weights"]} if on_cpu and shared else {}  # no sleep on a CPU

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from reasoning_grpo.config import Config, changed
-from reasoning_grpo.distributed.devices import accelerator_bytes
+from reasoning_grpo.distributed.devices import accelerator_bytes, compute_dtype
 from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.distributed.sizing import choose_layout, rank_bytes
 from reasoning_grpo.errors import BadInput
@@ -27,9 +29,8 @@ class Plan:
         return rank_bytes(self.config.system)
 
     @property
-    def width(self) -> int:
-        """The bytes of a value in computation."""
-        return 4 if self.config.system.full_precision(not self.accelerator) else 2
+    def dtype(self) -> torch.dtype:
+        return compute_dtype(self.config.system, on_cpu=not self.accelerator)
 
     @property
     def shortfall(self) -> float:

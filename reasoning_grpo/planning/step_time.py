@@ -67,7 +67,7 @@ def _training(plan: Plan, rates: Rates, lengths: Lengths) -> float:
 
 
 def _sending(plan: Plan, rates: Rates, routed_tokens: float, micro_batches: int) -> float:
-    system, shape, layout, width = plan.config.system, plan.shape, plan.layout, plan.width
+    system, shape, layout, width = plan.config.system, plan.shape, plan.layout, plan.dtype.itemsize
     gathers = 2 + bool(plan.config.loss.kl_weight)
     bytes_a_value = width + 4 if layout.keeps_gathered else micro_batches * (gathers * width + 4)
     experts = sum(shape.count(name) for name in shape.parameters if holds_experts(name))

@@ -5,12 +5,11 @@ from pathlib import Path
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.models.tokens import Tokens
-from reasoning_grpo.records import Candidate, Completion, Group, Verdict
+from reasoning_grpo.records import Candidate, Completion, Group, Sample, Verdict
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.rows import AnswerRow, GroupRow, UnreadableRecord, read_rows
 from reasoning_grpo.runs.reading.tokens import read_tokens
 from reasoning_grpo.seeds import derive_seed, segment_seed
-from reasoning_grpo.training.batching import Sample
 
 
 class FalseText(UnreadableRecord):

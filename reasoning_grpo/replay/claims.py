@@ -1,6 +1,5 @@
 """What a run's log claims, and how near a replay must come to it."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -9,26 +8,6 @@ from pydantic import BaseModel
 from reasoning_grpo.compliance.audit import logged_attempts
 from reasoning_grpo.compliance.findings import Finding
 from reasoning_grpo.runs.reading.log import Log, number
-
-CLAIMS, OUTCOME = "claims.json", "outcome.json"  # in the replay's folder
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What rounding may explain. docs/replay.md has the measurements."""
-
-    step_gap: float  # mean distance from the engine's log-probs, in nats a token
-    answer_gap: float  # the same within one answer
-    grad_norm: float  # relative
-    near_tie: float  # nats by which a greedy token may trail the best
-    seeded_draw: float  # distance of a token's random number from its share of [0, 1]
-    count_slack: float  # relative error of an expected count
-
-
-LIMITS = {
-    "fp32": Limits(step_gap=3e-4, answer_gap=3e-3, grad_norm=3e-3, near_tie=0.01, seeded_draw=3e-3, count_slack=0.01),
-    "bfloat16": Limits(step_gap=0.1, answer_gap=1.0, grad_norm=0.3, near_tie=1.0, seeded_draw=0.5, count_slack=0.1),
-}
 
 
 class StepClaim(BaseModel):

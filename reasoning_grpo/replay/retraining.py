@@ -8,43 +8,37 @@ from typing import TypeVar
 import torch
 
 from reasoning_grpo.compliance.findings import Finding
-from reasoning_grpo.config import Config, changed
-from reasoning_grpo.data.prepared import PreparedData
-from reasoning_grpo.distributed.job import Job, join_job
+from reasoning_grpo.config.rounding import ROUNDING
+from reasoning_grpo.launch.context import RankContext
+from reasoning_grpo.launch.stages import start_learner
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.replay.answers import AnswerReader, Answers, FalseText, Segments
-from reasoning_grpo.replay.claims import CLAIMS, LIMITS, OUTCOME, Claims, Outcome
+from reasoning_grpo.replay.claims import Claims, Outcome
 from reasoning_grpo.replay.scoring import Scorer
 from reasoning_grpo.replay.verdicts import StepVerdict
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.rows import UnreadableRecord
-from reasoning_grpo.training.trainer import Trainer
 
 NO_ANSWERS, NO_SEGMENTS = Answers([], Path(), []), Segments([], [], Path(), [])
 T = TypeVar("T")
 
 
-def retrain(config: Config, folder: RunFolder, model_folder: Path, _: PreparedData) -> None:
-    claims = Claims.model_validate_json((folder.path / CLAIMS).read_bytes())
-    with join_job(config.system) as job:
-        outcome = _Replay(config, claims, model_folder, job).outcome()
-        if job.leads:
-            (folder.path / OUTCOME).write_text(outcome.model_dump_json(), encoding="utf-8")
+def retrain(rank: RankContext, claims: Claims) -> Outcome:
+    return _Replay(rank, claims).outcome()
 
 
 class _Replay:
     """Only the first rank reads and judges."""
 
-    def __init__(self, config: Config, claims: Claims, model_folder: Path, job: Job) -> None:
+    def __init__(self, rank: RankContext, claims: Claims) -> None:
+        config, job, model_folder = rank.config, rank.job, rank.model_folder
         self._config, self._job = config, job
         self._precision = claims.precision if job.precision == "fp32" else job.precision
-        self._verdicts = [StepVerdict(claim, LIMITS[self._precision]) for claim in claims.steps]
-        # The scorer does the guard's work, on every answer. Lag changes nothing else in the trainer.
-        unguarded = changed(config, {"rollout.max_lag": 0, "rollout.segments": 1, "rollout.max_logprob_gap": 1e300})
-        self._trainer = Trainer(unguarded, model_folder, job)
+        self._verdicts = [StepVerdict(claim, ROUNDING[self._precision]) for claim in claims.steps]
+        self._learner = start_learner(rank, guard=None)  # the scorer does its work, on every answer
+        self._scorer = Scorer(rank, self._learner)
         vocabulary = model_shape(model_folder).config.vocab_size
-        self._scorer = Scorer(self._trainer, job, config.rollout.temperature, vocabulary)
         self._reader = AnswerReader(config, RunFolder(claims.run), Tokens(model_folder, config), vocabulary)
         self._counts = torch.zeros(())
 
@@ -56,7 +50,7 @@ class _Replay:
             if answers.groups:
                 verdict.judge_gap(self._config, answers)
             if self._holds(verdict):
-                verdict.judge_gradient(self._trainer.update(step, answers.groups)["grad_norm"], answers)
+                verdict.judge_gradient(self._learner.update(step, answers.groups)["grad_norm"], answers)
             if verdict.claim.is_evaluated and self._holds(verdict):
                 answers = self._read(self._reader.evaluation, verdict, NO_ANSWERS)
                 if shortfalls := self._scorer.shortfalls(answers.samples()):

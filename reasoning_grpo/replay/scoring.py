@@ -1,7 +1,7 @@
 """What the trainer's model says of recorded answers, token by token. It generates nothing."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,12 +10,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import linear
 
-from reasoning_grpo.distributed.job import Job
+from reasoning_grpo.distributed.shards import local
+from reasoning_grpo.launch.context import RankContext
+from reasoning_grpo.launch.stages import trainer_setup
+from reasoning_grpo.models.shape import model_shape
+from reasoning_grpo.records import Sample
 from reasoning_grpo.replay.products import fast_products
-from reasoning_grpo.training.batching import Sample
+from reasoning_grpo.training.batching import FILLER
 from reasoning_grpo.training.fsdp.logprobs import DEVICE_CHUNK_LOGITS, plan_chunks
 from reasoning_grpo.training.fsdp.packing import Pack, common_length, pack_samples
-from reasoning_grpo.training.trainer import FILLER, Trainer
+from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
+from reasoning_grpo.training.learner import Learner
 
 CPU_CHUNK_LOGITS = 2**23
 CPU_BATCH_FACTOR = 4  # a CPU's micro-batch is small for the sake of its activations, and scoring keeps none
@@ -38,61 +43,85 @@ class Draws:
 class Scorer:
     """Every rank calls every method. Only the first passes the samples, and gets the result."""
 
-    def __init__(self, trainer: Trainer, job: Job, temperature: float, vocabulary: int) -> None:
-        self._trainer, self._job, self._temperature = trainer, job, temperature
-        self._counts = torch.zeros(2, len(TAILS) + vocabulary, device=job.device)
+    def __init__(self, rank: RankContext, learner: Learner) -> None:
+        self._learner, self._job, self._temperature = learner, rank.job, rank.config.rollout.temperature
+        self._vocabulary = model_shape(rank.model_folder).config.vocab_size
+        self._copied_version = learner.version
+        if isinstance(learner.trainer, FsdpTrainer):
+            self._policy = learner.trainer.policy
+        else:  # the protocol shows no logits, so a copy of the weights in our model gives them
+            self._policy = FsdpTrainer(trainer_setup(rank), rank.layout).policy
 
     def draws(self, samples: Sequence[Sample]) -> Draws:
-        self._counts.zero_()
-        answers = self._score(samples, self._measure_draws)
-        dist.all_reduce(self._counts)
+        counts = torch.zeros(2, len(TAILS) + self._vocabulary, device=self._job.device)
+        answers = self._score(samples, partial(self._measured, partial(measure_draws, self._temperature, counts)))
+        dist.all_reduce(counts)
         logprobs, rarity, below = ([one[:, column] for one in answers] for column in range(3))
-        return Draws(logprobs, rarity, below, self._counts.cpu().double())
+        if not isinstance(self._learner.trainer, FsdpTrainer):
+            logprobs = self._score(samples, lambda batch: self._learner.score(batch or [FILLER]).cpu())
+        return Draws(logprobs, rarity, below, counts.cpu().double())
 
     def shortfalls(self, samples: Sequence[Sample]) -> list[Tensor]:
         """By how many nats each token trails the greedy one."""
-        return self._score(samples, lambda logits, rows, targets: logits.amax(-1)[rows] - logits[rows, targets])
+        return self._score(samples, partial(self._measured, _shortfall))
 
-    def _measure_draws(self, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        logprobs = logits.div_(self._temperature).log_softmax(-1)
-        own, chances = logprobs[rows, targets], logprobs.exp_()
-        best, ids = chances.topk(min(TOP_K[-1], chances.shape[1]))
-        covered = best.cumsum(-1)
-        sizes = torch.cat(
-            [
-                ids.new_tensor(TOP_K).expand(len(ids), -1),
-                (covered[:, None] < covered.new_tensor(TOP_P)[:, None]).sum(-1) + 1,
-            ],
-            dim=1,
-        ).clamp(max=ids.shape[1])
-        likelier = ((ids[rows] == targets[:, None]).cumsum(-1) == 0).sum(-1, keepdim=True)
-        observed, expected = self._counts
-        observed += torch.cat([(likelier >= sizes[rows]).sum(0), targets.bincount(minlength=chances.shape[1])])
-        tails = (1 - covered.gather(1, sizes - 1)).clamp(min=0)
-        expected += rows.bincount().float() @ torch.cat([tails, chances], dim=1)
-
-        # Most tokens are among the best few, whose rarity needs no further pass over the vocabulary.
-        chance = chances[rows, targets]
-        rarity = 1 - (best[rows] * (best[rows] > chance[:, None])).sum(-1)
-        rare = ((rarity < 1e-3) | (chance < best[rows, -1])).nonzero()[:, 0]
-        rarity[rare] = (chances[rows[rare]] * (chances[rows[rare]] <= chance[rare, None])).sum(-1)
-        return torch.stack([own, rarity, chances.cumsum_(-1)[rows, targets] - chance], dim=1)
-
-    @torch.no_grad()
-    def _score(self, samples: Sequence[Sample], measure: Measure) -> list[Tensor]:
+    def _score(self, samples: Sequence[Sample], by_token: Callable[[list[Sample]], Tensor]) -> list[Tensor]:
         job, everyone = self._job, range(self._job.ranks)
-        budget = self._trainer.micro_batch_tokens * (CPU_BATCH_FACTOR if job.device.type == "cpu" else 1)
+        self._follow_the_trainer()
+        budget = self._learner.micro_batch_tokens * (CPU_BATCH_FACTOR if job.device.type == "cpu" else 1)
         batches = list(_micro_batches(samples, budget))
         batches += [{}] * (-len(batches) % job.ranks)  # every rank must join every collective
         scored: dict[int, Tensor] = {}
         for batch in job.everyone.scatter({rank: batches[rank :: job.ranks] for rank in everyone}, everyone) or []:
-            # A pack reorders the tokens, so each carries its answer's place where an advantage would be.
-            pack = pack_samples([replace(one, advantage=place) for place, one in enumerate(batch.values())] or [FILLER])
-            with fast_products(job):
-                values = self._trainer.policy(pack, partial(_in_chunks, pack, measure) if batch else lambda *_: [])
-            scored |= {number: values[pack.advantages == place] for place, number in enumerate(batch)}
+            values, lengths = by_token(list(batch.values())), [len(one.completion.token_ids) for one in batch.values()]
+            if batch:
+                scored |= {number: own.clone() for number, own in zip(batch, values.split(lengths), strict=True)}
         gathered = {number: one for part in job.everyone.collect(scored, everyone) for number, one in part.items()}
         return [gathered[number] for number in range(len(samples))]
+
+    @torch.no_grad()
+    def _measured(self, measure: Measure, batch: list[Sample]) -> Tensor:
+        pack = pack_samples(batch or [FILLER])
+        with fast_products(self._job):
+            return self._policy(pack, partial(_in_chunks, pack, measure) if batch else lambda *_: torch.empty(0))
+
+    def _follow_the_trainer(self) -> None:
+        if not isinstance(self._learner.trainer, FsdpTrainer) and self._copied_version != self._learner.version:
+            weights = self._learner.weights()
+            for name, tensor in self._policy.stored().items():
+                local(tensor).copy_(weights.tensor(name))
+            self._copied_version = weights.version
+
+
+def measure_draws(temperature: float, counts: Tensor, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    """For each target, what `Draws` holds of it. It also adds to the counts."""
+    logprobs = logits.div_(temperature).log_softmax(-1)
+    own, chances = logprobs[rows, targets], logprobs.exp_()
+    best, ids = chances.topk(min(TOP_K[-1], chances.shape[1]))
+    covered = best.cumsum(-1)
+    sizes = torch.cat(
+        [
+            ids.new_tensor(TOP_K).expand(len(ids), -1),
+            (covered[:, None] < covered.new_tensor(TOP_P)[:, None]).sum(-1) + 1,
+        ],
+        dim=1,
+    ).clamp(max=ids.shape[1])
+    likelier = ((ids[rows] == targets[:, None]).cumsum(-1) == 0).sum(-1, keepdim=True)
+    observed, expected = counts
+    observed += torch.cat([(likelier >= sizes[rows]).sum(0), targets.bincount(minlength=chances.shape[1])])
+    tails = (1 - covered.gather(1, sizes - 1)).clamp(min=0)
+    expected += rows.bincount().float() @ torch.cat([tails, chances], dim=1)
+
+    # Most tokens are among the best few, whose rarity needs no further pass over the vocabulary.
+    chance = chances[rows, targets]
+    rarity = 1 - (best[rows] * (best[rows] > chance[:, None])).sum(-1)
+    rare = ((rarity < 1e-3) | (chance < best[rows, -1])).nonzero()[:, 0]
+    rarity[rare] = (chances[rows[rare]] * (chances[rows[rare]] <= chance[rare, None])).sum(-1)
+    return torch.stack([own, rarity, chances.cumsum_(-1)[rows, targets] - chance], dim=1)
+
+
+def _shortfall(logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    return logits.amax(-1)[rows] - logits[rows, targets]
 
 
 def _in_chunks(pack: Pack, measure: Measure, hidden: Tensor, projection: Tensor) -> Tensor:
@@ -101,7 +130,7 @@ def _in_chunks(pack: Pack, measure: Measure, hidden: Tensor, projection: Tensor)
     distinct, rows, sizes = plan_chunks(pack.predictors, chunk_rows)
     states = hidden[distinct.to(device)].split(chunk_rows)
     chunks = zip(states, rows.to(device).split(sizes), pack.targets.to(device).split(sizes), strict=True)
-    return torch.cat([measure(linear(part, projection).float(), *rest) for part, *rest in chunks]).cpu()
+    return torch.cat([measure(linear(part, projection).float(), *rest) for part, *rest in chunks]).cpu()[pack.places]
 
 
 def _micro_batches(samples: Sequence[Sample], budget: int) -> Iterator[dict[int, Sample]]:

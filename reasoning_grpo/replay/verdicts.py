@@ -9,8 +9,9 @@ from torch import Tensor
 
 from reasoning_grpo.compliance.findings import Finding
 from reasoning_grpo.config import Config
+from reasoning_grpo.config.rounding import Rounding
 from reasoning_grpo.replay.answers import Answers, Segments
-from reasoning_grpo.replay.claims import Limits, StepClaim
+from reasoning_grpo.replay.claims import StepClaim
 from reasoning_grpo.replay.scoring import TAILS, Draws
 
 IMPLAUSIBLE = 1e-6  # the most often that one test of the draws may fail an honest step
@@ -21,7 +22,7 @@ Source = Answers | Segments
 @dataclass
 class StepVerdict:
     claim: StepClaim
-    limits: Limits
+    limits: Rounding
     figures: dict[str, float] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     _gap_sum: float = 0.0  # over the tokens of the segments so far

@@ -65,8 +65,11 @@ def top_up(drafts: Sequence[Draft], config: Config) -> list[Draft]:
 
 
 def _joined(so_far: Completion, segment: Completion | Candidate) -> Completion | Candidate:
+    """It extends the lists of `so_far` in place. With long answers, copies would keep the first rank busy."""
+    if not so_far.token_ids:
+        return segment
     new = segment.completion if isinstance(segment, Candidate) else segment
-    whole = Completion(
-        so_far.token_ids + new.token_ids, so_far.logprobs + new.logprobs, new.finished, so_far.versions + new.versions
-    )
+    so_far.token_ids.extend(new.token_ids)
+    so_far.logprobs.extend(new.logprobs)
+    whole = Completion(so_far.token_ids, so_far.logprobs, new.finished, so_far.versions + new.versions)
     return replace(segment, completion=whole) if isinstance(segment, Candidate) else whole

@@ -14,7 +14,7 @@ from reasoning_grpo import activity
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.files import has_random_weights, model_settings
+from reasoning_grpo.models.files import has_weights, is_quantised
 from reasoning_grpo.models.weights import WeightStream
 from reasoning_grpo.records import Completion, Request
 
@@ -36,7 +36,7 @@ class EngineSetup:
     def starts_blank(self) -> bool:
         """The trainer's weights come first, and the folder has none, or quantised ones that could not be replaced."""
         folder = self.model_folder
-        return self.for_training and ("quantization_config" in model_settings(folder) or has_random_weights(folder))
+        return self.for_training and (is_quantised(folder) or not has_weights(folder))
 
 
 class Engine(Protocol):

@@ -10,13 +10,13 @@ from reasoning_grpo.seeds import derive_seed
 
 # Rounding acts on a real prompt as it does on a step's answers, so one limit serves both.
 PROBLEM = Problem("probe", "A train covers 180 km in 2.5 hours. How long does it need for 252 km?", "")
-# The prompt's last tokens, the answers, and the tokens of each. A CPU pays for every token, and a GPU for every pass.
-CPU_SIZES = 2, 4, 2
-DEVICE_SIZES = 256, 16, 16
+# The prompt's last tokens, the answers, and the tokens of each. In fp32 any token shows a fault. In bfloat16 a few
+# tokens can pass the guard's limit by rounding alone, so the mean needs many.
+SIZES = {"fp32": (2, 4, 1), "bfloat16": (256, 16, 16)}
 
 
-def probe_requests(config: Config, environment: Environment, step: int, on_cpu: bool) -> list[Request]:
-    prompt_tokens, answers, answer_tokens = CPU_SIZES if on_cpu else DEVICE_SIZES
+def probe_requests(config: Config, environment: Environment, step: int, precision: str) -> list[Request]:
+    prompt_tokens, answers, answer_tokens = SIZES[precision]
     prompt = environment.prompt_ids(PROBLEM)[-min(prompt_tokens, config.data.max_prompt_tokens) :]
     length = min(answer_tokens, config.rollout.max_new_tokens)
     return [

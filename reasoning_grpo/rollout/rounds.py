@@ -45,8 +45,8 @@ class Rounds:
         self.drafts = [draft for draft in self.drafts if draft.step > step]
         return groups
 
-    def finish(self) -> list[Draft]:
-        """Wait for the round that is underway, if there is one. Returns all that later steps have so far."""
+    def finish(self) -> None:
+        """Wait for the round that is underway, if there is one."""
         while (drafts := self._underway) is not None:
             self._underway, segments = None, self._dealer.collect(self.tail)
             with self._timer.phase("selection"):
@@ -54,7 +54,6 @@ class Rounds:
                     select(group, self._config)
             if self._config.selection.min_candidates:
                 self._top_up(drafts)
-        return self.drafts
 
     def _start(self, segments: Round, order: ProblemOrder) -> None:
         newest = max(segments)

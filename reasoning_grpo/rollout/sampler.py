@@ -62,7 +62,7 @@ class Sampler:
             made = self.engine.generate(requests) if requests else []
             seconds = time.perf_counter() - start
         segments = [
-            Completion(one.token_ids, one.logprobs, one.finished, [(self._weights_version, len(one.token_ids))])
+            Completion([*one.token_ids], [*one.logprobs], one.finished, [(self._weights_version, len(one.token_ids))])
             for one in made
         ]
         with self._timer.phase("verification"):

@@ -13,12 +13,12 @@ from vllm.platforms import current_platform
 
 from reasoning_grpo.config.engine_options import lowered_precisions
 from reasoning_grpo.errors import BadInput, RunFailed
+from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weights import (
     Checksums,
     WeightStream,
     checkpoint_tensors,
     checksummed,
-    empty_model,
     require_complete,
 )
 from reasoning_grpo.records import Completion, Request
@@ -38,7 +38,7 @@ class VllmEngine:
         system = setup.system
         self._on_cpu = setup.device.type == "cpu"
         self._stop_ids = setup.stop_ids
-        model, rank = empty_model(setup.model_folder), torch.distributed.get_rank()
+        model, rank = model_shape(setup.model_folder).model, torch.distributed.get_rank()
         expected = checkpoint_tensors(model, lambda count: setup.layout.own_experts(rank, count))
         self._shapes = {name: tensor.shape for name, tensor in expected.items()}
         self._layout = setup.layout

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.errors import RunFailed
-from reasoning_grpo.models.weights import WeightStream, as_bits
+from reasoning_grpo.models.weights import WeightStream, as_bits, expert_matrices
 
 # In bfloat16 a small update changes about one value in a hundred, so a sample needs thousands.
 SAMPLE_VALUES = 4096
@@ -23,7 +23,7 @@ FUSED = {
     "gate_up_proj": ["gate_proj", "up_proj"],
     "fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"],
 }
-STACKED = {"w13_weight": ["gate_proj", "up_proj"], "w2_weight": ["down_proj"]}
+STACKED = {"w13_weight": "gate_up_proj", "w2_weight": "down_proj"}
 Shapes = dict[str, torch.Size]
 
 
@@ -90,7 +90,7 @@ class Readback:
     def _expert_reader(self, path: str, layer: Any, attribute: str) -> "_ExpertSums":
         prefix = path.partition(".experts")[0] + ".experts"
         own = self._layout.own_experts(self._rank, layer.global_num_experts)
-        experts = [[f"{prefix}.{number}.{matrix}.weight" for matrix in STACKED[attribute]] for number in own]
+        experts = [expert_matrices(f"{prefix}.{STACKED[attribute]}", number) for number in own]
         inner_dimension = 1 if attribute == "w2_weight" else 0
         size = self._shapes[experts[0][0]][inner_dimension]
         inner = self._own(size, size if self._layout.expert_parallel else size // self._layout.ranks)

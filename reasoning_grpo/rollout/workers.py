@@ -42,7 +42,8 @@ class Workers:
         self.rounds = Rounds(config, job.everyone, environment, self._dealer, timer)
         self.layout = layout
         self.timer = timer
-        own: Any = sampler and sampler.engine
+        self.engine = sampler.engine if sampler else None
+        own: Any = self.engine
         traits: Any = own and (own.name, getattr(own, "precisions", {}), getattr(own, "takes_own_experts", False))
         self.engine_name, self.engine_precisions, self._takes_own_experts = job.gather(traits)[-1]
 
@@ -57,7 +58,8 @@ class Workers:
         with self.timer.phase("weight_sync"):
             own = Probe([], [])
             if self._sampler:
-                requests = probe_requests(self._config, self._environment, step, self._job.device.type == "cpu")
+                precision = "bfloat16" if self.engine_precisions else self._job.precision
+                requests = probe_requests(self._config, self._environment, step, precision)
                 own = Probe(requests[0].prompt_ids, self._sampler.engine.generate(requests))
             return self._job.everyone.collect(own, self.layout.engines)
 

@@ -5,7 +5,7 @@ import shutil
 import sys
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
@@ -19,6 +19,7 @@ from reasoning_grpo.records import Draft, Progress
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
+Checksums = list[tuple[Path, int]]
 
 
 class Manifest(BaseModel, ser_json_inf_nan="constants"):
@@ -60,14 +61,15 @@ class CheckpointFolder:
     def set_aside_after(self, whole: Path) -> None:
         for damaged in takewhile(lambda one: one != whole, reversed(self.published())):
             aside = damaged.rename(self.path / f"damaged_{damaged.name}_{time.time_ns()}")
-            print(f"Warning: a checkpoint is damaged, so {whole.name} is used. It is now {aside}.", file=sys.stderr)
+            print(f"So {whole.name} is used, and the damaged one is now {aside}.", file=sys.stderr)
 
     def clear_unfinished(self) -> None:
         shutil.rmtree(self.unfinished, ignore_errors=True)
 
     def publish(self, config: dict[str, Any], progress: Progress, checksums: dict[str, int], keep: int) -> Path:
         """Make what was written to `unfinished` the newest checkpoint, and only then drop the oldest."""
-        sizes = {path.name: path.stat().st_size for path in self.unfinished.iterdir()}
+        files = [path for path in self.unfinished.rglob("*") if path.is_file()]
+        sizes = {str(path.relative_to(self.unfinished)): path.stat().st_size for path in files}
         manifest = Manifest(
             format_version=FORMAT_VERSION, config=config, progress=progress, file_bytes=sizes, file_crc32=checksums
         )
@@ -110,7 +112,27 @@ def _with_drafts(progress: Progress) -> Progress:
     return Progress(progress.step, drafts=[Draft(progress.step + 1, group) for group in progress.next_groups])
 
 
-def crc32(path: Path) -> int:
+def are_intact(files: Checksums) -> bool:
+    return all(_crc32(path) == checksum for path, checksum in files)
+
+
+def newest_whole(checkpoints: list[Path], verify: Callable[[Checksums], bool] = are_intact) -> tuple[Path, Manifest]:
+    """Of those that are given, oldest first."""
+    for checkpoint in reversed(checkpoints):
+        with suppress(DamagedCheckpoint):
+            manifest = read_manifest(checkpoint)
+            if verify([(checkpoint / name, checksum) for name, checksum in manifest.file_crc32.items()]):
+                return checkpoint, manifest
+        print(f"Warning: the checkpoint {checkpoint} is damaged.", file=sys.stderr)
+    raise DamagedCheckpoint.at(checkpoints[-1])
+
+
+def flushed_crc32(path: Path) -> int:
+    _flush(path)
+    return _crc32(path)
+
+
+def _crc32(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(2**24):

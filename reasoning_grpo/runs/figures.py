@@ -1,9 +1,12 @@
 """Figures that follow from a step's counts and times. docs/speed.md defines each."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
 
 from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.records import Group, Verdict, mean_reward
 
 LENGTH_PERCENTILES = {"length_median": 50, "length_p90": 90, "length_p99": 99, "length_max": 100}
 
@@ -12,6 +15,33 @@ def length_figures(lengths: Iterable[int]) -> dict[str, int]:
     """Each is the shortest length that this share of the answers do not exceed."""
     ordered = sorted(lengths)
     return {name: ordered[math.ceil(len(ordered) * percent / 100) - 1] for name, percent in LENGTH_PERCENTILES.items()}
+
+
+def rollout_figures(groups: Sequence[Group]) -> dict[str, float]:
+    candidates = [candidate for group in groups for candidate in group.candidates]
+    lengths = [len(candidate.completion.token_ids) for candidate in candidates]
+    kept = sum(bool(group.chosen) for group in groups)
+    return {
+        **verdict_counts(groups),
+        "reward": mean_reward(groups),
+        "candidates": len(candidates),
+        "completion_length": fmean(lengths),
+        **length_figures(lengths),
+        # Tokens are drawn from the policy, so their mean surprise estimates its entropy.
+        "entropy": -sum(sum(candidate.completion.logprobs) for candidate in candidates) / sum(lengths),
+        "groups_kept": kept,
+        "groups_dropped": len(groups) - kept,
+        "groups_rescued": sum(group.rescued for group in groups),
+    }
+
+
+def verdict_counts(groups: Sequence[Group]) -> dict[str, int]:
+    verdicts = Counter(candidate.verdict for group in groups for candidate in group.candidates)
+    return {
+        "cut_off": verdicts[Verdict.CUT_OFF],
+        "verifier_timeouts": verdicts[Verdict.TIMEOUT],
+        "verifier_faults": verdicts[Verdict.FAULT],
+    }
 
 
 def speed_figures(step: Mapping[str, float], system: SystemConfig) -> dict[str, float]:

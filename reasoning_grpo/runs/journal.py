@@ -1,30 +1,21 @@
-"""What the loop tells the world. Only the first rank's journal writes."""
+"""What the loop tells the world: MLLOG events, metrics and the records of every answer. Only the first rank writes."""
 
 import sys
-import time
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from statistics import fmean
 
+from reasoning_grpo import records
 from reasoning_grpo.config import Config
-from reasoning_grpo.records import Group, Problem, Verdict, mean_reward
-from reasoning_grpo.runs.figures import length_figures, speed_figures
-from reasoning_grpo.runs.folder import RunFolder, append_rows
-from reasoning_grpo.runs.trackers import Trackers
+from reasoning_grpo.data.prepared import problems_sha256
+from reasoning_grpo.records import Group, Problem, mean_reward
+from reasoning_grpo.runs.events import EventLog
+from reasoning_grpo.runs.figures import verdict_counts
+from reasoning_grpo.runs.folder import RunFolder, append_rows, evaluation_rows, rollout_rows
+from reasoning_grpo.runs.metrics import Metrics, MetricsWriter, Platform
+from reasoning_grpo.runs.token_records import write_tokens
 
-
-@dataclass(frozen=True)
-class Platform:
-    """What the ranks turned out to run on."""
-
-    engine: str
-    device: str
-    precision: str
-    engine_precisions: dict[str, str]  # by part, where the engine's is lower
-    parallelism: dict[str, int]  # by the log's key
-    matmul_tflops: float
+IDLE_STEPS = 5
 
 
 class Journal:
@@ -38,81 +29,116 @@ class Journal:
     def record_rollouts(self, step: int, groups: Sequence[Group]) -> None: ...
     def start_evaluation(self, step: int) -> None: ...
     def record_evaluation(self, step: int, answers: Sequence[Group]) -> None: ...
-    def record_step(self, step: int, training: dict[str, float], lap: dict[str, float]) -> None: ...
+    def record_step(self, step: int, measured: Metrics) -> None: ...
     def stop_run(self, reached: bool) -> None: ...
 
     def trace_path(self, step: int) -> Path | None:
         return None
 
 
-class MetricsJournal(Journal):
-    """Writes metrics.jsonl and feeds the trackers. It makes no log, so nothing it writes is a time to target."""
-
+class RunJournal(Journal):
     def __init__(self, config: Config, folder: RunFolder) -> None:
-        self.config = config
-        self.folder = folder
-        self.metrics: dict[str, float] = {}
-        self._trackers = Trackers(config, folder)
-        self._started = self._matmul_tflops = 0.0
+        self._config, self._folder = config, folder
+        self._metrics = MetricsWriter(config, folder)
+        self._evaluation: Metrics = {}  # of this step
+        self._events = EventLog(folder.log)
+        self._writer, self._writing = ThreadPoolExecutor(1), Future[None]()
+        self._step = self._idle_steps = 0
+        self._in_block = False
+        self._accuracy = "  -  "
+        self._most_micro_batches = 1
+
+    def record_start(self, step: int) -> None:
+        if self._folder.earlier_logs():
+            self._events.point("resumed_from_step", step)
+            self._folder.drop_records_after(step)
+            again = "The run has no checkpoint, so it starts again with its seed."
+            print(f"Resuming after step {step}." if step else again, flush=True)
 
     def record_platform(self, platform: Platform) -> None:
-        system, self._matmul_tflops = self.config.system, platform.matmul_tflops
-        roles = f", of which {system.rollout_ranks} only generate" if system.rollout_ranks else ""
-        why = " (chosen by system.engine=auto)" if system.engine == "auto" else ""
-        devices = f"{system.ranks} × {platform.device} in {platform.precision}"
-        print(f"Engine: {platform.engine}{why}, on {devices}{roles}", flush=True)
-        if system.engine_options and platform.engine == "transformers" and ":" not in system.engine:
-            print("Warning: the Transformers engine ignores system.engine_options.", file=sys.stderr)
+        self._metrics.introduce(platform)
+        events = self._events
+        events.point("generation_backend", platform.engine)
+        events.point("device", platform.device)
+        for part in ("linear", "attn", "comm"):
+            lowest = platform.engine_precisions.get(part, platform.precision)
+            events.point(f"lowest_numerical_precision_in_{part}", lowest)
+        for key, ranks in platform.parallelism.items():
+            events.point(key, ranks)
+        events.point("micro_batch_size", self._config.system.micro_batch(platform.device == "cpu"), unit="tokens")
 
     def start_run(self) -> None:
-        self._started = time.monotonic()
+        self._events.stop("init")
+        self._events.start("run")
+        self._metrics.start_clock()
+
+    def record_data(self, train: Sequence[Problem], evaluation: Sequence[Problem]) -> None:
+        for split, problems in (("train", train), ("eval", evaluation)):
+            self._events.point(f"{split}_samples", len(problems))
+            self._events.point(f"{split}_data_sha256", problems_sha256(problems))
 
     def start_step(self, step: int) -> None:
-        self.metrics = {}
+        self._evaluation = {}
+        if not self._in_block:
+            self._events.start("block", **self._metrics.position(step - 1))
+        self._in_block = True
 
     def record_rollouts(self, step: int, groups: Sequence[Group]) -> None:
-        candidates = [candidate for group in groups for candidate in group.candidates]
-        lengths = [len(candidate.completion.token_ids) for candidate in candidates]
-        kept = sum(bool(group.chosen) for group in groups)
-        self.metrics |= verdict_counts(groups) | {
-            "reward": mean_reward(groups),
-            "candidates": len(candidates),
-            "completion_length": fmean(lengths),
-            **length_figures(lengths),
-            # Tokens are drawn from the policy, so their mean surprise estimates its entropy.
-            "entropy": -sum(sum(candidate.completion.logprobs) for candidate in candidates) / sum(lengths),
-            "groups_kept": kept,
-            "groups_dropped": len(groups) - kept,
-            "groups_rescued": sum(group.rescued for group in groups),
-        }
+        self._idle_steps = 0 if any(any(group.advantages) for group in groups) else self._idle_steps + 1
+        if self._idle_steps and self._idle_steps % IDLE_STEPS == 0:
+            candidates = sum(len(group.candidates) for group in groups)
+            print(
+                f"Warning: for {self._idle_steps} steps no group has been kept whose rewards differ, so nothing is "
+                f"learned. In this step the mean reward is {mean_reward(groups):.3g}, and "
+                f"{verdict_counts(groups)['cut_off']} of {candidates} answers were cut off. "
+                f"Read {self._folder.rollouts(step)}, and check the "
+                "prompt, rollout.max_new_tokens, the verifier's keys and selection.bounds.",
+                file=sys.stderr,
+            )
+        self._writing = self._writer.submit(self._write_rollouts, step, groups)
+        if not self._config.rollout.max_lag:  # under lag it is written while the devices work
+            self.wait_for_records()
 
-    def record_step(self, step: int, training: dict[str, float], lap: dict[str, float]) -> None:
-        self.metrics = training | self.metrics | lap | {"matmul_tflops": self._matmul_tflops}
-        self.metrics |= speed_figures(self.metrics, self.config.system)
-        elapsed = time.monotonic() - self._started
-        row = self.position(step) | self.metrics | {"elapsed_seconds": elapsed}
-        append_rows(self.folder.metrics, [row])
-        self._trackers.log(step, row)
-        clock = f"{int(elapsed // 60)}:{int(elapsed % 60):02}"
-        print(f"step {step:3}/{self.config.max_steps}  {self.progress()}  time {clock}", flush=True)
+    def wait_for_records(self) -> None:
+        self._writing.result()
+
+    def _write_rollouts(self, step: int, groups: Sequence[Group]) -> None:
+        append_rows(self._folder.rollouts(step), rollout_rows(groups))
+        is_segmented = self._config.rollout.segments > 1
+        write_tokens(self._folder.rollout_tokens(step), groups, with_logprobs=True, with_versions=is_segmented)
+
+    def start_evaluation(self, step: int) -> None:
+        self._events.stop("block", **self._metrics.position(step))
+        self._events.start("eval", **self._metrics.position(step))
+        self._in_block = False
+
+    def record_evaluation(self, step: int, answers: Sequence[Group]) -> None:
+        append_rows(self._folder.evaluation(step), evaluation_rows(answers))
+        write_tokens(self._folder.evaluation_tokens(step), answers, with_logprobs=False)
+        accuracy, counts = records.accuracy(answers), verdict_counts(answers)
+        self._events.point("eval_accuracy", accuracy, **self._metrics.position(step), **counts)
+        self._events.stop("eval", **self._metrics.position(step))
+        self._evaluation = {"eval_accuracy": accuracy} | {f"eval_{name}": count for name, count in counts.items()}
+        if self._config.verifier.reward:
+            self._evaluation["eval_reward"] = mean_reward(answers)
+        self._accuracy = f"{accuracy:.3f}"
+
+    def record_step(self, step: int, measured: Metrics) -> None:
+        self.wait_for_records()
+        summary = (
+            f"reward {measured['reward']:.2f}  kept {measured['groups_kept']}/{self._config.prompts_per_step}  "
+            f"gap {measured['logprob_gap']:.0e}  accuracy {self._accuracy} (target {self._config.eval.target:g})"
+        )
+        metrics = self._metrics.write(step, measured | self._evaluation, summary)
+        self._events.point("tracked_stats", metrics, **self._metrics.position(step))
+        self._step = step
+        self._most_micro_batches = max(self._most_micro_batches, int(measured["micro_batches"]))
 
     def stop_run(self, reached: bool) -> None:
-        self._trackers.finish()
+        # Micro-batches are filled by tokens, so their number differs from step to step.
+        self._events.point("gradient_accumulation_steps", self._most_micro_batches, meaning="most in any step")
+        self._events.stop("run", status="success" if reached else "aborted", **self._metrics.position(self._step))
+        self._metrics.close()
 
     def trace_path(self, step: int) -> Path | None:
-        return self.folder.trace(step) if step in self.config.system.profile_steps else None
-
-    def progress(self) -> str:
-        return f"{self.metrics['generated_tokens']:,} tokens  gap {self.metrics['logprob_gap']:.0e}"
-
-    def position(self, step: int) -> dict[str, int]:
-        return {"step": step, "samples_count": step * self.config.samples_per_step}
-
-
-def verdict_counts(groups: Sequence[Group]) -> dict[str, int]:
-    verdicts = Counter(candidate.verdict for group in groups for candidate in group.candidates)
-    return {
-        "cut_off": verdicts[Verdict.CUT_OFF],
-        "verifier_timeouts": verdicts[Verdict.TIMEOUT],
-        "verifier_faults": verdicts[Verdict.FAULT],
-    }
+        return self._folder.trace(step) if step in self._config.system.profile_steps else None

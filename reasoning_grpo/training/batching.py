@@ -9,23 +9,12 @@ from itertools import starmap
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.models.shape import ModelShape
-from reasoning_grpo.records import Completion, Group, Probe
+from reasoning_grpo.records import Completion, Group, Probe, Sample
 
 # The guard compares at least this many samples, even when none is trained on.
 GUARD_SAMPLES = 4
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    prompt_ids: list[int]
-    completion: Completion
-    advantage: float = 0.0
-    in_loss: bool = False
-
-    @property
-    def input_ids(self) -> list[int]:
-        """The last token is only predicted, so it never enters the model."""
-        return self.prompt_ids + self.completion.token_ids[:-1]
+# Every pass needs all trainers, so one that has too little work gets this. It adds nothing to the gradient.
+FILLER = Sample(prompt_ids=[0, 0], completion=Completion([0], [0.0], finished=True))
 
 
 @dataclass(frozen=True)

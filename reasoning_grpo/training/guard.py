@@ -1,33 +1,33 @@
 """Stops a run whose numbers can no longer be trusted, before they reach the weights."""
 
 import math
+from dataclasses import dataclass
+from typing import Self
 
-import torch
-
+from reasoning_grpo.config.rounding import ROUNDING
+from reasoning_grpo.config.schema import RolloutConfig
 from reasoning_grpo.errors import RunFailed
 
-# The mean gap that rounding may explain, in nats a token.
-GAP_LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
+@dataclass(frozen=True)
+class Guard:
+    gap_limit: float  # in nats a token
 
-def gap_limit(dtype: torch.dtype, temperature: float) -> float:
-    """A low temperature magnifies the rounding of the logits."""
-    return GAP_LIMITS[dtype] * max(1, 0.5 / temperature)
+    @classmethod
+    def of(cls, rollout: RolloutConfig, precision: str) -> Self:
+        """A low temperature magnifies the rounding of the logits."""
+        return cls(rollout.max_logprob_gap or ROUNDING[precision].guard_gap * max(1, 0.5 / rollout.temperature))
 
-
-def require_agreement(step: int, gap: float, limit: float) -> None:
-    if not gap <= limit:  # true of NaN too
-        raise RunFailed(
-            f"Step {step}: the engine's and the trainer's log-probs differ by {gap:.3g} nats a token, past the "
-            f"limit of {limit:g} (rollout.max_logprob_gap). Unless rounding explains that much, "
-            "the engine is not running the trainer's model: a weight sync failed, a cache is stale, "
-            "or the two compute the model differently."
-        )
-
-
-def require_finite(step: int, grad_norm: float) -> None:
-    if not math.isfinite(grad_norm):
-        raise RunFailed(
-            f"Step {step}: the gradient is not finite, so the update was not applied. The model has diverged "
-            "or a kernel overflowed: lower optimizer.learning_rate, or try system.precision=fp32."
-        )
+    def check(self, step: int, gap: float, grad_norm: float) -> None:
+        if not gap <= self.gap_limit:  # true of NaN too
+            raise RunFailed(
+                f"Step {step}: the engine's and the trainer's log-probs differ by {gap:.3g} nats a token, past the "
+                f"limit of {self.gap_limit:g} (rollout.max_logprob_gap). Unless rounding explains that much, "
+                "the engine is not running the trainer's model: a weight sync failed, a cache is stale, "
+                "or the two compute the model differently."
+            )
+        if not math.isfinite(grad_norm):
+            raise RunFailed(
+                f"Step {step}: the gradient is not finite, so the update was not applied. The model has diverged "
+                "or a kernel overflowed: lower optimizer.learning_rate, or try system.precision=fp32."
+            )

@@ -11,6 +11,7 @@ from reasoning_grpo.config.yaml_values import parse_override
 from reasoning_grpo.errors import BadInput
 
 Choices = dict[str, list[Any]]
+OF_OUR_TRAINER = ("system.activation_checkpointing", "system.keep_gathered", "system.compile")
 
 
 def split_choices(overrides: Sequence[str]) -> tuple[list[str], Choices]:
@@ -22,7 +23,9 @@ def split_choices(overrides: Sequence[str]) -> tuple[list[str], Choices]:
             choices[key] = [typed(part.strip()) for part in text.split(",")]
             continue
         annotation: Any = KEYS[key].field.annotation if key in KEYS else str
-        takes_commas = "tuple" in str(annotation) or ("str" in str(annotation) and key != "system.engine")
+        takes_commas = "tuple" in str(annotation) or (
+            "str" in str(annotation) and key not in ("system.engine", "system.trainer")
+        )
         if "," not in text or takes_commas:
             settings.append(override)
         elif not key.startswith("system."):
@@ -52,4 +55,5 @@ def default_choices(system: SystemConfig, on_cpu: bool) -> Choices:
         choices["system.engine_memory"] = [0.6, 0.8]
     if system.ranks % 2 == 0 and system.engine != "transformers":
         choices["system.engine_tensor_parallel"] = [2]
-    return choices | {"system.compile": [False, True]}
+    choices["system.compile"] = [False, True]
+    return {key: values for key, values in choices.items() if not (system.has_own_trainer and key in OF_OUR_TRAINER)}

@@ -1,73 +1,53 @@
-"""The gradient of one fixed batch: saved under one system, and compared under another."""
+"""Reading the gradient of any trainer, although the protocol shows only its weights."""
 
-import json
 import math
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from reasoning_grpo.algorithm.advantages import group_advantages
-from reasoning_grpo.config import Config
-from reasoning_grpo.data.prepared import PreparedData
-from reasoning_grpo.distributed.job import Job, join_job
-from reasoning_grpo.distributed.shards import whole
-from reasoning_grpo.records import Candidate, Completion, Group, Problem, Verdict
-from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.training.trainer import Trainer
-from reasoning_grpo.tuning.fixed_work import FixedEnvironment
+from reasoning_grpo.config import changed
+from reasoning_grpo.launch.context import RankContext
+from reasoning_grpo.launch.stages import start_learner
+from reasoning_grpo.models.weight_files import ReadRows
+from reasoning_grpo.training.learner import Learner
+from reasoning_grpo.tuning.fixed_work import made_up_groups
 
-GROUPS = 8
-# What rounding may explain, as a share of the gradient's norm.
-TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
-
-
-def save_gradient(config: Config, folder: RunFolder, model_folder: Path, data: PreparedData) -> None:
-    with _gradient(config, model_folder) as (job, gradient):
-        dcp.save(gradient, checkpoint_id=folder.path / "gradient")
-        if job.leads:
-            (folder.path / "tolerance.json").write_text(json.dumps(TOLERANCES[job.dtype]))
+SKETCH = "reasoning_grpo.tuning.gradient:sketch_gradient"
+# If epsilon is far above the gradient, Adam's first update is the gradient × the rate ÷ epsilon.
+# At a huge rate, the starting weights vanish beside that.
+EPSILON, RATE = 1e8, 1e20
+LINEAR_ADAM = {"optimizer.epsilon": EPSILON, "optimizer.weight_decay": 0, "optimizer.clip_norm": 1e9}
 
 
-def compare_gradient(config: Config, folder: RunFolder, model_folder: Path, data: PreparedData) -> None:
-    with _gradient(config, model_folder) as (job, gradient):
-        saved = {name: torch.empty_like(tensor) for name, tensor in gradient.items()}
-        dcp.load(saved, checkpoint_id=folder.path / "gradient")
-        difference = _norm([gradient[name] - saved[name] for name in saved]) / _norm(list(saved.values()))
-        if job.leads:
-            tolerance = max(TOLERANCES[job.dtype], json.loads((folder.path / "tolerance.json").read_bytes()))
-            result = {"difference": difference, "tolerance": tolerance}
-            (folder.path / "comparison.json").write_text(json.dumps(result))
+def applied_gradient(learner: Learner) -> Iterator[tuple[str, Tensor]]:
+    """That of the first `forward_backward` of a trainer that was started with LINEAR_ADAM. It ruins the weights."""
+    learner.trainer.optimizer_step(RATE)
+    for name, weight in learner.trainer.weights():
+        yield name, weight.float() * (-EPSILON / RATE)
 
 
-@contextmanager
-def _gradient(config: Config, model_folder: Path) -> Iterator[tuple[Job, dict[str, Any]]]:
-    with join_job(config.system) as job:
-        trainer = Trainer(config, model_folder, job)
-        trainer.accumulate_gradient(trainer.make_batch(made_up_groups(config, model_folder)))
-        yield job, trainer.policy.gradient()
+def sketch_gradient(rank: RankContext, read: ReadRows) -> tuple[dict[str, Tensor], str]:
+    """A rank's task. Returns a random sum of the rows of each tensor of one batch's gradient, and the precision.
+
+    Two such sums lie about as far apart as the gradients do, and take no room.
+    """
+    if not rank.job.trains:
+        return {}, rank.job.precision
+    config, sums = changed(rank.config, LINEAR_ADAM), {}
+    learner = start_learner(replace(rank, config=config), guard=None, read=read)
+    batches, counts = learner.deal(made_up_groups(config, rank.model_folder))
+    learner.forward_backward(batches, counts["loss_tokens"])
+    for name, gradient in applied_gradient(learner):
+        factors = torch.randn(len(gradient), generator=torch.Generator().manual_seed(0))
+        sums[name] = factors @ gradient.cpu() if gradient.ndim > 1 else gradient.cpu()
+    return sums, rank.job.precision
 
 
-def made_up_groups(config: Config, model_folder: Path) -> list[Group]:
-    """Ragged answers drawn from the prompt's tokens. The second group has no advantage, so it may be skipped."""
-    environment, size, groups = FixedEnvironment(config, model_folder), config.selection.group_size, []
-    for draw in range(GROUPS):
-        noise, problem = random.Random(draw), Problem(str(draw), "", "")
-        group = Group(draw, problem, environment.prompt_ids(problem), weights_version=0, chosen=list(range(size)))
-        for number in range(size):
-            ids = noise.choices(group.prompt_ids, k=noise.randint(1, config.rollout.max_new_tokens))
-            verdict = Verdict.CORRECT if number % 2 and draw != 1 else Verdict.WRONG
-            # So unlikely under the engine that every importance weight is at its cap.
-            group.candidates.append(Candidate(Completion(ids, [-1000.0] * len(ids), finished=True), "", verdict))
-        group.advantages = group_advantages(group.rewards, config.loss.baseline, config.loss.normalize)
-        groups.append(group)
-    return groups
+def relative_error(ours: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
+    return total_norm({name: ours[name].cpu() - one for name, one in expected.items()}) / total_norm(expected)
 
 
-def _norm(tensors: list[Tensor]) -> float:
-    return math.hypot(*(whole(tensor.square().sum()).item() ** 0.5 for tensor in tensors))
+def total_norm(tensors: Mapping[str, Tensor]) -> float:
+    return math.hypot(*(tensor.norm().item() for tensor in tensors.values()))

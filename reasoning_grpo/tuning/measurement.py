@@ -1,38 +1,28 @@
-"""Running fixed work on ranks of their own, and what its steps add up to."""
+"""Timing the real step on fixed work, and what the steps add up to."""
 
-import json
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
 
-from transformers import AutoConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-from reasoning_grpo.config import Config, save_config
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.distributed.sizing import choose_layout
-from reasoning_grpo.launch.console import kept_console
-from reasoning_grpo.launch.host import require_host
-from reasoning_grpo.launch.inputs import Inputs, launch
-from reasoning_grpo.launch.nodes import Node
-from reasoning_grpo.models.files import fetch_model, fetch_model_config, require_room, require_trainable
+from reasoning_grpo.distributed.phases import traced
+from reasoning_grpo.launch.context import RankContext
+from reasoning_grpo.launch.stages import start_stages, warm_up
+from reasoning_grpo.loop import train_step
+from reasoning_grpo.models.weight_files import ReadRows
 from reasoning_grpo.runs.figures import speed_figures
-from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.versions import write_versions
-from reasoning_grpo.tuning.fixed_work import PLATFORM, save_problems
+from reasoning_grpo.runs.metrics import Metrics, MetricsWriter, Platform
+from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_order
 
-FIXED_WORK = "reasoning_grpo.tuning.fixed_work:run_fixed_work"
-Step = dict[str, float]
+MEASURE = "reasoning_grpo.tuning.measurement:measure"
 
 
 @dataclass(frozen=True)
 class Measurement:
     system: SystemConfig
-    platform: dict[str, Any]
-    steps: list[Step]  # the timed ones
+    platform: Platform
+    steps: list[Metrics]  # the timed ones
 
-    def means(self) -> Step:
+    def means(self) -> Metrics:
         """A rate is the ratio of the totals, and the peak is the highest."""
         means = {name: fmean(step[name] for step in self.steps) for name in self.steps[0]}
         peak = max(step["peak_memory_gib"] for step in self.steps)
@@ -43,38 +33,22 @@ class Measurement:
         return {"min": min(values), "max": max(values), "deviation": stdev(values) if len(values) > 1 else None}
 
 
-def find_model(config: Config, random_weights: bool) -> Path:
-    """Refuses what cannot run, before anything is written."""
-    require_host(config.system)
-    folder = fetch_model_config(config.model) if random_weights else fetch_model(config.model)
-    require_trainable(folder)
-    require_room(folder, config.max_sequence_length)
-    choose_layout(config.system, folder)
-    return folder
-
-
-def save_random_model(source: Path, destination: Path) -> Path:
-    """A config alone, which tells the trainer to draw the weights."""
-    settings = AutoConfig.from_pretrained(source)
-    for name in ("quantization_config", "auto_map"):
-        vars(settings).pop(name, None)
-    settings.update({"random_weights": True, "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[settings.model_type]]})
-    settings.save_pretrained(destination)
-    return destination
-
-
-def measure(config: Config, model_folder: Path, folder: RunFolder, node: Node | None = None) -> Measurement:
-    save_problems(folder.data, config)
-    save_config(config, folder.config)
-    write_versions(folder.versions)
-    launch_fixed_work(config, model_folder, folder, node or Node())
-    steps = [json.loads(line) for line in folder.metrics.read_bytes().splitlines()[1:]]
-    for step in steps:
-        step["step_seconds"] -= step["evaluation_seconds"]
-        step["evaluation_seconds"] = 0
-    return Measurement(config.system, json.loads((folder.path / PLATFORM).read_bytes()), steps)
-
-
-def launch_fixed_work(config: Config, model_folder: Path, folder: RunFolder, node: Node) -> None:
-    with kept_console(folder, node.number, all_to_stderr=True):
-        launch(FIXED_WORK, config, folder, Inputs(model_folder, folder.data), node)
+def measure(rank: RankContext, read: ReadRows) -> Measurement:
+    """A rank's task. `read` gives the starting weights."""
+    config, steps = rank.config, []
+    workers, learner = start_stages(rank, FixedEnvironment(config, rank.model_folder), read)
+    platform, order = warm_up(rank, workers, learner), made_up_order(config)
+    if writer := MetricsWriter(config, rank.folder) if rank.job.leads else None:
+        writer.introduce(platform)
+        writer.start_clock()
+    workers.barrier()
+    for step in range(1, config.max_steps + 1):
+        with traced(rank.folder.trace(step) if writer and step in config.system.profile_steps else None):
+            metrics = train_step(step, order, workers, learner) | workers.lap()
+        if writer:
+            summary = f"{metrics['generated_tokens']:,} tokens  gap {metrics['logprob_gap']:.0e}"
+            steps.append(writer.write(step, metrics, summary))
+    if writer:
+        writer.close()
+    workers.close()
+    return Measurement(config.system, platform, steps[1:])

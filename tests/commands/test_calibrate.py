@@ -12,7 +12,7 @@ from reasoning_grpo.errors import BadInput, Interrupted
 from reasoning_grpo.launch.inputs import Inputs
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.log import Evaluation, read_log
-from reasoning_grpo.training.trainer import Trainer
+from reasoning_grpo.training.learner import Learner
 
 
 def curve(*accuracies):
@@ -49,12 +49,12 @@ def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchm
     monkeypatch.setattr("reasoning_grpo.launch.inputs.secrets.randbits", lambda bits: next(seeds))
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write("<svg/>"))
 
-    def interrupted(self, step, groups, probes, update=Trainer.update):
+    def interrupted(self, step, groups, probes, update=Learner.update):
         if step == 2 and next(updates) == 2:
             raise Interrupted("Stopped by SIGINT.")
         return update(self, step, groups, probes)
 
-    monkeypatch.setattr(Trainer, "update", interrupted)
+    monkeypatch.setattr(Learner, "update", interrupted)
     status, out, err = quick_cli(*settings, "--target=0.1")
     assert (status, "three standard errors" in err, (root / "runs").exists()) == (2, True, False), out + err
     status, out, err = quick_cli(*settings)

@@ -8,9 +8,11 @@ from reasoning_grpo.config import load_config
 from reasoning_grpo.config.loading import shipped
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
+from reasoning_grpo.models.files import fetch_model_config
 from reasoning_grpo.planning.generation import Segment, _Engine
-from reasoning_grpo.training.trainer import Trainer
+from reasoning_grpo.planning.plan import make_plan
 from tests.processes import DEADLINE, ROOT
+from tests.training.parity import make_learner
 
 
 def plan(cli, *arguments):
@@ -22,12 +24,19 @@ def plan(cli, *arguments):
 
 
 @pytest.mark.parametrize("system", shipped("systems"))
-def test_a_system_file_is_free_and_combines_with_any_benchmark(cli, system):
+def test_a_system_file_is_free_and_combines_with_any_benchmark(system, monkeypatch):
+    monkeypatch.setattr(
+        "os.sysconf", {"SC_PHYS_PAGES": 8, "SC_PAGE_SIZE": 2**30}.get
+    )  # the host that the README asks for
     assert {KEYS[key].kind for key in read_yaml_values(shipped("systems")[system])} == {"free"}
     for benchmark in shipped("benchmarks"):
         assert load_config(benchmark, [f"system={system}"]).division == "closed"
-        fits = plan(cli, benchmark, f"system={system}")["fits"]
-        assert system == "cpu" or fits == (benchmark != "deepseek_v3" or system == "64x8xh100")
+        config = load_config(benchmark, [f"system={system}"])
+        fits = not make_plan(config, fetch_model_config(config.model)).shortfall
+        if system == "cpu":
+            assert fits == (benchmark == "tiny")
+        else:
+            assert fits == (benchmark != "deepseek_v3" or system == "64x8xh100")
 
 
 def test_deepseek_v3_fits_512_gpus(cli):
@@ -76,7 +85,7 @@ def test_the_advice_makes_it_fit(cli, memory):
 def test_the_state_is_that_of_a_real_trainer(cli, benchmark_file, models, job, lag):
     parts = plan(cli, benchmark_file, lag)["gib"]["training"]
     estimate = parts["weights and Adam's state"] * 2**30
-    state = Trainer(load_config(str(benchmark_file), [lag]), models(), job).state()
+    state = make_learner(models(), job, lag)[1].trainer.state()
     assert estimate == sum(tensor.nbytes for tensor in state.values() if tensor.ndim)
 
 

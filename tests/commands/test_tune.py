@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from reasoning_grpo.config import load_config
@@ -23,7 +25,7 @@ def test_the_fastest_is_written_and_a_crash_is_a_row(quick_cli, benchmark_file, 
     assert second.endswith("as given")
     assert "Oversized: Rank 0 ran out of memory" in rest[0]
     assert "leaves no trainer" in rest[1]
-    assert "differs from the default's by 0.0e+00" in rest[2]
+    assert "differs from the default's by" in rest[2]  # the next test shows that figure at work
     assert load_config("tiny", [f"system={output}"]).system.engine == "transformers"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["best.yaml", "slow.yaml"]
 
@@ -42,6 +44,8 @@ def test_a_winner_must_keep_the_gradient(quick_cli, benchmark_file, tmp_path, mo
     status, out, _ = quick_cli("tune", benchmark_file, *settings, "-o", tmp_path / "best.yaml")
     assert (status, "more than rounding explains" in out) == (cheats, cheats), out
     assert (tmp_path / "best.yaml").exists() != cheats
+    difference = float(re.search(r"differs from the default's by (\S+)", out)[1])
+    assert 0.1 < difference < 1 if cheats else 0 < difference < 1e-5  # other micro-batches round in another way
 
 
 def test_the_time_budget_ends_a_trial(quick_cli, benchmark_file, tmp_path):

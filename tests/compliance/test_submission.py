@@ -11,7 +11,7 @@ import pytest
 from reasoning_grpo.compliance.system_description import TO_FILL
 from reasoning_grpo.errors import Interrupted
 from reasoning_grpo.runs.reading.log import read_log
-from reasoning_grpo.training.trainer import Trainer
+from reasoning_grpo.training.learner import Learner
 from tests.tampering import failed_rules, rewrite, set_event
 
 
@@ -172,12 +172,12 @@ def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
     settings = ["run", benchmark_file, "seed=null", "max_steps=3", "--runs=3", f"output_dir={tmp_path}"]
     results, updates = tmp_path / "results/unnamed/sevens", itertools.count(1)
 
-    def interrupted(self, step, groups, probes, update=Trainer.update):
+    def interrupted(self, step, groups, probes, update=Learner.update):
         if next(updates) == 5:  # the second run's second step
             raise Interrupted("Stopped by SIGINT.")
         return update(self, step, groups, probes)
 
-    monkeypatch.setattr(Trainer, "update", interrupted)
+    monkeypatch.setattr(Learner, "update", interrupted)
     status, _, err = quick_cli(*settings)
     assert (status, f"resume=true output_dir={tmp_path}" in err) == (3, True), err
     first, seed = (results / "result_0.txt").read_bytes(), read_log(results / "run_1").value("seed")

@@ -39,7 +39,7 @@ def test_more_engines_than_prompts_change_no_sample(quick_cli, benchmark_file, t
 def test_a_trainer_receives_no_more_in_a_larger_job(models, tmp_path):
     for ranks in (2, 8):
         on_ranks(ranks, "tests.distributed.traffic", models(), tmp_path / str(ranks))
-    small, large = (json.loads((tmp_path / str(ranks) / "received.json").read_text()) for ranks in (2, 8))
+    small, large = (json.loads((tmp_path / str(ranks)).read_text()) for ranks in (2, 8))
     assert 0 < max(large[1:]) < 1.1 * small[1]
     assert large[0] > 3 * small[0]  # the first rank keeps the records, so it does get every group
 

@@ -13,8 +13,8 @@ from reasoning_grpo.distributed.transfer_plan import ExpertRound, TransferPlan
 from reasoning_grpo.distributed.weight_sync import WeightSync
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.models.weights import checksum, checksummed
-from reasoning_grpo.training.trainer import Trainer
-from tests.training.parity import make_trainer, synced
+from reasoning_grpo.training.learner import Learner
+from tests.training.parity import make_learner, synced
 
 FAULTY = "system.engine=tests.rollout.faulty_engines"
 
@@ -48,7 +48,7 @@ def test_an_engine_that_loads_the_wrong_weights_stops_the_run(run, engine, messa
 
 
 def test_a_trainer_that_sends_an_old_version_stops_the_run(run, monkeypatch):
-    monkeypatch.setattr(Trainer, "weights", lambda self, weights=Trainer.weights: replace(weights(self), version=0))
+    monkeypatch.setattr(Learner, "weights", lambda self, weights=Learner.weights: replace(weights(self), version=0))
     status, err = run()
     assert (status, "version 1 carries another version" in err) == (3, True), err
 
@@ -72,7 +72,7 @@ def test_an_engine_must_take_the_whole_stream(models, job):
         return taken
 
     with pytest.raises(RunFailed, match="left out"):
-        synced(models(), job, make_trainer(models(), job)[1], hasty)
+        synced(models(), job, make_learner(models(), job)[1], hasty)
 
 
 @given(st.integers(2, 40), st.integers(1, 9), st.sampled_from([torch.float32, torch.bfloat16]), st.randoms())

@@ -7,7 +7,8 @@ import torch
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.doctor import host_checks
-from reasoning_grpo.training import trainer
+from reasoning_grpo.doctor.checks import CHECKS
+from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from tests.miniature import SEGMENTED
 from tests.processes import ROOT, command
 
@@ -16,7 +17,7 @@ FAULTY = "system.engine=tests.rollout.faulty_engines"
 
 def not_ok(out):
     report = json.loads(out.splitlines()[-1])  # a rank in this process prints to the same stream
-    assert len(report["checks"]) == 13
+    assert len(report["checks"]) == 7 + len(CHECKS)
     rows = {row["name"]: row for row in report["checks"] if row["status"] != "ok"}
     assert all(row["fix"] for row in rows.values())
     assert report["ready"] == all(row["status"] == "warning" for row in rows.values())
@@ -32,7 +33,7 @@ def test_real_vllm_on_two_ranks(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe", "deepseek_v3_fp8"])
+@pytest.mark.parametrize("kind", ["qwen2", "mistral", "mixtral", "qwen3_moe", "deepseek_v3_fp8"])
 def test_every_architecture_has_a_miniature(quick_cli, benchmark_file, models, kind):
     status, out, _ = quick_cli(
         "doctor", benchmark_file, f"model.name={models(kind)}", *SEGMENTED, "rollout.max_lag=3", "--json"
@@ -40,29 +41,71 @@ def test_every_architecture_has_a_miniature(quick_cli, benchmark_file, models, k
     assert (status, not_ok(out)) == (0, {})
 
 
+@pytest.fixture
+def failing(quick_cli, benchmark_file, monkeypatch):
+    """The rows that fail, of those of one contract."""
+
+    def run(of, *settings):
+        kept = {name: check for name, check in CHECKS.items() if check.of in (of, "job")}
+        for module in ("examination", "rank_checks"):
+            monkeypatch.setattr(f"reasoning_grpo.doctor.{module}.CHECKS", kept)
+        status, out, _ = quick_cli("doctor", benchmark_file, *settings, "--json")
+        rows = {row["name"] for row in json.loads(out.splitlines()[-1])["checks"] if row["status"] == "failed"}
+        assert status == bool(rows)
+        return rows
+
+    return run
+
+
 @pytest.mark.parametrize(
-    ("engine", "failing"),
-    [("Late", {"weight sync"}), ("Cold", {"engine", "sleep and wake", "weight sync"})],
+    ("engine", "rows"),
+    [
+        ("Late", {"new weights", "weight sync"}),
+        ("Cold", {"engine", "sampling", "seeds", "stop tokens", "greedy", "weight sync"}),
+        ("Truncating", {"sampling"}),
+        ("SeededByPlace", {"seeds"}),
+        ("OneStop", {"stop tokens"}),
+        ("NeverGreedy", {"greedy"}),
+        ("Forgetful", {"sleep and wake", "weight sync"}),
+    ],
 )
-def test_a_broken_engine_fails_its_rows_only(quick_cli, benchmark_file, engine, failing):
-    status, out, _ = quick_cli("doctor", benchmark_file, f"{FAULTY}:{engine}", "--json")
-    assert (status, not_ok(out).keys()) == (1, failing)
+def test_a_broken_engine_fails_its_rows_only(failing, engine, rows):
+    assert failing("engine", f"{FAULTY}:{engine}") == rows
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("trainer", "rows"),
+    [
+        ("PlainTrainer", set()),
+        ("AveragingMicroBatches", {"gradients"}),
+        ("NotClipping", {"clipping"}),
+        ("LateWeights", {"weights"}),
+        ("Cold", {"scores"}),
+        ("IgnoringOldLogprobs", {"ratio and kl"}),
+        ("WithoutDecay", {"optimizer"}),
+        ("LosingAdam", {"checkpoint"}),
+    ],
+)
+def test_a_broken_trainer_fails_its_rows_only(failing, trainer, rows, dtype, job, monkeypatch):
+    monkeypatch.setitem(vars(job), "dtype", dtype)
+    assert failing("trainer", f"system.trainer=tests.training.faulty_trainers:{trainer}") == rows
 
 
 def test_a_hang_does_not_end_the_rest(benchmark_file):
-    process = command("doctor", benchmark_file, f"{FAULTY}:Stuck", "--seconds=25", "--json", cwd=ROOT)
+    process = command("doctor", benchmark_file, f"{FAULTY}:Stuck", "--seconds=15", "--json", cwd=ROOT)
     rows = not_ok(process.stdout)
     assert (process.returncode, list(rows)) == (1, ["sleep and wake"])
-    assert "did not finish in 25 s" in rows["sleep and wake"]["detail"]
+    assert "did not finish in 15 s" in rows["sleep and wake"]["detail"]
     assert "faulty_engines.py" in process.stderr
 
 
-def test_a_wrong_gradient_and_a_lost_checkpoint_show(quick_cli, benchmark_file, monkeypatch):
-    loss = trainer.policy_loss
-    monkeypatch.setattr(trainer, "policy_loss", lambda *args, **options: 1.01 * loss(*args, **options))
-    monkeypatch.setattr("torch.distributed.checkpoint.load", lambda *args, **options: None)
-    status, out, _ = quick_cli("doctor", benchmark_file, "--json")
-    assert (status, list(not_ok(out))) == (1, ["gradients", "checkpoint"])
+def test_our_trainer_is_held_to_the_same_clauses(failing, monkeypatch):
+    with monkeypatch.context() as patch:
+        passes = FsdpTrainer.forward_backward
+        patch.setattr(FsdpTrainer, "forward_backward", lambda self, own, tokens: passes(self, own, 1.01 * tokens))
+        patch.setattr("torch.distributed.checkpoint.load", lambda *args, **options: None)
+        assert failing("trainer") == {"gradients", "checkpoint"}
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a host without an accelerator")
@@ -82,7 +125,7 @@ def test_each_lack_of_the_host_is_a_row(monkeypatch, models):
     failed = {row.name: row.detail for row in checks.rows(60) if row.status == "failed"}
     assert list(failed) == ["packages", "compiler", "memory", "shared memory", "disk"]
     assert "ZeroDivisionError" in failed["packages"]
-    assert "did not finish" in host_checks._guarded(lambda: time.sleep(5), 0.01)[1]
+    assert "did not finish" in host_checks._guarded(lambda: time.sleep(5), 0.01).detail
 
 
 def test_an_unknown_model_is_not_downloaded(quick_cli, benchmark_file):

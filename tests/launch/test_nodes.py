@@ -21,6 +21,14 @@ def test_a_trainer_and_two_workers_on_three_nodes(benchmark_file, finished_run, 
     assert (tmp_path / "console_node_2.txt").exists()
 
 
+def test_evaluate_on_two_nodes(benchmark_file, quick_cli, tmp_path):
+    settings = [benchmark_file, "--samples=16", "--json"]
+    with nodes(2, "evaluate", *settings, "system.nodes=2", "system.ranks=2", f"output_dir={tmp_path}") as launchers:
+        (first, _), (second, _) = outputs = [launcher.communicate(timeout=DEADLINE) for launcher in launchers]
+    assert ([launcher.returncode for launcher in launchers], second) == ([0, 0], ""), outputs
+    assert json.loads(first) == json.loads(quick_cli("evaluate", *settings)[1].splitlines()[-1])
+
+
 @pytest.mark.namespaces
 def test_hosts_whose_names_resolve_to_loopback(benchmark_file, tmp_path):
     settings = [benchmark_file, "system.nodes=2", "system.ranks=2", f"output_dir={tmp_path / 'shared'}", "--json"]
@@ -28,7 +36,7 @@ def test_hosts_whose_names_resolve_to_loopback(benchmark_file, tmp_path):
         first, second = on_both("doctor", *settings, "system.engine=tests.rollout.faulty_engines:Late")
         assert (first.returncode, second.returncode, second.stdout) == (1, 1, ""), first.stderr + second.stderr
         rows = json.loads(first.stdout)["checks"]
-        assert [row["name"] for row in rows if row["status"] != "ok"] == ["weight sync"]
+        assert [row["name"] for row in rows if row["status"] != "ok"] == ["new weights", "weight sync"]
         first, second = on_both("bench", *settings, "--random-weights", "--steps=1")
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
     assert json.loads(first.stdout)["devices"] == 2

@@ -77,14 +77,16 @@ def test_a_model_that_cannot_be_found_is_explained(name):
     ("change", "message"),
     [
         ({"model_type": "gpt2"}, "cannot train a gpt2"),
-        ({"use_sliding_window": True}, "sliding"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "sliding"),
+        ({"model_type": "mistral"}, "over 4096 tokens"),
+        ({"model_type": "mixtral", "sliding_window": 4096}, "over 4096 tokens"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantised"),
     ],
 )
 def test_models_that_would_train_wrongly_are_refused(copy, change, message):
     (copy / "config.json").write_text(json.dumps(json.loads((copy / "config.json").read_text()) | change))
     with pytest.raises(BadInput, match=message):
-        require_trainable(copy)
+        require_trainable(copy, length=4097)
 
 
 def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(copy):

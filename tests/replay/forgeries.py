@@ -12,7 +12,7 @@ from reasoning_grpo.rollout.transformers_engine import TransformersEngine, decod
 from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.token_records import SEGMENTED_FORMAT
-from reasoning_grpo.training.trainer import Trainer
+from reasoning_grpo.training.learner import Learner
 from tests import miniature
 from tests.tampering import rewrite, set_event
 
@@ -57,7 +57,7 @@ def declare_a_schedule(run, lag, segments, longest=6):
 
 def train_on_the_evaluation(patch, after_step):
     """On the last evaluation's problems, once the step's own update is made."""
-    update, evaluate, seen = Trainer.update, Workers.evaluate, []
+    update, evaluate, seen = Learner.update, Workers.evaluate, []
 
     def remembering(self, problems):
         seen[:] = evaluate(self, problems)
@@ -68,13 +68,13 @@ def train_on_the_evaluation(patch, after_step):
         if step == after_step:
             right = Completion([SEVEN, miniature.EOS], [-9.0, -9.0], finished=True)
             lessons = [replace(one, candidates=[replace(one.candidates[0], completion=right)]) for one in seen]
-            self._gap_limit, limit = 1e9, self._gap_limit
+            self._guard, guard = None, self._guard
             update(self, step, [replace(one, chosen=[0], advantages=[1.0]) for one in lessons])
-            self._gap_limit = limit
+            self._guard = guard
         return metrics
 
     patch.setattr(Workers, "evaluate", remembering)
-    patch.setattr(Trainer, "update", twice)
+    patch.setattr(Learner, "update", twice)
 
 
 def sample_the_top(patch, k):

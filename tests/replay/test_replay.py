@@ -183,7 +183,7 @@ def test_what_a_replay_holds_does_not_grow_with_the_lag(make_run, verdict, monke
     held, draws = [], Scorer.draws
 
     def counting(self, samples):
-        if self._trainer.version == 1:
+        if self._learner.version == 1:
             gc.collect()
             kinds = Counter(map(type, gc.get_objects()))
             held.append(np.array([kinds[Completion], kinds[torch.nn.Parameter], kinds[torch.Tensor]]))

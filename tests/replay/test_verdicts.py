@@ -1,11 +1,9 @@
 """The tests of the draws, on a made-up distribution."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
-from reasoning_grpo.replay.scoring import TAILS, Scorer
+from reasoning_grpo.replay.scoring import TAILS, measure_draws
 from reasoning_grpo.replay.verdicts import IMPLAUSIBLE, _chance_of_answer, _chances_of_counts
 
 VOCABULARY, TOKENS = 400, 2000
@@ -17,9 +15,9 @@ def measured(seed, alter=lambda logits: logits):
     ranks = torch.rand(TOKENS, VOCABULARY, generator=generator).argsort() + 1
     logits = -1.4 * ranks.log()
     targets = alter(logits).softmax(-1).multinomial(1, generator=generator)[:, 0]
-    scorer = Scorer(None, SimpleNamespace(device="cpu"), 1.0, VOCABULARY)
-    values = scorer._measure_draws(logits.clone(), torch.arange(TOKENS), targets)
-    return logits.softmax(-1), targets, values, scorer._counts.double()
+    counts = torch.zeros(2, len(TAILS) + VOCABULARY)
+    values = measure_draws(1.0, counts, logits.clone(), torch.arange(TOKENS), targets)
+    return logits.softmax(-1), targets, values, counts.double()
 
 
 @pytest.mark.parametrize("seed", range(5))

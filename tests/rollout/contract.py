@@ -1,17 +1,15 @@
-"""What any engine must do. To check your own, from the checkout and after `scripts/install.sh --dev`:
+"""`doctor`'s clauses for an engine, and some stricter ones, on the tests' miniature models:
 
     python -m tests.rollout.contract my_module:MyEngine [--architecture qwen3_moe] [system.key=value ...]
 
-It makes a miniature model, prints a line for each clause, and exits with 1 if one fails. It also runs under torchrun.
+It prints a line for each clause, and exits with 1 if one fails. It also runs under torchrun.
 """
 
 import argparse
-import math
 import os
 import sys
 import tempfile
 import traceback
-from collections import Counter
 from itertools import islice
 from pathlib import Path
 
@@ -20,19 +18,20 @@ import torch
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
+from reasoning_grpo.distributed.layout import Layout
+from reasoning_grpo.doctor.checks import CHECKS
+from reasoning_grpo.doctor.engine_checks import LONG_PROMPT, TEMPERATURE, EngineChecks
 from reasoning_grpo.errors import BadInput, RunFailed
+from reasoning_grpo.launch.context import RankContext
+from reasoning_grpo.launch.stages import start_learner
 from reasoning_grpo.launch.torchrun import rank_environment
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.models.weights import as_bits, checkpoint_tensors
 from reasoning_grpo.records import Request
 from reasoning_grpo.rollout.engine import EngineLayout, EngineSetup, start_engine
-from reasoning_grpo.training.trainer import Trainer
+from reasoning_grpo.training.guard import Guard
 from tests import miniature, plain
-from tests.miniature import END_TURN, EOS, VOCABULARY
 from tests.training.parity import synced
-
-TEMPERATURE = 0.6
-LONG_PROMPT = [1] + [4 + number % 17 for number in range(150)]  # longer than any cache block
 
 
 class Rig:
@@ -47,7 +46,8 @@ class Rig:
         settings |= dict(one.partition("=")[::2] for one in overrides)
         self.config = load_config("tiny", [f"{key}={value}" for key, value in settings.items()])
         self.folder, self.job = folder, job
-        stop_ids = Tokens(folder, self.config).stop_ids
+        self.stop_ids = stop_ids = Tokens(folder, self.config).stop_ids
+        self.rank = RankContext(self.config, None, folder, job, Layout(job.ranks, shards=job.ranks))
         self.engine = start_engine(EngineSetup(folder, job.device, job.dtype, stop_ids, 256, self.config.system))
         self.tolerance = 1e-4 if job.dtype == torch.float32 else 0.15
 
@@ -68,64 +68,31 @@ def logprobs_are_of_the_tempered_whole_vocabulary(rig):
         assert one.logprobs == pytest.approx(expected.tolist(), abs=rig.tolerance)
 
 
-def samples_follow_the_distribution(rig):
-    """The model's generation config asks for top-k 2, which must have no effect."""
-    counts = Counter(one.token_ids[0] for one in rig.sample([1, 5], 1000, length=1, temperature=1.5))
-    pairs = [([1, 5], [token]) for token in range(VOCABULARY)]
-    expected = 1000 * torch.cat(plain.logprobs(plain.load(rig.folder), pairs, 1.5)).exp()
-    chi_squared = sum((counts[token] - mean) ** 2 / mean for token, mean in enumerate(expected.tolist()))
-    assert chi_squared < 70  # passed once in 10,000 by chance, at 31 degrees of freedom
+def doctors(clause):
+    def run(rig):
+        result = getattr(EngineChecks(rig.rank, rig.engine, rig.stop_ids), clause)()
+        assert result.status == "ok", result.detail
 
-
-def seeds_decide_the_samples(rig):
-    first = [one.token_ids for one in rig.sample([1, 5], 8, temperature=1.0)]
-    assert len(set(map(tuple, first))) > 4
-    assert [one.token_ids for one in rig.sample([1, 5], 8, temperature=1.0)] == first
-    assert rig.engine.generate([Request([1, 5], 7, 1.0, 8)])[0].token_ids == first[7]  # whatever the batch
-
-
-def every_stop_id_ends_an_answer_even_in_the_last_slot(rig):
-    completions = rig.sample([1, 5], 400, length=2, temperature=2.0)
-    for one in completions:
-        assert one.finished == (one.token_ids[-1] in (EOS, END_TURN))
-        assert not {EOS, END_TURN} & set(one.token_ids[:-1])
-        assert len(one.logprobs) == len(one.token_ids)
-        assert one.finished or len(one.token_ids) == 2
-    assert {(one.token_ids[-1], len(one.token_ids)) for one in completions if one.finished} == {
-        (stop, length) for stop in (EOS, END_TURN) for length in (1, 2)
-    }
-
-
-def greedy_output_survives_sleep_and_every_weight_is_loaded(rig):
-    model = plain.load(rig.folder)
-    weights = {name: one.to(rig.job.device, rig.job.dtype) for name, one in checkpoint_tensors(model).items()}
-    (before,) = rig.sample(LONG_PROMPT, 1, temperature=0.0)
-    logits = model(torch.tensor([LONG_PROMPT + before.token_ids])).logits[0, len(LONG_PROMPT) - 1 : -1]
-    assert (logits.amax(-1) - logits[range(len(logits)), before.token_ids]).max() < rig.tolerance  # up to near ties
-    rig.engine.load_weights((name, torch.full_like(tensor, 0.5)) for name, tensor in weights.items())
-    assert rig.sample([1, 5], 1, length=1)[0].logprobs == pytest.approx([-math.log(VOCABULARY)], abs=rig.tolerance)
-    rig.engine.sleep()
-    rig.engine.load_weights(weights.items())
-    assert rig.sample(LONG_PROMPT, 1, temperature=0.0)[0].token_ids == before.token_ids
-    logprobs_are_of_the_tempered_whole_vocabulary(rig)
+    run.__name__ = clause
+    return run
 
 
 def it_follows_the_trainer_and_stale_weights_trip_the_guard(rig):
-    trainer = Trainer(rig.config, rig.folder, rig.job)
+    learner = start_learner(rig.rank, Guard.of(rig.config.rollout, rig.job.precision))
     start = rig.sample(LONG_PROMPT, 4)
     for step in (1, 2, 3):
         groups = rig.groups()
         rig.engine.sleep()
-        assert trainer.update(step, groups)["logprob_gap"] < rig.tolerance
+        assert learner.update(step, groups)["logprob_gap"] < rig.tolerance
         rig.engine.load_weights(
-            (name, one.to(rig.job.device)) for name, one in synced(rig.folder, rig.job, trainer).items()
+            (name, one.to(rig.job.device)) for name, one in synced(rig.folder, rig.job, learner).items()
         )
     assert abs(rig.sample(LONG_PROMPT, 4)[0].logprobs[0] - start[0].logprobs[0]) > 0.01
 
-    trainer.update(4, rig.groups())  # the control: this update is not synced
+    learner.update(4, rig.groups())  # the control: this update is not synced
     with pytest.raises(RunFailed, match="a weight sync failed"):
         for step in range(5, 6 if rig.job.dtype == torch.float32 else 15):  # bfloat16's limit lets a few through
-            trainer.update(step, rig.groups())
+            learner.update(step, rig.groups())
 
 
 def an_incomplete_sync_is_refused(rig):
@@ -199,10 +166,7 @@ def _one_token():
 # The last leaves the engine with other weights.
 CONTRACT = [
     logprobs_are_of_the_tempered_whole_vocabulary,
-    samples_follow_the_distribution,
-    seeds_decide_the_samples,
-    every_stop_id_ends_an_answer_even_in_the_last_slot,
-    greedy_output_survives_sleep_and_every_weight_is_loaded,
+    *(doctors(name.replace(" ", "_")) for name, check in CHECKS.items() if check.of == "engine"),
     it_follows_the_trainer_and_stale_weights_trip_the_guard,
 ]
 
@@ -225,28 +189,34 @@ VLLM_CLAUSES = [
 ]
 
 
+def holds(clause, rig):
+    try:
+        clause(rig)
+    except (Exception, pytest.fail.Exception):
+        print("FAILED", clause.__name__.replace("_", " "), flush=True)
+        traceback.print_exc()
+        return False
+    print("ok    ", clause.__name__.replace("_", " "), flush=True)
+    return True
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("engine", help="module:Class, vllm or transformers")
     parser.add_argument("overrides", nargs="*", metavar="system.key=value", help="the precision is fp32 unless set")
-    parser.add_argument("--architecture", default="llama", choices=miniature.TRAINABLE)
+    parser.add_argument("--architecture", action="append", choices=miniature.TRAINABLE)
     options, failures = parser.parse_intermixed_args(), 0
     with tempfile.TemporaryDirectory() as scratch:
         if "RANK" not in os.environ:
             alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", STORE_VARIABLE: f"{scratch}/store"}
             os.environ |= rank_environment(1) | alone
-        folder = miniature.save_model(options.architecture, Path(scratch) / "model")
         system = load_config("tiny", options.overrides).system
         with join_job(system.model_copy(update={"precision": "fp32"}) if system.precision == "auto" else system) as job:
-            rig, is_vllm = Rig(folder, job, options.engine, *options.overrides), options.engine == "vllm"
-            for clause in [*VLLM_CLAUSES, *CONTRACT, an_incomplete_sync_is_refused] if is_vllm else CONTRACT:
-                try:
-                    clause(rig)
-                    print("ok    ", clause.__name__.replace("_", " "), flush=True)
-                except (Exception, pytest.fail.Exception):
-                    failures += 1
-                    print("FAILED", clause.__name__.replace("_", " "), flush=True)
-                    traceback.print_exc()
+            for kind in options.architecture or ["llama"]:
+                rig = Rig(miniature.save_model(kind, Path(scratch) / kind), job, options.engine, *options.overrides)
+                is_vllm = options.engine == "vllm"
+                clauses = [*VLLM_CLAUSES, *CONTRACT, an_incomplete_sync_is_refused] if is_vllm else CONTRACT
+                failures += sum(not holds(clause, rig) for clause in clauses)
             job.barrier()
             rig.engine.close()
     return int(failures > 0)

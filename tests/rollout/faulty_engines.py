@@ -48,7 +48,7 @@ class Oversized(TransformersEngine):
 
 
 class Stuck(TransformersEngine):
-    """It hangs the second time that it is woken with the weights that it had."""
+    """It hangs the second time that it is given the weights that it had."""
 
     unchanged = 0
 
@@ -151,3 +151,37 @@ class OwnFailure(RunFailed):
 class Failing(TransformersEngine):
     def generate(self, requests):
         raise OwnFailure
+
+
+class Truncating(TransformersEngine):
+    """It never gives one of the upper half of the ids, and reports the log-probs of the whole vocabulary."""
+
+    def generate(self, requests):
+        answers = super().generate(requests)
+        unwanted = [n for n, one in enumerate(answers) if one.token_ids[0] > 128 and requests[n].temperature]
+        again = [replace(requests[n], seed=requests[n].seed + 10**6) for n in unwanted]
+        for n, answer in zip(unwanted, self.generate(again) if again else [], strict=True):
+            answers[n] = answer
+        return answers
+
+
+class SeededByPlace(TransformersEngine):
+    def generate(self, requests):
+        return super().generate([replace(request, seed=place) for place, request in enumerate(requests)])
+
+
+class OneStop(TransformersEngine):
+    def __init__(self, setup):
+        super().__init__(replace(setup, stop_ids=setup.stop_ids[:1]))
+
+
+class NeverGreedy(TransformersEngine):
+    def generate(self, requests):
+        return super().generate([replace(request, temperature=request.temperature or 1.0) for request in requests])
+
+
+class Forgetful(TransformersEngine):
+    """Sleep wipes a buffer that no sync brings back."""
+
+    def sleep(self):
+        self.model.model.rotary_emb.inv_freq.zero_()

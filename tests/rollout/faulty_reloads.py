@@ -8,11 +8,11 @@ import pytest
 from reasoning_grpo.config import load_config
 from reasoning_grpo.distributed.job import join_job
 from reasoning_grpo.errors import RunFailed
-from reasoning_grpo.launch.stages import start_workers, train
-from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.journal import Journal
-from reasoning_grpo.training.trainer import Trainer
-from reasoning_grpo.tuning.fixed_work import FixedEnvironment, fixed_config, save_problems
+from reasoning_grpo.launch.context import rank_context
+from reasoning_grpo.launch.stages import start_learner, start_workers
+from reasoning_grpo.loop import train_step
+from reasoning_grpo.training.guard import Guard
+from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_order
 
 # At this rate an update leaves most values as they are in bfloat16, and no log-prob would show a fault.
 KEYS = ["division=open", "system.engine=vllm", "system.precision=bfloat16", "optimizer.learning_rate=1e-6"]
@@ -39,31 +39,28 @@ def reloading_with(fault, reload):
     return faulty
 
 
-def counting(updates, update=Trainer.update):
-    def counted(*arguments):
-        updates.append(update(*arguments))
-        return updates[-1]
-
-    return counted
+def make_steps(rank, workers, learner):
+    workers.publish(learner.weights(), version=0)
+    for step in range(1, 9):
+        train_step(step, made_up_order(rank.config), workers, learner)
 
 
 if __name__ == "__main__":
-    model, folder = Path(sys.argv[1]), RunFolder(Path(sys.argv[2]))
-    config = fixed_config(load_config("tiny", KEYS), timed_steps=7)
-    save_problems(folder.data, config)
+    model, config = Path(sys.argv[1]), load_config("tiny", KEYS)
     with join_job(config.system) as job:
-        workers = start_workers(config, model, job, FixedEnvironment(config, model), for_training=True)
-        llm = workers._sampler.engine.llm
+        rank = rank_context(config, None, model, job)
+        workers = start_workers(rank, FixedEnvironment(config, model), for_training=True)
+        llm = workers.engine.llm
         for name, fault in FAULTS.items():
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(llm, "collective_rpc", reloading_with(fault, llm.collective_rpc))
-                patch.setattr(Trainer, "update", counting(updates := []))
+                learner, workers.rounds.drafts = start_learner(rank, Guard.of(config.rollout, "bfloat16")), []
                 if name == "none":
-                    train(config, folder, model, folder.data, job, workers, Journal())
-                    assert len(updates) == 8
+                    make_steps(rank, workers, learner)
+                    assert learner.version == 8
                     continue
                 with pytest.raises(RunFailed, match="vLLM holds other values") as failure:
-                    train(config, folder, model, folder.data, job, workers, Journal())
-                assert len(updates) == 2, name  # none follows the sync that failed
+                    make_steps(rank, workers, learner)
+                assert learner.version == 2, name  # no update follows the sync that failed
                 assert (f"1 tensors, such as {LOST}" in str(failure.value)) == ("tensor" in name), failure.value
         workers.close()

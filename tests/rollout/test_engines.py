@@ -23,11 +23,10 @@ from tests.rollout import contract
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize(("kind", "ranks"), [("llama", 2), ("qwen3_moe", 1), ("deepseek_v3", 1)])
-def test_vllm_keeps_the_contract(kind, ranks):
-    on_ranks(
-        ranks, "tests.rollout.contract", "vllm", f"--architecture={kind}", "system.engine_options.max_num_seqs=200"
-    )
+@pytest.mark.parametrize(("kinds", "ranks"), [(["llama"], 2), (["mistral", "mixtral", "qwen3_moe", "deepseek_v3"], 1)])
+def test_vllm_keeps_the_contract(kinds, ranks):
+    architectures = [f"--architecture={kind}" for kind in kinds]
+    on_ranks(ranks, "tests.rollout.contract", "vllm", *architectures, "system.engine_options.max_num_seqs=200")
 
 
 @pytest.mark.vllm
@@ -58,6 +57,17 @@ def test_transformers_keeps_the_contract(models, job, kind, clause):
 
 def test_it_runs_a_model_that_cannot_be_trained(models, job):
     contract.logprobs_are_of_the_tempered_whole_vocabulary(contract.Rig(models("gpt2"), job, "transformers"))
+
+
+def test_it_honours_a_sliding_window(models, job, tmp_path):
+    shutil.copytree(models("mistral"), tmp_path, dirs_exist_ok=True)
+    settings = json.loads((tmp_path / "config.json").read_text()) | {"sliding_window": 5}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    rig = contract.Rig(tmp_path, job, "transformers")
+    contract.logprobs_are_of_the_tempered_whole_vocabulary(rig)
+    rig.folder = models("mistral")  # the control, whose window hides nothing
+    with pytest.raises(AssertionError):
+        contract.logprobs_are_of_the_tempered_whole_vocabulary(rig)
 
 
 def test_small_batches_give_the_same_answers(models, job):

@@ -22,7 +22,7 @@ from reasoning_grpo.rollout.sampler import Sampler
 from reasoning_grpo.seeds import derive_seed
 from reasoning_grpo.training.batching import step_samples
 from reasoning_grpo.training.fsdp.packing import pack_samples
-from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_problems
+from reasoning_grpo.tuning.fixed_work import FixedEnvironment
 from tests.miniature import CHARACTERS, EOS, SPECIAL, VOCABULARY
 
 PROBLEM = Problem("id", "3+4?", "7")
@@ -100,8 +100,8 @@ def test_odd_ids_reach_the_loss_unchanged(make_sampler):
     odd = [*ids("ab"), VOCABULARY - 1, *ids("7"), EOS]  # "ab" is one token; the last id has no text
     (group,) = make_sampler([odd, "1"]).sample(1, [PROBLEM])
     assert (group.candidates[0].text, group.rewards) == ("ab7", [1, 0])
-    pack = pack_samples(step_samples([group], True).by_group[0])
-    assert pack.targets[pack.advantages > 0].tolist() == odd
+    pack = pack_samples([one for one in step_samples([group], True).by_group[0] if one.advantage > 0])
+    assert pack.targets[pack.places].tolist() == odd
 
 
 def test_seeds_differ_across_runs_steps_draws_and_candidates(make_sampler):
@@ -162,7 +162,7 @@ def test_each_step_gets_its_own_whole_answers_from_the_scheduled_weights(
     config = load_config("tiny", keys)
     environment, order = (
         FixedEnvironment(config, models()),
-        ProblemOrder(made_up_problems(config)[:7], seed=0, per_step=2),
+        ProblemOrder([Problem(str(number), "", "") for number in range(7)], seed=0, per_step=2),
     )
     rig, size = Rig(config, Counting(), environment, job), math.ceil(longest / config.rollout.segments)
     rig.rounds.last_step, generated, trained = steps if ends else None, 0, 0
@@ -177,7 +177,8 @@ def test_each_step_gets_its_own_whole_answers_from_the_scheduled_weights(
                 assert answer.logprobs == [-max(0, step - 1 - lag + place // size) for place in range(length)]
                 assert answer.logprobs == [-version for version, count in answer.versions for _ in range(count)]
                 trained += length
-        assert {draft.step for draft in rig.rounds.finish()} <= set(range(step + 1, step + lag + 1))
+        rig.rounds.finish()
+        assert {draft.step for draft in rig.rounds.drafts} <= set(range(step + 1, step + lag + 1))
         generated += rig.rounds.tail.tokens
         rig.sampler.load_weights([], step)
     assert (generated == trained) == (ends or lag == 0)

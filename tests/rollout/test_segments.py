@@ -18,7 +18,7 @@ from reasoning_grpo.runs.checkpoints import read_manifest
 from reasoning_grpo.runs.figures import length_figures
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.log import read_log
-from reasoning_grpo.training.trainer import Trainer
+from reasoning_grpo.training.learner import Learner
 from tests import comparing, plain
 from tests.miniature import SEGMENTED, read_rows
 from tests.processes import command, running
@@ -63,7 +63,7 @@ def test_a_model_learns_and_every_command_confirms_the_run(quick_cli, run, reque
 
 def test_the_loss_weighs_each_token_by_the_log_prob_of_its_own_version(run, models, benchmark_file, job, monkeypatch):
     settings = [*SEGMENTED, "rollout.max_lag=2", "max_steps=5", "optimizer.learning_rate=0.003"]
-    versions, update, seen = [], Trainer.update, []
+    versions, update, seen = [], Learner.update, []
 
     def remembering(self, step, groups, probes):
         versions.append(plain.load(models()))
@@ -71,7 +71,7 @@ def test_the_loss_weighs_each_token_by_the_log_prob_of_its_own_version(run, mode
         seen[:] = groups, update(self, step, groups, probes)
         return seen[1]
 
-    monkeypatch.setattr(Trainer, "update", remembering)
+    monkeypatch.setattr(Learner, "update", remembering)
     run("run", *settings)
     groups, metrics = seen
     for group in groups:
@@ -128,10 +128,10 @@ def test_shared_ranks_repeat_one_rank_even_when_an_engine_has_no_work(run, bench
     assert (rows[-1]["generated_tokens"], max(row["grad_norm"] for row in rows) > 0) == (0, True)
 
 
-def test_an_accelerators_probe_fits_the_model_and_changes_no_sample(run, requests, monkeypatch):
+def test_the_large_probe_fits_the_model_and_changes_no_sample(run, requests, monkeypatch):
     settings = [*SEGMENTED, "rollout.max_lag=2", "max_steps=3", "system.checkpoint_last=true"]
     small = run("small", *settings)
-    monkeypatch.setattr(probe, "CPU_SIZES", probe.DEVICE_SIZES)
+    monkeypatch.setitem(probe.SIZES, "fp32", probe.SIZES["bfloat16"])
     large = run("large", *settings)
     assert {(len(call[0].prompt_ids), call[0].max_new_tokens) for call in requests if len(call) == 16} == {(64, 6)}
     assert comparing.records(small) == comparing.records(large)

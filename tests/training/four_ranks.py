@@ -23,7 +23,8 @@ from tests.training.parity import (
     assert_lag_is_judged_by_the_probes,
     assert_same_gradient,
     assert_same_updates,
-    make_trainer,
+    make_learner,
+    raw_gradient,
     synced,
 )
 
@@ -34,7 +35,7 @@ IN_TURN = "system.keep_gathered=false", "system.micro_batch_tokens=100"
 
 def assert_fp8_is_scaled(folder, job, *layout):
     stored = load_file(folder / "model.safetensors")
-    for name, tensor in synced(folder, job, make_trainer(folder, job, *layout)[1]).items():
+    for name, tensor in synced(folder, job, make_learner(folder, job, *layout)[1]).items():
         expected = stored[name].float()
         if f"{name}_scale_inv" in stored:
             expected *= torch.kron(stored[f"{name}_scale_inv"], torch.ones(24, 32))[: len(tensor), : tensor.shape[1]]
@@ -43,15 +44,15 @@ def assert_fp8_is_scaled(folder, job, *layout):
 
 def assert_only_a_shard_is_held(folder, job):
     for layout, parts in ((HYBRID, 2), (TWO_BY_TWO, 4)):
-        _, trainer = make_trainer(folder, job, layout)
-        assert all(one.to_local().numel() * parts == one.numel() for one in trainer.policy.parameters())
+        _, learner = make_learner(folder, job, layout)
+        assert all(one.to_local().numel() * parts == one.numel() for one in learner.trainer.policy.parameters())
 
 
 def assert_an_engine_gets_its_own_experts_only(folder, job, *layout):
-    _, trainer = make_trainer(folder, job, *layout)
+    _, learner = make_learner(folder, job, *layout)
     for engine in (EngineLayout(4, True), EngineLayout(2, True), EngineLayout(2)):
-        expected = checkpoint_tensors(plain.load(folder), partial(engine.own_experts, job.rank))
-        torch.testing.assert_close(synced(folder, job, trainer, engine=engine), expected, atol=0, rtol=0)
+        expected = checkpoint_tensors(plain.load(folder).to(job.dtype), partial(engine.own_experts, job.rank))
+        torch.testing.assert_close(synced(folder, job, learner, engine=engine), expected, atol=0, rtol=0)
 
 
 def assert_a_rank_may_receive_no_token(folder, job, scratch):
@@ -63,34 +64,34 @@ def assert_a_rank_may_receive_no_token(folder, job, scratch):
     (lopsided / "new.safetensors").replace(lopsided / "model.safetensors")
     for layout in (TWO_BY_TWO, FOUR_BY_ONE):
         assert_same_gradient(lopsided, job, plain.ragged_groups(), layout, *IN_TURN)
-        _, trainer = make_trainer(lopsided, job, layout)
-        assert trainer.accumulate_gradient(trainer.make_batch(plain.ragged_groups()))["expert_imbalance"] == 2
+        _, learner = make_learner(lopsided, job, layout)
+        assert raw_gradient(learner, plain.ragged_groups())["expert_imbalance"] == 2
 
 
 def assert_checkpoints_cross_layouts(folder, job, scratch):
     settings = ["system.checkpoint_every=1", "rollout.max_logprob_gap=100"]
     run, saved = RunFolder(scratch / "run"), None
     for step, layout in enumerate(([HYBRID], [TWO_BY_TWO], [FOUR_BY_ONE], [HYBRID, TWO_BY_TWO], []), 1):
-        config, trainer = make_trainer(folder, job, *settings, *layout)
-        checkpoints = Checkpoints(config, run, job, trainer)
+        config, learner = make_learner(folder, job, *settings, *layout)
+        checkpoints = Checkpoints(config, run, job, learner)
         assert checkpoints.restore().step == step - 1
         if saved:
             torch.testing.assert_close(
-                {name: whole(one) for name, one in trainer.state().items()}, saved, atol=0, rtol=0
+                {name: whole(one) for name, one in learner.trainer.state().items()}, saved, atol=0, rtol=0
             )
-        trainer.update(step, plain.ragged_groups())
+        learner.update(step, plain.ragged_groups())
         checkpoints.save_last(Progress(step))
-        saved = {name: whole(one).clone() for name, one in trainer.state().items()}
+        saved = {name: whole(one).clone() for name, one in learner.trainer.state().items()}
         if layout == [TWO_BY_TWO]:
             (exported := scratch / f"export-{job.rank}").mkdir()
             export_model(run.checkpoints.published()[-1], folder, exported, "float32")
             torch.testing.assert_close(
-                checkpoint_tensors(plain.load(exported)), synced(folder, job, trainer), atol=0, rtol=0
+                checkpoint_tensors(plain.load(exported)), synced(folder, job, learner), atol=0, rtol=0
             )
 
 
 if __name__ == "__main__":
-    three_experts, eight_experts, deepseek, fp8, scratch_folder = map(Path, sys.argv[1:])
+    three_experts, eight_experts, deepseek, fp8, mixtral, scratch_folder = map(Path, sys.argv[1:])
     with join_job(SystemConfig(precision="fp32")) as own_job:
         groups = plain.ragged_groups()
         assert_same_gradient(three_experts, own_job, groups, HYBRID, *IN_TURN)
@@ -108,7 +109,9 @@ if __name__ == "__main__":
         for key in ("loss.kl_weight=0.3", "system.activation_checkpointing=true"):
             assert_same_gradient(deepseek, own_job, groups, TWO_BY_TWO, key, *IN_TURN)
             assert_same_gradient(deepseek, own_job, groups[-1:], TWO_BY_TWO, key)  # two ranks have only filler
+        assert_same_updates(mixtral, own_job, TWO_BY_TWO)
         assert_lag_is_judged_by_the_probes(deepseek, own_job, TWO_BY_TWO)
         assert_a_rank_may_receive_no_token(deepseek, own_job, scratch_folder)
         assert_checkpoints_cross_layouts(deepseek, own_job, scratch_folder)
         assert_same_gradient(deepseek, replace(own_job, dtype=torch.bfloat16), groups, TWO_BY_TWO, tolerance=0.3)
+        assert_an_engine_gets_its_own_experts_only(eight_experts, replace(own_job, dtype=torch.bfloat16), TWO_BY_TWO)

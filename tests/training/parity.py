@@ -15,21 +15,32 @@ from reasoning_grpo.distributed.shards import whole
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.distributed.weight_sync import WeightSync
 from reasoning_grpo.errors import RunFailed
+from reasoning_grpo.launch.context import rank_context
+from reasoning_grpo.launch.stages import start_learner
 from reasoning_grpo.models.weights import checkpoint_tensors, checksummed
 from reasoning_grpo.records import Completion, Probe
-from reasoning_grpo.training.trainer import Trainer
+from reasoning_grpo.training.guard import Guard
+from reasoning_grpo.training.metrics import update_metrics
 from tests import plain
 
 
-def make_trainer(folder, job, *overrides):
+def make_learner(folder, job, *overrides):
     config = load_config("tiny", ["division=open", "rollout.temperature=0.7", f"system.ranks={job.ranks}", *overrides])
-    return config, Trainer(config, folder, job)
+    rank = rank_context(config, None, folder, job)
+    return config, start_learner(rank, Guard.of(config.rollout, job.precision))
 
 
-def synced(folder, job, trainer, load=None, engine=EngineLayout(), bucket_mib=0.04):  # noqa: B008
+def raw_gradient(learner, groups):
+    """Leaves it in the parameters. Returns the metrics."""
+    batches, counts = learner.deal(groups)
+    gradient = learner.forward_backward(batches, counts["loss_tokens"])
+    return update_metrics(batches, gradient, learner._config.loss, counts["loss_tokens"])
+
+
+def synced(folder, job, learner, load=None, engine=EngineLayout(), bucket_mib=0.04):  # noqa: B008
     """What the real sync hands to this rank's engine. `load` stands for the engine."""
     received, checksums = {}, {}
-    plan = plan_transfers(folder, replace(trainer.layout, engine=engine), job.dtype, bucket_mib)
+    plan = plan_transfers(folder, replace(learner.trainer._layout, engine=engine), job.dtype, bucket_mib)
 
     def receive(stream):
         if load:
@@ -37,23 +48,24 @@ def synced(folder, job, trainer, load=None, engine=EngineLayout(), bucket_mib=0.
         received.update((name, tensor.to("cpu", copy=True)) for name, tensor in checksummed(stream, checksums))
         return checksums
 
-    WeightSync(job, plan).run(trainer.weights(), trainer.version, receive)
+    WeightSync(job, plan).run(learner.weights(), learner.version, receive)
     return received
 
 
 def assert_same_gradient(folder, job, groups, *overrides, tolerance=2e-5):
-    config, trainer = make_trainer(folder, job, *overrides)
+    config, learner = make_learner(folder, job, *overrides)
     model = plain.load(folder)
     if config.loss.kl_weight:  # at the starting model the KL term has no gradient
         with torch.no_grad():
-            for moved in (model, trainer.policy.model):
+            for moved in (model, learner.trainer.policy.model):
                 moved.model.norm.weight.mul_(1.3)
     expected_loss = plain.loss(model, groups, config, start=plain.load(folder))
     expected_loss.backward()
 
-    metrics = trainer.accumulate_gradient(trainer.make_batch(groups))
+    metrics = raw_gradient(learner, groups)
     assert abs(metrics["loss"] - expected_loss.item()) < tolerance
-    ours, expected = trainer.policy.gradient(), dict(model.named_parameters())
+    policy, expected = learner.trainer.policy, dict(model.named_parameters())
+    ours = {name: policy.as_stored(name, one.grad) for name, one in policy.model.named_parameters()}
     assert ours.keys() == expected.keys()  # so a tie is kept, and none is made
     for name, parameter in expected.items():
         error = (whole(ours[name]).cpu() - parameter.grad).norm()
@@ -62,7 +74,7 @@ def assert_same_gradient(folder, job, groups, *overrides, tolerance=2e-5):
 
 def assert_same_updates(folder, job, *overrides):
     """Two steps of two updates each, with warm-up, decay and both kinds of clipping."""
-    config, trainer = make_trainer(
+    config, learner = make_learner(
         folder,
         job,
         *("optimizer.learning_rate=0.02", "optimizer.warmup_steps=2", "optimizer.updates_per_step=2"),
@@ -81,8 +93,8 @@ def assert_same_updates(folder, job, *overrides):
             norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1).item())
             optimizer.step()
         assert norms[0] > 0.1
-        assert abs(trainer.update(step, groups)["grad_norm"] / norms[0] - 1) < 1e-3
-    streamed = synced(folder, job, trainer)
+        assert abs(learner.update(step, groups)["grad_norm"] / norms[0] - 1) < 1e-3
+    streamed = synced(folder, job, learner)
     torch.testing.assert_close(streamed, checkpoint_tensors(model), atol=1e-4, rtol=0)
 
 
@@ -94,31 +106,31 @@ def probe_of(model, answers=([8, 9, 10], [11, 12], [13], [9, 9])):
 def assert_lag_is_judged_by_the_probes(folder, job, *overrides, tolerance=1e-5):
     """The groups come from the starting weights. Of five engines, the last is an update late in step 4."""
     settings = ["rollout.max_lag=3", "optimizer.learning_rate=0.01"]
-    _, trainer = make_trainer(folder, job, *settings, *overrides)
+    _, learner = make_learner(folder, job, *settings, *overrides)
     engine, probes = plain.load(folder), []
     sampled = [(one.token_ids, one.logprobs) for one in probe_of(engine).completions]
     groups = [plain.group(0, [1, 5], sampled, [1.0, -1.0, 0.5, -0.5])]
     for step in (1, 2, 3, 4):
         published = checkpoint_tensors(engine)
-        for name, tensor in synced(folder, job, trainer).items():
+        for name, tensor in synced(folder, job, learner).items():
             published[name].copy_(tensor)
         probes.append(probe_of(engine))
         if step < 4:
-            metrics = trainer.update(step, groups, [probes[-1]] * 5)
+            metrics = learner.update(step, groups, [probes[-1]] * 5)
             assert metrics["logprob_gap"] < tolerance
             assert (metrics["lag_gap"] > 0.1) == (step > 1), metrics
-    before = synced(folder, job, trainer)
+    before = synced(folder, job, learner)
     with pytest.raises(RunFailed, match=r"Step 4: .* not running the trainer's model"):
-        trainer.update(4, groups, [*[probes[-1]] * 4, probes[-2]])
-    torch.testing.assert_close(synced(folder, job, trainer), before, atol=0, rtol=0)
+        learner.update(4, groups, [*[probes[-1]] * 4, probes[-2]])
+    torch.testing.assert_close(synced(folder, job, learner), before, atol=0, rtol=0)
 
 
 def assert_a_small_model_is_reduced_once(folder, job):
     def collectives(*settings):
-        _, trainer = make_trainer(folder, job, *settings)
-        batch = trainer.make_batch(plain.ragged_groups())
+        _, learner = make_learner(folder, job, *settings)
+        batches, _ = learner.deal(plain.ragged_groups())
         with torch.profiler.profile() as profile:
-            trainer.accumulate_gradient(batch)
+            learner.forward_backward(batches, 1)
         return sum(event.name.startswith("c10d::") for event in profile.events())
 
     many, one = "system.micro_batch_tokens=20", "system.micro_batch_tokens=9999"

@@ -62,7 +62,7 @@ def test_hybrid_sharding_and_expert_parallelism_on_four_ranks(models, tmp_path):
     on_ranks(
         4,
         "tests.training.four_ranks",
-        *map(models, ["qwen3_moe", "qwen3_moe_8", "deepseek_v3", "deepseek_v3_fp8"]),
+        *map(models, ["qwen3_moe", "qwen3_moe_8", "deepseek_v3", "deepseek_v3_fp8", "mixtral"]),
         tmp_path,
     )
 

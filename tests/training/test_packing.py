@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from reasoning_grpo.records import Completion
-from reasoning_grpo.training.batching import Sample, plan_micro_batches
+from reasoning_grpo.records import Completion, Sample
+from reasoning_grpo.training.batching import plan_micro_batches
 from reasoning_grpo.training.fsdp import logprobs
 from reasoning_grpo.training.fsdp.attention import BLOCK, BlockSparseAttention, GatheredAttention, sees
 from reasoning_grpo.training.fsdp.packing import pack_samples, padded
@@ -34,14 +34,10 @@ def ragged_pack(groups, seed=0):
 
 @given(st.lists(st.tuples(few_ids, few_ids), min_size=1, max_size=8))
 def test_each_target_is_predicted_from_exactly_its_own_history(pairs):
-    pack = pack_samples([sample(*pair, advantage=float(number)) for number, pair in enumerate(pairs)])
+    pack = pack_samples([sample(*pair) for pair in pairs])
     visible = dense_mask(pack.ends)
-    packed = [
-        (advantage, pack.input_ids[visible[row]].tolist(), target)
-        for advantage, row, target in zip(pack.advantages.tolist(), pack.predictors, pack.targets.tolist(), strict=True)
-    ]
-    expected = [(n, p + c[:i], c[i]) for n, (p, c) in enumerate(pairs) for i in range(len(c))]
-    assert sorted(packed) == sorted(expected)
+    packed = [(pack.input_ids[visible[pack.predictors[place]]].tolist(), pack.targets[place]) for place in pack.places]
+    assert packed == [(p + c[:i], c[i]) for p, c in pairs for i in range(len(c))]
     assert pack.positions.tolist() == (visible.sum(1) - 1).tolist()
     assert len(pack.input_ids) == len({tuple((p + c)[:i]) for p, c in pairs for i in range(1, len(p + c))})
 

@@ -6,14 +6,17 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
+from reasoning_grpo.config import load_config
 from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.distributed.shards import whole
 from reasoning_grpo.errors import BadInput, RunFailed
+from reasoning_grpo.launch.context import rank_context
+from reasoning_grpo.launch.stages import start_learner
 from reasoning_grpo.models.shape import model_shape
-from reasoning_grpo.tuning.measurement import save_random_model
+from reasoning_grpo.tuning.random_weights import starting_weights
 from tests import plain
 from tests.miniature import EOS
-from tests.training.parity import make_trainer, probe_of, synced
+from tests.training.parity import make_learner, probe_of, synced
 
 PROMPT = [1, 5, 6, 7]
 
@@ -23,76 +26,80 @@ def honest_group(folder, advantages, completions=([8, 9, EOS], [10, EOS])):
     return plain.group(0, PROMPT, list(zip(completions, [one.tolist() for one in values], strict=True)), advantages)
 
 
-def snapshot(trainer):
-    return torch.cat([whole(parameter).detach().flatten() for parameter in trainer.policy.parameters()])
+def snapshot(learner):
+    return torch.cat([whole(parameter).detach().flatten() for parameter in learner.trainer.policy.parameters()])
 
 
 def test_a_small_step_moves_fp32_masters_under_bfloat16(models, job):
-    _, trainer = make_trainer(models(), replace(job, dtype=torch.bfloat16), "optimizer.learning_rate=1e-6")
-    before = snapshot(trainer)
-    trainer.update(1, [honest_group(models(), [1.0, -1.0])])
+    _, learner = make_learner(models(), replace(job, dtype=torch.bfloat16), "optimizer.learning_rate=1e-6")
+    before = snapshot(learner)
+    learner.update(1, [honest_group(models(), [1.0, -1.0])])
     assert before.dtype == torch.float32
-    assert {value.dtype for state in trainer.optimizer.state.values() for value in state.values()} == {torch.float32}
-    assert (snapshot(trainer) != before).float().mean() > 0.9
-    assert {tensor.dtype for tensor in synced(models(), replace(job, dtype=torch.bfloat16), trainer).values()} == {
+    assert {value.dtype for state in learner.trainer.optimizer.state.values() for value in state.values()} == {
+        torch.float32
+    }
+    assert (snapshot(learner) != before).float().mean() > 0.9
+    assert {tensor.dtype for tensor in synced(models(), replace(job, dtype=torch.bfloat16), learner).values()} == {
         torch.bfloat16
     }
 
 
 def test_the_closing_token_has_a_gradient_though_it_is_also_the_pad(models, job):
-    _, trainer = make_trainer(models(), job)
-    metrics = trainer.update(1, [honest_group(models(), [1.0, 0.0], completions=([EOS], [9]))])
+    _, learner = make_learner(models(), job)
+    metrics = learner.update(1, [honest_group(models(), [1.0, 0.0], completions=([EOS], [9]))])
     assert metrics["grad_norm"] > 0.1
     assert (metrics["loss_tokens"], metrics["skipped_samples"]) == (2, 1)
 
 
 def test_with_every_group_dropped_the_gap_is_measured_and_the_weights_stay(models, job):
-    _, trainer = make_trainer(models(), job, "rollout.max_logprob_gap=1")
-    trainer.update(1, [honest_group(models(), [1.0, -1.0])])  # leaves momentum
-    before = snapshot(trainer)
-    metrics = trainer.update(2, [honest_group(models(), [])])
+    _, learner = make_learner(models(), job, "rollout.max_logprob_gap=1")
+    learner.update(1, [honest_group(models(), [1.0, -1.0])])  # leaves momentum
+    before = snapshot(learner)
+    metrics = learner.update(2, [honest_group(models(), [])])
     assert (metrics["loss"], metrics["grad_norm"], metrics["loss_tokens"]) == (0, 0, 0)
     assert metrics["logprob_gap"] > 1e-4
-    assert torch.equal(snapshot(trainer), before)
+    assert torch.equal(snapshot(learner), before)
 
 
 def test_skipping_is_exact_even_when_every_sample_is_skipped(models, job):
     ends = []
     for skip in ("true", "false"):
-        _, trainer = make_trainer(models(), job, "rollout.max_logprob_gap=1", f"system.skip_zero_advantage={skip}")
+        _, learner = make_learner(models(), job, "rollout.max_logprob_gap=1", f"system.skip_zero_advantage={skip}")
         for step, advantages in enumerate(([1.0, -1.0], [0.0, 0.0]), 1):
-            trainer.update(step, [honest_group(models(), advantages)])
-        ends.append(snapshot(trainer))
+            learner.update(step, [honest_group(models(), advantages)])
+        ends.append(snapshot(learner))
     assert torch.equal(*ends)
 
 
 @pytest.mark.parametrize("advantages", [[1.0, -1.0], []])
 @pytest.mark.parametrize("error", [0.01, float("nan")])
 def test_a_gap_stops_the_update(models, job, advantages, error):
-    _, trainer = make_trainer(models(), job)
-    group, before = honest_group(models(), advantages), snapshot(trainer)
+    _, learner = make_learner(models(), job)
+    group, before = honest_group(models(), advantages), snapshot(learner)
     group.candidates[0].completion.logprobs[0] += error
     with pytest.raises(RunFailed, match=r"Step 3: .* not running the trainer's model"):
-        trainer.update(3, [group])
-    assert torch.equal(snapshot(trainer), before)
+        learner.update(3, [group])
+    assert torch.equal(snapshot(learner), before)
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_optimizer(models, job):
-    _, trainer = make_trainer(models(), job)
-    before = snapshot(trainer)
+    _, learner = make_learner(models(), job)
+    before = snapshot(learner)
     with pytest.raises(RunFailed, match="gradient is not finite"):
-        trainer.update(1, [honest_group(models(), [float("inf"), -1.0])])
-    assert torch.equal(snapshot(trainer), before)
-    assert not trainer.optimizer.state
+        learner.update(1, [honest_group(models(), [float("inf"), -1.0])])
+    assert torch.equal(snapshot(learner), before)
+    assert not learner.trainer.optimizer.state
 
 
 def test_one_forward_pass_and_no_second_model_without_kl(models, job):
-    _, trainer = make_trainer(models(), job)
+    _, learner = make_learner(models(), job)
     seen = []
-    trainer.policy.model.model.embed_tokens.register_forward_hook(lambda _, ids, out: seen.append(ids[0].numel()))
-    trainer.update(1, [honest_group(models(), [1.0, -1.0])])
+    learner.trainer.policy.model.model.embed_tokens.register_forward_hook(
+        lambda _, ids, out: seen.append(ids[0].numel())
+    )
+    learner.update(1, [honest_group(models(), [1.0, -1.0])])
     assert seen == [len(PROMPT) + 2 + 1]  # the prompt once, and no closing token
-    assert trainer.reference is None
+    assert learner.trainer.reference is None
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -103,33 +110,34 @@ def test_warming_up_leaves_no_trace(models, job, dtype):
         "rollout.max_logprob_gap=100",
         "optimizer.learning_rate=0.01",
     ]
-    cold, warm = (make_trainer(models(), replace(job, dtype=dtype), *settings)[1] for _ in range(2))
+    cold, warm = (make_learner(models(), replace(job, dtype=dtype), *settings)[1] for _ in range(2))
     for step in (1, 2):  # the second is as after a resume, when Adam has state
         warm.warm_up()
         work = step, plain.ragged_groups(), [probe_of(plain.load(models()))]
         assert warm.update(*work) == cold.update(*work)
-    for ours, theirs in zip(warm.state().values(), cold.state().values(), strict=True):
+    for ours, theirs in zip(warm.trainer.state().values(), cold.trainer.state().values(), strict=True):
         assert torch.equal(whole(ours), whole(theirs))
 
 
 def test_after_warming_up_no_pack_compiles(models, job):
     torch.compiler.reset()
     settings = ["system.compile=true", "loss.kl_weight=0.1", "rollout.max_logprob_gap=100", "rollout.max_lag=1"]
-    _, trainer = make_trainer(models(), job, *settings)
+    _, learner = make_learner(models(), job, *settings)
     timer = PhaseTimer(job.device)
-    trainer.warm_up()
+    learner.warm_up()
     assert timer.compilations > 0
     timer.start_lap()
     for length in (1, 2, 64, 127, 128, 129, 256, 300, 600):
         answers = [([5] * length, [-3.0] * length), ([6], [-3.0])]
-        trainer.update(1, [plain.group(0, [1], answers, [1.0, -1.0])], [probe_of(plain.load(models()))])
+        learner.update(1, [plain.group(0, [1], answers, [1.0, -1.0])], [probe_of(plain.load(models()))])
     assert timer.compilations == 0
 
 
-def test_random_weights_need_only_a_config(models, job, tmp_path):
-    folder = save_random_model(models("deepseek_v3_fp8"), tmp_path)
-    assert [path.name for path in folder.iterdir()] == ["config.json"]
-    first, second = (synced(folder, job, make_trainer(folder, job)[1]) for _ in range(2))
+def test_random_weights_need_only_a_config(models, job):
+    with starting_weights(models("deepseek_v3_fp8"), are_random=True) as (folder, read):
+        assert [path.name for path in folder.iterdir()] == ["config.json"]
+        rank = rank_context(load_config("tiny"), None, folder, job)
+        first, second = (synced(folder, job, start_learner(rank, None, read)) for _ in range(2))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     experts = [first[f"model.layers.1.mlp.experts.{number}.up_proj.weight"] for number in (0, 1)]
     assert experts[0].std().item() == pytest.approx(0.1, rel=0.1)
@@ -149,7 +157,7 @@ def test_flops_are_those_that_torch_counts(models, job):
 def test_the_kl_and_the_clipped_share_are_those_of_the_plain_model(models, job):
     settings = ["loss.kl_weight=0.1", "optimizer.learning_rate=0.003", "rollout.max_logprob_gap=100"]
     groups, start, moved = plain.ragged_groups(), plain.load(models()), plain.load(models())
-    _, once = make_trainer(models(), job, *settings)
+    _, once = make_learner(models(), job, *settings)
     first = once.update(1, groups)
     moved.load_state_dict(synced(models(), job, once), strict=False)
     chosen = [(group, index) for group in groups for index in group.chosen]
@@ -166,7 +174,7 @@ def test_the_kl_and_the_clipped_share_are_those_of_the_plain_model(models, job):
 
     assert (first["kl"], first["clip_fraction"]) == (0, 0)
     assert once.update(2, groups)["kl"] == pytest.approx((1 / ratio + ratio.log() - 1).mean().item(), rel=1e-3)
-    _, twice = make_trainer(models(), job, *settings, "optimizer.updates_per_step=2")
+    _, twice = make_learner(models(), job, *settings, "optimizer.updates_per_step=2")
     assert 0 < twice.update(1, groups)["clip_fraction"] == pytest.approx(clipped, abs=0.01)
 
 
@@ -176,18 +184,18 @@ def test_a_missing_weight_is_refused(models, job, tmp_path):
     del tensors["model.norm.weight"]
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(BadInput, match=r"lack model\.norm\.weight"):
-        make_trainer(folder, job)
+        make_learner(folder, job)
 
 
 @pytest.mark.gpu
 def test_the_micro_batch_loop_never_waits_for_the_device(models, job):
-    _, trainer = make_trainer(models(), replace(job, dtype=torch.bfloat16), "system.micro_batch_tokens=40")
-    trainer.accumulate_gradient(trainer.make_batch(plain.ragged_groups()))  # compiles
-    batch = trainer.make_batch(plain.ragged_groups())
+    _, learner = make_learner(models(), replace(job, dtype=torch.bfloat16), "system.micro_batch_tokens=40")
+    batches, _ = learner.deal(plain.ragged_groups())
+    learner.forward_backward(batches, 1)  # compiles
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with pytest.warns(UserWarning, match="synchronizing") as waits:
-            trainer.accumulate_gradient(batch)
+            learner.forward_backward(batches, 1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(waits) < len(batch.micro_batches)  # only those that read the totals
+    assert len(waits) < len(batches)  # only those that read the totals

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, Cache, DynamicCache
 
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.files import TRAINABLE
+from reasoning_grpo.models.families import FAMILIES
 from reasoning_grpo.models.weights import (
     Checksums,
     WeightStream,
@@ -55,10 +55,11 @@ class TransformersEngine:
         self._weight_names = list(checkpoint_tensors(self.model))
         self.checksums = Checksums()
         self._packed: dict[str, PackedLinear] = {}
-        if self.model.config.model_type in TRAINABLE:  # any other model can still be evaluated, as it is
+        self._shares_starts = False
+        if family := FAMILIES.get(self.model.config.model_type):  # any other model can still be evaluated, as it is
             self.model.set_attn_implementation(GROUPED_ATTENTION)
             self._packed = pack_linear_layers(self.model)
-        self._shares_starts = setup.device.type == "cpu" and self.model.config.model_type in ("llama", "qwen2", "qwen3")
+            self._shares_starts = setup.device.type == "cpu" and not (family.experts or family.has_latent_attention)
         if self._packed and self.model.config.tie_word_embeddings:
             self._packed["model.embed_tokens.weight"] = self._packed.pop("lm_head.weight")
 

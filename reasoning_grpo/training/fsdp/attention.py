@@ -10,7 +10,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from reasoning_grpo.training.fsdp.packing import BLOCK, to_device
+from reasoning_grpo.distributed.devices import to_device
+from reasoning_grpo.training.fsdp.packing import BLOCK
 
 IMPLEMENTATION = "reasoning_grpo_packed"
 # (query, key, value, scale) -> output; each tensor is (1, heads, tokens, head size).

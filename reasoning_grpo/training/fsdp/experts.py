@@ -64,11 +64,9 @@ class ExpertLoad:
             layer.register_forward_pre_hook(partial(_count, counts))
 
     def imbalance(self) -> float:
-        """Since the last call and over all trainers: the busiest expert's tokens ÷ the mean of its layer."""
+        """Since `forget`, and over all trainers: the busiest expert's tokens ÷ the mean of its layer."""
         dist.all_reduce(self._counts)
-        worst = (self._counts.amax(1) / self._counts.float().mean(1)).max().item()
-        self.forget()
-        return worst
+        return (self._counts.amax(1) / self._counts.float().mean(1)).max().item()
 
     def forget(self) -> None:
         self._counts.zero_()

@@ -18,8 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from reasoning_grpo.algorithm.loss import token_advantages
-from reasoning_grpo.training.batching import Sample
+from reasoning_grpo.records import Sample
 
 BLOCK = 128  # tokens that attention takes together
 
@@ -35,38 +34,37 @@ class Pack:
     # One value for each completion token, in the order of the tokens that predict them.
     predictors: Tensor
     targets: Tensor
-    engine_logprobs: Tensor
-    advantages: Tensor
-    in_loss: Tensor
+    places: Tensor  # where each token stands in that order, through the samples as they were given
 
 
 def pack_samples(samples: Sequence[Sample]) -> Pack:
-    samples = sorted(samples, key=lambda sample: sample.input_ids)
+    in_order = sorted(range(len(samples)), key=lambda number: samples[number].input_ids)
     sequences = [np.array(sample.input_ids) for sample in samples]
     input_ids, positions, ends = np.empty((3, sum(map(len, sequences))), dtype=np.int64)
     previous = path = np.empty(0, dtype=np.int64)  # the last sequence, and where in the row it lies
     predictors = []
     size = 0
-    for sample, sequence in zip(samples, sequences, strict=True):
+    for number in in_order:
+        sequence = sequences[number]
         shared = common_length(previous, sequence)
         new = np.arange(size, size + len(sequence) - shared)
         input_ids[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
         previous, path, size = sequence, np.concatenate([path[:shared], new]), size + len(new)
         ends[path] = size
-        predictors.append(path[len(sample.prompt_ids) - 1 :])
+        predictors.append(path[len(samples[number].prompt_ids) - 1 :])
 
-    completions = [sample.completion for sample in samples]
-    lengths = torch.tensor([len(completion.token_ids) for completion in completions])
+    completions = [sample.completion.token_ids for sample in samples]
+    targets = torch.from_numpy(np.concatenate(completions))
+    numbers = torch.arange(len(targets)).split(list(map(len, completions)))  # of each sample's targets
     sorted_predictors, order = torch.from_numpy(np.concatenate(predictors)).sort(stable=True)
+    order = torch.cat([numbers[number] for number in in_order])[order]
     return Pack(
         input_ids=torch.from_numpy(input_ids[:size]),
         positions=torch.from_numpy(positions[:size]),
         ends=torch.from_numpy(ends[:size]),
         predictors=sorted_predictors,
-        targets=torch.from_numpy(np.concatenate([one.token_ids for one in completions]))[order],
-        engine_logprobs=torch.from_numpy(np.concatenate([one.logprobs for one in completions])).float()[order],
-        advantages=token_advantages(torch.tensor([sample.advantage for sample in samples]), lengths)[order],
-        in_loss=torch.tensor([sample.in_loss for sample in samples]).repeat_interleave(lengths)[order],
+        targets=targets[order],
+        places=order.argsort(),
     )
 
 
@@ -83,11 +81,6 @@ def padded(pack: Pack) -> Pack:
         positions=pad(pack.positions, (0, len(added))),
         ends=torch.cat([pack.ends, added + 1]),
     )
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy without making the host wait for the device."""
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:

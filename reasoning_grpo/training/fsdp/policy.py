@@ -1,7 +1,6 @@
 """The model under FSDP2: fp32 shards, gathered a layer at a time in the precision of computation."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,30 +9,29 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from reasoning_grpo.config import Config
-from reasoning_grpo.distributed.job import Job
+from reasoning_grpo.distributed.devices import to_device
 from reasoning_grpo.distributed.layout import Layout, Meshes
-from reasoning_grpo.distributed.shards import local
+from reasoning_grpo.distributed.shards import own_rows
 from reasoning_grpo.models.weights import empty_model, holds_experts, stored_tensors
 from reasoning_grpo.training.fsdp.attention import IMPLEMENTATION, packed_attention
 from reasoning_grpo.training.fsdp.experts import ParallelExperts
 from reasoning_grpo.training.fsdp.logprobs import target_logprobs
-from reasoning_grpo.training.fsdp.packing import Pack, padded, to_device
-from reasoning_grpo.training.fsdp.starting_weights import load_shards
+from reasoning_grpo.training.fsdp.packing import Pack, padded
+from reasoning_grpo.training.protocol import TrainerSetup
 
 
 class Policy(nn.Module):
-    def __init__(self, model: Any, config: Config, job: Job, layout: Layout) -> None:
+    def __init__(self, model: Any, setup: TrainerSetup, layout: Layout) -> None:
         super().__init__()
         self.model = model
-        self._job = job
+        self._device = setup.device
         self._layout = layout
-        self._temperature = config.rollout.temperature
-        self._compiled = config.system.compile
+        self._temperature = setup.config.rollout.temperature
+        self._compiled = setup.config.system.compile
 
     def forward(self, pack: Pack, head: Callable[[Tensor, Tensor], Any] | None = None) -> Any:
-        """The log-prob of each of the pack's targets, or what `head` makes of the last states and the projection."""
-        device = self._job.device
+        """The log-probs of the samples' completions, or what `head` makes of the last states and the projection."""
+        device = self._device
         if self._compiled or device.type == "cuda":
             pack = padded(pack)
         hidden = self.model.model(
@@ -45,7 +43,8 @@ class Policy(nn.Module):
         projection = self.model.lm_head.weight
         if head:
             return head(hidden, projection)
-        return target_logprobs(hidden, projection, pack.predictors, pack.targets, self._temperature, self._compiled)
+        logprobs = target_logprobs(hidden, projection, pack.predictors, pack.targets, self._temperature, self._compiled)
+        return logprobs.index_select(0, to_device(pack.places, device))
 
     def stored(self) -> dict[str, Tensor]:
         """The live weights. This also makes FSDP drop what it has gathered, which a change would leave stale."""
@@ -55,9 +54,6 @@ class Policy(nn.Module):
         """A view of a parameter, or of what has its shape, with the dimensions in a checkpoint's order."""
         return tensor.detach().transpose(0, 1) if self._layout.expert_ranks > 1 and holds_experts(name) else tensor
 
-    def gradient(self) -> dict[str, Tensor]:
-        return {name: self.as_stored(name, one.grad) for name, one in self.model.named_parameters()}
-
     def expect_more(self, micro_batches_follow: bool) -> None:
         """Put off whatever can wait for the step's last micro-batch."""
         if isinstance(self, FSDPModule):
@@ -65,24 +61,14 @@ class Policy(nn.Module):
             self.set_reshard_after_backward(not (micro_batches_follow and self._layout.keeps_gathered))
             self.set_requires_all_reduce(not micro_batches_follow)
 
-    def clip_gradient(self, limit: float) -> float:
-        """Returns the norm from before. torch's own function cannot take tensors of two meshes."""
-        shards = [local(parameter.grad) for parameter in self.model.parameters()]
-        square = torch.nn.utils.get_total_norm(shards).square() / self._layout.copies
-        dist.all_reduce(square)
-        torch._foreach_mul_(shards, (limit / (square.sqrt() + 1e-6)).clamp(max=1))
-        return square.sqrt().item()
-
     def expert_layers(self) -> list[nn.Module]:
-        return [layer.mlp.experts for layer in self.model.model.layers if hasattr(layer.mlp, "experts")]
+        return [layer.mlp.experts for layer in self.model.model.layers if _has_experts(layer)]
 
 
-def load_policy(
-    folder: Path, config: Config, job: Job, layout: Layout, meshes: Meshes | None, frozen: bool = False
-) -> Policy:
+def load_policy(setup: TrainerSetup, layout: Layout, meshes: Meshes | None, frozen: bool = False) -> Policy:
     """Built on the meta device and loaded by shards, so that no rank holds the whole model."""
-    model = empty_model(folder, attn_implementation=IMPLEMENTATION)
-    policy = Policy(model, config, job, layout)
+    config, model = setup.config, empty_model(setup.model_folder, attn_implementation=IMPLEMENTATION)
+    policy = Policy(model, setup, layout)
     if config.system.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
 
@@ -92,12 +78,13 @@ def load_policy(
         for layer in model.model.layers:
             layer.compile(dynamic=True)
     if meshes:
-        _shard(policy, meshes, job.dtype, layout.keeps_gathered, frozen)
+        _shard(policy, meshes, setup.dtype, layout.keeps_gathered, frozen)
 
-    policy.to_empty(device=job.device)
+    policy.to_empty(device=setup.device)
     model.tie_weights()
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(job.device)  # no file holds its buffers
-    load_shards(policy.stored(), folder, layout, job.rank)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(setup.device)  # no file holds its buffers
+    shards = policy.stored().items()
+    setup.read_starting_weights(rows for name, one in shards for rows in own_rows(name, one, layout, dist.get_rank()))
     return policy.requires_grad_(not frozen)
 
 
@@ -112,10 +99,14 @@ def _shard(policy: Policy, meshes: Meshes, dtype: torch.dtype, keeps_gathered: b
         unit.set_force_sum_reduction_for_comms(True)
 
     for layer in policy.model.model.layers:
-        if sparse and hasattr(layer.mlp, "experts"):
+        if sparse and _has_experts(layer):
             layer.mlp.experts = ParallelExperts(layer.mlp.experts, sparse["expert"])
             shard(layer.mlp.experts, sparse[("copy", "rows") if sparse.ndim == 3 else "rows"])
         shard(layer, dense)
     # The embedding and the output projection fall in this one unit, which keeps them tied.
     # A backward pass starts there, so it stays gathered.
     shard(policy, dense, stays=keeps_gathered or not frozen)
+
+
+def _has_experts(layer: nn.Module) -> bool:
+    return any(holds_experts(name) for name, _ in layer.named_parameters())

@@ -1,0 +1,39 @@
+"""What rounding may explain, in each precision. docs/replay.md has the measurements."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rounding:
+    guard_gap: float  # mean distance between log-probs, in nats a token, past which a run stops
+    step_gap: float  # the same over all of a step's answers, which `replay` holds to
+    answer_gap: float  # the same within one answer
+    gradient: float  # between gradients at the same weights, as a share of their norm
+    grad_norm: float  # the same once both sides have made updates of their own
+    near_tie: float  # nats by which a greedy token may trail the best
+    seeded_draw: float  # distance of a token's random number from its share of [0, 1]
+    count_slack: float  # relative error of an expected count
+
+
+ROUNDING = {
+    "fp32": Rounding(
+        guard_gap=1e-3,
+        step_gap=3e-4,
+        answer_gap=3e-3,
+        gradient=1e-4,
+        grad_norm=3e-3,
+        near_tie=0.01,
+        seeded_draw=3e-3,
+        count_slack=0.01,
+    ),
+    "bfloat16": Rounding(
+        guard_gap=0.1,
+        step_gap=0.1,
+        answer_gap=1.0,
+        gradient=0.15,  # a token near a tie goes to another expert, which moves a small model's a lot
+        grad_norm=0.3,
+        near_tie=1.0,
+        seeded_draw=0.5,
+        count_slack=0.1,
+    ),
+}
