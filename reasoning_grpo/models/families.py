@@ -37,6 +37,12 @@ def _qwen_window(settings: Settings) -> int | None:
 # By model_type.
 FAMILIES = {
     "llama": Family(),
+    "mistral": Family(sliding_window=lambda settings: settings.get("sliding_window", 4096)),
+    "mixtral": Family(
+        Experts(("num_local_experts",), "intermediate_size", block="block_sparse_moe", matrices=("w1", "w3", "w2")),
+        sliding_window=lambda settings: settings.get("sliding_window"),
+        without_noise={"router_jitter_noise": 0.0},
+    ),
     "qwen2": Family(sliding_window=_qwen_window),
     "qwen3": Family(sliding_window=_qwen_window),
     "qwen3_moe": Family(Experts(("num_experts", "num_local_experts")), sliding_window=_qwen_window),
