@@ -89,6 +89,8 @@ class HostChecks:
         detail = f"A rank needs about {needed / GIB:.1f} of {plan.capacity / GIB:.1f} GiB."
         if not plan.shortfall:
             return Result("ok", detail)
+        if config.system.has_own_trainer:
+            return Result("warning", detail, "That is with a whole copy on each rank. Your trainer must shard it.")
         changes, best = remedies(plan, self._model_folder)
         settings = " ".join(f"{key}={json.dumps(value)}" for key, value in changes.items())
         return Result("failed", detail, "Use devices with more memory." if best.shortfall else f"Set {settings}")

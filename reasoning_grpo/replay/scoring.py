@@ -1,7 +1,7 @@
 """What the trainer's model says of recorded answers, token by token. It generates nothing."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import linear
 
+from reasoning_grpo.config import changed
 from reasoning_grpo.distributed.shards import local
 from reasoning_grpo.launch.context import RankContext
 from reasoning_grpo.launch.stages import trainer_setup
@@ -50,7 +51,8 @@ class Scorer:
         if isinstance(learner.trainer, FsdpTrainer):
             self._policy = learner.trainer.policy
         else:  # the protocol shows no logits, so a copy of the weights in our model gives them
-            self._policy = FsdpTrainer(trainer_setup(rank), rank.layout).policy
+            without_reference = replace(rank, config=changed(rank.config, {"loss.kl_weight": 0}))
+            self._policy = FsdpTrainer(trainer_setup(without_reference), rank.layout).policy
 
     def draws(self, samples: Sequence[Sample]) -> Draws:
         counts = torch.zeros(2, len(TAILS) + self._vocabulary, device=self._job.device)

@@ -90,7 +90,7 @@ class Learner:
             self._checked(own, batch.samples, "`forward_backward`")
             for own, batch in zip(gradient.logprobs, batches, strict=True)
         ]
-        return replace(gradient, norm=float(gradient.norm), logprobs=logprobs)
+        return Gradient(float(gradient.norm), logprobs, {name: float(one) for name, one in gradient.metrics.items()})
 
     def probe_gap(self, probes: Sequence[Probe]) -> float:
         """The mean distance of a probe's log-probs from the trainer's, for the engine that is furthest off."""

@@ -11,23 +11,31 @@ from tests.processes import ROOT, command
 FAULTY = "tests.rollout.faulty_engines"
 
 
-def test_the_fastest_is_written_and_a_crash_is_a_row(quick_cli, benchmark_file, tmp_path):
+def test_the_fastest_is_written_and_a_refusal_is_a_row(quick_cli, benchmark_file, tmp_path):
     output = tmp_path / "best.yaml"
     slow = tmp_path / "slow.yaml"
     slow.write_text(f"system:\n  engine: {FAULTY}:Slow\n")
-    tried = [f"system.engine={FAULTY}:Oversized,transformers", "system.rollout_ranks=0,5"]
-    process = command("tune", benchmark_file, f"system={slow}", *tried, "--steps=1", "-o", output, cwd=ROOT)
-    assert process.returncode == 0, process.stderr
-    _, header, first, second, *rest = process.stdout.splitlines()
+    tried = [f"system.engine={FAULTY}:Failing,transformers", "system.rollout_ranks=0,5"]
+    status, out, err = quick_cli("tune", benchmark_file, f"system={slow}", *tried, "--steps=1", "-o", output)
+    assert status == 0, err
+    _, header, first, second, *rest = out[out.index("Seconds a step") :].splitlines()
     assert header.split()[1:4] == ["step", "generation", "verification"]
     assert first.startswith("* 1")
     assert first.endswith("  system.engine=transformers")
     assert second.endswith("as given")
-    assert "Oversized: Rank 0 ran out of memory" in rest[0]
+    assert "Failing: The vendor's own words." in rest[0]
     assert "leaves no trainer" in rest[1]
-    assert "differs from the default's by" in rest[2]  # the next test shows that figure at work
     assert load_config("tiny", [f"system={output}"]).system.engine == "transformers"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["best.yaml", "slow.yaml"]
+
+
+def test_real_ranks_that_run_out_of_memory_are_a_row(benchmark_file, tmp_path):
+    (tmp_path / "start.yaml").write_text(f"system:\n  engine: {FAULTY}:Oversized\n")
+    settings = [f"system={tmp_path / 'start.yaml'}", f"system.engine={FAULTY}:Oversized,transformers", "--steps=1"]
+    process = command("tune", benchmark_file, *settings, "-o", tmp_path / "best.yaml", cwd=ROOT)
+    assert (process.returncode, "as given: Rank 0 ran out of memory" in process.stdout) == (0, True), process.stderr
+    # One sample at a time stands in for the settings that did not run, and rounds in another way.
+    assert 0 < float(re.search(r"differs from the default's by (\S+)", process.stdout)[1]) < 1e-5
 
 
 @pytest.mark.parametrize("cheats", [False, True])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from reasoning_grpo.distributed.layout import EngineLayout, Layout
 from tests import comparing
-from tests.processes import DEADLINE, ROOT, command, on_ranks
+from tests.processes import DEADLINE, ROOT, command
 
 
 @given(st.integers(1, 9), st.integers(1, 3), st.integers(0, 2), st.lists(st.integers(1, 20), max_size=9))
@@ -34,14 +34,6 @@ def test_more_engines_than_prompts_change_no_sample(quick_cli, benchmark_file, t
     assert (
         max(row["candidates"] for row in comparing.metrics(tmp_path / "one")) > 2 * 5
     )  # so some groups were topped up
-
-
-def test_a_trainer_receives_no_more_in_a_larger_job(models, tmp_path):
-    for ranks in (2, 8):
-        on_ranks(ranks, "tests.distributed.traffic", models(), tmp_path / str(ranks))
-    small, large = (json.loads((tmp_path / str(ranks)).read_text()) for ranks in (2, 8))
-    assert 0 < max(large[1:]) < 1.1 * small[1]
-    assert large[0] > 3 * small[0]  # the first rank keeps the records, so it does get every group
 
 
 def test_the_first_ranks_benchmark_runs():

@@ -1,6 +1,8 @@
 """Separate rollout workers, lag, and engines that span ranks."""
 
 import os
+import shutil
+from pathlib import Path
 
 import psutil
 import pytest
@@ -9,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reasoning_grpo.models.weights import buckets
+from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.log import read_log
 from tests import comparing, miniature
 from tests.miniature import read_rows
@@ -45,37 +48,46 @@ def test_deepseek_v3_over_two_nodes_is_killed_and_resumes_to_the_same_bits(
     cli, quick_cli, benchmark_file, models, tmp_path
 ):
     """Four trainers, two by two, and an engine of two ranks with whole experts, in segments and from FP8 files."""
-    unbroken, broken, exported = tmp_path / "unbroken", tmp_path / "broken", tmp_path / "model"
+    unbroken, resumed, exported = tmp_path / "unbroken", tmp_path / "resumed", tmp_path / "model"
     layout = ["system=64x8xh100", "system.device=cpu", "system.nodes=2", "system.ranks=6", "system.rollout_ranks=2"]
     layout += ["system.expert_ranks=2", "system.engine_tensor_parallel=2", "system.keep_gathered=false", *VLLM]
-    run = ["run", "deepseek_v3", *miniature.shrunk(benchmark_file, models("deepseek_v3_fp8")), *layout]
-    run += ["system.checkpoint_every=1", "rollout.segments=2"]
+    recipe = miniature.shrunk(benchmark_file, models("deepseek_v3_fp8"))
+    run = ["run", "deepseek_v3", *(key for key in recipe if key != "max_steps=3"), *layout]
+    run += ["system.checkpoint_every=1", "system.checkpoints_kept=999", "rollout.segments=2"]
 
-    with nodes(2, *run, f"output_dir={unbroken}") as launchers:
-        finish_all([1, 0], launchers)
-    rows, log = comparing.metrics(unbroken), read_log(unbroken)
+    # One launch serves twice: it is killed, and its first three steps are the unbroken run.
+    with nodes(2, *run, "max_steps=999", f"output_dir={unbroken}") as (first, second):
+        assert any(line.rstrip().endswith("step_000003") for line in first.stdout), first.stderr.read()
+        (worker,) = (one for one in psutil.Process(second.pid).children() if rank_of(one) == "2")
+        worker.kill()
+        _, err = finish_all([3, 3], [first, second])[1]
+    assert "Rank 5 (rollout worker 1) was killed by SIGKILL" in err
+    rows, log = comparing.metrics(unbroken)[:3], read_log(unbroken)
+    assert not log.succeeded
     assert max(row["logprob_gap"] for row in rows) < 1e-4
     assert rows[-1]["lag_gap"] > 1e-3  # so the weights did move
     assert all(1 <= row["expert_imbalance"] <= 2 for row in rows)
     assert [log.value(f"{kind}_parallelism") for kind in ("expert", "generation_expert", "data")] == [2, 2, 4]
 
-    with nodes(2, *run, f"output_dir={broken}") as (first, second):
-        assert any(line.startswith("Checkpoint") for line in first.stdout)
-        (worker,) = (one for one in psutil.Process(second.pid).children() if rank_of(one) == "2")
-        worker.kill()
-        _, err = finish_all([3, 3], [first, second])[1]
-    assert "Rank 5 (rollout worker 1) was killed by SIGKILL" in err
-    assert not read_log(broken).succeeded
-    with nodes(2, *run, "resume=true", f"output_dir={broken}") as launchers:
+    shutil.copytree(unbroken, resumed)
+    for folder, step in ((unbroken, 3), (resumed, 1)):
+        for checkpoint in RunFolder(folder).checkpoints.published()[step:]:
+            shutil.rmtree(checkpoint)
+    with nodes(2, *run, "max_steps=3", "resume=true", f"output_dir={resumed}") as launchers:
         finish_all([1, 0], launchers)
-    assert read_log(broken).value("resumed_from_step") in (1, 2)
-    comparing.assert_identical(broken, unbroken)
-    status, out, _ = quick_cli("replay", broken)
+    assert read_log(resumed).value("resumed_from_step") == 1
+    for ours, theirs in zip(comparing.metrics(resumed), rows, strict=True):
+        assert theirs.items() <= ours.items()  # the last step also has an evaluation
+    assert comparing.records(resumed).items() - comparing.records(unbroken).items() == {
+        (Path("evals/step_000003.jsonl"), (resumed / "evals/step_000003.jsonl").read_text())
+    }
+    torch.testing.assert_close(comparing.last_weights(resumed), comparing.last_weights(unbroken), atol=0, rtol=0)
+    status, out, _ = quick_cli("replay", resumed)
     assert status == 0, out
 
-    assert cli("audit", unbroken)[0] == cli("export", unbroken, exported)[0] == 0
+    assert cli("audit", resumed)[0] == cli("export", resumed, exported)[0] == 0
     finish(0, "evaluate", "deepseek_v3", *miniature.shrunk(benchmark_file, exported), *VLLM, f"output_dir={tmp_path}/e")
-    again, then = read_rows(tmp_path / "e/evals/step_000000.jsonl"), read_rows(unbroken / "evals/step_000003.jsonl")
+    again, then = read_rows(tmp_path / "e/evals/step_000000.jsonl"), read_rows(resumed / "evals/step_000003.jsonl")
     assert [row["completion"] for row in again] == [row["completion"] for row in then]
 
 

@@ -1,29 +1,24 @@
-"""As a program, one rank of a job whose batch grows with it. The first notes the bytes that each received in a step."""
+"""A step whose batch grows with the job. The first rank notes the bytes that each received."""
 
 import json
-import sys
-from pathlib import Path
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.distributed.job import join_job
 from reasoning_grpo.launch.context import rank_context
 from reasoning_grpo.launch.stages import start_stages, warm_up
 from reasoning_grpo.loop import train_step
 from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_order
 
-if __name__ == "__main__":
-    model, output = map(Path, sys.argv[1:])
-    with join_job(SystemConfig()) as job:
-        keys = [f"system.ranks={job.ranks}", f"prompts_per_step={2 * job.ranks}", "bench.spread=0", "division=open"]
-        keys += ["selection.bounds=null", "system.skip_zero_advantage=false", "system.engine=transformers"]
-        keys += ["selection.candidates=2", "selection.group_size=2"]  # so that each answer comes with its prompt
-        rank = rank_context(load_config("tiny", keys), None, model, job)
-        workers, learner = start_stages(rank, FixedEnvironment(rank.config, model))
-        warm_up(rank, workers, learner)
-        before = job.everyone.received_bytes
-        train_step(1, made_up_order(rank.config), workers, learner)
-        workers.lap()
-        received = job.gather(job.everyone.received_bytes - before)
-        if job.leads:
-            output.write_text(json.dumps(received))
+
+def note_traffic(model, job, output):
+    keys = [f"system.ranks={job.ranks}", f"prompts_per_step={2 * job.ranks}", "bench.spread=0", "division=open"]
+    keys += ["selection.bounds=null", "system.skip_zero_advantage=false", "system.engine=transformers"]
+    keys += ["selection.candidates=2", "selection.group_size=2"]  # so that each answer comes with its prompt
+    rank = rank_context(load_config("tiny", keys), None, model, job)
+    workers, learner = start_stages(rank, FixedEnvironment(rank.config, model))
+    warm_up(rank, workers, learner)
+    before = job.everyone.received_bytes
+    train_step(1, made_up_order(rank.config), workers, learner)
+    workers.lap()
+    received = job.gather(job.everyone.received_bytes - before)
+    if job.leads:
+        output.write_text(json.dumps(received))

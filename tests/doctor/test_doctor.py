@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from reasoning_grpo.config import load_config
+from reasoning_grpo.config import changed, load_config
 from reasoning_grpo.doctor import host_checks
 from reasoning_grpo.doctor.checks import CHECKS
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
@@ -125,6 +125,8 @@ def test_each_lack_of_the_host_is_a_row(monkeypatch, models):
     failed = {row.name: row.detail for row in checks.rows(60) if row.status == "failed"}
     assert list(failed) == ["packages", "compiler", "memory", "shared memory", "disk"]
     assert "ZeroDivisionError" in failed["packages"]
+    own = changed(config, {"system.trainer": "a:B"})  # whose sharding is not known
+    assert host_checks.HostChecks(own, checks._model_folder).memory().status == "warning"
     assert "did not finish" in host_checks._guarded(lambda: time.sleep(5), 0.01).detail
 
 

@@ -22,6 +22,7 @@ from reasoning_grpo.records import Completion, Probe
 from reasoning_grpo.training.guard import Guard
 from reasoning_grpo.training.metrics import update_metrics
 from tests import plain
+from tests.distributed.traffic import note_traffic
 
 
 def make_learner(folder, job, *overrides):
@@ -139,7 +140,7 @@ def assert_a_small_model_is_reduced_once(folder, job):
     assert collectives(many, *copies) == collectives(one, *copies)
 
 
-def main(*folders):
+def main(traffic, *folders):
     with join_job(SystemConfig(precision="fp32")) as job:
         groups, first = plain.ragged_groups(), Path(folders[0])
         for folder in folders:
@@ -162,6 +163,7 @@ def main(*folders):
             )
         assert_same_updates(Path(folders[1]), job, "system.keep_gathered=false")
         assert_a_small_model_is_reduced_once(first, job)
+        note_traffic(first, job, Path(traffic))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Raw gradients against a plain padded implementation. Adam would hide a constant factor."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -67,9 +68,11 @@ def test_hybrid_sharding_and_expert_parallelism_on_four_ranks(models, tmp_path):
     )
 
 
-def test_experts_whose_rows_divide_unevenly_on_six_ranks(models):
-    on_ranks(6, "tests.training.six_ranks", models("deepseek_v3"), models("deepseek_v3_fp8"))
-
-
-def test_two_ranks(models):
-    on_ranks(2, "tests.training.parity", *map(models, ["llama", "qwen3_moe", "qwen3_untied", "deepseek_v3"]))
+def test_two_ranks_and_six_whose_rows_divide_unevenly(models, tmp_path):
+    """The same launches show that a trainer receives no more in a larger job."""
+    two, six = tmp_path / "two.json", tmp_path / "six.json"
+    on_ranks(2, "tests.training.parity", two, *map(models, ["llama", "qwen3_moe", "qwen3_untied", "deepseek_v3"]))
+    on_ranks(6, "tests.training.six_ranks", six, *map(models, ["llama", "deepseek_v3", "deepseek_v3_fp8"]))
+    small, large = json.loads(two.read_text()), json.loads(six.read_text())
+    assert 0 < max(large[1:]) < 1.1 * small[1]
+    assert large[0] > 3 * small[0]  # the first rank keeps the records, so it does get every group
