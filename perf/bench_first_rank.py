@@ -31,7 +31,7 @@ from reasoning_grpo.rollout.environment import Attempt
 from reasoning_grpo.rollout.rounds import Rounds
 from reasoning_grpo.rollout.sampler import Sampler
 from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.journal import RunJournal
+from reasoning_grpo.runs.run_journal import RunJournal
 from reasoning_grpo.training.batching import deal_step
 from reasoning_grpo.training.fsdp.packing import pack_samples
 from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_order

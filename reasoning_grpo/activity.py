@@ -1,5 +1,7 @@
 """What this rank is doing. The work on the clock notes it here, and launch/pulse.py passes it on."""
 
+SAVING, LOADING = "saving a checkpoint", "loading a checkpoint"
+
 phase = "start-up"
 signs_of_work = 0
 # A wait for a GPU spins, so there a rank's own processor time proves nothing.

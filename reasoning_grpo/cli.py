@@ -16,7 +16,7 @@ from reasoning_grpo.config import Config, load_config
 from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput, BenchmarkError, RunFailed, disk_advice
-from reasoning_grpo.launch.nodes import this_node
+from reasoning_grpo.launch.nodes import launcher_settings, this_node
 
 STARTS_JOBS = ("run", "evaluate", "calibrate", "bench", "tune", "replay", "doctor")
 STORED_BESIDE_A_CONFIG = ("result.txt", "metrics.jsonl", "versions.json")
@@ -52,9 +52,13 @@ def _split(arguments: list[str] | None) -> tuple[str, list[str]]:
     return "tiny", arguments or []
 
 
+def _job_config(benchmark: str, overrides: list[str]) -> Config:
+    return load_config(benchmark, [*overrides, *launcher_settings(overrides)])
+
+
 def _config(benchmark: str, overrides: list[str]) -> Config:
     """For commands that train. The config that a run stored may be anyone's, so it alone starts no trainer."""
-    config = load_config(benchmark, overrides)
+    config = _job_config(benchmark, overrides)
     path, name = Path(benchmark).expanduser(), config.system.trainer
     is_stored = path.name == "config.yaml" and any(path.with_name(one).exists() for one in STORED_BESIDE_A_CONFIG)
     if is_stored and config.system.has_own_trainer and "system.trainer" not in read_changes(overrides):
@@ -155,7 +159,9 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a model (model.name=...) on a benchmark's evaluation set."""
-    config = _any_config([*(arguments or []), *([] if samples is None else [f"evaluate.samples={samples}"])])
+    config = _any_config(
+        [*(arguments or []), *([] if samples is None else [f"evaluate.samples={samples}"])], _job_config
+    )
     from reasoning_grpo.commands import evaluate
 
     raise typer.Exit(evaluate.evaluate(config, this_node(config), as_json))
@@ -284,7 +290,9 @@ def replay(
     _import_nothing_from_here()
     from reasoning_grpo.commands import replay
 
-    raise typer.Exit(replay.replay(run, overrides or [], steps, quick, as_json))
+    raise typer.Exit(
+        replay.replay(run, [*(overrides or []), *launcher_settings(overrides or [])], steps, quick, as_json)
+    )
 
 
 @app.command()
@@ -334,7 +342,7 @@ def calibrate(
     if target is None and any(override.startswith("eval.target=") for override in overrides):
         target = config.eval.target
     study = calibrate.Study(seeds, other_seeds, prompts or [], target)
-    raise typer.Exit(calibrate.calibrate(config, Path(benchmark).name, study, this_node(config)))
+    raise typer.Exit(calibrate.calibrate(config, Path(benchmark).name, study, this_node(config, copies_may_share=True)))
 
 
 @app.command()
@@ -345,8 +353,19 @@ def report(
     ] = None,
     rcp: RcpFile = None,
     as_json: AsJson = False,
+    price: Annotated[
+        list[float] | None, typer.Option(help="Of a device-hour: once for all results of `bench`, or once for each.")
+    ] = None,
 ) -> None:
-    """Write one HTML page about a run, or one that compares several."""
+    """Write one HTML page about a run, or one that compares several runs or several results of `bench`."""
+    from reasoning_grpo.runs.reading.bench_result import bench_file
+
+    if any(map(bench_file, paths)):
+        from reasoning_grpo.commands import slide
+
+        raise typer.Exit(slide.slide(paths, output or Path("report.html"), price or [], as_json))
+    if price:
+        raise BadInput("--price is for results of `bench`.", "Give their folders, or leave it out.")
     from reasoning_grpo.commands import review
 
     raise typer.Exit(review.report(paths, output, rcp, as_json))

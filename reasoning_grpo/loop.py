@@ -10,6 +10,7 @@ Step n trains on its own problems, and publishes version n of the weights. algor
 generate its answers. Only the first rank has the data and sees whole groups. Each other rank is sent its own work.
 """
 
+import gc
 from collections.abc import Callable
 
 from reasoning_grpo.config import Config
@@ -60,6 +61,7 @@ def train_to_target(
     train_problems, eval_problems = (data.load("train"), data.load("eval")) if data else ([], [])
     journal.record_data(train_problems, eval_problems)
     order = ProblemOrder(train_problems, config.seed or 0, config.prompts_per_step)
+    gc.freeze()  # or each of vLLM's garbage collections would search all the problems
 
     reached = False
     for step in range(progress.step + 1, config.max_steps + 1):

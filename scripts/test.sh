@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: scripts/test.sh [--vllm-cpu | --quick] [pytest options]
 # Lints, checks types and runs the tests. With --vllm-cpu, a skipped vLLM test is a failure.
-# --quick leaves out the tests that start ranks or compile.
+# --quick leaves out the tests that start processes, compile, or make many runs.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -10,7 +10,7 @@ if [[ ${1:-} == --vllm-cpu ]]; then
     set -- --require=vllm "${@:2}"
 elif [[ ${1:-} == --quick ]]; then
     scripts/install.sh --dev
-    set -- -m "not slow and not vllm" "${@:2}"
+    set -- -m "not (slow or vllm or browser or shared_data)" "${@:2}"
 else
     scripts/install.sh --dev
 fi
@@ -20,6 +20,6 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports --no-cache --no-logo
-shellcheck run_and_time.sh scripts/*.sh scripts/run.sub .ci/run
+shellcheck run_and_time.sh scripts/*.sh perf/*.sh scripts/run.sub .ci/run
 # Most of the time goes to starting ranks, which two test processes overlap well.
 OMP_NUM_THREADS=1 pytest --numprocesses=2 --dist=worksteal "$@"

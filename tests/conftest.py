@@ -1,9 +1,11 @@
+import gc
 import importlib.util
+import inspect
 import os
 import shutil
 import signal
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,8 @@ settings.load_profile("seeded")
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test reaches beyond this host
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-os.environ.pop("CLEAR_CACHES", None)
+for variable in ("CLEAR_CACHES", "REASONING_GRPO_POWER"):
+    os.environ.pop(variable, None)
 SHARED_DATA = os.environ.get("REASONING_GRPO_TEST_DATA")
 
 
@@ -31,6 +34,15 @@ def pytest_addoption(parser):
 def pytest_make_parametrize_id(val, argname):
     """The bytes of an archive can hold the time, and every test process must arrive at the same ids."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that names one of these starts a process, which takes seconds to import torch."""
+    starters = {"command", "start", "running", "nodes", "on_ranks", "two_hosts", "subprocess"}
+    for item in items:
+        if starters.intersection(inspect.unwrap(item.function).__code__.co_names):
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):
@@ -139,14 +151,17 @@ def ranks_in_this_process(job):
     """Saves the 15 seconds that a rank takes to start, for tests that are not about processes."""
     from reasoning_grpo.config import load_config
     from reasoning_grpo.launch.context import perform
+    from reasoning_grpo.launch.power_meter import metering
 
     def run_ranks(system, node, call):
-        return perform(call, load_config(str(call.folder.config)), job)
+        with metering(system, call.folder.power(0)) if call.is_metered else nullcontext():
+            return perform(call, load_config(str(call.folder.config)), job)
 
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("reasoning_grpo.launch.torchrun.run_ranks", run_ranks)
         yield
+    gc.unfreeze()
     for number, handler in handlers.items():
         signal.signal(number, handler)
 

@@ -37,6 +37,7 @@ def install(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_an_installed_torch_is_used_and_held(install, tmp_path):
     assert install("--use-installed", gpu="nvidia-smi").returncode == 0
     found = subprocess.check_output(
@@ -50,6 +51,7 @@ def test_an_installed_torch_is_used_and_held(install, tmp_path):
     assert "Remove it first" in install("--locked").stderr
 
 
+@pytest.mark.slow
 def test_an_amd_host_gets_its_own_torch_or_is_told(install, tmp_path):
     refused = install(gpu="amd-smi")
     assert (refused.returncode, "no ROCm build of torch" in refused.stderr) == (2, True)

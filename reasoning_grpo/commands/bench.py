@@ -2,47 +2,25 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import pairwise
 from typing import Any
 
 from reasoning_grpo import __version__
 from reasoning_grpo.config import Config
+from reasoning_grpo.data.made_up_lengths import prompt_length
 from reasoning_grpo.launch.inputs import ready_model
 from reasoning_grpo.launch.jobs import job_folder, require_new_folder, run_job
 from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.runs.figures import speed_figures
+from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runs.reading.bench_result import FORMAT_VERSION, ROWS
+from reasoning_grpo.runs.reading.energy import SOURCES, measured_energy
 from reasoning_grpo.tuning.fixed_work import fixed_config
 from reasoning_grpo.tuning.measurement import MEASURE, Measurement
 from reasoning_grpo.tuning.random_weights import starting_weights
 
-FORMAT_VERSION = 1
 NOTE = "Speed on made-up work. This is not a time to target."
-# Each figure's label and format.
-ROWS = {
-    "step_seconds": ("Seconds a step", ",.3f"),
-    "generation_seconds": ("  generation", ",.3f"),
-    "verification_seconds": ("  verification", ",.3f"),
-    "selection_seconds": ("  selection", ",.3f"),
-    "training_seconds": ("  training", ",.3f"),
-    "weight_sync_seconds": ("  weight sync", ",.3f"),
-    "waiting_seconds": ("  waiting for workers", ",.3f"),
-    "generated_tokens": ("Tokens generated a step", ",.0f"),
-    "trained_tokens": ("Tokens trained a step", ",.0f"),
-    "length_median": ("Tokens in the median answer", ",.0f"),
-    "length_p90": ("  90th percentile", ",.0f"),
-    "length_p99": ("  99th percentile", ",.0f"),
-    "length_max": ("  longest", ",.0f"),
-    "tokens_per_second_per_device": ("Tokens/s a device", ",.1f"),
-    "generation_tokens_per_second_per_device": ("  in generation", ",.1f"),
-    "training_tokens_per_second_per_device": ("  in training", ",.1f"),
-    "training_mfu": ("Training MFU, of the measured rate", ".1%"),
-    "training_mfu_of_peak": ("Training MFU, of the stated peak", ".1%"),
-    "slot_use": ("Decoding slots in use", ".1%"),
-    "straggler_seconds": ("Seconds waiting for the slowest", ",.3f"),
-    "engine_idle": ("Engines idle", ".1%"),
-    "trainer_idle": ("Trainers idle", ".1%"),
-    "peak_memory_gib": ("Peak GiB on a rank", ",.2f"),
-    "compilations": ("Compilations a step", ".1f"),
-}
 
 
 def bench(config: Config, steps: int, random_weights: bool, node: Node, as_json: bool) -> int:
@@ -53,13 +31,25 @@ def bench(config: Config, steps: int, random_weights: bool, node: Node, as_json:
         job_folder(config, node, f"bench-{config.benchmark}") as folder,
         starting_weights(source, random_weights) as (model_folder, read),
     ):
-        measured = run_job(MEASURE, work, folder, model_folder, node, read)
+        measured = run_job(MEASURE, work, folder, model_folder, node, read, is_metered=True)
     if not node.is_first:
         return 0
-    result = _result(work, measured, random_weights)
+    measured, energy_source = _with_derived_figures(measured, work, folder)
+    result = _result(work, measured, random_weights) | {"energy_source": energy_source}
     (folder.path / "bench.json").write_text(json.dumps(result, indent=2) + "\n")
     print(json.dumps(result) if as_json else "\n".join([*_table(result), f"Folder: {folder.path}"]))
     return 0
+
+
+def _with_derived_figures(measured: Measurement, config: Config, folder: RunFolder) -> tuple[Measurement, str | None]:
+    """Also returns what the energy covers, if there is any."""
+    ends = measured.ends_ms
+    steps = [step | {"prompt_tokens": step["candidates"] * prompt_length(config)} for step in measured.steps]
+    if energy := measured_energy(folder, config.system.nodes, ends[0], ends[-1]):
+        for step, span in zip(steps, pairwise(ends), strict=True):
+            step["joules_per_step"] = energy.during(*span).joules
+    steps = [step | speed_figures(step, config.system) for step in steps]
+    return replace(measured, steps=steps), energy.source if energy else None
 
 
 def _result(config: Config, measured: Measurement, random_weights: bool) -> dict[str, Any]:
@@ -74,7 +64,7 @@ def _result(config: Config, measured: Measurement, random_weights: bool) -> dict
         "random_weights": random_weights,
         "seed": config.seed,
         "steps": len(measured.steps),
-        "devices": config.system.ranks,
+        "devices": config.system.devices,
         "max_lag": config.rollout.max_lag,
         "segments": config.rollout.segments,
         **{name: platform[name] for name in ("device", "engine", "precision", "engine_precisions", "matmul_tflops")},
@@ -82,6 +72,7 @@ def _result(config: Config, measured: Measurement, random_weights: bool) -> dict
         "peak_tflops": config.system.peak_tflops,
         **{name: means[name] for name in figures},
         "spread": {name: measured.spread(name) for name in figures},
+        "config": config.values(),
     }
 
 
@@ -95,6 +86,8 @@ def _table(result: dict[str, Any]) -> Iterator[str]:
         f"{result['devices']} × {result['device']} in {result['precision']}{lowered}; engine {result['engine']}; "
         f"trainer {result['trainer']}; matrix products at {result['matmul_tflops']:.3g} TFLOP/s a device"
     )
+    if result["energy_source"]:
+        yield f"Energy is from {SOURCES[result['energy_source']]}."
     steps = f"Over {result['steps']} steps"
     yield f"\n{steps:36}" + "".join(f"{name:>12}" for name in ("mean", "deviation", "min", "max"))
     for name, spread in result["spread"].items():

@@ -7,7 +7,7 @@ from reasoning_grpo.data.preparation import describe_dropped, locate_data
 from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch.inputs import ready_data, require_sources
-from reasoning_grpo.models.files import fetch_model, require_room
+from reasoning_grpo.models.files import fetch_model
 
 
 def describe_data(data: PreparedData, hashes: bool) -> str:
@@ -32,7 +32,6 @@ def prepare(config: Config, model_only: bool) -> int:
         Tokens(model_folder, config)  # refuses a broken tokenizer or template, as preparing the data would
     print(f"Model: {model_folder}")
     if not model_only:
-        require_room(model_folder, config.max_sequence_length)
         data = ready_data(config, model_folder, afresh=True)
         print(f"Data: {data.folder}\n{describe_data(data, hashes=True)}")
     return 0

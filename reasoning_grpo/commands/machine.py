@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from reasoning_grpo import __version__
-from reasoning_grpo.compliance.system_description import TO_FILL
+from reasoning_grpo.compliance.system_description import TO_FILL, accelerators
 from reasoning_grpo.config import Config
 from reasoning_grpo.runs.reading.log import Log
 
@@ -30,7 +30,7 @@ def describe_machine(config: Config, log: Log) -> dict[str, str]:
     cpu = {name.strip(): value.strip() for name, _, value in pairs}
     sockets = len({value for name, _, value in pairs if name.strip() == "physical id"}) or 1
     gpu = torch.cuda.get_device_properties(0) if torch.cuda.is_available() and log.value("device") != "cpu" else None
-    unknown = "N/A" if log.value("device") == "cpu" else TO_FILL
+    unknown = TO_FILL if accelerators(log) else "N/A"
     submission = config.submission
     packages = ["torch", "transformers", *(["vllm"] if log.value("generation_backend") == "vllm" else [])]
     return {
@@ -48,7 +48,7 @@ def describe_machine(config: Config, log: Log) -> dict[str, str]:
         "host_memory_capacity": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
         "host_storage_capacity": f"{shutil.disk_usage(log.path.parent).total / 2**30:.0f} GiB",
         **{f"host_{name}": TO_FILL for name in OF_THE_HOST},
-        "accelerators_per_node": "0" if unknown == "N/A" else str(config.system.ranks_per_node),
+        "accelerators_per_node": f"{accelerators(log) / config.system.nodes:g}",
         "accelerator_model_name": gpu.name if gpu else unknown,
         "accelerator_memory_capacity": f"{gpu.total_memory / 2**30:.0f} GiB" if gpu else unknown,
         **{f"accelerator_{name}": unknown for name in OF_THE_ACCELERATOR},

@@ -35,6 +35,7 @@ def plan(config: Config, as_json: bool, rates: Rates) -> int:
             "parameters": asked.shape.count(),
             "engine_ranks": asked.layout.engine.ranks,
             "expert_ranks": asked.layout.expert_ranks,
+            "engine_sleeps": asked.layout.engine.sleeps and not config.system.rollout_ranks,
             "capacity_gib": asked.capacity / GIB,
             "gib": {phase: {part: size / GIB for part, size in parts.items()} for phase, parts in asked.peaks.items()},
             "change": None if best.shortfall else changes,
@@ -77,6 +78,7 @@ def _layout_lines(plan: Plan) -> Iterator[str]:
         f"Rollout:  {len(layout.engines)} × {layout.engine.ranks} (engines × ranks), "
         + ("on ranks of their own" if system.rollout_ranks else "on the trainers' ranks")
         + (", with expert parallelism" if layout.engine.expert_parallel else "")
+        + ("" if layout.engine.sleeps else ", awake during training")
     )
 
 

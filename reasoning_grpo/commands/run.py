@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reasoning_grpo.commands.data import describe_data
+from reasoning_grpo.commands.energy import record_energy
 from reasoning_grpo.compliance.check import check_log
 from reasoning_grpo.compliance.run_sets import RunSet
 from reasoning_grpo.config import Config, changed, save_config
@@ -73,7 +74,7 @@ def _join_run(config: Config, node: Node) -> int:
     model_folder = fetch_model(config.model)
     with kept_console(folder, node.number), _sparing_the_result(folder):
         _clear_caches(config)
-        run_job(RUN, config, resuming.rerun_folder(folder) if log else folder, model_folder, node)
+        run_job(RUN, config, resuming.rerun_folder(folder) if log else folder, model_folder, node, is_metered=not log)
     return 0
 
 
@@ -100,6 +101,7 @@ def _resume(config: Config, config_filename: str, folder: RunFolder, node: Node)
 def _train(
     config: Config, filename: str, folder: RunFolder, model_folder: Path, node: Node, series: InSeries = ALONE
 ) -> int:
+    folder.energy.unlink(missing_ok=True)  # that of an earlier attempt
     save_config(config, folder.config)  # from here on the folder holds a run, and can be resumed
     with kept_console(folder), named_in_errors(folder):
         _introduce(config, folder)
@@ -114,14 +116,17 @@ def _train(
             events.point("interrupted_attempts", series.interrupted_attempts)
         try:
             with _sparing_the_result(folder):
-                run_job(RUN, config, folder, model_folder, node)
+                run_job(RUN, config, folder, model_folder, node, is_metered=True)
         except BenchmarkError as error:
             # With the disk full the log stays without an end, which no check accepts.
             with suppress(OSError):
                 _log_abort(folder, events, error)
                 _write_report(read_log(folder.log), folder)
             raise
-        return _conclude(read_log(folder.log), folder)
+        log = read_log(folder.log)
+        with _sparing_the_result(folder):
+            record_energy(log, folder)
+        return _conclude(log, folder)
 
 
 def _introduce(config: Config, folder: RunFolder) -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from reasoning_grpo.commands import review, score
+from reasoning_grpo.commands.energy import submit_energy
 from reasoning_grpo.commands.run_series import PlannedRun, make_runs, require_same_work
 from reasoning_grpo.compliance.run_sets import FEWEST_RUNS, INTERRUPTED, RunSet, interrupted_attempts
 from reasoning_grpo.config import Config
@@ -62,6 +63,7 @@ def submit(config: Config, config_filename: str, node: Node, runs: int, scored: 
 
     print()
     score.score([results], rcp_file=None, as_json=False)
+    submit_energy(logs, results)
     review.report([results], results / "report.html", rcp_file=None, as_json=False)
     print(f"Submission: {root}\nFill in {description}, and then run `reasoning-grpo check` on the submission.")
     missed = sum(not log.succeeded for log in RunSet(logs, results).scored)

@@ -1,7 +1,5 @@
 """Several scores in one ranked table."""
 
-import csv
-import io
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +8,8 @@ from dataclasses import asdict, dataclass, fields
 from reasoning_grpo.compliance.findings import printable
 from reasoning_grpo.compliance.score import Score
 from reasoning_grpo.compliance.system_description import accelerators
-from reasoning_grpo.runs.reading.log import Log
+from reasoning_grpo.runs.reading.log import Log, number
+from reasoning_grpo.spreadsheets import csv_text
 
 # Sets that differ in one of these did other work, so they are not ranked against each other.
 CONTEST = [
@@ -80,13 +79,7 @@ def ranked(scores: Sequence[Score]) -> list[tuple[Score, Standing]]:
 
 
 def as_csv(table: Sequence[Standing]) -> str:
-    """A spreadsheet would run a name that starts like a formula, so that gets an apostrophe."""
-    rows = [
-        [f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell for cell in row]
-        for row in (asdict(standing).values() for standing in table)
-    ]
-    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(rows)
-    return f"{CSV_HEADER}\n{text.getvalue()}"
+    return f"{CSV_HEADER}\n{csv_text(asdict(standing).values() for standing in table)}"
 
 
 def _contest(log: Log) -> str:
@@ -98,4 +91,6 @@ def _contest(log: Log) -> str:
 def _accelerators(log: Log) -> str:
     if not log.first("device"):
         return "not logged"
+    if outside := number(log.value("system.engine_devices")):
+        return f"{accelerators(log):g}, of which {outside:g} are the engine's own"
     return printable(f"{count:g} × {log.value('device')}") if (count := accelerators(log)) else "none (CPU)"

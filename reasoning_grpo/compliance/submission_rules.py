@@ -16,7 +16,7 @@ from reasoning_grpo.runs.reading.log import Log, read_log
 IDENTITY = ["train_data_sha256", "eval_data_sha256", "verifier_version"]
 RECIPE = [KEYS[name].log_name for name in RECIPE_KEYS if name != "seed"]
 HYPERPARAMETERS = [*RECIPE, "global_batch_size", "submission_division", "rules_version", *IDENTITY]
-SYSTEM = ["submission_platform", "system.ranks", "system.nodes", "device"]
+SYSTEM = ["submission_platform", "system.ranks", "system.engine_devices", "system.nodes", "device"]
 
 
 def submission_findings(runs: RunSet, folder: Path, root: Path) -> Iterator[Finding]:

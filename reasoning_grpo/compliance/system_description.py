@@ -47,7 +47,8 @@ def _belied_fields(fields: dict[str, str], log: Log) -> Iterator[tuple[str, obje
     if fields.get("submitter", "").strip().casefold() != str(log.value("submission_org")).strip().casefold():
         yield "submitter", log.value("submission_org")
     device, model = str(log.value("device")), fields.get("accelerator_model_name", "").strip().casefold()
-    if not (model in NO_ACCELERATOR if device == "cpu" else device.casefold() in model):
+    agrees = (model in NO_ACCELERATOR) == (not accelerators(log)) if device == "cpu" else device.casefold() in model
+    if not agrees:
         yield "accelerator_model_name", device
     per_node = f"{accelerators(log) / (number(log.value('system.nodes')) or 1):g}"
     if fields.get("accelerators_per_node", "").strip() != per_node:
@@ -55,8 +56,9 @@ def _belied_fields(fields: dict[str, str], log: Log) -> Iterator[tuple[str, obje
 
 
 def accelerators(log: Log) -> float:
-    """A rank has one."""
-    return 0 if log.value("device") == "cpu" else number(log.value("system.ranks")) or 0
+    """A rank has one, and an engine that is a server has its own."""
+    of_ranks = 0 if log.value("device") == "cpu" else number(log.value("system.ranks")) or 0
+    return of_ranks + (number(log.value("system.engine_devices")) or 0)
 
 
 def _mlperf_objections(fields: dict[str, str]) -> list[str]:

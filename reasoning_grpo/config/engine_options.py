@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
-from reasoning_grpo.config.open_values import named_values
+from reasoning_grpo.config.keys import Conflict
 
 KEY = "system.engine_options"
 # Patterns of names, by the reason for refusing them.
@@ -24,7 +24,7 @@ REFUSED = {
         "dtype quantization_config"
     ),
     "the length is data.max_prompt_tokens + rollout.max_new_tokens": "max_model_len",
-    "the engine sleeps whenever it shares its device with the trainer": "enable_sleep_mode",
+    "that is set by system.engine_sleeps": "enable_sleep_mode",
 }
 REFUSED_ATTENTION = {
     "use_non_causal": "it changes what is sampled",
@@ -41,22 +41,22 @@ LOWERING = {
 }
 
 
-def checked_options(options: Any) -> dict[str, Any]:
-    options = named_values(KEY, options)
+def require_allowed_options(options: dict[str, Any]) -> None:
+    """For our vLLM engine. An engine of your own decides what its options mean."""
     for name, value in options.items():
         for reason, patterns in REFUSED.items():
             if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
-                raise ValueError(f"{KEY}.{name} is refused, because {reason}. Leave it out")
+                raise Conflict(KEY, f"{KEY}.{name} is refused, because {reason}. Leave it out")
         if name in LOWERING and value not in (None, "auto", *LOWERING[name][1]):
-            raise ValueError(
+            raise Conflict(
+                KEY,
                 f"{KEY}.{name}={value} has a precision that the log cannot name. "
-                f"Choose from {', '.join(LOWERING[name][1])}"
+                f"Choose from {', '.join(LOWERING[name][1])}",
             )
     attention = options.get("attention_config")
     for name, reason in REFUSED_ATTENTION.items():
         if isinstance(attention, dict) and attention.get(name):
-            raise ValueError(f"{KEY}.attention_config.{name} is refused, because {reason}. Leave it out")
-    return options
+            raise Conflict(KEY, f"{KEY}.attention_config.{name} is refused, because {reason}. Leave it out")
 
 
 def lowered_precisions(options: dict[str, Any]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, model_validator
 from reasoning_grpo.algorithm.advantages import Baseline
 from reasoning_grpo.algorithm.schedule import Schedule
 from reasoning_grpo.algorithm.selection import Strategy
-from reasoning_grpo.config.engine_options import checked_options
+from reasoning_grpo.config.engine_options import require_allowed_options
 from reasoning_grpo.config.keys import Conflict, Section, declared_keys, fixed, free, tunable
 from reasoning_grpo.config.open_values import named_values
 from reasoning_grpo.verifier.extraction import Extraction
@@ -249,13 +249,19 @@ class SystemConfig(Section):
         None, "Ranks that make one vLLM engine. null is the fewest that hold the model, and 1 on a CPU.", ge=1
     )
     engine_expert_parallel: bool = free(False, "Give each of an engine's ranks whole experts.")
+    engine_sleeps: bool | None = free(
+        None, "Free a shared GPU of the engine for each update. null does so unless both fit on it.", since=3
+    )
+    engine_devices: int = free(
+        0, "Devices outside our ranks on which an engine of your own runs, such as a server's.", ge=0, le=2**20, since=3
+    )
     engine_sequences: int = free(256, "Most sequences that an engine generates at once.", ge=1)
     engine_memory: float = free(0.4, "Share of a GPU's memory that vLLM takes.", gt=0, lt=1)
     engine_cpu_cache_gib: float = free(0.5, "Size of vLLM's key-value cache on a CPU.", gt=0)
     engine_batch_invariant: bool = free(
         False, "Use vLLM's slower GPU kernels whose results do not depend on the batch.", since=2
     )
-    engine_options: Annotated[dict[str, Any], BeforeValidator(checked_options)] = free(
+    engine_options: Annotated[dict[str, Any], BeforeValidator(partial(named_values, "system.engine_options"))] = free(
         {}, "More arguments for the engine, each as system.engine_options.NAME=VALUE.", since=2
     )
     verifier_workers: int = free(2, "Processes in each rank for symbolic answers.", ge=1, le=256)
@@ -277,6 +283,9 @@ class SystemConfig(Section):
     stall_seconds: float = free(
         600, "End the job once a rank is frozen, or none has made progress, for this long.", ge=5, le=7000, since=2
     )
+    checkpoint_seconds: float = free(
+        3600, "The same limit for a job that is saving or loading a checkpoint.", ge=5, le=7000, since=3
+    )
     checkpoints_kept: int = free(2, "The newest checkpoints to keep.", ge=1)
 
     @model_validator(mode="after")
@@ -286,6 +295,22 @@ class SystemConfig(Section):
                 (nearest,) = difflib.get_close_matches(name, shipped, n=1, cutoff=0)
                 message = f"system.{part}: {name!r} is no {part} and no module:Class. Did you mean {nearest}?"
                 raise Conflict(f"system.{part}", message)
+        return self
+
+    @model_validator(mode="after")
+    def _engine_takes_its_keys(self) -> Self:
+        if not self.has_own_engine:
+            require_allowed_options(self.engine_options)
+        if self.engine_devices and not self.has_own_engine:
+            raise Conflict(
+                "system.engine_devices", "system.engine_devices needs an engine of your own in system.engine"
+            )
+        if self.engine_devices and (self.engine_tensor_parallel or 1) > 1:
+            raise Conflict(
+                "system.engine_tensor_parallel",
+                "system.engine_tensor_parallel would have several ranks send each request to an engine that runs "
+                "elsewhere. Leave it out, and divide the model in your server",
+            )
         return self
 
     @model_validator(mode="after")
@@ -325,6 +350,14 @@ class SystemConfig(Section):
     @property
     def shards(self) -> int:
         return self.shard_ranks or self.training_ranks
+
+    @property
+    def devices(self) -> int:
+        return self.ranks + self.engine_devices
+
+    @property
+    def has_own_engine(self) -> bool:
+        return ":" in self.engine
 
     @property
     def has_own_trainer(self) -> bool:

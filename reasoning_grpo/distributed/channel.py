@@ -32,6 +32,11 @@ class Channel:
             self._nccl = nccl(dist.PrefixStore("nccl", self._store), self.rank, self.ranks, TIMEOUT)
         return device, self._nccl
 
+    def connect(self, device: torch.device) -> None:
+        """NCCL reads its settings, and opens its connections, in the first collective."""
+        place, backend = self.for_tensors(device)
+        backend.allreduce(torch.zeros(1, device=place)).wait()
+
     def exchange(self, outgoing: Mapping[int, Any], senders: Iterable[int]) -> list[Any]:
         """Send each value to its rank, and get one from each sender. No other rank takes part."""
         contents: dict[int, torch.Tensor] = {}  # a value that goes to many ranks is pickled once

@@ -1,5 +1,6 @@
 """The device that a system's keys ask for."""
 
+import resource
 import time
 
 import torch
@@ -38,6 +39,28 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize()
+
+
+class PeakMemory:
+    """A rank's highest so far: its resident size on a CPU, and its allocated tensors elsewhere."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_cpu = device.type == "cpu"
+        self._earlier = self._released = 0
+
+    def start_phase(self, released_bytes: int = 0) -> None:
+        """torch goes on counting the memory that a sleeping engine has released."""
+        if not self._on_cpu:
+            self._earlier, self._released = self._bytes(), released_bytes
+            torch.accelerator.reset_peak_memory_stats()
+
+    def gib(self) -> float:
+        if self._on_cpu:
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        return self._bytes() / 2**30
+
+    def _bytes(self) -> int:
+        return max(self._earlier, torch.accelerator.max_memory_allocated() - self._released)
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:

@@ -52,11 +52,6 @@ class Job:
     def precision(self) -> str:
         return "fp32" if self.dtype == torch.float32 else "bfloat16"
 
-    def peak_memory_gib(self) -> float:
-        if self.device.type == "cpu":
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        return torch.accelerator.max_memory_allocated() / 2**30
-
 
 @contextmanager
 def join_job(system: SystemConfig) -> Iterator[Job]:
@@ -67,6 +62,10 @@ def join_job(system: SystemConfig) -> Iterator[Job]:
         torch.accelerator.set_device_index(device)
         activity.spins_while_waiting = True
     dtype = compute_dtype(system, device.type == "cpu")
+
+    # A channel holds a socket for every other rank, which in a large job passes the usual limit of 1,024 files.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     # On one host the ranks meet in a file, so that no port is opened to the network.
     meeting = f"file://{os.environ[STORE_VARIABLE]}" if STORE_VARIABLE in os.environ else "env://"

@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeVar
 
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from reasoning_grpo.distributed.channel import TIMEOUT
 
 T = TypeVar("T")
 Meshes = tuple[DeviceMesh, DeviceMesh | None]  # the trainers', for dense weights and for parallel experts
@@ -14,6 +18,8 @@ Meshes = tuple[DeviceMesh, DeviceMesh | None]  # the trainers', for dense weight
 class EngineLayout:
     ranks: int = 1
     expert_parallel: bool = False
+    sleeps: bool = True  # during an update, if it shares its devices with the trainer
+    memory_share: float | None = None  # of a device, where that is less than system.engine_memory
 
     def own_experts(self, rank: int, experts: int) -> range:
         """Those of which this generating rank holds any part, as vLLM deals them out."""
@@ -55,12 +61,12 @@ class Layout:
     def meshes(self, device_type: str) -> Meshes:
         def mesh(**sizes: int) -> DeviceMesh:
             sizes = {"copy": self.copies} | sizes if self.copies > 1 else sizes
-            return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+            return _mesh(dist.group.WORLD, device_type, tuple(sizes), tuple(sizes.values()))
 
         dense = mesh(shard=self.shards)
-        return dense, mesh(
-            rows=self.shards // self.expert_ranks, expert=self.expert_ranks
-        ) if self.expert_ranks > 1 else None
+        if self.expert_ranks == 1:
+            return dense, None
+        return dense, mesh(rows=self.shards // self.expert_ranks, expert=self.expert_ranks)
 
     def own_rows(self, trainer: int, rows: int) -> range:
         return _part(rows, self.shards, trainer % self.shards)
@@ -95,6 +101,15 @@ class Layout:
             "generation_tensor_parallelism": self.engine.ranks,
             "generation_expert_parallelism": self.engine.ranks if self.engine.expert_parallel else 1,
         }
+
+
+@cache
+def _mesh(world: object, device_type: str, names: tuple[str, ...], sizes: tuple[int, ...]) -> DeviceMesh:
+    """Made once for a world, since each of its groups holds threads and connections until that ends."""
+    mesh = init_device_mesh(device_type, sizes, mesh_dim_names=names)
+    for group in mesh.get_all_groups():
+        group.set_timeout(TIMEOUT)  # they would get torch's default, which is shorter than a long save
+    return mesh
 
 
 def _part(count: int, parts: int, part: int) -> range:

@@ -1,10 +1,13 @@
 """A trainer's part of the weights, under their checkpoint names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.nn.functional import pad
 
 from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.models.weights import Rows, expert_matrices, holds_experts
@@ -24,6 +27,23 @@ def local(tensor: Tensor) -> Tensor:
 def whole(tensor: Tensor) -> Tensor:
     """Gather a tensor if it is sharded."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def gather_together(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Dense tensors of one dtype, whole, in one collective. FSDP has divided their rows along the mesh's last axis."""
+    sharded = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
+    if not sharded or (ranks := sharded[0].device_mesh.size(-1)) == 1:
+        return [local(tensor) for tensor in tensors]
+    sizes = [-(-len(tensor) // ranks) * tensor.shape[1:].numel() for tensor in sharded]  # of the largest shard
+    shards = [local(tensor).flatten() for tensor in sharded]
+    own = torch.cat([pad(shard, (0, size - len(shard))) for shard, size in zip(shards, sizes, strict=True)])
+    gathered = own.new_empty(ranks * len(own))
+    dist.all_gather_into_tensor(gathered, own, sharded[0].device_mesh.get_group("shard"))
+    parts = iter(gathered.view(ranks, -1).split(sizes, dim=1))
+    return [
+        next(parts).flatten()[: tensor.numel()].view(tensor.shape) if isinstance(tensor, DTensor) else tensor
+        for tensor in tensors
+    ]
 
 
 def own_rows(name: str, tensor: Tensor, layout: Layout, trainer: int) -> Iterator[Rows]:

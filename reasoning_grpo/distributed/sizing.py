@@ -69,7 +69,8 @@ def _expert_ranks(system: SystemConfig, shape: "ModelShape", crowded: bool) -> i
 
 def _engine_layout(system: SystemConfig, shape: "ModelShape", width: int, accelerator: float | None) -> EngineLayout:
     ranks = system.engine_tensor_parallel
-    if ranks == 1 or system.generating_ranks == 1 or system.engine == "transformers" or not (ranks or accelerator):
+    is_undivided = system.engine == "transformers" or system.engine_devices
+    if ranks == 1 or system.generating_ranks == 1 or is_undivided or not (ranks or accelerator):
         return EngineLayout()
     heads = shape.config.num_attention_heads
     key_heads = getattr(shape.config, "num_key_value_heads", heads)

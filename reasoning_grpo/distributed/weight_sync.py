@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from reasoning_grpo.distributed.job import Job
-from reasoning_grpo.distributed.shards import ShardedWeights, local, own_rows, whole
+from reasoning_grpo.distributed.shards import ShardedWeights, gather_together, local, own_rows
 from reasoning_grpo.distributed.transfer_plan import ExpertRound, TransferPlan
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.models.weights import Bucket, Checksums, WeightStream, checkpoint_views, checksum, expert_matrices
@@ -55,7 +55,8 @@ class WeightSync:
                     experts = own_part(transfer.name)
                 yield from self._exchange_experts(transfer, experts)
             elif job.trains and job.generates:
-                yield from ((name, whole(own_part(name))) for name, _ in transfer)
+                names = [name for name, _ in transfer]
+                yield from zip(names, gather_together([own_part(name) for name in names]), strict=True)
             elif job.trains:
                 self._send([own_part(name) for name, _ in transfer])
             else:
@@ -77,7 +78,7 @@ class WeightSync:
 
     def _send(self, shards: list[Tensor]) -> None:
         if self._place < self._layout.shards:  # one copy of the model is enough
-            parts = [whole(shard).flatten() for shard in shards]
+            parts = [tensor.flatten() for tensor in gather_together(shards)]
             if self._job.feed:
                 place, backend = self._job.feed.for_tensors(self._job.device)
                 backend.broadcast((torch.cat(parts) if len(parts) > 1 else parts[0]).to(place), 0).wait()

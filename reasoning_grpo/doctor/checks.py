@@ -11,7 +11,9 @@ class Check(NamedTuple):
 
 CHECKS = {
     "interconnect": Check(
-        "job", "Check the network, and NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. NCCL_DEBUG=INFO says more."
+        "job",
+        "Check the network, and NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. NCCL_DEBUG=INFO says more. "
+        "If it tells of NVLS or of multicast, set NCCL_NVLS_ENABLE=0.",
     ),
     "engine": Check(
         "engine", "Check the engine's installation and system.engine_options, or try system.engine=transformers."

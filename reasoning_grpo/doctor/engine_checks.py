@@ -97,8 +97,8 @@ class EngineChecks:
         return worst(results)
 
     def sleep_and_wake(self) -> Result:
-        if self._rank.config.system.rollout_ranks:
-            return Result("ok", "Engines on ranks of their own never sleep.")
+        if self._rank.config.system.rollout_ranks or not self._rank.layout.engine.sleeps:
+            return Result("ok", "In this layout the engine never sleeps.")
         for _ in range(2):
             self._engine.sleep()
             self._load(self._plain)

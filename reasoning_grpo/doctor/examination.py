@@ -11,12 +11,12 @@ from pathlib import Path
 from reasoning_grpo.config import Config
 from reasoning_grpo.doctor.checks import CHECKS
 from reasoning_grpo.doctor.host_checks import HostChecks
-from reasoning_grpo.doctor.launchers import Launchers
 from reasoning_grpo.doctor.miniature import miniature_config, save_miniature
 from reasoning_grpo.doctor.rank_checks import PROGRESS
 from reasoning_grpo.doctor.rows import Row, worst
 from reasoning_grpo.errors import BenchmarkError, Interrupted, LostPeer, RunFailed, error_from_json, error_to_json
 from reasoning_grpo.launch.jobs import run_job
+from reasoning_grpo.launch.launchers import Launchers
 from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.models.files import local_model_config, require_trainable
 from reasoning_grpo.runs.folder import RunFolder

@@ -9,10 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging
 
 from reasoning_grpo.config import Config, changed
-from reasoning_grpo.distributed.sizing import choose_layout
 from reasoning_grpo.models.families import family_of
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weights import plain_config
+from reasoning_grpo.planning.sleeping import layout_with_sleep
 from reasoning_grpo.tuning.fixed_work import fixed_config
 
 PROMPT_TOKENS, LONGEST_PROMPT, ANSWER_TOKENS = 16, 160, 8
@@ -25,9 +25,10 @@ def miniature_config(config: Config, real_model: Path | None, seconds: float) ->
     system = config.system
     engine_ranks, as_real = system.engine_tensor_parallel or 1, {}
     if real_model:  # or a small model would be laid out in another way
-        layout = choose_layout(system, real_model)
+        layout = layout_with_sleep(config, real_model)
         engine_ranks = layout.engine.ranks
         as_real = {"system.expert_ranks": layout.expert_ranks, "system.keep_gathered": layout.keeps_gathered}
+        as_real["system.engine_sleeps"] = layout.engine.sleeps
     small = {
         "prompts_per_step": max(4, system.generating_ranks // engine_ranks),
         "data.max_prompt_tokens": LONGEST_PROMPT,

@@ -8,10 +8,10 @@ from typing import Any
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.layout import Layout
-from reasoning_grpo.distributed.sizing import choose_layout
 from reasoning_grpo.launch.jobs import Call
 from reasoning_grpo.models.files import has_weights
 from reasoning_grpo.models.weight_files import require_whole_model
+from reasoning_grpo.planning.sleeping import layout_with_sleep
 from reasoning_grpo.runs.folder import RunFolder
 
 
@@ -30,7 +30,7 @@ def rank_context(config: Config, folder: RunFolder, model_folder: Path, job: Job
     if job.leads:
         if has_weights(model_folder):
             require_whole_model(model_folder)  # before any engine can crash on it
-        layout = choose_layout(config.system, model_folder)
+        layout = layout_with_sleep(config, model_folder)
     layout = job.everyone.broadcast(layout, range(job.everyone.ranks))
     assert layout
     return RankContext(config, folder, model_folder, job, layout)

@@ -53,6 +53,16 @@ def require_devices(system: SystemConfig) -> None:
             "Lower it.",
             key="system.ranks",
         )
+    if found == "cuda" and system.engine_batch_invariant and not system.rollout_ranks and _is_ampere_or_amd():
+        raise BadInput(
+            "On this GPU, system.engine_batch_invariant replaces torch's linear layers by ones that cannot train.",
+            "Give the engine ranks of its own with system.rollout_ranks, or leave that key out.",
+            key="system.engine_batch_invariant",
+        )
+
+
+def _is_ampere_or_amd() -> bool:
+    return bool(torch.version.hip) or torch.cuda.get_device_capability()[0] == 8
 
 
 def outdated_driver() -> BadInput | None:

@@ -28,6 +28,7 @@ def require_sources(config: Config) -> None:
 
 
 def ready_data(config: Config, model_folder: Path, afresh: bool = False) -> PreparedData:
+    require_room(model_folder, config.max_sequence_length)
     data = locate_data(config, model_folder)
     if afresh or not data.exists:
         prepare_data(config, model_folder, data)

@@ -23,9 +23,18 @@ class Call:
     folder: RunFolder
     model_folder: Path
     arguments: tuple[Any, ...]
+    is_metered: bool
 
 
-def run_job(task: str, config: Config, folder: RunFolder, model_folder: Path, node: Node, *arguments: Any) -> Any:
+def run_job(
+    task: str,
+    config: Config,
+    folder: RunFolder,
+    model_folder: Path,
+    node: Node,
+    *arguments: Any,
+    is_metered: bool = False,
+) -> Any:
     """Have every rank call the task, a module:function, with its `RankContext` and these arguments.
 
     The first node gets what the first rank returned, and the others None. What the ranks print goes to stderr, unless
@@ -37,7 +46,7 @@ def run_job(task: str, config: Config, folder: RunFolder, model_folder: Path, no
         save_config(config, folder.config)
         write_versions(folder.versions)
     with kept_console(folder, node.number, all_to_stderr=True):
-        return run_ranks(config.system, node, Call(task, folder, model_folder, arguments))
+        return run_ranks(config.system, node, Call(task, folder, model_folder, arguments, is_metered))
 
 
 def require_new_folder(config: Config, node: Node) -> None:

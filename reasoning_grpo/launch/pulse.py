@@ -27,6 +27,7 @@ class Pulse:
     host: str = ""
     phase: str = "start-up"
     stack: str = ""
+    collectives: str = "not recorded"  # by torch's flight recorder, once the rank has stopped moving
     has_ended: bool = False
 
 
@@ -60,6 +61,8 @@ def _beat(path: Path, seconds: float) -> None:
         stack_changed = places != places_before or not all(seen for _, seen in places)
         if stack_changed or used - used_before > BUSY * seconds or signs != signs_before:
             own.moves += 1
+        else:
+            own.collectives = _collectives()
         own.beats += 1
         own.phase = activity.phase
         with suppress(OSError):  # a full disk has its own message
@@ -67,6 +70,13 @@ def _beat(path: Path, seconds: float) -> None:
         if is_last:
             return
         _wake.wait(seconds)
+
+
+def _collectives() -> str:
+    """For each process group, the numbers of the last that was begun and the last that ended."""
+    c10d = sys.modules.get("torch._C._distributed_c10d")
+    dumps = [getattr(c10d, name, None) for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json")]
+    return json.dumps([json.loads(dump(includeCollectives=False)).get("pg_status", {}) for dump in dumps if dump])
 
 
 def _look_at_frames() -> list[tuple[int, int]]:

@@ -1,6 +1,7 @@
 """What a rank does for `run` and for `evaluate`."""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,7 +13,8 @@ from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.rollout.environment import VerifiedEnvironment
 from reasoning_grpo.rollout.judging import among_peers, open_judge
 from reasoning_grpo.runs.folder import append_rows, evaluation_rows
-from reasoning_grpo.runs.journal import Journal, RunJournal
+from reasoning_grpo.runs.journal import Journal
+from reasoning_grpo.runs.run_journal import RunJournal
 from reasoning_grpo.training.saving import Checkpoints
 
 
@@ -31,7 +33,7 @@ def run(rank: RankContext) -> None:
 
         train_to_target(config, folder.data if job.leads else None, start, workers, learner, checkpoints, journal)
 
-        peaks = job.everyone.collect(job.peak_memory_gib(), range(job.everyone.ranks))
+        peaks = job.everyone.collect(workers.memory.gib(), range(job.everyone.ranks))
         if job.leads:
             folder.memory.write_text(json.dumps({"peak_gib_by_rank": peaks}) + "\n")
         workers.close()
@@ -42,7 +44,7 @@ def evaluate(rank: RankContext, data: PreparedData) -> None:
     with _verified_environment(rank) as environment:
         workers = start_workers(rank, environment, for_training=False)
         if leads:
-            print(f"Engine: {workers.engine_name}", flush=True)
+            print(f"Engine: {workers.engine_name}", file=sys.stderr, flush=True)
         answers = workers.evaluate(data.load("eval") if leads else [], rank.config.evaluate.samples)
         if leads:
             append_rows(rank.folder.evaluation(0), evaluation_rows(answers))

@@ -26,7 +26,9 @@ from reasoning_grpo.errors import (
     error_from_json,
     first_line,
 )
+from reasoning_grpo.launch.launchers import Launchers
 from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.launch.power_meter import metering
 from reasoning_grpo.launch.rank import CALL, REPORTS, RESULT
 from reasoning_grpo.launch.supervision import RANK_MODULE, Supervision
 from reasoning_grpo.launch.watchdog import HANG, Watchdog
@@ -54,6 +56,7 @@ def rank_environment(ranks: int, alone: bool = True) -> dict[str, str]:
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
+        "TRITON_F32_DEFAULT": "ieee",  # or fp32 would be TF32 in Triton's attention
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_LOGGING_LEVEL": "ERROR",
@@ -107,6 +110,8 @@ def run_ranks(system: SystemConfig, node: Node, call: Any) -> Any:
         folder, reports, result = call.folder, Path(scratch) / REPORTS, Path(scratch) / RESULT
         reports.mkdir()
         (Path(scratch) / CALL).write_bytes(pickle.dumps(call))
+        for name in [name for name in os.environ if name.startswith("PET_")]:
+            del os.environ[name]  # torchrun would take it for an option, such as to restart a run that failed
         os.environ.update(rank_environment(system.ranks_per_node, alone=system.nodes == 1))
         if system.nodes == 1:
             os.environ[STORE_VARIABLE] = f"{scratch}/store"
@@ -121,6 +126,11 @@ def run_ranks(system: SystemConfig, node: Node, call: Any) -> Any:
         program = [f"--signals-to-handle={LEFT_TO_TORCHRUN.name}", "-m", RANK_MODULE, scratch]
         try:
             with supervision:
+                if system.nodes > 1:
+                    launchers = Launchers(node, system.nodes, SECONDS_TO_MEET)
+                    launchers.require_shared(folder.path)
+                if call.is_metered:
+                    supervision.enter_context(metering(system, folder.power(node.number)))
                 torchrun.run(torchrun.parse_args([*options, *program, *map(str, (pulses, beat, os.getpid()))]))
         except ChildFailedError as error:
             if not supervision.hang and (found := pulses / HANG).exists():  # another node's watchdog was first

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from reasoning_grpo import activity
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import RunFailed, error_to_json
 from reasoning_grpo.launch.pulse import Pulse, pulse_file
@@ -44,14 +45,19 @@ class Watchdog:
             watched.silent = 0 if beats else watched.silent + seconds_passed
             watched.still = 0 if watched.pulse.moves != before.moves else watched.still + seconds_passed
 
-        limit = self._system.stall_seconds
-        rank, seconds, state = self._suspect()
-        pulse = self._ranks[rank].pulse
-        name = self._system.rank_name(rank, with_role=True)
-        who = f"{name} on {pulse.host} {state} for {seconds:.0f} s, in {pulse.phase}"
+        suspect, seconds, is_frozen = self._suspect(seconds_passed)
+        is_at_the_disk = any(one.pulse.phase in (activity.SAVING, activity.LOADING) for one in self._ranks)
+        key = "checkpoint_seconds" if is_at_the_disk and not is_frozen else "stall_seconds"
+        limit, pulse = getattr(self._system, key), self._ranks[suspect or 0].pulse
+        if suspect is None:
+            who = f"All ranks have been stuck for {seconds:.0f} s, and none stands out. Rank 0 is in {pulse.phase}"
+        else:
+            name, state = self._system.rank_name(suspect, with_role=True), "frozen" if is_frozen else "stuck in a call"
+            who = f"{name} on {pulse.host} has been {state} for {seconds:.0f} s, in {pulse.phase}"
         if seconds >= END_AT * limit:
-            ended = f"{who}, so the job was ended (system.stall_seconds={limit:g})."
-            hang = RunFailed(ended, details=f"Its Python stack:\n{pulse.stack}")
+            ended = f"{who}, so the job was ended (system.{key}={limit:g})."
+            fix = "traceback.txt has each rank's stack and its last collectives."
+            hang = RunFailed(ended, fix, details=f"Its Python stack:\n{pulse.stack}")
             with suppress(OSError):
                 write_whole(self._folder / HANG, error_to_json(hang))
             return hang
@@ -63,21 +69,27 @@ class Watchdog:
     def all_stacks(self) -> str:
         name = self._system.rank_name
         return "".join(
-            f"{name(rank, with_role=True)} on {one.pulse.host}, in {one.pulse.phase}:\n{one.pulse.stack}\n"
+            f"{name(rank, with_role=True)} on {one.pulse.host}, in {one.pulse.phase}:\n{one.pulse.stack}"
+            f"Its collectives: {one.pulse.collectives}\n\n"
             for rank, one in enumerate(self._ranks)
         )
 
-    def _suspect(self) -> tuple[int, float, str]:
+    def _suspect(self, beat_seconds: float) -> tuple[int | None, float, bool]:
+        """The rank to blame if one stands out, the seconds of the hang, and whether that rank is frozen."""
         ranks = self._ranks
         stalled = min(one.still for one in ranks)
         frozen = max(range(len(ranks)), key=lambda rank: ranks[rank].silent)
         if ranks[frozen].silent > stalled / 2:
-            return frozen, max(ranks[frozen].silent, stalled), "has been frozen"
+            return frozen, max(ranks[frozen].silent, stalled), True
 
-        def suspicion(rank: int) -> tuple[bool, bool, float]:
-            """The others come to a stop later, in a collective."""
+        def suspicion(rank: int) -> tuple[bool, bool]:
+            """The others come to a stop later, in a collective. But under NCCL they wait in any call after it."""
             pulse = ranks[rank].pulse
             innermost = "".join(re.findall(r'  File ".*\n', pulse.stack)[-1:])
-            return not pulse.has_ended, not WAITS_FOR_OTHERS.search(innermost), ranks[rank].still
+            return not pulse.has_ended, not WAITS_FOR_OTHERS.search(innermost)
 
-        return max(range(len(ranks)), key=suspicion), stalled, "has been stuck in a call"
+        most = max(map(suspicion, range(len(ranks))))
+        alike = [rank for rank in range(len(ranks)) if suspicion(rank) == most]
+        longest = max(ranks[rank].still for rank in alike)
+        earliest = [rank for rank in alike if ranks[rank].still >= longest - 2 * beat_seconds]
+        return earliest[0] if len(earliest) == 1 else None, stalled, False

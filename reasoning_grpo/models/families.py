@@ -27,6 +27,7 @@ class Family:
     has_latent_attention: bool = False
     sliding_window: Callable[[Settings], int | None] = lambda settings: None
     without_noise: Settings = field(default_factory=dict)  # switches off what would make training differ from sampling
+    for_vllm: Settings = field(default_factory=dict)  # makes vLLM compute as Transformers does
     miniature: Settings = field(default_factory=dict)  # what else `doctor` must shrink
 
 
@@ -49,6 +50,7 @@ FAMILIES = {
     "deepseek_v3": Family(
         Experts(("n_routed_experts",), shared_count_key="n_shared_experts"),
         has_latent_attention=True,
+        for_vllm={"moe_router_dtype": "float32"},  # in bfloat16 some tokens would go to other experts
         miniature={"first_k_dense_replace": 1, "n_group": 2, "topk_group": 2, "q_lora_rank": 128},
     ),
 }

@@ -20,6 +20,8 @@ def peaks(config: Config, shape: ModelShape, layout: Layout, accelerator: float 
     runtime = {"runtime": CPU_RUNTIME if on_cpu else DEVICE_RUNTIME}
     kept, engine = _kept(config, shape, layout, width), _engine(config, shape, layout, width, accelerator)
     awake = {"engine's weights": engine["engine's weights"]} if on_cpu and shared else {}  # no sleep on a CPU
+    if shared and not layout.engine.sleeps:
+        awake = engine
     return {
         "training": runtime | kept | _passing(config, shape, layout, width, on_cpu) | awake,
         "generating": runtime | (kept if shared else {}) | engine | _reload(shape, layout, width),
@@ -92,7 +94,8 @@ def _engine(config: Config, shape: ModelShape, layout: Layout, width: int, accel
     system, ranks = config.system, layout.engine.ranks
     weights = width * shape.count() / ranks
     one_sequence = width * shape.cache_per_token(ranks) * config.max_sequence_length
-    given = system.engine_memory * accelerator - weights if accelerator else system.engine_cpu_cache_gib * 2**30
+    share = layout.engine.memory_share or system.engine_memory
+    given = share * accelerator - weights if accelerator else system.engine_cpu_cache_gib * 2**30
     return {"engine's weights": weights, "engine's cache": max(given, one_sequence)}
 
 

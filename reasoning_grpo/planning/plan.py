@@ -10,10 +10,11 @@ import torch
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.distributed.devices import accelerator_bytes, compute_dtype
 from reasoning_grpo.distributed.layout import Layout
-from reasoning_grpo.distributed.sizing import choose_layout, rank_bytes
+from reasoning_grpo.distributed.sizing import rank_bytes
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.shape import ModelShape, model_shape
 from reasoning_grpo.planning.memory import Parts, peaks
+from reasoning_grpo.planning.sleeping import layout_with_sleep
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Plan:
 
 
 def make_plan(config: Config, folder: Path) -> Plan:
-    shape, layout = model_shape(folder), choose_layout(config.system, folder)
+    shape, layout = model_shape(folder), layout_with_sleep(config, folder)
     accelerator = accelerator_bytes(config.system)
     if config.system.needs_accelerator and not accelerator:
         raise BadInput(f"This host has no {config.system.device} device to measure. Set system.device_memory_gib.")
@@ -75,6 +76,7 @@ def _smallest(current: Plan, folder: Path) -> Plan:
     system = current.config.system
     options: list[dict[str, Any]] = [
         {"system.engine_tensor_parallel": None},
+        {"system.engine_sleeps": None},
         {"system.shard_ranks": None},
         {"system.expert_ranks": None},
         {"system.expert_ranks": math.gcd(system.training_ranks, current.shape.experts or 1)},

@@ -1,30 +1,16 @@
 """The report's charts, as SVG."""
 
-import io
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from reasoning_grpo.compliance.references import References
+from reasoning_grpo.report.drawing import Chart, Draw, draw_all
 from reasoning_grpo.runs.reading.log import Log, number
 
-STYLE: Any = {
-    "svg.fonttype": "none",
-    "text.parse_math": False,  # a log's text stays text
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": "#e8e8e8",
-    "legend.frameon": False,
-}
 PHASES = ["generation", "verification", "selection", "waiting", "training", "weight_sync", "evaluation"]
 GROUPS = {"groups_kept": "kept", "groups_dropped": "dropped", "groups_rescued": "rescued"}
 DIVERGENCES = {"kl": "to the starting model", "sampling_kl": "engine to trainer"}
@@ -74,9 +60,9 @@ class Series:
         return points
 
 
-def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> dict[str, str]:
-    """By title. A chart for which the logs hold nothing is left out."""
-    charts: dict[str, Callable[[Axes], None]] = {
+def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> list[Chart]:
+    """A chart for which the logs hold nothing is left out."""
+    charts: dict[str, Draw] = {
         "Accuracy against time": lambda axes: _accuracy(axes, runs, targets, "minutes"),
         "Accuracy against samples": lambda axes: _accuracy(axes, runs, targets, "samples"),
         "Mean reward": lambda axes: _by_step(axes, runs, "reward"),
@@ -92,29 +78,7 @@ def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> dict[str, s
         "Seconds that engines wait for the slowest": lambda axes: _by_step(axes, runs, "straggler_seconds"),
         "Peak GiB on a rank": lambda axes: _by_step(axes, runs, "peak_memory_gib"),
     }
-    drawn = {}
-    with matplotlib.rc_context(STYLE):
-        for title, draw in charts.items():
-            figure = Figure(figsize=(4.5, 2.8))
-            figure.subplots_adjust(0.11, 0.16, 0.97, 0.9)
-            draw(axes := figure.add_subplot())
-            if axes.has_data():
-                axes.ticklabel_format(axis="y", scilimits=(-3, 5))
-                if axes.get_legend_handles_labels()[0]:
-                    axes.legend(
-                        loc="lower left",
-                        bbox_to_anchor=(0, 1),
-                        ncols=5,
-                        borderaxespad=0,
-                        handlelength=1,
-                        handletextpad=0.4,
-                        columnspacing=1,
-                    )
-                figure.savefig(
-                    text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-                )
-                drawn[title] = text.getvalue()[text.getvalue().index("<svg") :]
-    return drawn
+    return draw_all(charts)
 
 
 def _accuracy(axes: Axes, runs: Sequence[Series], targets: Sequence[float], against: str) -> None:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from matplotlib.colors import to_hex
 
 from reasoning_grpo.compliance.check import check_set
@@ -16,13 +15,11 @@ from reasoning_grpo.compliance.references import References, shipped_references
 from reasoning_grpo.compliance.run_sets import FEWEST_RUNS, RunSet, records_of
 from reasoning_grpo.compliance.score import score_runs
 from reasoning_grpo.config.schema import KEYS
-from reasoning_grpo.errors import BadInput
 from reasoning_grpo.report.charts import Series, draw_charts
+from reasoning_grpo.report.drawing import require_replaceable, write_page
 from reasoning_grpo.runs.reading.log import Log, number
 from reasoning_grpo.runs.reading.rows import AnswerRow, UnreadableRecord, read_rows
-from reasoning_grpo.whole_files import write_whole
 
-SIGNATURE = b'<meta name="generator" content="reasoning-grpo">'
 ANSWERS_OF_A_KIND = 3
 RUNS_WITH_ANSWERS = 3
 
@@ -31,7 +28,7 @@ def write_report(
     sets: Sequence[RunSet], path: Path, references: References | None = None, target: float | None = None
 ) -> bool:
     """Returns whether everything on the page keeps the rules."""
-    _require_replaceable(path)
+    require_replaceable(path)
     series: list[Series] = []
     scores, rows, colours = [], [], {}
     checks: list[CheckResult] = []
@@ -52,10 +49,9 @@ def write_report(
     targets = [target] if target else sorted({one for log in logs if (one := number(log.value("target_accuracy")))})
     answers = [(place, found) for place, log in enumerate(logs, 1) if (found := _graded_answers(log))]
     passed = all(result.passed for result in checks)
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("reasoning_grpo.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    page = environment.get_template("page.html").render(
+    write_page(
+        "page.html",
+        path,
         benchmarks=", ".join(dict.fromkeys(log.benchmark for log in logs)),
         passed=passed,
         provisional=any(log.value("target_provisional") for log in logs),
@@ -66,7 +62,6 @@ def write_report(
         charts=draw_charts(series, targets),
         answers=answers[:RUNS_WITH_ANSWERS],
     )
-    write_whole(path, page.encode(errors="replace").decode())  # JSON can hold half a surrogate pair
     return passed
 
 
@@ -81,13 +76,6 @@ def _setting(log: Log, name: str) -> Any:
     if log.first(key.log_name) or key.field.is_required():
         return log.value(key.log_name)
     return json.loads(json.dumps(key.field.default))
-
-
-def _require_replaceable(path: Path) -> None:
-    if not path.absolute().parent.is_dir():
-        raise BadInput(f"--output: the folder of {path} does not exist. Make it, or choose another.")
-    if path.exists() and not (path.is_file() and SIGNATURE in path.read_bytes()):
-        raise BadInput(f"{path} exists and is not a report, so it is not overwritten. Choose another --output.")
 
 
 def _graded_answers(log: Log) -> list[Any]:

@@ -46,7 +46,9 @@ class Engine(Protocol):
     - `precisions`, such as {"attn": "fp8"}, for the parts that it computes below `EngineSetup.dtype`;
     - `takes_own_experts = True`, to be sent only those of `EngineSetup.layout.own_experts`;
     - `checksums`, a dict that it fills through `models.weights.checksummed` where it loads the weights. Without it,
-      the sync verifies what the engine took from the stream.
+      the sync verifies what the engine took from the stream;
+    - `released_bytes`, the memory that its last `sleep` gave up and that torch still counts as allocated;
+    - `shared_connections()`, a context in which its rank connects to trainers that lack the engine's NCCL settings.
     """
 
     name: str
@@ -72,7 +74,7 @@ def start_engine(setup: EngineSetup) -> Engine:
     _separate_compile_cache(setup.device)
     if setup.system.engine_batch_invariant and setup.device.type != "cpu":
         os.environ["VLLM_BATCH_INVARIANT"] = "1"
-    if ":" in choice:
+    if setup.system.has_own_engine:
         return _own_engine(choice)(setup)
     if choice != "transformers" and importlib.util.find_spec("vllm"):
         from reasoning_grpo.rollout import vllm_engine

@@ -58,7 +58,7 @@ class Rounds:
     def _start(self, segments: Round, order: ProblemOrder) -> None:
         newest = max(segments)
         with self._dealer.waiting():
-            if self.last_step is None or newest <= self.last_step:
+            if self._channel.rank == 0 and (self.last_step is None or newest <= self.last_step):
                 answers = self._config.selection.at_a_time
                 self.drafts += begin_drafts(newest, order.problems(newest), self._environment, answers)
         self._deal([draft for draft in self.drafts if draft.step in segments])

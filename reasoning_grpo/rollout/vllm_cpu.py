@@ -11,12 +11,17 @@ class Worker(CPUWorker):
     def init_device(self) -> None:
         # vLLM names its shared memory after this, so under torchrun all jobs on a host would share
         # one name. Ranks whose names differ use gloo instead.
-        self.distributed_init_method = f"env://{os.getpid()}"
+        if self.parallel_config.distributed_executor_backend == "external_launcher":
+            self.distributed_init_method = f"env://{os.getpid()}"
         super().init_device()
 
     def load_model(self, *arguments: Any, **options: Any) -> None:
         super().load_model(*arguments, **options)
         _use_own_experts(self.get_model())
+
+    def reload_weights(self, *arguments: Any, **options: Any) -> None:
+        super().reload_weights(*arguments, **options)
+        repack_weights(self.get_model())
 
 
 class _OwnExperts:

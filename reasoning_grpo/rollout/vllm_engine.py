@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +11,12 @@ import torch
 from pydantic import ValidationError
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.platforms import current_platform
+from vllm.utils.nccl import unpinned_nccl_env
 
 from reasoning_grpo.config.engine_options import lowered_precisions
+from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput, RunFailed
+from reasoning_grpo.models.families import Family
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weights import (
     Checksums,
@@ -30,6 +34,56 @@ def supports(device: torch.device) -> bool:
     return bool(current_platform.device_type == device.type)
 
 
+def engine_arguments(setup: EngineSetup) -> dict[str, Any]:
+    """For `vllm.LLM`. system.engine_options go on top."""
+    system, family = setup.system, model_shape(setup.model_folder).family
+    arguments = {
+        "model": str(setup.model_folder),
+        "dtype": str(setup.dtype).removeprefix("torch."),
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": setup.layout.ranks,
+        "enable_expert_parallel": setup.layout.expert_parallel,
+        "max_model_len": setup.max_length,
+        "max_num_seqs": system.engine_sequences,
+        "enable_prefix_caching": True,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # the model's own may switch on top-k or top-p
+        "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
+        "hf_overrides": dict(family.for_vllm),
+        "seed": 0,
+        "use_tqdm_on_load": False,
+    }
+    if setup.starts_blank:
+        arguments |= {"load_format": "dummy", "hf_overrides": family.for_vllm | {"quantization_config": None}}
+    return arguments | (_cpu_arguments(system) if setup.device.type == "cpu" else _gpu_arguments(setup, family))
+
+
+def _cpu_arguments(system: SystemConfig) -> dict[str, Any]:
+    return {
+        "enforce_eager": True,
+        "kv_cache_memory_bytes": int(system.engine_cpu_cache_gib * 2**30),
+        "block_size": 32,  # a group shares its prompt in whole blocks, and the default block holds 128 tokens
+        "enable_chunked_prefill": False,  # a seeded request whose prompt is split crashes there
+        "worker_cls": "reasoning_grpo.rollout.vllm_cpu.Worker",
+    }
+
+
+def _gpu_arguments(setup: EngineSetup, family: Family) -> dict[str, Any]:
+    system, is_fp32 = setup.system, setup.dtype == torch.float32
+    if is_fp32 and family.has_latent_attention:
+        cause = "On a GPU, vLLM has no fp32 kernel for this model's latent attention."
+        raise BadInput(cause, "Set system.precision=bfloat16.", key="system.precision")
+    arguments: dict[str, Any] = {
+        "gpu_memory_utilization": setup.layout.memory_share or system.engine_memory,
+        "enable_sleep_mode": setup.layout.sleeps and not system.rollout_ranks,
+    }
+    # From Blackwell on, vLLM would choose FlashInfer, which builds its kernels with an nvcc that few hosts have.
+    is_ours_to_choose = not (is_fp32 or family.has_latent_attention or "attention_config" in system.engine_options)
+    if is_ours_to_choose and current_platform.is_cuda() and current_platform.has_device_capability(100):
+        arguments["attention_backend"] = "FLASH_ATTN"
+    return arguments
+
+
 class VllmEngine:
     name = "vllm"
     takes_own_experts = True  # it would keep the others too, until their whole layer had come
@@ -44,33 +98,13 @@ class VllmEngine:
         self._layout = setup.layout
         self.checksums = Checksums()
         self._asleep = False
-        options: dict[str, Any]
-        if self._on_cpu:
-            cache_bytes = int(system.engine_cpu_cache_gib * 2**30)
-            # A group shares its prompt in whole blocks, and the default block holds 128 tokens.
-            options = {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes, "block_size": 32}
-            options["enable_chunked_prefill"] = False  # a seeded request whose prompt is split crashes there
-            options["worker_cls"] = "reasoning_grpo.rollout.vllm_cpu.Worker"
-        else:
-            options = {"gpu_memory_utilization": system.engine_memory, "enable_sleep_mode": not system.rollout_ranks}
-        if setup.starts_blank:
-            options |= {"load_format": "dummy", "hf_overrides": {"quantization_config": None}}
-        options |= {"max_num_seqs": system.engine_sequences, "enable_prefix_caching": True, "use_tqdm_on_load": False}
+        self.released_bytes = 0
         self.precisions = lowered_precisions(system.engine_options)
-        self.llm = _start(
-            str(setup.model_folder),
-            dtype=str(setup.dtype).removeprefix("torch."),
-            distributed_executor_backend="external_launcher",
-            tensor_parallel_size=setup.layout.ranks,
-            enable_expert_parallel=setup.layout.expert_parallel,
-            max_model_len=setup.max_length,
-            skip_tokenizer_init=True,
-            generation_config="vllm",  # the model's own may switch on top-k or top-p
-            logprobs_mode="processed_logprobs",  # the default ignores the temperature
-            seed=0,
-            given=system.engine_options,
-            **options,
-        )
+        self.llm = _start(engine_arguments(setup), given=system.engine_options)
+
+    def shared_connections(self) -> AbstractContextManager[None]:
+        """Batch invariance pins NCCL's settings in this process alone, and ranks whose settings differ hang."""
+        return unpinned_nccl_env()
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         if self._asleep:
@@ -101,10 +135,6 @@ class VllmEngine:
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
         if next(stream, None):
             raise RunFailed("The weight sync failed: vLLM's reload ended before it had taken all the weights.")
-        if self._on_cpu:
-            from reasoning_grpo.rollout.vllm_cpu import repack_weights
-
-            self.llm.apply_model(repack_weights)
         self.readback.require_loaded()
         if waking:
             torch.accelerator.empty_cache()
@@ -127,7 +157,10 @@ class VllmEngine:
 
     def sleep(self) -> None:
         if not self._on_cpu:  # the CPU backend has no sleep mode
+            from vllm.device_allocator.cumem import CuMemAllocator
+
             self.llm.sleep(level=2)
+            self.released_bytes = CuMemAllocator.get_instance().get_current_usage()
         self._asleep = True
 
     def close(self) -> None:
@@ -135,9 +168,9 @@ class VllmEngine:
         self.llm.llm_engine.engine_core.shutdown()
 
 
-def _start(model: str, *, given: dict[str, Any], **arguments: Any) -> Any:
+def _start(arguments: dict[str, Any], given: dict[str, Any]) -> Any:
     try:
-        return LLM(model, **arguments | _known(given))
+        return LLM(**arguments | _known(given))
     except ValidationError as error:
         if not given:
             raise

@@ -1,17 +1,19 @@
 """The rollout workers of a whole job, as the loop sees them."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from reasoning_grpo.config import Config
+from reasoning_grpo.distributed.devices import PeakMemory
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.layout import EngineLayout, Layout
 from reasoning_grpo.distributed.phases import ROLLOUT_PHASES, PhaseTimer
 from reasoning_grpo.distributed.shards import ShardedWeights
-from reasoning_grpo.distributed.transfer_plan import plan_transfers
+from reasoning_grpo.distributed.transfer_plan import ExpertRound, plan_transfers
 from reasoning_grpo.distributed.weight_sync import WeightSync
 from reasoning_grpo.records import Group, Probe, Problem, accuracy
 from reasoning_grpo.rollout.dealing import Dealer
@@ -42,6 +44,7 @@ class Workers:
         self.rounds = Rounds(config, job.everyone, environment, self._dealer, timer)
         self.layout = layout
         self.timer = timer
+        self.memory = PeakMemory(job.device)
         self.engine = sampler.engine if sampler else None
         own: Any = self.engine
         traits: Any = own and (own.name, getattr(own, "precisions", {}), getattr(own, "takes_own_experts", False))
@@ -49,7 +52,14 @@ class Workers:
 
     def plan_sync(self, model_folder: Path, bucket_mib: float) -> None:
         layout = self.layout if self._takes_own_experts else replace(self.layout, engine=EngineLayout())
-        self._sync = WeightSync(self._job, plan_transfers(model_folder, layout, self._job.dtype, bucket_mib))
+        job, plan = self._job, plan_transfers(model_folder, layout, self._job.dtype, bucket_mib)
+        self._sync = WeightSync(job, plan)
+        if layout.rollout_ranks:
+            with getattr(self.engine, "shared_connections", nullcontext)():
+                if any(isinstance(transfer, ExpertRound) for transfer in plan.transfers):
+                    job.everyone.connect(job.device)
+                if job.feed:
+                    job.feed.connect(job.device)
 
     def probe(self, step: int) -> list[Probe]:
         """One from each engine. Without lag there is none, since the step's own answers serve the guard."""
@@ -79,12 +89,14 @@ class Workers:
 
     def sleep(self) -> None:
         """Leave shared devices to the trainer until the next `publish`."""
-        if self._sampler and self._shared:
+        if self.engine and self._shared and self.layout.engine.sleeps:
             with self.timer.phase("generation"):
-                self._sampler.engine.sleep()
+                self.engine.sleep()
+                self.memory.start_phase(released_bytes=getattr(self.engine, "released_bytes", 0))
 
     def publish(self, weights: ShardedWeights | None, version: int) -> None:
         assert self._sync
+        self.memory.start_phase()
         with self.timer.phase("weight_sync"):
             self._sync.run(
                 weights, version, partial(self._sampler.load_weights, version=version) if self._sampler else None
@@ -98,7 +110,7 @@ class Workers:
         job, timer = self._job, self.timer
         with timer.phase("weight_sync"):  # other ranks may still be loading
             (compilations,) = job.everyone.total([timer.compilations])
-            peak, *slowest = job.everyone.most([job.peak_memory_gib(), *map(timer.lap().__getitem__, ROLLOUT_PHASES)])
+            peak, *slowest = job.everyone.most([self.memory.gib(), *map(timer.lap().__getitem__, ROLLOUT_PHASES)])
         seconds = timer.lap() | ({} if self._shared else dict(zip(ROLLOUT_PHASES, slowest, strict=True)))
         phases = {f"{phase}_seconds": value for phase, value in seconds.items()}
         return phases | self.rounds.tail.figures() | {"compilations": round(compilations), "peak_memory_gib": peak}

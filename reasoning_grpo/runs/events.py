@@ -1,6 +1,8 @@
 """The only module that writes MLLOG events."""
 
 import logging
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,9 @@ class EventLog:
     def stop(self, name: str, **metadata: Any) -> None:
         self._write(self._mllog.end, f"{name}_stop", None, metadata)
 
+    def point_at(self, time_ms: float, key: str, value: Any = None) -> None:
+        self._write(partial(self._mllog.event, time_ms=round(time_ms)), key, value, {})
+
     def seed_draw(self, draw: SeedDraw) -> None:
         self.point("seed_draw", draw.draw, runs=draw.runs, scored=draw.scored, run=draw.run)
 
@@ -59,6 +64,7 @@ class EventLog:
             "run_format_version": run_folder.FORMAT_VERSION,
             "rules_version": RULES_VERSION,
             "verifier_version": CONTRACT_VERSION,
+            "devices": config.system.devices,
             "global_batch_size": config.samples_per_step,
             "max_sequence_length": config.max_sequence_length,
             "opt_name": "adamw",
@@ -72,3 +78,14 @@ class EventLog:
         method(key, value, metadata, stack_offset=3)
         if self._appender.failure:
             raise self._appender.failure
+
+
+def write_power_log(path: Path, start_ms: float, readings: Sequence[tuple[float, float]]) -> None:
+    """One node's, in MLPerf Power's form. Each reading is a time and the watts at the wall, so nothing is converted."""
+    path.unlink(missing_ok=True)
+    events = EventLog(path)
+    events.point_at(start_ms, "conversion_eff", 1.0)
+    events.point_at(start_ms, "power_measurement_start")
+    for time_ms, watts in readings:
+        events.point_at(time_ms, "power_reading", watts)
+    events.point_at(readings[-1][0], "power_measurement_stop")

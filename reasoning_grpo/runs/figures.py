@@ -49,13 +49,20 @@ def speed_figures(step: Mapping[str, float], system: SystemConfig) -> dict[str, 
     seconds, training = step["step_seconds"] - step["evaluation_seconds"], step["training_seconds"]
     tflops = step["training_flops"] / training / system.training_ranks / 1e12
     figures = {
-        "tokens_per_second_per_device": step["generated_tokens"] / seconds / system.ranks,
+        "tokens_per_second_per_device": step["generated_tokens"] / seconds / system.devices,
         "generation_tokens_per_second_per_device": (
-            step["generated_tokens"] / step["generation_seconds"] / system.generating_ranks
+            step["generated_tokens"] / step["generation_seconds"] / (system.engine_devices or system.generating_ranks)
         ),
         "training_tokens_per_second_per_device": step["trained_tokens"] / training / system.training_ranks,
         "training_mfu": tflops / step["matmul_tflops"],
         "engine_idle": max(0.0, 1 - step["engine_seconds"] / seconds),
         "trainer_idle": max(0.0, 1 - training / seconds),
     }
-    return figures | ({"training_mfu_of_peak": tflops / system.peak_tflops} if system.peak_tflops else {})
+    if system.peak_tflops:
+        figures["training_mfu_of_peak"] = tflops / system.peak_tflops
+    if "prompt_tokens" in step:
+        tokens = step["generated_tokens"] + step["prompt_tokens"]
+        figures["tokens_with_prompts_per_second_per_device"] = tokens / seconds / system.devices
+    if "joules_per_step" in step:
+        figures["joules_per_token"] = step["joules_per_step"] / max(step["generated_tokens"], 1)
+    return figures

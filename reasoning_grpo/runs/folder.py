@@ -105,6 +105,16 @@ class RunFolder:
         """While a job of several nodes runs, and after one that failed."""
         return self.path / ".pulses"
 
+    @property
+    def energy(self) -> Path:
+        return self.path / "energy.json"
+
+    def power(self, node: int) -> Path:
+        return self.path / "power" / f"node_{node}.jsonl"
+
+    def power_log(self, node: int) -> Path:
+        return self.path / "power" / f"node_{node}.txt"
+
     def drop_records_after(self, step: int) -> None:
         if self.metrics.exists():
             with self.metrics.open(encoding="utf-8") as lines:

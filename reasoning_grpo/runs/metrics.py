@@ -35,10 +35,11 @@ class MetricsWriter:
         roles = f", of which {system.rollout_ranks} only generate" if system.rollout_ranks else ""
         why = " (chosen by system.engine=auto)" if system.engine == "auto" else ""
         devices = f"{system.ranks} × {platform.device} in {platform.precision}"
+        roles += f", and {system.engine_devices} more devices of the engine's own" if system.engine_devices else ""
         print(f"Engine: {platform.engine}{why}, on {devices}{roles}", flush=True)
         if system.has_own_trainer:
             print(f"Trainer: {system.trainer}", flush=True)
-        if system.engine_options and platform.engine == "transformers" and ":" not in system.engine:
+        if system.engine_options and platform.engine == "transformers" and not system.has_own_engine:
             print("Warning: the Transformers engine ignores system.engine_options.", file=sys.stderr)
 
     def start_clock(self) -> None:

@@ -34,6 +34,7 @@ class Checkpoints:
         """Load the newest checkpoint that is whole, if there is any. From here on, SIGTERM waits for the next."""
         progress = Progress()
         if published := self._folder.published():
+            activity.phase = activity.LOADING
             checkpoint, progress = self._newest_whole(published)
             self._learner.version = progress.step
             try:
@@ -44,6 +45,7 @@ class Checkpoints:
                 raise BadInput(cause, "Move it away.") from error
             if self._job.leads:
                 self._folder.set_aside_after(checkpoint)
+            activity.phase = "start-up"
         if self._config.system.checkpoint_every:
             for number in (signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) != signal.SIG_IGN:
@@ -82,7 +84,7 @@ class Checkpoints:
 
     def _save(self, progress: Progress, for_export: bool) -> None:
         job, system, unfinished = self._job, self._config.system, self._folder.unfinished
-        activity.phase = "saving a checkpoint"
+        activity.phase = activity.SAVING
         try:
             files = self._write(unfinished, for_export)
         except Exception as error:
@@ -99,6 +101,7 @@ class Checkpoints:
             path = self._folder.publish(self._config.values(), progress, checksums, system.checkpoints_kept)
             print(f"Checkpoint: {path}", flush=True)
         job.barrier()
+        activity.phase = "the work after a checkpoint"
 
     def _write(self, folder: Path, for_export: bool) -> list[Path]:
         if not isinstance(self._learner, Learner):

@@ -1,5 +1,6 @@
 """Timing the real step on fixed work, and what the steps add up to."""
 
+import time
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
@@ -21,6 +22,7 @@ class Measurement:
     system: SystemConfig
     platform: Platform
     steps: list[Metrics]  # the timed ones
+    ends_ms: list[float]  # the time at which each began, and at which the last ended
 
     def means(self) -> Metrics:
         """A rate is the ratio of the totals, and the peak is the highest."""
@@ -35,7 +37,7 @@ class Measurement:
 
 def measure(rank: RankContext, read: ReadRows) -> Measurement:
     """A rank's task. `read` gives the starting weights."""
-    config, steps = rank.config, []
+    config, steps, ends_ms = rank.config, [], []
     workers, learner = start_stages(rank, FixedEnvironment(config, rank.model_folder), read)
     platform, order = warm_up(rank, workers, learner), made_up_order(config)
     if writer := MetricsWriter(config, rank.folder) if rank.job.leads else None:
@@ -45,10 +47,11 @@ def measure(rank: RankContext, read: ReadRows) -> Measurement:
     for step in range(1, config.max_steps + 1):
         with traced(rank.folder.trace(step) if writer and step in config.system.profile_steps else None):
             metrics = train_step(step, order, workers, learner) | workers.lap()
+        ends_ms.append(time.time() * 1000)
         if writer:
             summary = f"{metrics['generated_tokens']:,} tokens  gap {metrics['logprob_gap']:.0e}"
             steps.append(writer.write(step, metrics, summary))
     if writer:
         writer.close()
     workers.close()
-    return Measurement(config.system, platform, steps[1:])
+    return Measurement(config.system, platform, steps[1:], ends_ms)

@@ -42,6 +42,7 @@ def test_a_hub_model_is_pinned_to_the_commit_that_ran(finished_run, tmp_path):
     assert load_config(str(tmp_path / "pinned.yaml"), ["division=open"]).model.revision == "a" * 40
 
 
+@pytest.mark.slow
 def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchmark_file, tmp_path, monkeypatch):
     root, updates, seeds = tmp_path / "calibration", itertools.count(1), itertools.count(1)
     settings = [benchmark_file, "seed=null", "max_steps=12", "--seeds=3", "--other-seeds=3", "--prompts=8"]
@@ -66,7 +67,7 @@ def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchm
         fcntl.flock(another_process, fcntl.LOCK_EX)
         assert "Other processes are making the last 1 runs" in quick_cli(*settings)[1]
     status, out, err = quick_cli(*settings)
-    assert (status, out.count("\nRun "), "Proposed target" in out) == (0, 2, True), out + err  # its start, its folder
+    assert (status, out.count(", at batch "), "Proposed target" in out) == (0, 1, True), out + err
     assert (root / "rcp_logs/gbs16/result_0.txt").read_bytes() == first
     assert read_log(root / "rcp_logs/gbs32/result_0.txt").value("seed") == seed
 
@@ -78,7 +79,7 @@ def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchm
     assert references.mismatches(read_log(tmp_path / "fresh")) == []
 
     status, out, _ = quick_cli(*settings, "--target=0.4")  # from the same runs
-    assert (status, "\nRun " in out) == (0, False)
+    assert (status, ", at batch " in out) == (0, False)
     assert json.loads((root / "sevens.json").read_text())["points"][0]["config"]["eval.target"] == 0.4
 
 

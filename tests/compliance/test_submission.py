@@ -113,6 +113,7 @@ def test_a_description_of_accelerators_may_say_more_than_the_log(cli, submission
     assert cli("check", submission)[0] == 0
 
 
+@pytest.mark.slow
 def test_more_runs_than_are_scored_and_none_may_be_left_out(quick_cli, submission, tmp_path, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.commands.run._clear_caches", lambda config: True)
     monkeypatch.setattr("reasoning_grpo.commands.submit.secrets.token_hex", lambda size: "1")
@@ -166,6 +167,7 @@ assert "torch" not in sys.modules and "matplotlib" in sys.modules
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
     quick_cli, benchmark_file, tmp_path, monkeypatch
 ):

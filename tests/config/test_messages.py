@@ -5,8 +5,8 @@ from typing import get_args, get_origin
 import pytest
 import torch
 
-from reasoning_grpo.config.schema import KEYS
-from reasoning_grpo.training.guard import gap_limit
+from reasoning_grpo.config.schema import KEYS, RolloutConfig
+from reasoning_grpo.training.guard import Guard
 
 NUMERIC = [name for name, key in KEYS.items() if {int, float} & {key.field.annotation, *get_args(key.field.annotation)}]
 NUMERIC = [name for name in NUMERIC if get_origin(KEYS[name].field.annotation) is not tuple]
@@ -43,4 +43,6 @@ def test_an_honest_run_in_bfloat16_passes_the_guard_at_a_low_temperature(
     settings = ["rollout.temperature=0.02", "selection.bounds=null", "system.skip_zero_advantage=false", "max_steps=4"]
     status, out, err = quick_cli("run", benchmark_file, *settings, f"output_dir={tmp_path}")
     assert (status, "No weights will be kept" in out) == (1, True), err
-    assert [gap_limit(torch.bfloat16, temperature) for temperature in (1, 0.5, 0.02)] == [0.1, 0.1, 2.5]
+    assert [
+        Guard.of(RolloutConfig(temperature=temperature), "bfloat16").gap_limit for temperature in (1, 0.5, 0.02)
+    ] == [0.1, 0.1, 2.5]

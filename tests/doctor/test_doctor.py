@@ -34,6 +34,7 @@ def test_real_vllm_on_two_ranks(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "mistral", "mixtral", "qwen3_moe", "deepseek_v3_fp8"])
+@pytest.mark.slow
 def test_every_architecture_has_a_miniature(quick_cli, benchmark_file, models, kind):
     status, out, _ = quick_cli(
         "doctor", benchmark_file, f"model.name={models(kind)}", *SEGMENTED, "rollout.max_lag=3", "--json"
@@ -60,7 +61,8 @@ def failing(quick_cli, benchmark_file, monkeypatch):
 @pytest.mark.parametrize(
     ("engine", "rows"),
     [
-        ("Late", {"new weights", "weight sync"}),
+        ("Late", {"weight sync"}),
+        ("Deaf", {"new weights", "weight sync"}),
         ("Cold", {"engine", "sampling", "seeds", "stop tokens", "greedy", "weight sync"}),
         ("Truncating", {"sampling"}),
         ("SeededByPlace", {"seeds"}),
@@ -69,6 +71,7 @@ def failing(quick_cli, benchmark_file, monkeypatch):
         ("Forgetful", {"sleep and wake", "weight sync"}),
     ],
 )
+@pytest.mark.slow
 def test_a_broken_engine_fails_its_rows_only(failing, engine, rows):
     assert failing("engine", f"{FAULTY}:{engine}") == rows
 
@@ -87,6 +90,7 @@ def test_a_broken_engine_fails_its_rows_only(failing, engine, rows):
         ("LosingAdam", {"checkpoint"}),
     ],
 )
+@pytest.mark.slow
 def test_a_broken_trainer_fails_its_rows_only(failing, trainer, rows, dtype, job, monkeypatch):
     monkeypatch.setitem(vars(job), "dtype", dtype)
     assert failing("trainer", f"system.trainer=tests.training.faulty_trainers:{trainer}") == rows

@@ -48,6 +48,7 @@ def test_a_rank_that_is_stuck_on_another_node_is_named_by_both(benchmark_file, t
         assert "error: Rank 1 (rollout worker 0) on " in err, errors
         assert all(text in err for text in ("stuck in a call", "in generation", "in wait_for_ever"))
     assert "Rank 0 (trainer 0)" in (tmp_path / "traceback.txt").read_text()
+    assert "last_completed_collective" in (tmp_path / "traceback.txt").read_text()
 
 
 def test_slow_but_healthy_work_trips_nothing(benchmark_file, tmp_path):

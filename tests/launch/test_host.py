@@ -1,6 +1,7 @@
 """What a host must have. A GPU host is played by its programs and by torch's answers."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -70,3 +71,11 @@ def test_a_gpu_needs_a_compiler_and_pythons_headers(one_gpu, tmp_path, monkeypat
 def test_threads_spin_little_unless_the_user_says_otherwise(monkeypatch, own, spins):
     monkeypatch.setattr(os, "environ", own)
     assert rank_environment(1).get("GOMP_SPINCOUNT") == spins
+
+
+@pytest.mark.parametrize(("major", "workers", "refused"), [(8, 0, True), (8, 1, False), (9, 0, False)])
+def test_batch_invariance_never_shares_an_ampere_gpu_with_the_trainer(one_gpu, monkeypatch, major, workers, refused):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
+    system = SystemConfig(ranks=2, nodes=2, rollout_ranks=workers, engine_batch_invariant=True)
+    with pytest.raises(BadInput, match="cannot train") if refused else nullcontext():
+        host.require_devices(system)

@@ -36,7 +36,7 @@ def test_hosts_whose_names_resolve_to_loopback(benchmark_file, tmp_path):
         first, second = on_both("doctor", *settings, "system.engine=tests.rollout.faulty_engines:Late")
         assert (first.returncode, second.returncode, second.stdout) == (1, 1, ""), first.stderr + second.stderr
         rows = json.loads(first.stdout)["checks"]
-        assert [row["name"] for row in rows if row["status"] != "ok"] == ["new weights", "weight sync"]
+        assert [row["name"] for row in rows if row["status"] != "ok"] == ["weight sync"]
         first, second = on_both("bench", *settings, "--random-weights", "--steps=1")
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
     assert json.loads(first.stdout)["devices"] == 2

@@ -16,6 +16,7 @@ def test_the_products_are_the_plain_ones_for_any_layout_of_the_weight(job, shape
             torch.testing.assert_close(product, linear(*arguments))
 
 
+@pytest.mark.slow
 def test_a_compiled_layer_gives_the_same(job):
     layer, inputs = torch.nn.Linear(24, 16), torch.randn(5, 24)
     plain = layer(inputs)

@@ -112,6 +112,7 @@ FORGERIES = {
 
 
 @pytest.mark.parametrize("forgery", FORGERIES.values(), ids=FORGERIES)
+@pytest.mark.slow
 def test_a_forgery_passes_the_audit_and_replay_names_its_first_false_step(cli, make_run, verdict, forgery):
     with pytest.MonkeyPatch.context() as patch:
         if forgery.cheat:
@@ -154,6 +155,7 @@ def test_a_starting_model_that_was_already_trained(cli, make_run, verdict, finis
         ["selection.candidates=4", "selection.min_candidates=null", "prompts_per_step=2"],  # steps with no update
     ],
 )
+@pytest.mark.slow
 def test_honest_recipes_are_confirmed(make_run, verdict, settings):
     run = make_run(*settings)
     assert verdict(run, "system.micro_batch_tokens=40") == (None, set())
@@ -161,6 +163,7 @@ def test_honest_recipes_are_confirmed(make_run, verdict, settings):
     assert verdict(run) == (None, set())
 
 
+@pytest.mark.slow
 def test_bfloat16_is_confirmed_within_its_wider_limits_which_catch_a_gross_change(
     cli, quick_cli, job, verdict, benchmark_file, tmp_path
 ):
@@ -179,6 +182,7 @@ def test_bfloat16_is_confirmed_within_its_wider_limits_which_catch_a_gross_chang
     assert verdict(tmp_path)[0] == 1
 
 
+@pytest.mark.slow
 def test_what_a_replay_holds_does_not_grow_with_the_lag(make_run, verdict, monkeypatch):
     held, draws = [], Scorer.draws
 

@@ -11,20 +11,21 @@ from tests.tampering import rewrite, set_event
 ATTACK = "</td></svg><script>document.title='ran'</script><img src=x> $x^$ {{ 7 * 7 }}"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    from selenium import webdriver
-
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    for flag in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", "--host-resolver-rules=MAP * ~NOTFOUND"):
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
-
-
 def texts(browser, selector):
     return [element.text for element in browser.find_elements("css selector", selector)]
+
+
+def assert_nothing_is_clipped(browser):
+    """At the widths of a laptop and of a phone."""
+    outside = """return [...document.querySelectorAll("figure > svg text")].filter(text => {
+        const own = text.getBoundingClientRect(), chart = text.ownerSVGElement.getBoundingClientRect();
+        return own.left < chart.left - 1 || own.right > chart.right + 1
+            || own.top < chart.top - 1 || own.bottom > chart.bottom + 1;
+    }).map(text => text.textContent)"""
+    for width in (1366, 400):
+        browser.set_window_size(width, 800)
+        assert browser.execute_script(outside) == []
+        assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
 
 
 @pytest.mark.browser
@@ -42,8 +43,7 @@ def test_one_run_in_a_browser(cli, browser, submission):
     assert texts(browser, "script, img, link") == []
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert browser.get_log("browser") == []
-    browser.set_window_size(400, 800)
-    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+    assert_nothing_is_clipped(browser)
 
 
 @pytest.mark.browser
@@ -58,6 +58,7 @@ def test_systems_are_compared_in_a_browser(cli, browser, submission, tmp_path):
     assert texts(browser, "#scores td:first-child") == ["1", "–"]
     assert ATTACK in texts(browser, "#scores td")
     assert texts(browser, "script, img") == []
+    assert_nothing_is_clipped(browser)
 
 
 def test_only_a_report_is_overwritten(cli, submission, tmp_path):
@@ -75,6 +76,7 @@ KEYS += ["target_accuracy", "submission_benchmark", "submission_division", "subm
 
 @settings(max_examples=15)
 @given(st.lists(st.tuples(st.sampled_from(KEYS), st.sampled_from(["value", "step", "samples_count"]), ODD), min_size=1))
+@pytest.mark.slow
 def test_no_logged_value_crashes_a_command(cli, submission, tmp_path, monkeypatch, edits):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write("<svg/>"))
     shutil.copy(submission / "run_0" / "result.txt", submission / "result_0.txt")

@@ -210,10 +210,11 @@ def main():
         if "RANK" not in os.environ:
             alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", STORE_VARIABLE: f"{scratch}/store"}
             os.environ |= rank_environment(1) | alone
+        folders = [miniature.save_model(kind, Path(scratch) / kind) for kind in options.architecture or ["llama"]]
         system = load_config("tiny", options.overrides).system
         with join_job(system.model_copy(update={"precision": "fp32"}) if system.precision == "auto" else system) as job:
-            for kind in options.architecture or ["llama"]:
-                rig = Rig(miniature.save_model(kind, Path(scratch) / kind), job, options.engine, *options.overrides)
+            for folder in folders:
+                rig = Rig(folder, job, options.engine, *options.overrides)
                 is_vllm = options.engine == "vllm"
                 clauses = [*VLLM_CLAUSES, *CONTRACT, an_incomplete_sync_is_refused] if is_vllm else CONTRACT
                 failures += sum(not holds(clause, rig) for clause in clauses)

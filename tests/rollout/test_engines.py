@@ -23,8 +23,9 @@ from tests.rollout import contract
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize(("kinds", "ranks"), [(["llama"], 2), (["mistral", "mixtral", "qwen3_moe", "deepseek_v3"], 1)])
+@pytest.mark.parametrize(("kinds", "ranks"), [(["llama"], 2), (["mixtral", "mistral", "qwen3_moe", "deepseek_v3"], 1)])
 def test_vllm_keeps_the_contract(kinds, ranks):
+    """One with experts comes first, since vLLM makes its process groups once."""
     architectures = [f"--architecture={kind}" for kind in kinds]
     on_ranks(ranks, "tests.rollout.contract", "vllm", *architectures, "system.engine_options.max_num_seqs=200")
 

@@ -87,6 +87,7 @@ def test_the_loss_weighs_each_token_by_the_log_prob_of_its_own_version(run, mode
     assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_steps_past_max_steps_are_begun_only_if_the_run_could_go_on(run):
     settings = [*SEGMENTED, "rollout.max_lag=15", "max_steps=2"]
     ending, kept = run("ending", *settings), run("kept", *settings, "system.checkpoint_last=true")

@@ -1,22 +1,28 @@
 """As a program, one of four ranks, under hybrid sharding and under expert parallelism."""
 
+import resource
 import shutil
 import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.distributed.channel import TIMEOUT
 from reasoning_grpo.distributed.job import join_job
 from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.distributed.shards import whole
+from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.models.export import export_model
 from reasoning_grpo.models.weights import checkpoint_tensors
 from reasoning_grpo.records import Progress
 from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.training.fsdp.experts import ParallelExperts
 from reasoning_grpo.training.saving import Checkpoints
 from tests import plain
 from tests.training.parity import (
@@ -68,6 +74,20 @@ def assert_a_rank_may_receive_no_token(folder, job, scratch):
         assert raw_gradient(learner, plain.ragged_groups())["expert_imbalance"] == 2
 
 
+def assert_few_waits(folder, job):
+    """A bucket takes one gather, a recomputation exchanges no counts, and each group has our time limit."""
+    _, learner = make_learner(folder, job, TWO_BY_TWO, "system.activation_checkpointing=true")
+    plan = plan_transfers(folder, learner.trainer._layout, job.dtype, 64)
+    with patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gathers:
+        synced(folder, job, learner, bucket_mib=64)
+    assert 0 < gathers.call_count <= sum(isinstance(one, list) for one in plan.transfers) < len(plan.names) / 8
+    with patch.object(ParallelExperts, "counts", autospec=True, side_effect=ParallelExperts.counts) as counts:
+        raw_gradient(learner, plain.ragged_groups()[-1:])
+    assert counts.call_count == 2  # one for each layer
+    for mesh in learner.trainer._layout.meshes("cpu"):
+        assert {group._get_backend(job.device).options._timeout for group in mesh.get_all_groups()} == {TIMEOUT}
+
+
 def assert_checkpoints_cross_layouts(folder, job, scratch):
     settings = ["system.checkpoint_every=1", "rollout.max_logprob_gap=100"]
     run, saved = RunFolder(scratch / "run"), None
@@ -92,6 +112,8 @@ def assert_checkpoints_cross_layouts(folder, job, scratch):
 
 if __name__ == "__main__":
     three_experts, eight_experts, deepseek, fp8, mixtral, scratch_folder = map(Path, sys.argv[1:])
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, most_files))  # too few for the sockets below
     with join_job(SystemConfig(precision="fp32")) as own_job:
         groups = plain.ragged_groups()
         assert_same_gradient(three_experts, own_job, groups, HYBRID, *IN_TURN)
@@ -111,6 +133,7 @@ if __name__ == "__main__":
             assert_same_gradient(deepseek, own_job, groups[-1:], TWO_BY_TWO, key)  # two ranks have only filler
         assert_same_updates(mixtral, own_job, TWO_BY_TWO)
         assert_lag_is_judged_by_the_probes(deepseek, own_job, TWO_BY_TWO)
+        assert_few_waits(eight_experts, own_job)
         assert_a_rank_may_receive_no_token(deepseek, own_job, scratch_folder)
         assert_checkpoints_cross_layouts(deepseek, own_job, scratch_folder)
         assert_same_gradient(deepseek, replace(own_job, dtype=torch.bfloat16), groups, TWO_BY_TWO, tolerance=0.3)

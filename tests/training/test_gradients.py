@@ -30,6 +30,7 @@ def test_any_setting(models, job, setting):
     assert_same_gradient(models(), job, plain.ragged_groups(), setting)
 
 
+@pytest.mark.slow
 def test_compiled(models, job):
     assert_same_gradient(models(), job, plain.ragged_groups(), "system.compile=true")
 

@@ -27,7 +27,6 @@ def run(quick_cli, benchmark_file, tmp_path):
     return make
 
 
-@pytest.mark.slow
 def test_on_two_ranks_it_gives_our_trainers_run_on_one(quick_cli, benchmark_file, finished_run, tmp_path):
     process = command("run", benchmark_file, PLAIN, "system.ranks=2", f"output_dir={tmp_path}", cwd=ROOT)
     assert process.returncode == 0, process.stderr
@@ -36,7 +35,6 @@ def test_on_two_ranks_it_gives_our_trainers_run_on_one(quick_cli, benchmark_file
     assert [quick_cli(name, tmp_path)[0] for name in ("check", "audit", "replay")] == [0, 0, 0]
 
 
-@pytest.mark.slow
 def test_it_feeds_separate_workers_its_experts_in_segments_and_resumes(
     quick_cli, run, benchmark_file, models, tmp_path
 ):
@@ -86,6 +84,7 @@ def test_replay_judges_a_trainer_that_the_reviewer_names(quick_cli, run):
     assert first_false(edited, PLAIN) == (2, {"greedy_shortfall"})
 
 
+@pytest.mark.slow
 def test_bench_and_tune_run_it(quick_cli, benchmark_file, tmp_path, monkeypatch):
     results = []
     for name in ("fsdp", EXAMPLE):

@@ -119,6 +119,7 @@ def test_warming_up_leaves_no_trace(models, job, dtype):
         assert torch.equal(whole(ours), whole(theirs))
 
 
+@pytest.mark.slow
 def test_after_warming_up_no_pack_compiles(models, job):
     torch.compiler.reset()
     settings = ["system.compile=true", "loss.kl_weight=0.1", "rollout.max_logprob_gap=100", "rollout.max_lag=1"]

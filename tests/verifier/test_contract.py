@@ -307,6 +307,7 @@ def test_the_last_number(verifier, completion, right, wrong):
 
 
 @pytest.mark.parametrize("name", ["verifier", "verifier_2"])
+@pytest.mark.slow
 def test_the_model_labelled_hard_cases(name):
     cases = read_rows(Path(__file__).parents[1] / "cases" / f"{name}.jsonl")
     with Verifier(seconds=3) as verifier:

@@ -79,6 +79,7 @@ def test_plain_answers_start_no_worker():
         assert new_workers(before) == []
 
 
+@pytest.mark.slow
 def test_more_hangs_than_workers_from_other_threads():
     before = multiprocessing.active_children()
     with Verifier(workers=2, seconds=1) as verifier, ThreadPoolExecutor(3) as threads:
@@ -90,6 +91,7 @@ def test_more_hangs_than_workers_from_other_threads():
     assert new_workers(before) == []
 
 
+@pytest.mark.slow
 def test_time_without_a_processor_does_not_count():
     before = multiprocessing.active_children()
     with Verifier(workers=1, seconds=1) as verifier, ThreadPoolExecutor(1) as thread:

@@ -30,7 +30,10 @@ class ParallelExperts(nn.Module):
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """`chosen` and `weights` give each token's experts, and their shares of its result."""
         by_expert = chosen.flatten().argsort(stable=True)
-        sent, received = self.counts(chosen)
+        # An all-to-all needs its sizes on the host. A recomputation, inside the backward pass, has the last ones.
+        if torch._C._current_graph_task_id() == -1:
+            self._last_counts = self.counts(chosen)
+        sent, received = self._last_counts
         out_sizes, in_sizes = ([sum(of_rank) for of_rank in counts] for counts in (sent, received))
         rows = _Exchange.apply(hidden[by_expert // chosen.shape[1]], out_sizes, in_sizes, self._group)
         rows = _Exchange.apply(self._compute(rows, received), in_sizes, out_sizes, self._group)

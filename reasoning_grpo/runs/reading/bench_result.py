@@ -1,0 +1,96 @@
+"""bench.json: its figures, and reading one of any release."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from reasoning_grpo.config.yaml_values import read_yaml_values
+from reasoning_grpo.errors import BadInput
+
+FORMAT_VERSION = 1
+FILE = "bench.json"
+MAX_BYTES = 2**20
+# Each figure's label and format.
+ROWS = {
+    "step_seconds": ("Seconds a step", ",.3f"),
+    "generation_seconds": ("  generation", ",.3f"),
+    "verification_seconds": ("  verification", ",.3f"),
+    "selection_seconds": ("  selection", ",.3f"),
+    "training_seconds": ("  training", ",.3f"),
+    "weight_sync_seconds": ("  weight sync", ",.3f"),
+    "waiting_seconds": ("  waiting for workers", ",.3f"),
+    "generated_tokens": ("Tokens generated a step", ",.0f"),
+    "trained_tokens": ("Tokens trained a step", ",.0f"),
+    "length_median": ("Tokens in the median answer", ",.0f"),
+    "length_p90": ("  90th percentile", ",.0f"),
+    "length_p99": ("  99th percentile", ",.0f"),
+    "length_max": ("  longest", ",.0f"),
+    "tokens_per_second_per_device": ("Tokens/s a device", ",.1f"),
+    "generation_tokens_per_second_per_device": ("  in generation", ",.1f"),
+    "training_tokens_per_second_per_device": ("  in training", ",.1f"),
+    "tokens_with_prompts_per_second_per_device": ("  with prompts counted", ",.1f"),
+    "training_mfu": ("Training MFU, of the measured rate", ".1%"),
+    "training_mfu_of_peak": ("Training MFU, of the stated peak", ".1%"),
+    "slot_use": ("Decoding slots in use", ".1%"),
+    "straggler_seconds": ("Seconds waiting for the slowest", ",.3f"),
+    "engine_idle": ("Engines idle", ".1%"),
+    "trainer_idle": ("Trainers idle", ".1%"),
+    "peak_memory_gib": ("Peak GiB on a rank", ",.2f"),
+    "joules_per_step": ("Joules a step", ",.1f"),
+    "joules_per_token": ("Joules a generated token", ".3g"),
+    "compilations": ("Compilations a step", ".1f"),
+}
+Figure = Annotated[float, Field(ge=0, lt=1e30)]
+
+
+class Spread(BaseModel):
+    min: Figure
+    max: Figure
+    deviation: Figure | None
+
+
+class BenchResult(BaseModel):
+    path: Path
+    benchmark: str
+    model: str
+    seed: int
+    steps: int
+    devices: int = Field(ge=1, le=2**30)
+    device: str
+    engine: str
+    trainer: str = "fsdp"
+    precision: str
+    step_seconds: Figure = Field(gt=1e-9)
+    tokens_per_second_per_device: Figure = Field(gt=1e-9)
+    energy_source: Literal["node", "board"] | None = None
+    figures: dict[str, Figure]
+    spread: dict[str, Spread]
+    config: dict[str, Any]  # by dotted key. Empty for a result of release 0.2 that came without its folder.
+
+
+def bench_file(path: Path) -> Path | None:
+    file = path / FILE if path.is_dir() else path
+    return file if file.suffix == ".json" and file.is_file() else None
+
+
+def read_bench_result(file: Path) -> BenchResult:
+    fix = "Give a folder that `bench` made, or its bench.json."
+    if file.stat().st_size > MAX_BYTES:
+        raise BadInput(f"{file} is over 1 MiB.", fix)
+    try:
+        fields = json.loads(file.read_bytes())
+        if fields["format_version"] != FORMAT_VERSION:
+            cause = f"{file} has format_version {fields['format_version']!r}; this release reads {FORMAT_VERSION}."
+            raise BadInput(cause, "Upgrade it.")
+        if "config" not in fields:
+            beside = file.with_name("config.yaml")
+            fields["config"] = read_yaml_values(beside) if beside.exists() else {}
+        figures = {name: fields[name] for name in ROWS if name in fields}
+        return BenchResult.model_validate(fields | {"path": file, "figures": figures})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadInput(f"{file}: {'.'.join(map(str, first['loc']))}: {first['msg']}.", fix) from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise BadInput(f"{file} is not a result of `bench` ({error!r:.100}).", fix) from error

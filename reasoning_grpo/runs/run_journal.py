@@ -1,0 +1,127 @@
+"""The first rank's journal: MLLOG events, metrics and the records of every answer."""
+
+import sys
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from reasoning_grpo import records
+from reasoning_grpo.config import Config
+from reasoning_grpo.data.prepared import problems_sha256
+from reasoning_grpo.records import Group, Problem, mean_reward
+from reasoning_grpo.runs.events import EventLog
+from reasoning_grpo.runs.figures import verdict_counts
+from reasoning_grpo.runs.folder import RunFolder, append_rows, evaluation_rows, rollout_rows
+from reasoning_grpo.runs.journal import Journal
+from reasoning_grpo.runs.metrics import Metrics, MetricsWriter, Platform
+from reasoning_grpo.runs.token_records import write_tokens
+
+IDLE_STEPS = 5
+
+
+class RunJournal(Journal):
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self._config, self._folder = config, folder
+        self._metrics = MetricsWriter(config, folder)
+        self._evaluation: Metrics = {}  # of this step
+        self._events = EventLog(folder.log)
+        self._writer, self._writing = ThreadPoolExecutor(1), Future[None]()
+        self._step = self._idle_steps = 0
+        self._in_block = False
+        self._accuracy = "  -  "
+        self._most_micro_batches = 1
+
+    def record_start(self, step: int) -> None:
+        if self._folder.earlier_logs():
+            self._events.point("resumed_from_step", step)
+            self._folder.drop_records_after(step)
+            again = "The run has no checkpoint, so it starts again with its seed."
+            print(f"Resuming after step {step}." if step else again, flush=True)
+
+    def record_platform(self, platform: Platform) -> None:
+        self._metrics.introduce(platform)
+        events = self._events
+        events.point("generation_backend", platform.engine)
+        events.point("device", platform.device)
+        for part in ("linear", "attn", "comm"):
+            lowest = platform.engine_precisions.get(part, platform.precision)
+            events.point(f"lowest_numerical_precision_in_{part}", lowest)
+        for key, ranks in platform.parallelism.items():
+            events.point(key, ranks)
+        events.point("micro_batch_size", self._config.system.micro_batch(platform.device == "cpu"), unit="tokens")
+
+    def start_run(self) -> None:
+        self._events.stop("init")
+        self._events.start("run")
+        self._metrics.start_clock()
+
+    def record_data(self, train: Sequence[Problem], evaluation: Sequence[Problem]) -> None:
+        for split, problems in (("train", train), ("eval", evaluation)):
+            self._events.point(f"{split}_samples", len(problems))
+            self._events.point(f"{split}_data_sha256", problems_sha256(problems))
+
+    def start_step(self, step: int) -> None:
+        self._evaluation = {}
+        if not self._in_block:
+            self._events.start("block", **self._metrics.position(step - 1))
+        self._in_block = True
+
+    def record_rollouts(self, step: int, groups: Sequence[Group]) -> None:
+        self._idle_steps = 0 if any(any(group.advantages) for group in groups) else self._idle_steps + 1
+        if self._idle_steps and self._idle_steps % IDLE_STEPS == 0:
+            candidates = sum(len(group.candidates) for group in groups)
+            print(
+                f"Warning: for {self._idle_steps} steps no group has been kept whose rewards differ, so nothing is "
+                f"learned. In this step the mean reward is {mean_reward(groups):.3g}, and "
+                f"{verdict_counts(groups)['cut_off']} of {candidates} answers were cut off. "
+                f"Read {self._folder.rollouts(step)}, and check the "
+                "prompt, rollout.max_new_tokens, the verifier's keys and selection.bounds.",
+                file=sys.stderr,
+            )
+        self._writing = self._writer.submit(self._write_rollouts, step, groups)
+        if not self._config.rollout.max_lag:  # under lag it is written while the devices work
+            self.wait_for_records()
+
+    def wait_for_records(self) -> None:
+        self._writing.result()
+
+    def _write_rollouts(self, step: int, groups: Sequence[Group]) -> None:
+        append_rows(self._folder.rollouts(step), rollout_rows(groups))
+        is_segmented = self._config.rollout.segments > 1
+        write_tokens(self._folder.rollout_tokens(step), groups, with_logprobs=True, with_versions=is_segmented)
+
+    def start_evaluation(self, step: int) -> None:
+        self._events.stop("block", **self._metrics.position(step))
+        self._events.start("eval", **self._metrics.position(step))
+        self._in_block = False
+
+    def record_evaluation(self, step: int, answers: Sequence[Group]) -> None:
+        append_rows(self._folder.evaluation(step), evaluation_rows(answers))
+        write_tokens(self._folder.evaluation_tokens(step), answers, with_logprobs=False)
+        accuracy, counts = records.accuracy(answers), verdict_counts(answers)
+        self._events.point("eval_accuracy", accuracy, **self._metrics.position(step), **counts)
+        self._events.stop("eval", **self._metrics.position(step))
+        self._evaluation = {"eval_accuracy": accuracy} | {f"eval_{name}": count for name, count in counts.items()}
+        if self._config.verifier.reward:
+            self._evaluation["eval_reward"] = mean_reward(answers)
+        self._accuracy = f"{accuracy:.3f}"
+
+    def record_step(self, step: int, measured: Metrics) -> None:
+        self.wait_for_records()
+        summary = (
+            f"reward {measured['reward']:.2f}  kept {measured['groups_kept']}/{self._config.prompts_per_step}  "
+            f"gap {measured['logprob_gap']:.0e}  accuracy {self._accuracy} (target {self._config.eval.target:g})"
+        )
+        metrics = self._metrics.write(step, measured | self._evaluation, summary)
+        self._events.point("tracked_stats", metrics, **self._metrics.position(step))
+        self._step = step
+        self._most_micro_batches = max(self._most_micro_batches, int(measured["micro_batches"]))
+
+    def stop_run(self, reached: bool) -> None:
+        # Micro-batches are filled by tokens, so their number differs from step to step.
+        self._events.point("gradient_accumulation_steps", self._most_micro_batches, meaning="most in any step")
+        self._events.stop("run", status="success" if reached else "aborted", **self._metrics.position(self._step))
+        self._metrics.close()
+
+    def trace_path(self, step: int) -> Path | None:
+        return self._folder.trace(step) if step in self._config.system.profile_steps else None

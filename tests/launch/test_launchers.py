@@ -1,0 +1,112 @@
+"""Kubeflow, Kubernetes, and launchers that start too much."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from reasoning_grpo.launch.nodes import launcher_settings
+from reasoning_grpo.runs.reading.log import read_log
+from tests import comparing
+from tests.processes import DEADLINE, ROOT, start
+
+MANIFEST = list(yaml.safe_load_all((ROOT / "scripts/kubernetes.yaml").read_text()))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return str(free.getsockname()[1])
+
+
+def finish(launchers):
+    try:
+        errors = [launcher.communicate(timeout=DEADLINE)[1] for launcher in launchers]
+    finally:
+        for launcher in launchers:
+            launcher.kill()
+    return [launcher.returncode for launcher in launchers], errors
+
+
+def kubeflow(port, node, **more):
+    sizes = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "1", "PET_NODE_RANK": str(node), "PET_MAX_RESTARTS": "3"}
+    return os.environ | sizes | {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": port} | more
+
+
+@pytest.mark.slow
+def test_the_manifest_has_the_published_schema():
+    for document in MANIFEST:
+        kubernetes_validate.validate(document, "1.33", strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(MANIFEST[-1] | {"spek": {}}, "1.33", strict=True)
+
+
+def test_two_nodes_reach_the_target_by_the_manifests_command(benchmark_file, finished_run, tmp_path):
+    """Only the values that its user must choose are changed. Kubernetes adds the index."""
+    (container,) = MANIFEST[-1]["spec"]["template"]["spec"]["containers"]
+    variables = {one["name"]: one["value"] for one in container["env"]}
+    own = {"BENCHMARK": str(benchmark_file), "SYSTEM": "cpu", "OUTPUT_DIR": str(tmp_path), "PET_NPROC_PER_NODE": "1"}
+    own |= {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": free_port()}
+    assert own.keys() <= variables.keys()
+    variables |= own | {"REASONING_GRPO_POWER": "echo 100"}
+    program = [re.sub(r"\$\((\w+)\)", lambda found: variables[found[1]], word) for word in container["command"]]
+    pods = [
+        subprocess.Popen(
+            program,
+            cwd=ROOT,
+            env=os.environ | variables | {"JOB_COMPLETION_INDEX": str(index)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for index in range(MANIFEST[-1]["spec"]["completions"])
+    ]
+    statuses, errors = finish(pods)
+    assert statuses == [0, 0], errors
+    comparing.assert_equal_up_to_rounding(tmp_path, finished_run[0])
+    log = read_log(tmp_path)
+    assert (log.value("system.nodes"), log.value("system.ranks")) == (2, 2)
+    assert json.loads((tmp_path / "energy.json").read_text())["joules_to_target"] == pytest.approx(200 * log.seconds)
+
+
+def test_under_kubeflow_a_failed_run_is_not_restarted(benchmark_file, tmp_path):
+    port, run = free_port(), ["run", benchmark_file, "rollout.max_logprob_gap=1e-12", f"output_dir={tmp_path}"]
+    statuses, errors = finish([start(*run, env=kubeflow(port, node)) for node in (0, 1)])
+    assert (statuses, len(read_log(tmp_path).all("run_start"))) == ([3, 3], 1), errors
+
+
+def test_a_folder_that_is_not_shared_is_named_on_every_node(benchmark_file, tmp_path):
+    port, launchers = free_port(), []
+    for node in (0, 1):
+        (tmp_path / str(node)).mkdir()
+        launchers.append(
+            start("run", benchmark_file, "output_dir=run", env=kubeflow(port, node), cwd=tmp_path / str(node))
+        )
+    statuses, errors = finish(launchers)
+    assert statuses == [2, 2], errors
+    assert all("output_dir: node 1 does not see" in error for error in errors)
+
+
+def test_the_command_line_wins_over_kubeflows_sizes(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PET_NNODES": "3:3", "PET_NPROC_PER_NODE": "8"})
+    assert launcher_settings([]) == ["system.nodes=3", "system.ranks=24"]
+    assert launcher_settings(["system.ranks=6"]) == ["system.nodes=3"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"PET_NNODES": "2:4"}, "cannot change its size"),
+        ({"TORCHELASTIC_RUN_ID": "none"}, "Leave torchrun out"),
+        ({"SLURM_STEP_NUM_TASKS": "8"}, "srun --ntasks-per-node=1"),
+    ],
+)
+@pytest.mark.parametrize("name", ["run", "bench", "doctor", "evaluate"])
+def test_a_launcher_that_cannot_work_is_told_how_to_start(cli, benchmark_file, monkeypatch, variables, message, name):
+    monkeypatch.setattr(os, "environ", os.environ | variables)
+    status, _, err = cli(name, benchmark_file)
+    assert (status, message in err) == (2, True), err
