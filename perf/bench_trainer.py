@@ -22,7 +22,7 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from reasoning_grpo.config import Config, changed, load_config
-from reasoning_grpo.distributed.devices import matmul_rate
+from reasoning_grpo.distributed.devices import compute_dtype, matmul_rate
 from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch.context import rank_context
@@ -75,8 +75,6 @@ def measure(name: str, config: Config, folder: Path, groups: list[Group], repeat
     place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", STORE_VARIABLE: str(folder / f"{name}.store")}
     os.environ.update(place)
     with join_job(config.system) as job:
-        if name == "matmul":
-            return {"flops": matmul_rate(job.device, job.dtype)}
         if name == "padded":
             config = changed(config, PADDED)
         learner, norms = start_learner(rank_context(config, RunFolder(folder), folder, job), guard=None), []
@@ -87,9 +85,11 @@ def measure(name: str, config: Config, folder: Path, groups: list[Group], repeat
     return {"seconds": seconds, "peak_gb": peak / 1e9, "grad_norm": norms[0]}
 
 
-def save_random_model(shape: Any, folder: Path) -> None:
-    with torch.device("cuda" if ON_GPU else "cpu"):
+def prepare(shape: Any, folder: Path, config: Config) -> float:
+    """Saves a random model. Returns the device's rate for matrix products."""
+    with torch.device("cuda" if ON_GPU else "cpu") as device:
         AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).save_pretrained(folder)
+    return matmul_rate(device, compute_dtype(config.system, on_cpu=not ON_GPU))
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -120,9 +120,8 @@ def main() -> None:
     os.environ.update(rank_environment(1))
     result: dict[str, Any] = {"device": torch.cuda.get_device_name() if ON_GPU else "cpu", "sample_tokens": tokens}
     with tempfile.TemporaryDirectory() as folder:
-        isolated(save_random_model, shape, Path(folder))
+        rate = isolated(prepare, shape, Path(folder), config)
         flops = useful_flops(Path(folder), groups)
-        rate = isolated(measure, "matmul", config, Path(folder), [], 0)["flops"]
         print(f"{result['device']}: matrix products at {rate / 1e9:,.0f} GFLOP/s")
         for name in ("ours", "padded"):
             result[name] = row = isolated(measure, name, config, Path(folder), groups, options.repeats)

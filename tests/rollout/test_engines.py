@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -35,19 +36,22 @@ def test_a_reload_that_vllm_gets_wrong_in_bfloat16_stops_the_run(models, tmp_pat
     on_ranks(1, "tests.rollout.faulty_reloads", models("qwen2"), tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("engine", "precision", "status"),
-    [
-        ("tests.stored.release_1.engine_v1:PlainEngine", "fp32", 0),
-        ("tests.rollout.faulty_engines:Cold", "fp32", 1),
-        ("transformers", "bfloat16", 0),
-    ],
-)
-def test_a_vendor_runs_the_contract_unedited(engine, precision, status):
-    program = [sys.executable, "-m", "tests.rollout.contract", engine, f"system.precision={precision}"]
+def test_the_contract_runs_as_a_program():
+    program = [sys.executable, "-m", "tests.rollout.contract", "tests.rollout.faulty_engines:Cold"]
     process = subprocess.run(program, cwd=ROOT, capture_output=True, text=True, timeout=DEADLINE)
-    assert (process.returncode, len(process.stdout.splitlines())) == (status, len(contract.CONTRACT)), process.stderr
-    assert ("FAILED logprobs are of" in process.stdout) == bool(status)
+    assert (process.returncode, len(process.stdout.splitlines())) == (1, len(contract.CONTRACT)), process.stderr
+    assert "FAILED logprobs are of" in process.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("tests.stored.release_1.engine_v1:PlainEngine", torch.float32), ("transformers", torch.bfloat16)],
+)
+@pytest.mark.slow
+def test_the_first_releases_engine_and_bfloat16_keep_the_contract(models, job, name, dtype):
+    rig = contract.Rig(models(), replace(job, dtype=dtype), name)
+    for clause in contract.CONTRACT:
+        clause(rig)
 
 
 @pytest.mark.parametrize("clause", [*contract.CONTRACT, contract.an_incomplete_sync_is_refused])

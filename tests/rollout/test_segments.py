@@ -103,7 +103,7 @@ def test_a_run_that_is_killed_with_answers_unfinished_resumes_to_the_same_bits(
     """Separate workers make a round during each update. One rank then repeats their run."""
     settings = [*SEGMENTED, "rollout.max_lag=4", "system.checkpoint_every=3", "max_steps=12", "eval.target=1"]
     settings += ["optimizer.learning_rate=0.0001"]
-    apart, killed = [*settings, "system.ranks=3", "system.rollout_ranks=2"], tmp_path / "killed"
+    apart, killed = [*settings, "system.ranks=2", "system.rollout_ranks=1"], tmp_path / "killed"
     with running("run", benchmark_file, *apart, f"output_dir={killed}", until="Checkpoint") as (launcher, ranks):
         for pid in (*ranks, launcher.pid):
             os.kill(pid, signal.SIGKILL)
