@@ -56,7 +56,9 @@ def rehearse(config: Config, folder: Path, micro_batches: int, skew: float) -> d
                     batches.append(MicroBatch(samples, ones, ones.bool(), ones, reference_logprobs=reference))
                 trainer.forward_backward(batches, tokens)
                 trainer.optimizer_step(config.optimizer.learning_rate)
-    estimate = {part: size for part, size in plan.peaks["training"].items() if part != "runtime"}
+    estimate = {
+        part: size for part, size in plan.peaks["training"].items() if not part.startswith(("runtime", "engine"))
+    }
     return {
         "layers": plan.shape.config.num_hidden_layers,
         "trainers": system.training_ranks,

@@ -26,6 +26,7 @@ from reasoning_grpo.models.files import fetch_model_config
 from reasoning_grpo.models.weights import checkpoint_views
 from reasoning_grpo.planning.plan import make_plan
 from reasoning_grpo.rollout.engine import EngineSetup
+from reasoning_grpo.tuning.random_weights import starting_weights
 
 
 class OnMeta(TorchFunctionMode):
@@ -110,9 +111,10 @@ def rehearse(benchmark: str, system: str) -> str:
     folder = fetch_model_config(config.model)
     plan, ranks = make_plan(config, folder), config.system.generating_ranks
     engine, device = plan.layout.engine, torch.device("cuda", 0)
-    setup = EngineSetup(folder, device, plan.dtype, [1], config.max_sequence_length, config.system, engine, True)
     transfers = plan_transfers(folder, plan.layout, plan.dtype, config.system.sync_bucket_mib)
     with ExitStack() as stack:
+        bare, _ = stack.enter_context(starting_weights(folder, are_random=True))  # as under `bench`
+        setup = EngineSetup(bare, device, plan.dtype, [1], config.max_sequence_length, config.system, engine, True)
         os.environ.update(RANK=str(ranks - 1), WORLD_SIZE=str(ranks), LOCAL_RANK="0")
         dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)
         stack.callback(dist.destroy_process_group)
@@ -129,6 +131,7 @@ def rehearse(benchmark: str, system: str) -> str:
         stream = readback.sampled(planned_stream(transfers))
         reload_weights(settings, model, stream, None, True)
 
+    assert settings.model_config.runner_type == "generate"
     assert next(stream, None) is None, "vLLM did not take the whole stream"
     assert not readback.unread, f"the guard cannot read back {readback.unread[0]}"
     held, estimate = sum(one.nbytes for one in model.parameters()), plan.peaks["generating"]["engine's weights"]

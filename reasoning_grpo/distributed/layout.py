@@ -1,6 +1,7 @@
 """Which rank does what, and which part of the model it holds. The trainer, the sync, `plan` and the log all read it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
@@ -108,7 +109,8 @@ def _mesh(world: object, device_type: str, names: tuple[str, ...], sizes: tuple[
     """Made once for a world, since each of its groups holds threads and connections until that ends."""
     mesh = init_device_mesh(device_type, sizes, mesh_dim_names=names)
     for group in mesh.get_all_groups():
-        group.set_timeout(TIMEOUT)  # they would get torch's default, which is shorter than a long save
+        with suppress(RuntimeError):  # only some backends let it be set, NCCL and gloo among them
+            group.set_timeout(TIMEOUT)  # they would get torch's default, which is shorter than a long save
     return mesh
 
 
