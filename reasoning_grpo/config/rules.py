@@ -18,6 +18,6 @@ class Rules:
 RULES = {
     1: Rules(grading_contract=1, run_format=1, is_strict=False, max_lag=1),
     2: Rules(grading_contract=2, run_format=1, max_lag=1),
-    3: Rules(grading_contract=2, run_format=1),
+    3: Rules(grading_contract=3, run_format=1),
 }
 RULES_VERSION = max(RULES)

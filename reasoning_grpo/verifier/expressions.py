@@ -12,7 +12,7 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 from reasoning_grpo.verifier.notation import balanced
 from reasoning_grpo.verifier.plain import compare_plain, exact_number
 
-_GREEK = "alpha beta gamma delta epsilon eta theta kappa lambda mu nu xi rho sigma tau phi varphi chi psi omega"
+GREEK = "alpha beta gamma delta epsilon eta theta kappa lambda mu nu xi rho sigma tau phi varphi chi psi omega"
 _TRIGONOMETRIC = "sin cos tan cot sec csc"
 _FUNCTIONS = f"{_TRIGONOMETRIC} arcsin arccos arctan sinh cosh tanh log ln exp"
 _OPERATORS = "frac sqrt binom cdot div pi infty lfloor rfloor lceil rceil"
@@ -20,7 +20,7 @@ _OPERATORS = "frac sqrt binom cdot div pi infty lfloor rfloor lceil rceil"
 _TOKEN = re.compile(
     rf"""(?P<known>\\log_|\\(?:{"|".join([*_FUNCTIONS.split(), *_OPERATORS.split()])})(?![A-Za-z])|[-+*/^!()\[\]{{}}| ])
     | (?P<number>(?:\d++(?:\.\d++)?|\.\d++)(?!\.|\ [\d.]))
-    | (?P<variable>(?:[A-Za-z]|\\(?:{"|".join(_GREEK.split())})(?![A-Za-z]))(?:_(?:\w|\{{[\w\\+-]+\}}))?)""",
+    | (?P<variable>(?:[A-Za-z]|\\(?:{"|".join(GREEK.split())})(?![A-Za-z]))(?:_(?:\w|\{{[\w\\+-]+\}}))?)""",
     re.VERBOSE | re.ASCII,
 )
 # Known signs that mean something else together: a derivative, a function's value, arithmetic on infinity,
@@ -28,7 +28,7 @@ _TOKEN = re.compile(
 _NOT_ALGEBRA = re.compile(
     r"(?<![A-Za-z\\])d(?:\^.{1,3}?)? ?[\w\\]*\}?[{/] ?d ?[A-Za-z\\]"
     r"|(?<![A-Za-z\\])[fgh](?:\^\{-1\})? ?\("
-    rf"|(?:(?<![A-Za-z\\])[A-Za-z]|\\(?:{'|'.join(_GREEK.split())}))\([^()+-]*\)"
+    rf"|(?:(?<![A-Za-z\\])[A-Za-z]|\\(?:{'|'.join(GREEK.split())}))\([^()+-]*\)"
     r"|[^-+ ] ?[-+]? ?\\infty|\\infty ?\S|(?<![\w.])0\^\{?0(?![\d.])|!!|\^\w\^|(?<![A-Za-z\\])[A-Za-z]{5}"
 )
 _DEGREES = re.compile(rf"(\\(?:{'|'.join(_TRIGONOMETRIC.split())})(?:\^\{{?\d\}}?)? ?[({{]? ?)(-?[\d.]+) ?\^\\circ ?")

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from reasoning_grpo.records import Verdict
-from reasoning_grpo.verifier import worker
+from reasoning_grpo.verifier import CONTRACT_VERSION, worker
 from reasoning_grpo.verifier.extraction import Extraction, extract_answer
 from reasoning_grpo.verifier.notation import normalise
 from reasoning_grpo.verifier.plain import compare_plain
 from reasoning_grpo.verifier.pool import MEMORY_LIMIT_BYTES, KillablePool
+from reasoning_grpo.verifier.spelling import respell_numbers
 
 MAX_COMPLETION_CHARACTERS = 2_000_000
 MAX_ANSWER_CHARACTERS = 1_000
@@ -26,9 +27,9 @@ class Verifier(KillablePool):
         super().__init__(workers, partial(worker.start_algebra, memory_bytes), seconds * WALL_TIME_FACTOR)
         self._seconds = seconds
 
-    def grade(self, cases: Sequence[Pair], extraction: Extraction) -> list[Verdict]:
-        """A verdict for each (gold answer, completion)."""
-        results = [grade_plain(gold, completion, extraction) for gold, completion in cases]
+    def grade(self, cases: Sequence[Pair], extraction: Extraction, contract: int = CONTRACT_VERSION) -> list[Verdict]:
+        """A verdict for each (gold answer, completion). An earlier contract knows fewer spellings."""
+        results = [grade_plain(gold, completion, extraction, contract) for gold, completion in cases]
         pairs = [pair for pair in dict.fromkeys(results) if isinstance(pair, tuple)]
         compared = self.results(worker.compare, [(*pair, self._seconds) for pair in pairs])
         verdicts = dict(zip(pairs, map(_verdict, compared), strict=True))
@@ -41,12 +42,16 @@ def _verdict(result: bool | Exception) -> Verdict:
     return Verdict.CORRECT if result else Verdict.WRONG
 
 
-def grade_plain(gold: str, completion: str, extraction: Extraction) -> Verdict | Pair:
+def grade_plain(gold: str, completion: str, extraction: Extraction, contract: int = CONTRACT_VERSION) -> Verdict | Pair:
     """The verdict, or the normalised answers if it takes algebra."""
-    answer = extract_answer(completion, extraction) if len(completion) <= MAX_COMPLETION_CHARACTERS else None
+    if len(completion) > MAX_COMPLETION_CHARACTERS:
+        return Verdict.WRONG
+    if extraction == "last_number" and contract >= 3:
+        completion = respell_numbers(completion)
+    answer = extract_answer(completion, extraction)
     if answer is None or max(len(gold), len(answer)) > MAX_ANSWER_CHARACTERS:
         return Verdict.WRONG
-    pair = normalise(gold), normalise(answer)
+    pair = normalise(gold, contract), normalise(answer, contract)
     agree = compare_plain(*pair)
     if agree is None:
         return pair

@@ -3,6 +3,9 @@
 import re
 import unicodedata
 
+from reasoning_grpo.verifier import CONTRACT_VERSION
+from reasoning_grpo.verifier.spelling import respell
+
 MINUS_SIGNS = "\u2010\u2011\u2012\u2013\u2212\ufe63\uff0d"
 _SYMBOLS = str.maketrans(
     {
@@ -78,9 +81,11 @@ _IDLE_SPACE = re.compile(r"(?<![\d.,]) | (?![\d.])")
 _WRAPPER = re.compile(r"(?:\\boxed ?|\\text)?\{(.*)\}|\$+([^$]*)\$+|\\[(\[](.*)\\[)\]]|\*\*(.*)\*\*|(.*[^.])\.")
 
 
-def normalise(text: str) -> str:
+def normalise(text: str, contract: int = CONTRACT_VERSION) -> str:
     if _BARE_NUMBER.fullmatch(text):  # as most answers are
         return text
+    if contract >= 3:
+        text = respell(text)
     text = unicodedata.normalize("NFC", text).translate(_SYMBOLS)
     for pattern, replacement in _REWRITES:
         if pattern.search(text):  # much cheaper than a substitution that finds nothing

@@ -7,8 +7,8 @@ and drops what it cannot parse. So it sees only the single expressions at the le
 import re
 from collections.abc import Sequence
 
-from reasoning_grpo.verifier.expressions import same_equation, same_expression
-from reasoning_grpo.verifier.notation import balanced, unwrap
+from reasoning_grpo.verifier.expressions import GREEK, same_equation, same_expression
+from reasoning_grpo.verifier.notation import as_written, balanced, unwrap
 from reasoning_grpo.verifier.plain import compare_plain, exact_number, units_agree
 from reasoning_grpo.verifier.units import alters_value, split_unit
 
@@ -18,7 +18,8 @@ _LISTED = rf",? ?(?:{_OR}|\\text\{{ ?and ?\}}|\band\b)|[,;]"
 _ORDER = r"<|>|\\[lgn]e\b"
 _MIRRORED = {"<": ">", ">": "<", r"\le": r"\ge", r"\ge": r"\le", r"\ne": r"\ne"}
 _MATRIX = re.compile(r"\\begin\{([pb]?matrix)\}((?:(?!\\begin).)*)\\end\{\1\}")
-_VARIABLE = r"(?:[A-Za-z]|\\(?:alpha|beta|gamma|theta|lambda|phi))(?:_\w|_\{\\?\w+\})?"
+_LETTERS = f"{GREEK} zeta iota upsilon vartheta Gamma Delta Theta Lambda Xi Sigma Phi Psi Omega"
+_VARIABLE = rf"(?:[A-Za-z]|\\(?:{'|'.join(_LETTERS.split())})(?![A-Za-z]))(?:_\w|_\\[A-Za-z]+|_\{{[^{{}}]+\}})?"
 _NAME = re.compile(
     rf"{_VARIABLE}(?:\([^()]*\))?|\({_VARIABLE}(?:, ?{_VARIABLE})+\)"  # x, f(2), (x, y)
     r"|(?:\\angle ?)?[A-Z]{1,3}|\\text\{ ?[A-Za-z]+ ?\}"
@@ -76,8 +77,8 @@ def _same_statement(gold: str, answer: str) -> bool:
     gold_sides, sides = _split(gold, r"=|\\in\b"), _split(answer, r"=|\\in\b")
     if len(gold_sides) == len(sides) == 1:
         return _same_inequality(gold, answer) if re.search(_ORDER, gold + answer) else _same_value(gold, answer)
-    gold_name = gold_sides[0] if _is_named(gold) else None
-    name = sides[0] if _is_named(answer) else None
+    gold_name = as_written(gold_sides[0]) if _is_named(gold) else None
+    name = as_written(sides[0]) if _is_named(answer) else None
     if len(gold_sides) == len(sides) == 2 and (gold_name is None or gold_name != name):
         if same_equation(gold_sides, sides, solved=gold_name is not None):
             return True

@@ -130,6 +130,35 @@ a_n+1 | 1+a_{n}
 \frac{1}{0.5} | \frac{1}{0.5}
 1/0.\overline{3} | 1/0.\overline{3}
 $1$ or $2$ | 2, 1
+2.5 | 2{1\over2}
+10 | {5 \choose 2}
+\frac{1}{6} | {{1\over 2} \over 3}
+\frac{\sqrt2}{2} | \sqrt{1\over2}
+3 | ∛27
+0.001 | 10⁻³
+a_{12}+1 | 1+a₁₂
+2.2 | 2⅕
+\phi+1 | 1+φ
+2x | 2𝑥
+20 | 20℃
+35 | ３５％
+\mathbb{Z} | ℤ
+x \to 0 | x → 0
+A \cap B | A∩B
+(-\infty,\infty) | \mathbb R
+12 | 12\,\mathsf{m}
+60 | 60\ \mathrm{km}/\mathrm{h}
+5 | 5 {\rm cm}
+17 | {\bf 17}
+17 | \textcolor{red}{17}
+2x+3 | \mathbf{3}+\mathit{2x}
+4 | \Delta = 4
+4 | S_{\triangle ABC}=4
+v_{\max}=3 | v_\text{max}=1+2
+x_1=3 | x_{1}=1+2
+\omega>3 | (3,\infty)
+x^{n+1} | x x^(n)
+2 | 8 ^ (1/3)
 """
 WRONG = r"""
 \frac{1}{3} | 0.333333333333333
@@ -263,6 +292,24 @@ F(2x) | 2F(x)
 2+2) | 4
 x_1 | x_2
 \$5, \$6 | 5
+1 | 2{1\over2}
+2 | 1\mathbf{2}
+7\sqrt[3]{2} | ∛27
+23 | 2³
+64 | 2^(3)^(2)
+f^{4}(x) | f^(4)(x)
+R | ℝ
+Z | \mathbb{Z}
+L | \mathcal{L}
+\pi | \varpi
+\omega | \Omega
+3 | \pi=3
+1 | ①
+v_{\max}=3 | v_{\min}=3
+A \cap B | A∪B
+x \le 3 | x ⩾ 3
+στροφη | τροφησ
+12 | 1\thinspace 2
 """
 
 
@@ -288,6 +335,9 @@ def test_boxed_answers(verifier, table, expected):
         ("3 1/2 cups", "3.5", "0.5"),
         ("so 2^3", "8", "3"),
         ("12 cm^2", "12", "2"),
+        ("so 3^(4)", "81", "4"),
+        ("so 2⁵", "32", "2"),
+        ("7 is ⅔", "2/3", "7"),
         (r"it is \sqrt{49}", "7", "49"),
         (r"\frac{3.5}{7}", "0.5", "7"),
         ("is \u20117", "-7", "7"),
@@ -306,7 +356,7 @@ def test_the_last_number(verifier, completion, right, wrong):
     assert verifier.grade([(right, completion), (wrong, completion)], "last_number") == ["correct", "wrong"]
 
 
-@pytest.mark.parametrize("name", ["verifier", "verifier_2"])
+@pytest.mark.parametrize("name", ["verifier", "verifier_2", "verifier_3"])
 @pytest.mark.slow
 def test_the_model_labelled_hard_cases(name):
     cases = read_rows(Path(__file__).parents[1] / "cases" / f"{name}.jsonl")
