@@ -17,6 +17,7 @@ from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput, BenchmarkError, RunFailed, disk_advice
 from reasoning_grpo.launch.nodes import launcher_settings, this_node
+from reasoning_grpo.paths import user_path
 
 STARTS_JOBS = ("run", "evaluate", "calibrate", "bench", "tune", "replay", "doctor")
 STORED_BESIDE_A_CONFIG = ("result.txt", "metrics.jsonl", "versions.json")
@@ -59,7 +60,7 @@ def _job_config(benchmark: str, overrides: list[str]) -> Config:
 def _config(benchmark: str, overrides: list[str]) -> Config:
     """For commands that train. The config that a run stored may be anyone's, so it alone starts no trainer."""
     config = _job_config(benchmark, overrides)
-    path, name = Path(benchmark).expanduser(), config.system.trainer
+    path, name = user_path(benchmark), config.system.trainer
     is_stored = path.name == "config.yaml" and any(path.with_name(one).exists() for one in STORED_BESIDE_A_CONFIG)
     if is_stored and config.system.has_own_trainer and "system.trainer" not in read_changes(overrides):
         raise BadInput(

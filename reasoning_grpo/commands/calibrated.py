@@ -13,6 +13,7 @@ from reasoning_grpo.compliance.targets import Untrained, propose_target
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.data.prepared import SPLITS
 from reasoning_grpo.launch.inputs import Inputs, resolved
+from reasoning_grpo.paths import user_path
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.whole_files import write_whole
 
@@ -48,7 +49,7 @@ def _proposed_target(config: Config, sets: Sequence[RunSet], untrained: Untraine
 
 def _benchmark_text(config: Config, inputs: Inputs, untrained: Untrained, target: float) -> str:
     pins = {f"data.{split}_sha256": inputs.data.manifest()[split]["sha256"] for split in SPLITS}
-    if not Path(config.model.name).expanduser().is_dir():
+    if not user_path(config.model.name).is_dir():
         pins["model.revision"] = inputs.model_folder.name  # the hub's cache names a folder after its commit
     pinned = changed(resolved(config), pins | {"eval.target": target, "eval.provisional": False})
     values = pinned.model_dump(mode="json", exclude=OF_ONE_RUN)

@@ -13,6 +13,7 @@ from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.config.schema import FORMAT_VERSION, KEYS, OPEN_KEYS, Config
 from reasoning_grpo.config.yaml_values import parse_override, read_yaml_values
 from reasoning_grpo.errors import BadInput, InvalidConfig
+from reasoning_grpo.paths import user_path
 from reasoning_grpo.whole_files import write_whole
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -96,8 +97,8 @@ def _find(kind: str, name: str) -> Path:
     known = shipped(kind)
     if name in known:
         return known[name]
-    if Path(name).expanduser().is_file():
-        return Path(name).expanduser()
+    if user_path(name).is_file():
+        return user_path(name)
     raise BadInput(
         f"{name!r} is neither a YAML file nor one of the {kind} ({', '.join(known)}).{_suggest(name, known)}"
     )

@@ -1,12 +1,42 @@
 """Finding the gold answer in a cell, which may hold a whole solution."""
 
+import ast
 import re
+import warnings
+from typing import Any
 
 from reasoning_grpo.verifier.extraction import box_spans
 from reasoning_grpo.verifier.golds import count_words
 
 _OTHER_BOXES = re.compile(r"\\(?:fbox|framebox)\s*(?=\{)")
 _BARE_BOX = re.compile(r"\\boxed ++([^\s${}]+?)(?=[.,]?(?:[\s$]|\\[)\]]|$))")
+_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""", re.DOTALL)
+_QUOTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED.pattern})[\s,]*)*\]", re.DOTALL)  # as JSON, Python and NumPy print it
+_ONE_NUMBER = re.compile(r"\[\s*(-?\d+(?:\.\d+)?)\s*\]")
+# In a string that is not escaped, the \f of \frac is a form feed. These would pass for white space.
+_EATEN_COMMAND = re.compile(
+    r"[\f\v](?=[a-z])|\t(?=ext|imes|heta|an|frac|riangle|au|ilde)|\r(?=ight|ho|angle|floor|ceil|m\b)|\n(?=eq\b|abla)"
+)
+_CONTROL = re.compile(r"[\x00-\t\v\f]")
+
+
+def listed_answers(value: Any) -> list[Any]:
+    """A cell's answers: those of a list, even one that was saved as text. A lost backslash becomes a NUL."""
+    answers = value if isinstance(value, list) else [value]
+    if len(answers) == 1 and isinstance(text := answers[0], str):
+        if _QUOTED_LIST.fullmatch(text.strip()):
+            answers = list(map(_unquoted, _QUOTED.findall(text)))
+        elif number := _ONE_NUMBER.fullmatch(text.strip()):
+            answers = [number[1]]
+    return [_EATEN_COMMAND.sub("\0", one) if isinstance(one, str) else one for one in answers]
+
+
+def _unquoted(literal: str) -> str:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of the \s in \sqrt, which is no escape
+            return ast.literal_eval(literal)
+    except (SyntaxError, ValueError):
+        return literal[1:-1]
 
 
 def find_gold(cell: str, is_solution: bool) -> tuple[str, str | None]:
@@ -20,6 +50,8 @@ def find_gold(cell: str, is_solution: bool) -> tuple[str, str | None]:
         if count_words(gold) or "\n" in gold:
             return "", "solution without a boxed answer"
         gold = re.sub(r"^\$([^$]+)\$$", r"\1", gold).strip()
+    if _CONTROL.search(gold):
+        return "", "gold answer has a control character, as from a lost backslash"
     return gold, None if gold else "missing answer"
 
 

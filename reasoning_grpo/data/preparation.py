@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -24,6 +25,9 @@ from reasoning_grpo.verifier import CONTRACT_VERSION
 from reasoning_grpo.verifier.golds import gold_fault
 
 PROBLEMS_AT_A_TIME = 1000
+FORMAT_INSTRUCTION = re.compile(
+    r"Answer:(?=\s*\S)|\\boxed|####|<answer>|(?:last|final) line of your|(?:put|give|output) (?:your|the) final answer"
+)
 NO_COLUMNS: dict[str, object] = {}  # shared, since a million empty ones would take 64 MB
 
 
@@ -69,6 +73,7 @@ def prepare_data(config: Config, model_folder: Path, destination: PreparedData) 
     else:
         raise BadInput(f"data.holdout={data.holdout} leaves none of {len(training)} problems to train on. Lower it.")
 
+    _warn_of_own_instructions(training)
     destination.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.folder) as scratch:
         counts = {split: dict(reasons) for split, reasons in dropped.items()}
@@ -122,6 +127,17 @@ def _usable(
     if not usable:
         raise BadInput(f"{source} has no usable problem. Dropped: {describe_dropped(dropped)}.")
     return usable
+
+
+def _warn_of_own_instructions(problems: list[Problem]) -> None:
+    found = [match[0] for problem in problems if (match := FORMAT_INSTRUCTION.search(problem.question))]
+    if len(found) > len(problems) / 2:
+        print(
+            f"Warning: {len(found):,} of {len(problems):,} questions carry a format instruction of their own, such as "
+            f"{found[0]!r}. An answer that follows it may not be found. Remove it from them, or make "
+            "prompt.template and verifier.extract agree with it.",
+            file=sys.stderr,
+        )
 
 
 def describe_dropped(dropped: dict[str, int]) -> str:

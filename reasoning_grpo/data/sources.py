@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data import columns, text_tables
 from reasoning_grpo.data.files import data_files, file_kind
-from reasoning_grpo.data.golds import find_gold
+from reasoning_grpo.data.golds import find_gold, listed_answers
 from reasoning_grpo.data.text_tables import Row
 from reasoning_grpo.data.word_problems import word_problems
 from reasoning_grpo.errors import BadInput, first_line
+from reasoning_grpo.paths import user_path
 
 GENERATED = ("word_problems:train", "word_problems:eval")
 SET_QUESTION, SET_ANSWER = "Set data.question_column.", "Set data.answer_column."
@@ -32,7 +33,7 @@ def local_file(source: str) -> Path | None:
     """The file or folder that a source names, or None for one that is generated or on the hub."""
     if source in GENERATED or source.startswith("hub:"):
         return None
-    path = Path(source).expanduser()
+    path = user_path(source)
     data_files(path)
     return path.absolute()
 
@@ -54,8 +55,7 @@ def read_problems(
         yield from starmap(RawProblem, word_problems(source.partition(":")[2]))
         return
     names, rows = read_rows(source)
-    wanted = (data.question_column,) if data.question_column else columns.QUESTION_NAMES
-    questions = columns.find_columns(names, wanted, source, SET_QUESTION)
+    questions = _question_columns(source, names, data)
     answers = _answer_columns(source, names, data, own_reward)
     is_solution = any("solution" in columns.plain_name(name) for name in answers)
     # SVAMP and its like keep the story apart from the question.
@@ -71,11 +71,24 @@ def read_problems(
         if own_reward:
             yield _with_columns(question, row, place, questions, answers)
             continue
-        answer = columns.agreed_text(
-            {name: columns.answer_text(row, place, name) for name in answers}, place, SET_ANSWER
-        )
-        gold, fault = find_gold(answer, is_solution)
+        gold, fault = _gold(row, place, answers, is_solution)
         yield RawProblem(question, gold, fault if question else "missing question")
+
+
+def _gold(row: dict[str, Any], place: str, answers: list[str], is_solution: bool) -> tuple[str, str | None]:
+    lists = {name: listed_answers(columns.cell(row, name)) for name in answers}
+    if any(len(values) > 1 for values in lists.values()):  # they could be parts or alternatives
+        return "", "several listed answers"
+    texts = {name: columns.cell_text(values[0], place, name) for name, values in lists.items() if values}
+    return find_gold(columns.agreed_text(texts, place, SET_ANSWER), is_solution)
+
+
+def _question_columns(source: str, names: list[str], data: DataConfig) -> list[str]:
+    if data.question_column:
+        return columns.find_columns(names, [data.question_column], source, SET_QUESTION)
+    # Beside a question, a chat usually repeats it with its solution.
+    found = columns.matching_columns(names, columns.QUESTION_NAMES)
+    return found or columns.find_columns(names, [*columns.QUESTION_NAMES, "messages"], source, SET_QUESTION)
 
 
 def _answer_columns(source: str, names: list[str], data: DataConfig, optional: bool) -> list[str]:
@@ -100,7 +113,7 @@ def _with_columns(
 
 
 def _stream(source: str) -> Iterator[Row]:
-    path = Path(source).expanduser() if local_file(source) else None
+    path = user_path(source) if local_file(source) else None
     try:
         rows = chain.from_iterable(map(_file_rows, data_files(path))) if path else _hub_rows(source)
         yield from islice(rows, MAX_ROWS)

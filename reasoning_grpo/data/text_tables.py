@@ -19,6 +19,7 @@ from reasoning_grpo.errors import BadInput
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 MAX_LINE_BYTES = 2**28  # a JSON array is read whole, and may be one line
+MAX_BLANK_LINES = 2**21  # a spreadsheet may save all its million rows
 # Where a row is, as a message would say it, and its values.
 Row = tuple[str, dict[str, Any]]
 
@@ -51,10 +52,14 @@ def as_json_values(value: Any) -> Any:
 
 
 def _lines(path: Path) -> Iterator[str]:
+    blank = 0
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
             if len(line) == MAX_LINE_BYTES:
                 raise BadInput(f"{path}, line {number}: over 256 MiB. Save it as JSON Lines, a row to a line.")
+            blank += not line.strip(b" \t\r\n,;")
+            if blank > MAX_BLANK_LINES and blank > 0.9 * number:
+                raise BadInput(f"{path} has over {MAX_BLANK_LINES:,} blank lines, and little else. Remove them.")
             try:
                 yield line.decode("utf-8-sig")
             except UnicodeDecodeError as error:

@@ -17,6 +17,7 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch import host
 from reasoning_grpo.models.files import is_downloaded
 from reasoning_grpo.models.shape import model_shape
+from reasoning_grpo.paths import user_path
 from reasoning_grpo.planning.plan import make_plan, remedies
 from reasoning_grpo.runs.versions import driver_version
 
@@ -118,7 +119,7 @@ class HostChecks:
 
 
 def _room(path: Path, needed: float, fix: str) -> Result:
-    path = path.expanduser().absolute()
+    path = user_path(str(path)).absolute()
     existing = next(one for one in (path, *path.parents) if one.exists())
     free = shutil.disk_usage(existing).free
     detail = f"{existing} has {free / GIB:,.2f} GiB free, and needs {needed / GIB:,.2f}."

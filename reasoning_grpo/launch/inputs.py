@@ -10,6 +10,7 @@ from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.data.sources import local_file
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model, fetch_model_config, require_room, require_trainable
+from reasoning_grpo.paths import user_path
 from reasoning_grpo.verifier.rewards import import_reward
 
 RUN, EVALUATE = "reasoning_grpo.launch.tasks:run", "reasoning_grpo.launch.tasks:evaluate"
@@ -70,6 +71,6 @@ def resolved(config: Config) -> Config:
     for split in SPLITS:
         if values["data"][split] and (path := local_file(values["data"][split])):
             values["data"][split] = str(path)
-    if (model := Path(config.model.name).expanduser()).is_dir() and config.division == "open":
+    if (model := user_path(config.model.name)).is_dir() and config.division == "open":
         values["model"]["name"] = str(model.absolute())
     return Config.model_validate(values)

@@ -11,16 +11,22 @@ from reasoning_grpo.config.loading import CONFIGS
 from reasoning_grpo.config.schema import ModelConfig
 from reasoning_grpo.errors import BadInput, first_line
 from reasoning_grpo.models.families import FAMILIES
+from reasoning_grpo.paths import user_path
 
 PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
 OPTIONAL = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 # These tell of the model's files. They no longer hold once it has been loaded, and saved again by us.
 STORAGE_SETTINGS = ("quantization_config", "auto_map", "num_nextn_predict_layers")
+# These only say how the model was last run.
+RUNNING_SETTINGS = (
+    *("output_router_logits", "output_attentions", "output_hidden_states", "return_dict", "gradient_checkpointing"),
+    *("_attn_implementation", "attn_implementation", "_experts_implementation", "experts_implementation"),
+)
 
 
 def fetch_model(model: ModelConfig) -> Path:
     """The folder that holds the model. The network is used only if the hub's cache lacks it."""
-    folder = Path(model.name).expanduser()
+    folder = user_path(model.name)
     if not folder.is_dir():
         cached = _cached(model)
         folder = cached if cached and not _missing_file(cached) else _download(model, PATTERNS)
@@ -32,13 +38,13 @@ def fetch_model(model: ModelConfig) -> Path:
 
 
 def is_downloaded(model: ModelConfig) -> bool:
-    folder = Path(model.name).expanduser()
+    folder = user_path(model.name)
     return folder.is_dir() or bool((cached := _cached(model)) and not _missing_file(cached))
 
 
 def local_model_config(model: ModelConfig) -> Path | None:
     """A folder on this host with the model's config.json. Those of the shipped benchmarks' models are in configs/."""
-    folder, shipped = Path(model.name).expanduser(), CONFIGS / "models" / model.name
+    folder, shipped = user_path(model.name), CONFIGS / "models" / model.name
     found = folder if folder.is_dir() else _cached(model) or (shipped if shipped.is_dir() else None)
     return found and _with_config(found)
 
@@ -97,9 +103,18 @@ def require_trainable(folder: Path, length: int) -> None:
         raise BadInput("model.name: cannot train quantised weights other than block FP8. Convert them to bfloat16.")
 
 
-def require_room(folder: Path, length: int) -> None:
+def context_length(folder: Path) -> int | None:
+    """YaRN and its like may lengthen it, and leave max_position_embeddings alone."""
     settings = model_settings(folder)
-    context = settings.get("max_position_embeddings") or settings.get("n_positions") or length
+    stated = settings.get("max_position_embeddings") or settings.get("n_positions")
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    if stated and rope.get("rope_type", rope.get("type")) in ("yarn", "linear", "dynamic") and rope.get("factor"):
+        return max(stated, int(rope.get("original_max_position_embeddings", stated) * rope["factor"]))
+    return stated
+
+
+def require_room(folder: Path, length: int) -> None:
+    context = context_length(folder) or length
     if length > context:
         raise BadInput(
             f"data.max_prompt_tokens + rollout.max_new_tokens is {length}, "
@@ -115,6 +130,12 @@ def weight_files(folder: Path) -> list[Path]:
     if not isinstance(file_of := json.loads(index.read_bytes()).get("weight_map"), dict):
         raise BadInput(f"model.name: {index} has no weight_map. Download it again.")
     return [folder / str(name) for name in sorted(set(file_of.values()))]
+
+
+def defining_files(folder: Path) -> list[Path]:
+    """All that decides the model's weights, prompts and stop tokens."""
+    optional = (folder / name for name in (*OPTIONAL, "chat_template.jinja", "model.safetensors.index.json"))
+    return [*_needed_files(folder), *filter(Path.exists, optional)]
 
 
 def _needed_files(folder: Path) -> list[Path]:
@@ -141,7 +162,7 @@ def _cached(model: ModelConfig) -> Path | None:
 
 
 def _download(model: ModelConfig, patterns: list[str]) -> Path:
-    if (path := Path(model.name).expanduser()).is_file() or path.suffix in (".json", ".safetensors"):
+    if (path := user_path(model.name)).is_file() or path.suffix in (".json", ".safetensors"):
         raise BadInput(f"model.name: {path} names a file. Give the model's folder, such as {path.parent}.")
     try:
         return Path(

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.models.families import FAMILIES, family_of
-from reasoning_grpo.models.files import STORAGE_SETTINGS
+from reasoning_grpo.models.files import RUNNING_SETTINGS, STORAGE_SETTINGS, model_settings
 
 WeightStream = Iterable[tuple[str, Tensor]]
 Checksums = dict[str, Tensor]
@@ -41,8 +41,13 @@ def blank_model(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
     return AutoModelForCausalLM.from_config(plain_config(folder), dtype=dtype, **options)
 
 
+def stored_config(folder: Path) -> Any:
+    settings = {name: value for name, value in model_settings(folder).items() if name not in RUNNING_SETTINGS}
+    return AutoConfig.for_model(**settings)
+
+
 def plain_config(folder: Path) -> Any:
-    config = AutoConfig.from_pretrained(folder)
+    config = stored_config(folder)
     for name in STORAGE_SETTINGS:
         vars(config).pop(name, None)
     config.update(family_of(config.model_type).without_noise)

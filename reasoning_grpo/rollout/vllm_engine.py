@@ -17,6 +17,7 @@ from reasoning_grpo.config.engine_options import lowered_precisions
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.families import Family
+from reasoning_grpo.models.files import context_length, model_settings
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weights import (
     Checksums,
@@ -37,6 +38,9 @@ def supports(device: torch.device) -> bool:
 def engine_arguments(setup: EngineSetup) -> dict[str, Any]:
     """For `vllm.LLM`. system.engine_options go on top."""
     system, family = setup.system, model_shape(setup.model_folder).family
+    overrides = dict(family.for_vllm)
+    if setup.max_length > model_settings(setup.model_folder).get("max_position_embeddings", setup.max_length):
+        overrides["max_position_embeddings"] = context_length(setup.model_folder)  # vLLM does not apply YaRN to it
     arguments = {
         "model": str(setup.model_folder),
         "dtype": str(setup.dtype).removeprefix("torch."),
@@ -49,12 +53,12 @@ def engine_arguments(setup: EngineSetup) -> dict[str, Any]:
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # the model's own may switch on top-k or top-p
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
-        "hf_overrides": dict(family.for_vllm),
+        "hf_overrides": overrides,
         "seed": 0,
         "use_tqdm_on_load": False,
     }
     if setup.starts_blank:
-        arguments |= {"load_format": "dummy", "hf_overrides": family.for_vllm | {"quantization_config": None}}
+        arguments |= {"load_format": "dummy", "hf_overrides": overrides | {"quantization_config": None}}
     return arguments | (_cpu_arguments(system) if setup.device.type == "cpu" else _gpu_arguments(setup, family))
 
 

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.paths import user_path
 from reasoning_grpo.records import Group, Verdict
 from reasoning_grpo.runs.checkpoints import CheckpointFolder
 from reasoning_grpo.whole_files import write_whole
@@ -27,7 +28,7 @@ class RunFolder:
 
     @classmethod
     def at(cls, output_dir: str) -> Self:
-        return cls(Path(output_dir).expanduser().absolute())
+        return cls(user_path(output_dir).absolute())
 
     @classmethod
     def create(cls, output_dir: str | None, label: str) -> Self:

@@ -1,6 +1,5 @@
 """The first rank's journal: MLLOG events, metrics and the records of every answer."""
 
-import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -13,10 +12,9 @@ from reasoning_grpo.runs.events import EventLog
 from reasoning_grpo.runs.figures import verdict_counts
 from reasoning_grpo.runs.folder import RunFolder, append_rows, evaluation_rows, rollout_rows
 from reasoning_grpo.runs.journal import Journal
+from reasoning_grpo.runs.learning_watch import LearningWatch
 from reasoning_grpo.runs.metrics import Metrics, MetricsWriter, Platform
 from reasoning_grpo.runs.token_records import write_tokens
-
-IDLE_STEPS = 5
 
 
 class RunJournal(Journal):
@@ -26,7 +24,8 @@ class RunJournal(Journal):
         self._evaluation: Metrics = {}  # of this step
         self._events = EventLog(folder.log)
         self._writer, self._writing = ThreadPoolExecutor(1), Future[None]()
-        self._step = self._idle_steps = 0
+        self._watch = LearningWatch(config, folder)
+        self._step = 0
         self._in_block = False
         self._accuracy = "  -  "
         self._most_micro_batches = 1
@@ -67,17 +66,7 @@ class RunJournal(Journal):
         self._in_block = True
 
     def record_rollouts(self, step: int, groups: Sequence[Group]) -> None:
-        self._idle_steps = 0 if any(any(group.advantages) for group in groups) else self._idle_steps + 1
-        if self._idle_steps and self._idle_steps % IDLE_STEPS == 0:
-            candidates = sum(len(group.candidates) for group in groups)
-            print(
-                f"Warning: for {self._idle_steps} steps no group has been kept whose rewards differ, so nothing is "
-                f"learned. In this step the mean reward is {mean_reward(groups):.3g}, and "
-                f"{verdict_counts(groups)['cut_off']} of {candidates} answers were cut off. "
-                f"Read {self._folder.rollouts(step)}, and check the "
-                "prompt, rollout.max_new_tokens, the verifier's keys and selection.bounds.",
-                file=sys.stderr,
-            )
+        self._watch.see(step, groups)
         self._writing = self._writer.submit(self._write_rollouts, step, groups)
         if not self._config.rollout.max_lag:  # under lag it is written while the devices work
             self.wait_for_records()

@@ -153,7 +153,6 @@ def test_usual_layouts_and_chosen_columns(read):
         ("a.jsonl", JSONL + '\n{"question": ', r"a\.jsonl, line 7: not valid JSON"),
         ("a.jsonl", JSONL + "4", "line 6: a row must be an object"),
         ("a.jsonl", '{"question": ["a"], "answer": 1}', "line 1: question holds a list"),
-        ("a.jsonl", '{"question": "q", "answer": [1, 2]}', "line 1: answer holds 2 answers"),
         (
             "a.jsonl",
             '{"question": "q", "problem": "r", "answer": 1}',

@@ -23,6 +23,7 @@ from reasoning_grpo.models.weights import (
     checkpoint_tensors,
     checksummed,
     require_complete,
+    stored_config,
 )
 from reasoning_grpo.records import Completion, Request
 from reasoning_grpo.rollout.engine import EngineSetup
@@ -158,7 +159,9 @@ class TransformersEngine:
 
 
 def _load_whole(folder: Path, dtype: torch.dtype) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, config=stored_config(folder), dtype=dtype, output_loading_info=True
+    )
     if report["missing_keys"]:  # Transformers would draw them at random
         raise BadInput(f"model.name: the weights in {folder} lack {min(report['missing_keys'])}. Download them again.")
     return model
