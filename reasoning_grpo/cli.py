@@ -19,7 +19,7 @@ from reasoning_grpo.errors import BadInput, BenchmarkError, RunFailed, disk_advi
 from reasoning_grpo.launch.nodes import launcher_settings, this_node
 from reasoning_grpo.paths import user_path
 
-STARTS_JOBS = ("run", "evaluate", "calibrate", "bench", "tune", "replay", "doctor")
+STARTS_JOBS = ("run", "evaluate", "calibrate", "bench", "tune", "replay", "review", "doctor")
 STORED_BESIDE_A_CONFIG = ("result.txt", "metrics.jsonl", "versions.json")
 
 app = typer.Typer(
@@ -43,6 +43,10 @@ Paths = Annotated[list[Path], typer.Argument(help="Logs, run folders, folders of
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 RandomWeights = Annotated[
     bool, typer.Option("--random-weights", help="Draw the weights, so that nothing is downloaded.")
+]
+OwnReward = Annotated[str | None, typer.Option(help="The module:function of a run's own reward, to run it.")]
+ReplaySystem = Annotated[
+    list[str] | None, typer.Argument(metavar="[system.KEY=VALUE]...", help="The system to replay on.")
 ]
 RcpFile = Annotated[Path | None, typer.Option("--rcp", help="An RCP file to use in place of the shipped one.")]
 
@@ -257,37 +261,69 @@ def export(
 
 
 @app.command()
-def check(paths: Paths, as_json: AsJson = False) -> None:
-    """Check logs with mlperf-logging's checkers and this benchmark's rules."""
+def review(
+    submission: Annotated[Path, typer.Argument(help="A submission, or a run's folder.")],
+    overrides: ReplaySystem = None,
+    replay: Annotated[bool, typer.Option("--replay", help="Also train each run again on its records.")] = False,
+    reward: OwnReward = None,
+    rcp: RcpFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check, audit and score a submission, and give one verdict. Status 1 if a test fails."""
+    _import_nothing_from_here()
+    changes = read_changes(overrides or [])
+    if changes and not replay:
+        raise BadInput("System keys say where to replay.", "Add --replay, or give only the submission.")
+    if changes.get("system.nodes", 1) != 1 or "output_dir" in changes:
+        raise BadInput("`review` replays on one node, in temporary folders.", "For more, use `replay` on each run.")
     from reasoning_grpo.commands import review
 
-    raise typer.Exit(review.check(paths, as_json))
+    references = review.References.read(rcp) if rcp else None
+    raise typer.Exit(review.review(submission, review.Options(replay, overrides or [], reward, references), as_json))
+
+
+@app.command()
+def package(
+    submission: Annotated[Path, typer.Argument(help="The output_dir of `run --runs`.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: its name with .tar.gz.")] = None,
+) -> None:
+    """Review a submission, and write the archive to hand in. Status 1 if the review fails."""
+    _import_nothing_from_here()
+    from reasoning_grpo.commands import package
+
+    raise typer.Exit(package.package(submission, output))
+
+
+@app.command()
+def check(paths: Paths, as_json: AsJson = False) -> None:
+    """Check logs with mlperf-logging's checkers and this benchmark's rules."""
+    from reasoning_grpo.commands import checks
+
+    raise typer.Exit(checks.check(paths, as_json))
 
 
 @app.command()
 def audit(
     paths: Paths,
-    reward: Annotated[str | None, typer.Option(help="The module:function of a run's own reward, to run it.")] = None,
+    reward: OwnReward = None,
     as_json: AsJson = False,
 ) -> None:
     """Grade runs again from their records, and compare the result with their logs."""
     _import_nothing_from_here()
-    from reasoning_grpo.commands import review
+    from reasoning_grpo.commands import checks
 
-    raise typer.Exit(review.audit(paths, as_json, reward))
+    raise typer.Exit(checks.audit(paths, as_json, reward))
 
 
 @app.command()
 def replay(
     run: Annotated[Path, typer.Argument(help="A run's folder, or a submission's result_N.txt.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[system.KEY=VALUE]...", help="The system to replay on.")
-    ] = None,
+    overrides: ReplaySystem = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Stop after this many steps.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Of the evaluations, confirm only the last.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train a run again on its records, to prove that it happened. Status 1 if a step is false."""
+    """Train a run again on its records, to confirm that it happened. Status 1 if a step is false."""
     _import_nothing_from_here()
     from reasoning_grpo.commands import replay
 
@@ -319,9 +355,9 @@ def rcp(
     as_json: AsJson = False,
 ) -> None:
     """Build reference convergence points from finished runs, and draw their curves."""
-    from reasoning_grpo.commands import review
+    from reasoning_grpo.commands import checks
 
-    raise typer.Exit(review.rcp(paths, output, target, as_json))
+    raise typer.Exit(checks.rcp(paths, output, target, as_json))
 
 
 @app.command()
@@ -367,9 +403,9 @@ def report(
         raise typer.Exit(slide.slide(paths, output or Path("report.html"), price or [], as_json))
     if price:
         raise BadInput("--price is for results of `bench`.", "Give their folders, or leave it out.")
-    from reasoning_grpo.commands import review
+    from reasoning_grpo.commands import checks
 
-    raise typer.Exit(review.report(paths, output, rcp, as_json))
+    raise typer.Exit(checks.report(paths, output, rcp, as_json))
 
 
 def main() -> None:

@@ -11,16 +11,15 @@ generate its answers. Only the first rank has the data and sees whole groups. Ea
 """
 
 import gc
-from collections.abc import Callable
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.phases import traced
-from reasoning_grpo.records import Group, Progress
+from reasoning_grpo.records import Progress
 from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.runs.figures import rollout_figures
-from reasoning_grpo.runs.journal import Journal
+from reasoning_grpo.runs.journal import NO_JOURNAL, Journal
 from reasoning_grpo.runs.metrics import Metrics
 from reasoning_grpo.training.learner import Learner, NoLearner
 from reasoning_grpo.training.saving import Checkpoints
@@ -31,16 +30,17 @@ def train_step(
     order: ProblemOrder,
     workers: Workers,
     learner: Learner | NoLearner,
-    record: Callable[[int, list[Group]], None] = lambda step, groups: None,
+    journal: Journal = NO_JOURNAL,
 ) -> Metrics:
     workers.timer.start_lap()
     probes = workers.probe(step)
     groups = workers.rounds.groups(step, order)  # separate workers may go on with later steps' answers
-    record(step, groups)
+    journal.record_rollouts(step, groups)
     figures = rollout_figures(groups) if groups else {}
     workers.sleep()
     with workers.timer.phase("training"):
         metrics = learner.update(step, groups, probes)
+    journal.record_update(step)  # if these weights pass, the clock stopped here
     workers.rounds.finish()
     workers.publish(learner.weights(), version=step)
     return metrics | figures
@@ -67,10 +67,10 @@ def train_to_target(
     for step in range(progress.step + 1, config.max_steps + 1):
         with traced(journal.trace_path(step)):
             journal.start_step(step)
-            metrics = train_step(step, order, workers, learner, record=journal.record_rollouts)
+            metrics = train_step(step, order, workers, learner, journal)
             if config.evaluation_scheduled(step) or step == config.max_steps:
                 journal.start_evaluation(step)
-                answers = workers.evaluate(eval_problems)
+                answers = workers.evaluate(eval_problems, config.eval.samples, step)
                 journal.record_evaluation(step, answers)
                 reached = workers.accuracy(answers) >= config.eval.target
             journal.record_step(step, metrics | workers.lap())

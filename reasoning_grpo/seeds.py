@@ -10,6 +10,11 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(digest[:8], "big") >> 1
 
 
+def evaluation_step(step: int) -> int:
+    """Stands for the step in the seeds of its evaluation, so that they are no training answer's."""
+    return -step
+
+
 def segment_seed(answer_seed: int, segment: int) -> int:
     """The first segment has the answer's own, so an answer in one segment is an answer without any."""
     return derive_seed(answer_seed, "segment", segment) if segment else answer_seed

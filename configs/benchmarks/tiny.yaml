@@ -7,6 +7,7 @@ prompts_per_step: 8
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+  sha256: 72cae6073b0abe5fe5ee4f8e4954a2f9b2cf60fd69d180a9e521875d0646c25c
 
 data:
   train: word_problems:train
@@ -35,9 +36,10 @@ selection:
 
 optimizer:
   learning_rate: 2e-5
+  dither: true
 
 eval:
   target: 0.6
   provisional: false
-  first_samples: 128
+  first_samples: 448
   every_samples: 64

@@ -1,6 +1,7 @@
 """`calibrate`: the reference runs that turn a provisional benchmark into a calibrated one."""
 
 import fcntl
+import math
 import shutil
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from reasoning_grpo.commands.calibrated import write_calibration
 from reasoning_grpo.commands.run_series import PlannedRun, make_runs, require_same_work
 from reasoning_grpo.compliance.targets import Untrained, require_accuracy
 from reasoning_grpo.config import Config, changed
+from reasoning_grpo.config.ranges import range_violations
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch import resuming
 from reasoning_grpo.launch.inputs import EVALUATE, Inputs, ready_inputs, resolved
@@ -58,11 +60,12 @@ def calibrate(config: Config, config_filename: str, study: Study, node: Node) ->
     deque(make_runs(runs, config_filename, node, advice, partial(_turn, node=node, wait=False)), maxlen=0)
     if not node.is_first:
         return 0
+    if left := [one for one in runs if not resuming.has_finished(one.folder)]:
+        print(f"\nOther processes are making the last {len(left)} runs. This one waits, and takes over if one ends.")
+        deque(make_runs(left, config_filename, node, advice, partial(_turn, node=node, wait=True)), maxlen=0)
     with _turn(root / "results", node, wait=True):
-        if going := sum(not resuming.has_finished(one.folder) for one in runs):
-            print(f"\nOther processes are making the last {going} runs. The one that ends last writes the files.")
-            return 0
-        return write_calibration(config, inputs, [one.folder for one in runs], untrained, target, root)
+        folders, has_whole_curves = [one.folder for one in runs], runs[0].is_open_ended
+        return write_calibration(config, inputs, folders, untrained, target, root, has_whole_curves)
 
 
 def _plan(config: Config, study: Study, target: float | None, root: Path) -> list[PlannedRun]:
@@ -70,18 +73,36 @@ def _plan(config: Config, study: Study, target: float | None, root: Path) -> lis
     # Without a target, runs go on to max_steps. Those that went further than a target serve for it too.
     begun = (RunFolder(path) for path in sorted(root.glob("runs/*/run_*")))
     earlier = next((resuming.earlier_config(one).eval.target for one in begun if one.is_set_up), 0)
-    if (stop := max(target or 1.0, earlier)) != config.eval.target:
+    stop = max(target or 1.0, earlier)
+    is_open_ended = stop == 1 and target != 1
+    if is_open_ended:
+        config = changed(config, {"division": "open", "eval.target": 1.0, "eval.first_samples": 0})
+    elif stop != config.eval.target:
         config = changed(config, {"division": "open", "eval.target": stop})
     own = config.prompts_per_step
     others = study.other_prompts or [max(own // 2, 1), own * 2]
     counts = {own: study.seeds} | {prompts: study.other_seeds for prompts in others if prompts != own}
-    runs = []
-    for number in range(max(counts.values())):
-        for prompts in (prompts for prompts, count in counts.items() if number < count):
-            steps = config.max_steps if stop < 1 else -(-config.max_steps * own // prompts)  # equally many samples
-            one = changed(config, {"prompts_per_step": prompts, "max_steps": steps})
-            runs.append(PlannedRun(one, RunFolder(root / "runs" / f"gbs{one.samples_per_step}" / f"run_{number}")))
-    return runs
+    configs = {prompts: _at_batch(config, prompts, is_open_ended) for prompts in counts}
+    return [
+        PlannedRun(one, RunFolder(root / "runs" / f"gbs{one.samples_per_step}" / f"run_{number}"), None, is_open_ended)
+        for number in range(max(counts.values()))
+        for prompts, one in configs.items()
+        if number < counts[prompts]
+    ]
+
+
+def _at_batch(config: Config, prompts: int, is_open_ended: bool) -> Config:
+    """The rate goes with the square root of the batch, as the closed division's range does."""
+    share = prompts / config.prompts_per_step
+    steps = math.ceil(config.max_steps / share)  # for equally many samples
+    changes = {
+        "prompts_per_step": prompts,
+        "max_steps": steps if is_open_ended else max(steps, config.max_steps),
+        "optimizer.learning_rate": config.optimizer.learning_rate * math.sqrt(share),
+    }
+    if violations := range_violations(one := changed(config, changes)):
+        raise BadInput(f"--prompts {prompts}: {' '.join(violations.values())}", "Choose a batch within the range.")
+    return one
 
 
 @contextmanager
@@ -103,7 +124,8 @@ def _turn(path: Path, node: Node, wait: bool) -> Iterator[bool]:
 def _measure_untrained(config: Config, inputs: Inputs, folder: RunFolder, node: Node) -> Untrained:
     config = resolved(changed(config, {"seed": 0, "evaluate.samples": None}))
     answers, problems = folder.evaluation(0), inputs.data.manifest()["eval"]["problems"]
-    if answers.exists() and answers.read_bytes().count(b"\n") == problems:
+    samples = config.eval.samples or 1
+    if answers.exists() and answers.read_bytes().count(b"\n") == problems * samples:
         earlier = resuming.earlier_config(folder)
         same = {"seed": 0, "eval.target": config.eval.target}
         resuming.require_same_recipe(config, changed(earlier, same), folder)
@@ -112,4 +134,4 @@ def _measure_untrained(config: Config, inputs: Inputs, folder: RunFolder, node: 
             shutil.rmtree(folder.path, ignore_errors=True)
             folder.path.mkdir()
         run_job(EVALUATE, config, folder, inputs.model_folder, node, inputs.data)
-    return Untrained(sum(row.correct for _, row in read_rows(answers, AnswerRow)), problems)
+    return Untrained(sum(row.correct for _, row in read_rows(answers, AnswerRow)) / samples, problems)

@@ -33,7 +33,7 @@ def evaluate(config: Config, node: Node, as_json: bool) -> int:
     if config.data.eval_sha256 not in (None, sha256):
         print(f"Note: these are not the evaluation problems that {config.benchmark} pins.", file=sys.stderr)
     verdicts = Counter(row["verdict"] for row in rows)
-    samples = config.evaluate.samples
+    samples = config.evaluate.samples or config.eval.samples
     summary = _sampled(rows, samples, config.rollout.temperature) if samples else _greedy(rows)
     if config.verifier.reward:
         summary["reward"] = fmean(row["reward"] for row in rows)

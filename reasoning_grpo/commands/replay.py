@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from reasoning_grpo.compliance.audit import audit_run
+from reasoning_grpo.compliance.audit import audit_run, logged_attempts
 from reasoning_grpo.compliance.findings import CheckResult, Finding, printable
 from reasoning_grpo.compliance.regrading import AUDIT_SECONDS
 from reasoning_grpo.compliance.run_rules import logged_config, run_findings
@@ -19,6 +19,8 @@ from reasoning_grpo.launch.console import kept_console
 from reasoning_grpo.launch.inputs import ready_model
 from reasoning_grpo.launch.jobs import job_folder, run_job
 from reasoning_grpo.launch.nodes import this_node
+from reasoning_grpo.models.pins import model_sha256, require_named_model
+from reasoning_grpo.paths import user_path
 from reasoning_grpo.replay.claims import (
     Claims,
     Outcome,
@@ -30,12 +32,26 @@ from reasoning_grpo.runs.reading.log import Log
 from reasoning_grpo.verifier.grading import Verifier
 
 RETRAIN = "reasoning_grpo.replay.retraining:retrain"
-# The rules of `check` that say which model and problems a log stands for, and that its steps are all there.
-PREMISES = ("closed-division", "data", "config", "samples")
+# The rules of `check` that say which model, problems and engine a log stands for, and that its steps are all there.
+PREMISES = ("closed-division", "definition", "data", "model", "config", "platform", "samples", "sequence")
+
+
+@dataclass(frozen=True)
+class Replayed:
+    result: CheckResult
+    outcome: Outcome
+    run_steps: int
 
 
 def replay(path: Path, overrides: Sequence[str], steps: int | None, quick: bool, as_json: bool) -> int:
-    log = _only_log(path)
+    if not (replayed := replay_log(_only_log(path), overrides, steps, quick, to_stderr=as_json)):
+        return 0
+    _print(replayed.result, replayed.outcome, replayed.run_steps, as_json)
+    return 0 if replayed.result.passed else 1
+
+
+def replay_log(log: Log, overrides: Sequence[str], steps: int | None, quick: bool, to_stderr: bool) -> Replayed | None:
+    """Only the first node learns the outcome."""
     config, run, claimed = _replay_config(log, overrides), records_of(log), step_claims(log)
     if run.rollouts(1).exists() and not run.rollout_tokens(1).exists():
         raise BadInput(
@@ -44,7 +60,7 @@ def replay(path: Path, overrides: Sequence[str], steps: int | None, quick: bool,
         )
     with Verifier(seconds=AUDIT_SECONDS) as verifier:
         findings = audit_run(log, verifier, last_step=steps).findings
-    findings += [one for one in run_findings(log) if one.rule in PREMISES]
+    findings += [one for one in run_findings(log) if one.rule in PREMISES and one.is_failure]
     # Records that disagree are false already, but an earlier step may be false too.
     sound = min(((one.step or 1) - 1 for one in findings if one.is_failure), default=len(claimed))
     claims = Claims(run=run.path.absolute(), steps=claimed[:sound][:steps], precision=lowest_precision(log))
@@ -53,14 +69,13 @@ def replay(path: Path, overrides: Sequence[str], steps: int | None, quick: bool,
         findings.append(Finding("quick", message, is_failure=False))
     for claim in skipped:
         claim.is_evaluated = False
-    outcome = _retrain(config, claims, as_json) if claims.steps else Outcome(precision=claims.precision)
+    outcome = _retrain(config, log, claims, to_stderr) if claims.steps else Outcome(precision=claims.precision)
     if outcome is None:
-        return 0
+        return None
     if not claimed:
         findings.append(Finding("records", "The log holds no step."))
     result = CheckResult(log.path, [*outcome.findings, *findings, *_caveats(config, log, outcome)])
-    _print(result, outcome, len(claimed), as_json)
-    return 0 if result.passed else 1
+    return Replayed(result, outcome, len(claimed))
 
 
 def _only_log(path: Path) -> Log:
@@ -84,15 +99,27 @@ def _replay_config(log: Log, overrides: Sequence[str]) -> Config:
         raise BadInput(f"The run's model was in {printable(config.model.name)}. Give its folder here with model.name=.")
     defaults = {f"system.{name}": value for name, value in SystemConfig(precision=trainer_precision(log))}
     all_train = {"system.rollout_ranks": 0, "system.engine": "transformers", "system.engine_tensor_parallel": None}
-    return changed(config, defaults | {"resume": False, "output_dir": None} | changes | all_train)
+    begun = {"optimizer.dither": _first_attempt(log).value("optimizer.dither") is True}
+    return changed(config, defaults | begun | {"resume": False, "output_dir": None} | changes | all_train)
 
 
-def _retrain(config: Config, claims: Claims, as_json: bool) -> Outcome | None:
-    """Only the first node learns the outcome."""
-    node = this_node(config)
+def _first_attempt(log: Log) -> Log:
+    """That which read the starting model."""
+    return logged_attempts(log)[-1][0]
+
+
+def _retrain(config: Config, log: Log, claims: Claims, to_stderr: bool) -> Outcome | None:
+    node, config = this_node(config), changed(config, {"division": "open"})
     model_folder = ready_model(config, for_training=True)
-    with job_folder(config, node) as folder, kept_console(folder, node.number, all_to_stderr=as_json):
-        return run_job(RETRAIN, changed(config, {"division": "open"}), folder, model_folder, node, claims)
+    if not user_path(config.model.name).is_absolute():  # a run logs a folder of its own by its whole path
+        require_named_model(config.model, model_folder)
+    with job_folder(config, node) as folder, kept_console(folder, node.number, all_to_stderr=to_stderr):
+        outcome = run_job(RETRAIN, config, folder, model_folder, node, claims)
+    logged = _first_attempt(log).value("model_sha256")
+    if outcome and logged not in (None, found := model_sha256(model_folder)):
+        message = f"The run's model had SHA-256 {logged}, but the one in {model_folder} has {found}."
+        outcome.findings.append(Finding("model", message, step=1))
+    return outcome
 
 
 def _caveats(config: Config, log: Log, outcome: Outcome) -> list[Finding]:
@@ -104,14 +131,19 @@ def _caveats(config: Config, log: Log, outcome: Outcome) -> list[Finding]:
             f"The run trained in {trainer_precision(log)}, and bfloat16 rounds small updates away. "
             "So in another precision even an honest run can fail. Leave out system.precision to use the run's."
         )
-    if Path(config.model.name).is_dir():
+    if Path(config.model.name).is_dir() and not log.first("model_sha256"):
         caveats["model"] = f"The starting model is whatever the folder {Path(config.model.name).absolute()} holds."
+    if not all("seeded_draw" in step for step in outcome.steps):
+        caveats["draws"] = (
+            "The engine's random numbers cannot be computed again, so its draws were judged by statistics alone. "
+            "Answers that were picked from a few more would pass."
+        )
     return [Finding(rule, message, is_failure=False) for rule, message in caveats.items()]
 
 
 def _print(result: CheckResult, outcome: Outcome, run_steps: int, as_json: bool) -> None:
     false_step = min((one.step for one in result.findings if one.is_failure and one.step), default=None)
-    confirmed = len(outcome.steps) - bool(outcome.findings)
+    confirmed = min(len(outcome.steps), (false_step or run_steps + 1) - 1)
     if as_json:
         summary = {"confirmed": result.passed, "first_false_step": false_step, "confirmed_steps": confirmed}
         details = {

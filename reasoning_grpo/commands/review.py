@@ -1,87 +1,127 @@
-"""`check`, `audit`, `rcp` and `report`. None imports torch, and each imports only what it uses."""
+"""`review`: every test of a submission, and one verdict."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from statistics import fmean, stdev
+from typing import Literal
 
-from reasoning_grpo.compliance.check import check_set
+from reasoning_grpo.compliance import manifest
+from reasoning_grpo.compliance.audit import audit_run
 from reasoning_grpo.compliance.findings import CheckResult, printable
+from reasoning_grpo.compliance.mlperf_checker import is_official
 from reasoning_grpo.compliance.references import References
-from reasoning_grpo.compliance.run_sets import RunSet, find_run_sets
-from reasoning_grpo.compliance.targets import require_accuracy
+from reasoning_grpo.compliance.regrading import AUDIT_SECONDS
+from reasoning_grpo.compliance.run_sets import FEWEST_RUNS, RunSet, find_run_sets
+from reasoning_grpo.compliance.score import Score, score_runs
+from reasoning_grpo.compliance.submitted_files import submitted_files
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.whole_files import write_whole
+from reasoning_grpo.runs.reading.log import Log
+from reasoning_grpo.verifier.grading import Verifier
+from reasoning_grpo.verifier.rewards import import_reward
+
+NO_RECORDS = "MLPerf's own logs come without records."
 
 
-def check(paths: Sequence[Path], as_json: bool) -> int:
-    return _print_results("Check", [result for runs in find_run_sets(paths) for result in check_set(runs)], as_json)
+@dataclass(frozen=True)
+class Options:
+    replay: bool = False
+    system: Sequence[str] = ()  # the overrides to replay with
+    reward: str | None = None
+    references: References | None = None
 
 
-def audit(paths: Sequence[Path], as_json: bool, reward: str | None = None) -> int:
-    from reasoning_grpo.compliance.audit import audit_run
-    from reasoning_grpo.compliance.regrading import AUDIT_SECONDS
-    from reasoning_grpo.verifier.grading import Verifier
-    from reasoning_grpo.verifier.rewards import import_reward
+@dataclass(frozen=True)
+class Row:
+    test: str
+    subject: str
+    status: Literal["passed", "failed", "not made"]
+    detail: str = ""  # the result, the first cause, or why the test was not made
+    findings: list[str] = field(default_factory=list)
 
-    if reward:
-        import_reward(reward)
+    @classmethod
+    def of(cls, test: str, result: CheckResult, detail: str = "") -> "Row":
+        causes = CheckResult(result.path, [one for one in result.findings if one.is_failure]).lines()
+        status: Literal["passed", "failed"] = "failed" if causes else "passed"
+        return cls(test, str(result.path), status, causes[0] if causes else detail, result.lines())
+
+
+def review(path: Path, options: Options, as_json: bool) -> int:
+    rows = review_rows(path, options)
+    passed = all(row.status != "failed" for row in rows)
+    print(json.dumps({"passed": passed, "tests": list(map(asdict, rows))}) if as_json else describe(rows))
+    return 0 if passed else 1
+
+
+def review_rows(path: Path, options: Options) -> list[Row]:
+    if options.reward:
+        import_reward(options.reward)
+    sets, rows = find_run_sets([path]), []
+    for root in dict.fromkeys(runs.submission for runs in sets if runs.submission):
+        if (root / manifest.NAME).is_file():
+            findings = list(manifest.manifest_findings(root, submitted_files(root)))
+            rows.append(Row.of("manifest", CheckResult(root, findings)))
     with Verifier(seconds=AUDIT_SECONDS) as verifier:
-        results = [audit_run(log, verifier, reward) for runs in find_run_sets(paths) for log in runs.logs]
-    return _print_results("Audit", results, as_json)
+        for runs in sets:
+            score = score_runs(runs, options.references)
+            rows += [Row.of("check", result) for result in score.checks]
+            rows += [_audit(log, verifier, options.reward) for log in runs.logs]
+            rows += _score(score, runs, str(runs.folder or path))
+            rows += [_replay(log, options) for log in runs.logs]
+    return rows
 
 
-def rcp(paths: Sequence[Path], output: Path, target: float | None, as_json: bool) -> int:
-    if output.exists() or output.suffix != ".json":
-        raise BadInput(f"--output: {output} already exists, or does not end in .json. Choose a new file.")
-    require_accuracy(target)
-    return write_references(find_run_sets(paths), output, target, as_json)
+def describe(rows: Sequence[Row]) -> str:
+    """A finding that many runs share is shown once."""
+    lines, shown = [], set[str]()
+    for row in rows:
+        detail = f": {row.detail}" if row.detail else ""
+        lines.append(printable(f"{row.status:8}  {row.test:8}  {row.subject}{detail}"))
+        for finding in row.findings:
+            if finding != row.detail and (text := finding.partition(": ")[2]) not in shown:
+                lines.append(f"{'':20}{finding}")
+                shown.add(text)
+    passed, failed, left = (sum(row.status == status for row in rows) for status in ("passed", "failed", "not made"))
+    verdict = (
+        f"Review: {'FAILED' if failed else 'PASSED'}. {passed} tests passed, {failed} failed, {left} were not made."
+    )
+    return "\n".join([*lines, "", verdict])
 
 
-def write_references(sets: Sequence[RunSet], output: Path, target: float | None, as_json: bool) -> int:
-    from reasoning_grpo.compliance.calibration import build_references
-    from reasoning_grpo.report.page import write_report
+def _audit(log: Log, verifier: Verifier, reward: str | None) -> Row:
+    if is_official(log):
+        return Row("audit", str(log.path), "not made", NO_RECORDS)
+    return Row.of("audit", audit_run(log, verifier, reward))
 
-    references, findings = build_references([log for runs in sets for log in runs.logs], target)
-    curves, result = output.with_suffix(".html"), CheckResult(output, findings)
-    write_report(sets, curves, references, target)
-    if references:
-        write_whole(output, references.model_dump_json(indent=1) + "\n")
-    samples = {point.global_batch_size: point.samples_to_converge for point in references.points} if references else {}
-    points = [
-        {"global_batch_size": size, "samples": runs, "mean": fmean(runs), "variation": stdev(runs) / fmean(runs)}
-        for size, runs in samples.items()
-    ]
-    if as_json:
-        print(json.dumps(result.as_json() | {"curves": str(curves), "points": points}))
+
+def _score(score: Score, runs: RunSet, subject: str) -> Iterator[Row]:
+    if not runs.folder and len(runs.logs) < FEWEST_RUNS:
+        yield Row("score", subject, "not made", f"A score needs {FEWEST_RUNS} runs, and this is no submission.")
+        return
+    if causes := [one.message for one in score.findings if one.rule == "rcp" and one.is_failure]:
+        yield Row("RCP test", subject, "failed", causes[0])
+    elif score.convergence:
+        yield Row("RCP test", subject, "passed", score.convergence.explanation)
     else:
-        line = "Batch {global_batch_size}: {samples} samples; mean {mean:.0f}, coefficient of variation {variation:.1%}"
-        written = f"Wrote {output}" if references else "No RCP file was written."
-        print(
-            *(line.format(**point) for point in points), result.describe("Runs"), f"Curves: {curves}", written, sep="\n"
-        )
-    return 0 if references else 1
+        yield Row("RCP test", subject, "not made", score.rcp_test.removeprefix("Not made: "))
+    low, high = score.interval or (0, 0)
+    result = f"{score.minutes:.2f} minutes, 95% interval {low:.2f} to {high:.2f}" if score.minutes else ""
+    yield Row.of("score", CheckResult(Path(subject), score.findings), result)
 
 
-def report(paths: Sequence[Path], output: Path | None, rcp_file: Path | None, as_json: bool) -> int:
-    from reasoning_grpo.report.page import write_report
+def _replay(log: Log, options: Options) -> Row:
+    subject = str(log.path)
+    if is_official(log):
+        return Row("replay", subject, "not made", NO_RECORDS)
+    if log.is_ours and log.rules_version == 1:
+        return Row("replay", subject, "not made", "Runs under rules version 1 recorded no token ids.")
+    if not options.replay:
+        return Row("replay", subject, "not made", "Add --replay to confirm that the model wrote the records.")
+    from reasoning_grpo.commands.replay import replay_log  # imports torch
 
-    sets = find_run_sets(paths)
-    if output is None:
-        is_one_run = len(paths) == 1 and RunFolder(paths[0]).log.exists()
-        output = RunFolder(paths[0] if is_one_run else Path()).report
-    passed = write_report(sets, output, References.read(rcp_file) if rcp_file else None)
-    print(json.dumps({"report": str(output), "passed": passed}) if as_json else f"Report: {output}")
-    return 0 if all(log.events for runs in sets for log in runs.logs) else 1
-
-
-def _print_results(title: str, results: list[CheckResult], as_json: bool) -> int:
-    failed = sum(not result.passed for result in results)
-    if as_json:
-        print(json.dumps({"passed": not failed, "results": [result.as_json() for result in results]}))
-    else:
-        print(*(f"{printable(result.path)}\n{result.describe(title)}" for result in results), sep="\n")
-        if len(results) > 1:
-            print(f"\nFAILED: {failed} of {len(results)}" if failed else f"\nPASSED: all {len(results)}")
-    return 1 if failed else 0
+    try:
+        replayed = replay_log(log, options.system, steps=None, quick=False, to_stderr=True)
+    except BadInput as error:  # or a log could escape the test by naming a model that nobody has
+        return Row("replay", subject, "failed", f"It could not be replayed. {error}")
+    assert replayed
+    return Row.of("replay", replayed.result, f"{replayed.run_steps} steps confirmed")

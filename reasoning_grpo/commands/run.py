@@ -1,11 +1,10 @@
 """`run`: get everything ready off the clock, start the ranks, and report how the run went."""
 
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reasoning_grpo.commands.data import describe_data
@@ -13,6 +12,7 @@ from reasoning_grpo.commands.energy import record_energy
 from reasoning_grpo.compliance.check import check_log
 from reasoning_grpo.compliance.run_sets import RunSet
 from reasoning_grpo.config import Config, changed, save_config
+from reasoning_grpo.config.loading import as_begun
 from reasoning_grpo.config.ranges import range_violations
 from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted
 from reasoning_grpo.launch import resuming
@@ -21,6 +21,7 @@ from reasoning_grpo.launch.inputs import RUN, ready_inputs, resolved
 from reasoning_grpo.launch.jobs import named_in_errors, run_job
 from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.models.files import fetch_model
+from reasoning_grpo.models.pins import model_sha256, require_named_model
 from reasoning_grpo.runs.events import EventLog
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.log import Log, read_log
@@ -31,10 +32,11 @@ DROP_CACHES = Path("/proc/sys/vm/drop_caches")
 
 @dataclass(frozen=True)
 class InSeries:
-    """What a run of a submission or a calibration logs besides."""
+    """What sets a run of a submission or a calibration apart."""
 
     interrupted_attempts: int = 0
     draw: SeedDraw | None = None
+    is_open_ended: bool = False  # it is made for its whole curve, so it has no target to miss
 
 
 ALONE = InSeries()
@@ -58,7 +60,7 @@ def run(config: Config, config_filename: str, node: Node, series: InSeries = ALO
             print(f"There is no run to resume in {folder.path}, so a new one starts.")
         folder.log.touch()
         # With its own copy of the problems, a run can be audited and resumed anywhere.
-        shutil.copytree(inputs.data.folder, folder.data.folder, dirs_exist_ok=True)
+        inputs.data.copy_to(folder.data)
         return _train(resolved(config), config_filename, folder, inputs.model_folder, node, series)
 
 
@@ -72,6 +74,8 @@ def _join_run(config: Config, node: Node) -> int:
         return 0
     require_host(config.system)
     model_folder = fetch_model(config.model)
+    if config.division == "closed":
+        require_named_model(config.model, model_folder)
     with kept_console(folder, node.number), _sparing_the_result(folder):
         _clear_caches(config)
         run_job(RUN, config, resuming.rerun_folder(folder) if log else folder, model_folder, node, is_metered=not log)
@@ -80,6 +84,7 @@ def _join_run(config: Config, node: Node) -> int:
 
 def _resume(config: Config, config_filename: str, folder: RunFolder, node: Node) -> int:
     earlier = resuming.earlier_config(folder)
+    config = as_begun(config, earlier, resuming.first_rules(folder))
     repeated = resolved(changed(config, {"seed": earlier.seed}) if config.seed is None else config)
     resuming.require_same_recipe(repeated, earlier, folder)
     resuming.require_same_trainer(config, folder)
@@ -111,6 +116,7 @@ def _train(
         if series.draw:
             events.seed_draw(series.draw)
         events.describe_run(config, filename)
+        events.point("model_sha256", model_sha256(model_folder))
         events.point("dropped_rows", folder.data.manifest()["dropped"])
         if series.interrupted_attempts:
             events.point("interrupted_attempts", series.interrupted_attempts)
@@ -126,7 +132,7 @@ def _train(
         log = read_log(folder.log)
         with _sparing_the_result(folder):
             record_energy(log, folder)
-        return _conclude(log, folder)
+        return _conclude(log, folder, series.is_open_ended)
 
 
 def _introduce(config: Config, folder: RunFolder) -> None:
@@ -154,8 +160,13 @@ def _sparing_the_result(folder: RunFolder) -> Iterator[None]:
         )
 
 
-def _conclude(log: Log, folder: RunFolder) -> int:
-    print(f"Result: {log.outcome()}\n{check_log(log).describe()}\nRun folder: {folder.path}")
+def _conclude(log: Log, folder: RunFolder, is_open_ended: bool = False) -> int:
+    outcome, check = log.outcome(), check_log(log)
+    if is_open_ended:
+        curve = log.curve()
+        outcome = f"the best accuracy in {curve[-1].samples} samples was {max(one.accuracy for one in curve):.3f}"
+        check = replace(check, findings=[one for one in check.findings if one.rule not in ("missed", "provisional")])
+    print(f"Result: {outcome}\n{check.describe()}\nRun folder: {folder.path}")
     try:
         _write_report(log, folder)
         print(f"Report: {folder.report}", flush=True)

@@ -1,5 +1,6 @@
 """A series of runs, such as a submission. A run that has finished is kept, and any other is made from its start."""
 
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +10,8 @@ from pathlib import Path
 from reasoning_grpo.commands.run import InSeries, run
 from reasoning_grpo.compliance.run_sets import attempt_folder, interrupted_attempts
 from reasoning_grpo.config import Config, changed
-from reasoning_grpo.errors import Interrupted, RunFailed
+from reasoning_grpo.config.rules import RULES_VERSION
+from reasoning_grpo.errors import BadInput, Interrupted, RunFailed
 from reasoning_grpo.launch import resuming
 from reasoning_grpo.launch.inputs import Inputs, resolved
 from reasoning_grpo.launch.nodes import Node
@@ -24,11 +26,15 @@ class PlannedRun:
     config: Config
     folder: RunFolder
     draw: SeedDraw | None = None
+    is_open_ended: bool = False
 
 
 def require_same_work(planned: PlannedRun, inputs: Inputs) -> None:
     for one in (planned.folder, *interrupted_attempts(planned.folder)):
         if one.is_set_up:
+            if (rules := resuming.first_rules(one)) != RULES_VERSION:
+                cause = f"{one.path} was made under rules version {rules}, and cannot be joined by later runs."
+                raise BadInput(cause, "Finish it with the release that began it, or start again in another output_dir.")
             earlier = resuming.earlier_config(one)
             resuming.require_same_recipe(resolved(changed(planned.config, {"seed": earlier.seed})), earlier, one)
             resuming.require_same_data(inputs.data, one)
@@ -63,6 +69,8 @@ def make_runs(
 def _make_run(config: Config, filename: str, planned: PlannedRun, node: Node, advice: str) -> None:
     """From the start, since a resumed run has no time. It keeps its seed, so that breaking off gains nothing."""
     folder, attempts = planned.folder, interrupted_attempts(planned.folder)
+    if folder.path.exists() and not folder.is_set_up:  # as on a full disk: no rank began, so it was no attempt
+        shutil.rmtree(folder.path)
     if folder.path.exists():
         attempts.append(attempt_folder(folder, len(attempts) + 1))
         attempts[-1].path.parent.mkdir(exist_ok=True)
@@ -71,7 +79,12 @@ def _make_run(config: Config, filename: str, planned: PlannedRun, node: Node, ad
     earlier_seeds = (resuming.earlier_config(one).seed for one in attempts if one.is_set_up)
     seed = planned.draw.seed if planned.draw else next(earlier_seeds, None)
     try:
-        run(changed(config, {"seed": seed}), filename, node, InSeries(len(attempts), planned.draw))
+        run(
+            changed(config, {"seed": seed}),
+            filename,
+            node,
+            InSeries(len(attempts), planned.draw, planned.is_open_ended),
+        )
     except RunFailed as error:
         if isinstance(error, Interrupted):
             error.fix = ""  # a run of a series is never resumed by itself

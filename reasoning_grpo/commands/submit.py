@@ -2,25 +2,28 @@
 
 import json
 import secrets
-import shutil
 import sys
 from collections import deque
 from dataclasses import replace
 from pathlib import Path
 
-from reasoning_grpo.commands import review, score
+from reasoning_grpo.commands import checks, score
 from reasoning_grpo.commands.energy import submit_energy
 from reasoning_grpo.commands.run_series import PlannedRun, make_runs, require_same_work
+from reasoning_grpo.compliance.check import check_set
 from reasoning_grpo.compliance.run_sets import FEWEST_RUNS, INTERRUPTED, RunSet, interrupted_attempts
 from reasoning_grpo.config import Config
-from reasoning_grpo.config.schema import SubmissionConfig
+from reasoning_grpo.config.schema import KEYS, SubmissionConfig
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch.inputs import ready_inputs
 from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.launch.resuming import has_finished
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.log import read_log
 from reasoning_grpo.seeds import SeedDraw
 from reasoning_grpo.whole_files import write_whole
+
+OF_A_TRIAL = {"cache", "runs"}  # a user who is only trying --runs out breaks these knowingly
 
 
 def submit(config: Config, config_filename: str, node: Node, runs: int, scored: int | None = None) -> int:
@@ -40,6 +43,7 @@ def submit(config: Config, config_filename: str, node: Node, runs: int, scored: 
     if config.resume:
         for folder in folders:
             require_same_work(PlannedRun(config, folder), inputs)
+            _require_same_submitter(config, folder)
     elif folders[0].path.exists() or (results / INTERRUPTED).exists():
         raise BadInput(
             f"output_dir: {results} is never overwritten. Choose a new folder, or finish it with resume=true."
@@ -54,7 +58,8 @@ def submit(config: Config, config_filename: str, node: Node, runs: int, scored: 
         draw = _draw(folders[0], runs, scored or runs)
         planned = [PlannedRun(config, folder, replace(draw, run=number)) for number, folder in enumerate(folders)]
         for number, folder in enumerate(make_runs(planned, config_filename, node, advice)):
-            logs.append(read_log(shutil.copyfile(folder.log, results / f"result_{number}.txt")))
+            write_whole(copy := results / f"result_{number}.txt", folder.log.read_text(encoding="utf-8"))
+            logs.append(read_log(copy))
             if not description.exists():
                 from reasoning_grpo.commands.machine import describe_machine  # imports torch
 
@@ -64,11 +69,22 @@ def submit(config: Config, config_filename: str, node: Node, runs: int, scored: 
     print()
     score.score([results], rcp_file=None, as_json=False)
     submit_energy(logs, results)
-    review.report([results], results / "report.html", rcp_file=None, as_json=False)
-    print(f"Submission: {root}\nFill in {description}, and then run `reasoning-grpo check` on the submission.")
-    missed = sum(not log.succeeded for log in RunSet(logs, results).scored)
+    checks.report([results], results / "report.html", rcp_file=None, as_json=False)
+    print(f"Submission: {root}\nFill in {description}, and then run `reasoning-grpo review` on the submission.")
+    made = RunSet(logs, results)
+    broken = {one.rule for result in check_set(made) for one in result.findings if one.is_failure} - OF_A_TRIAL
     allowed_misses = 1 if runs >= FEWEST_RUNS else 0
-    return 0 if missed <= allowed_misses else 1
+    return 0 if sum(not log.succeeded for log in made.scored) <= allowed_misses and not broken else 1
+
+
+def _require_same_submitter(config: Config, folder: RunFolder) -> None:
+    """And the same system, since `check` would fail the runs together."""
+    if has_finished(folder):
+        log = read_log(folder.log)
+        for name in ("submission.org", "division", "system.ranks", "system.nodes", "system.engine_devices"):
+            if (earlier := log.value(KEYS[name].log_name)) != config.value(name):
+                cause = f"The finished runs have {name}={earlier}, and this command has {config.value(name)}."
+                raise BadInput(cause, f"Repeat it with {name}={earlier}.", key=name)
 
 
 def _folders(config: Config, root: Path, runs: int) -> list[RunFolder]:

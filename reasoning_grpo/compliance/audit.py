@@ -2,27 +2,30 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from reasoning_grpo.algorithm.advantages import group_advantages
 from reasoning_grpo.algorithm.selection import select_candidates
+from reasoning_grpo.compliance.agreement import config_findings, copy_findings, data_findings, metrics_findings
 from reasoning_grpo.compliance.findings import CheckResult, Finding
 from reasoning_grpo.compliance.regrading import Regrading, Stored
 from reasoning_grpo.compliance.run_rules import logged_config
 from reasoning_grpo.compliance.run_sets import records_of
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.rules import RULES
+from reasoning_grpo.config.schema import RECIPE_KEYS
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import Split, problem_id, problems_sha256
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Problem, Verdict
-from reasoning_grpo.runs.figures import length_figures
+from reasoning_grpo.runs.figures import length_figures, unjudged_counts
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.log import Event, Log, number, read_log
 from reasoning_grpo.runs.reading.rows import (
@@ -70,9 +73,13 @@ def logged_attempts(log: Log) -> list[tuple[Log, int | None]]:
 
 
 def _every_attempt(log: Log, verifier: Verifier, reward: str | None, last_step: int | None) -> Iterator[Finding]:
-    attempts = logged_attempts(log)
+    attempts, recipe = logged_attempts(log), logged_config(log)
+    yield from chain(copy_findings(log), config_findings(log, recipe), data_findings(log))
     for attempt, own_last in attempts:
         config, last = logged_config(attempt), min(filter(None, (own_last, last_step)), default=None)
+        if changes := [name for name in RECIPE_KEYS if config.value(name) != recipe.value(name)]:
+            message = f"This attempt's recipe differs from the last one's in {', '.join(changes)}."
+            yield Finding("agreement", message, file=attempt.path)
         with closing(Regrading(config, attempt.value("verifier_version"), verifier, reward)) as regrading:
             for one in _Audit(attempt, records_of(log), config, regrading, last).findings():
                 yield one if attempt is log else replace(one, file=one.file or attempt.path)
@@ -112,27 +119,30 @@ class _Audit:
         if self._last_step is None and not is_whole:
             yield Finding("format", "The log is cut off, or holds no step or no evaluation.")
         order = ProblemOrder(train, config.seed or 0, config.prompts_per_step)
-        metrics = {row.step: (line, row) for line, row in read_rows(self._folder.metrics, MetricsRow)}
+        rows = list(read_rows(self._folder.metrics, MetricsRow))
+        metrics = {row.step: (line, row) for line, row in rows}
+        steps = _resumed_from(log) + len(log.all("tracked_stats"))
+        if len(metrics) != len(rows) or (self._last_step is None and log.succeeded and len(rows) != steps):
+            yield Finding("metrics", f"It has {len(rows)} lines for {steps} steps.", file=self._folder.metrics)
         for event in sorted([*self._events("tracked_stats"), *self._events("eval_accuracy")], key=self._step):
             step = self._step(event)
             if event.key == "eval_accuracy":
                 found = self._evaluation(event, held_out)
             else:
-                found = chain(self._training_step(event, step, order.problems(step)), self._metrics(event, metrics))
+                agreement = metrics_findings(log, event, *metrics.get(step, (None, None)))
+                found = chain(self._training_step(event, step, order.problems(step)), agreement)
             yield from (replace(finding, step=step) for finding in found)
-
-    def _metrics(self, event: Event, rows: dict[int, tuple[int, MetricsRow]]) -> Iterator[Finding]:
-        line, row = rows.get(step := self._step(event), (None, None))
-        if row is None or any(getattr(row, name, None) != value for name, value in dict(event.value).items()):
-            message = f"Step {step} differs from the log's line {event.line}."
-            yield Finding("metrics", message, line, file=self._folder.metrics)
 
     def _events(self, key: str) -> list[Event]:
         return [event for event in self._log.all(key) if self._step(event) <= (self._last_step or math.inf)]
 
     def _problems(self, split: Split) -> list[Problem]:
-        rows = read_rows(self._folder.data.file(split), PreparedRow)
-        return [Problem(problem_id(row.question), row.question, row.answer, row.columns) for _, row in rows]
+        path, problems = self._folder.data.file(split), []
+        for line, row in read_rows(path, PreparedRow):
+            if row.id != problem_id(row.question):
+                raise UnreadableRecord("This problem's id is not that of its question.", path, line)
+            problems.append(Problem(row.id, row.question, row.answer, row.columns))
+        return problems
 
     def _data(self, split: Split, problems: list[Problem]) -> Iterator[Finding]:
         logged = self._log.value(f"{split}_data_sha256"), self._log.value(f"{split}_samples")
@@ -153,7 +163,8 @@ class _Audit:
         step = self._step(event)
         path = self._folder.evaluation(step)
         rows = list(read_rows(path, AnswerRow))
-        given, due = Counter(row.problem for _, row in rows), Counter(map(_recorded, problems))
+        samples = self._config.eval.samples or 1
+        given, due = Counter(row.problem for _, row in rows), Counter(map(_recorded, problems * samples))
         if given != due:
             missing, extra = (due - given).total(), (given - due).total()
             yield Finding("coverage", f"{missing} problems are missing; {extra} are repeated or foreign.", file=path)
@@ -174,9 +185,15 @@ class _Audit:
                 yield replace(finding, line=line, file=path)
             if row.weights_version != step:
                 yield Finding("weights", f"It comes from version {row.weights_version}, not {step}.", line, file=path)
-        accuracy = sum(row.verdict is Verdict.CORRECT for _, row in rows) / len(problems)
+        accuracy = sum(row.verdict is Verdict.CORRECT for _, row in rows) / (len(problems) * samples)
         if event.value != accuracy:
             yield Finding("accuracy", f"eval_accuracy is {event.value!r}; the answers give {accuracy!r}.", event.line)
+        counts = unjudged_counts(row.verdict for _, row in rows)
+        yield from _differences(event.metadata, counts, event.line)
+        repeated = {f"eval_{name}": value for name, value in (counts | {"accuracy": accuracy}).items()}
+        for stats in self._log.all("tracked_stats"):
+            if stats.metadata.get("step") == step:
+                yield from _differences(stats.value, repeated, stats.line)
 
     def _training_step(self, event: Event, step: int, problems: list[Problem]) -> Iterator[Finding]:
         path = self._folder.rollouts(step)
@@ -209,17 +226,18 @@ class _Audit:
             "groups_rescued": sum(group.rescued for group in groups),
             "loss_tokens": sum(group.lengths[index] for group in groups for index in group.chosen),
         }
-        if "trained_tokens" in event.value:  # release 0.1 logged no speed
-            recomputed["trained_tokens"] = self._trained_tokens(groups)
+        lengths, rules = [length for group in groups for length in group.lengths], self._log.rules_version or 0
+        trained = self._trained_lengths(groups)
+        recomputed |= unjudged_counts(verdict for group in groups for verdict in group.verdicts)
+        recomputed["completion_length"] = fmean(lengths)
+        recomputed["skipped_samples"] = sum(len(group.chosen) for group in groups) - len(trained)
+        if rules >= 2:
+            recomputed["trained_tokens"] = sum(trained)
             if not self._config.rollout.max_lag:  # under lag a step generates for later ones
-                recomputed["generated_tokens"] = sum(sum(group.lengths) for group in groups)
-        if (self._log.rules_version or 0) >= 3:
-            recomputed |= length_figures(length for group in groups for length in group.lengths)
-        for name, value in recomputed.items():
-            if event.value.get(name) != value:
-                yield Finding(
-                    "metrics", f"{name} is {event.value.get(name)!r}; the records give {value!r}.", event.line
-                )
+                recomputed["generated_tokens"] = sum(lengths)
+        if rules >= 3:
+            recomputed |= length_figures(lengths)
+        yield from _differences(event.value, recomputed, event.line)
 
     def _token_versions(self, step: int, lengths: list[int]) -> Iterator[Finding]:
         rollout, path = self._config.rollout, self._folder.rollout_tokens(step)
@@ -234,14 +252,14 @@ class _Audit:
         except UnreadableRecord as error:
             yield Finding("records", str(error), file=path)
 
-    def _trained_tokens(self, groups: list[GroupRow]) -> int:
+    def _trained_lengths(self, groups: list[GroupRow]) -> list[int]:
         skips = self._config.system.skip_zero_advantage and not self._config.loss.kl_weight
         chosen = [
             (group.lengths[index], one)
             for group in groups
             for index, one in zip(group.chosen, group.advantages, strict=False)
         ]
-        return sum(length for length, advantage in chosen if advantage or not skips)
+        return [length for length, advantage in chosen if advantage or not skips]
 
     def _group(self, group: GroupRow, version: int) -> Iterator[tuple[str, str]]:
         selection, loss, longest = self._config.selection, self._config.loss, self._config.rollout.max_new_tokens
@@ -269,6 +287,12 @@ class _Audit:
         advantages = group_advantages(rewards, loss.baseline, loss.normalize) if chosen else []
         if len(advantages) != len(group.advantages) or not all(map(math.isclose, advantages, group.advantages)):
             yield "advantage", f"The advantages should be {advantages}."
+
+
+def _differences(logged: dict[str, Any], recomputed: Mapping[str, float], line: int) -> Iterator[Finding]:
+    for name, value in recomputed.items():
+        if logged.get(name) != value:
+            yield Finding("metrics", f"{name} is {logged.get(name)!r}; the records give {value!r}.", line)
 
 
 def _recorded(problem: Problem) -> Problem:

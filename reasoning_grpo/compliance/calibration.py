@@ -1,5 +1,6 @@
 """Building reference convergence points from finished runs."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,13 +10,16 @@ from reasoning_grpo.compliance.mlperf_checker import is_official
 from reasoning_grpo.compliance.references import FIXED_KEYS, FORMAT_VERSION, Point, References
 from reasoning_grpo.compliance.run_rules import logged_config
 from reasoning_grpo.compliance.submission_rules import HYPERPARAMETERS, IDENTITY, differences, seed_findings
+from reasoning_grpo.compliance.targets import samples_to_target
 from reasoning_grpo.config import changed
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.runs.reading.log import Evaluation, Log
 
 
-def build_references(logs: Sequence[Log], target: float | None) -> tuple[References | None, list[Finding]]:
-    """With `target`, each run counts up to its first scheduled evaluation at or above that."""
+def build_references(
+    logs: Sequence[Log], target: float | None, first_samples: int = 0
+) -> tuple[References | None, list[Finding]]:
+    """With `target`, each run counts up to its first scheduled evaluation at or above that, from `first_samples` on."""
     if findings := list(_unusable(logs)):
         return None, findings
     by_batch: dict[int, list[Log]] = {}
@@ -27,11 +31,14 @@ def build_references(logs: Sequence[Log], target: float | None) -> tuple[Referen
     for batch_size, runs in sorted(by_batch.items()):
         findings += [*seed_findings(runs), *differences(runs, HYPERPARAMETERS)]
         config = logged_config(runs[0])
-        config = changed(config, {"seed": None, "eval.target": target or config.eval.target})
+        first = max(first_samples, config.eval.first_samples)
+        config = changed(
+            config, {"seed": None, "eval.target": target or config.eval.target, "eval.first_samples": first}
+        )
         samples = []
         for log in runs:
-            if reached := next((one for one in scheduled_curve(log) if one.accuracy >= config.eval.target), None):
-                samples.append(int(reached.samples))
+            if (needed := samples_to_target(scheduled_curve(log), config.eval.target, first)) < math.inf:
+                samples.append(int(needed))
             else:
                 message = f"This run never reached {config.eval.target:g}, and every seed must. Try a lower --target."
                 findings.append(Finding("target", message, file=log.path))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from reasoning_grpo.compliance.agreement import copy_findings
 from reasoning_grpo.compliance.findings import CheckResult, Finding
 from reasoning_grpo.compliance.mlperf_checker import is_official, mlperf_findings
 from reasoning_grpo.compliance.run_rules import run_findings, status_findings
@@ -15,7 +16,9 @@ def check_log(log: Log) -> CheckResult:
     if not log.events:
         findings.append(Finding("format", f"No {MARK}event was found: this is not an MLPerf log."))
     elif is_official(log) or log.is_ours:
-        findings += [*mlperf_findings(log), *status_findings(log), *(() if is_official(log) else run_findings(log))]
+        findings += [*mlperf_findings(log), *status_findings(log)]
+        if log.is_ours:
+            findings += [*run_findings(log), *copy_findings(log)]
     else:
         findings.append(
             Finding("format", "Not judged: it is cut off, or is neither our log nor one of MLPerf v4.1 or later.")

@@ -1,8 +1,11 @@
 """What a check finds."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from reasoning_grpo.runs.reading.log import Log
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,12 @@ class CheckResult:
             for finding in self.findings
         ]
         return {"path": str(self.path), "passed": self.passed, "findings": findings}
+
+
+def expect(log: Log, key: str, expected: object, rule: str) -> Iterator[Finding]:
+    for event in log.all(key):
+        if event.value != expected:
+            yield Finding(rule, f"{key} is {event.value!r}, not {expected!r}.", event.line)
 
 
 def printable(text: object) -> str:

@@ -12,6 +12,7 @@ from reasoning_grpo.runs.reading.log import Log
 
 RULESET = "6.1.0"
 RULESETS = [RULESET, "6.0.0", "5.1.0", "5.0.0", "4.1.0"]
+TARGET_NOT_REACHED = "Failed checks for eval_accuracy"
 OUR_RULES = Path(__file__).with_name("rules.yaml")
 
 
@@ -56,6 +57,8 @@ def _findings(log: Log, ruleset: str) -> list[Finding]:
         # The rules have queued a path made from the log's own text, which would be run as code.
         mlp_compliance.enqueued_configs.clear()
         messages += [*checker.overwritable.items(), *(("events", message) for message in checker.not_overwritable)]
+    if log.first("run_stop") and not log.succeeded:  # a miss is a finding of its own, which a set may have once
+        messages = [(key, message) for key, message in messages if not message.startswith(TARGET_NOT_REACHED)]
     return list(dict.fromkeys(_finding(key, message) for key, message in messages))
 
 

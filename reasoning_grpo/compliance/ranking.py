@@ -4,17 +4,21 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
+from statistics import geometric_mean
 
 from reasoning_grpo.compliance.findings import printable
+from reasoning_grpo.compliance.platform_rules import PRECISIONS
 from reasoning_grpo.compliance.score import Score
+from reasoning_grpo.compliance.submission_rules import HYPERPARAMETERS
 from reasoning_grpo.compliance.system_description import accelerators
+from reasoning_grpo.compliance.uncertainty import is_beyond_luck, score_errors
 from reasoning_grpo.runs.reading.log import Log, number
 from reasoning_grpo.spreadsheets import csv_text
 
 # Sets that differ in one of these did other work, so they are not ranked against each other.
 CONTEST = [
     *("submission_benchmark", "submission_division", "rules_version", "target_accuracy"),
-    *("model.name", "train_data_sha256", "eval_data_sha256"),
+    *("model.name", "model_sha256", "train_data_sha256", "eval_data_sha256"),
 ]
 
 
@@ -30,7 +34,7 @@ class Standing:
     interval_low: float | None
     interval_high: float | None
     luck_free_minutes: float | None
-    ties_with_above: bool  # their intervals overlap
+    ties_with_above: bool  # the test on their ratio cannot tell them apart
 
     def cells(self) -> dict[str, str]:
         """As people read it, by heading."""
@@ -57,7 +61,7 @@ def ranked(scores: Sequence[Score]) -> list[tuple[Score, Standing]]:
         contests[repr([score.runs.logs[0].value(key) for key in CONTEST])].append(score)
     table = []
     for rivals in contests.values():
-        reach_above = -math.inf
+        above: Score | None = None
         for place, score in enumerate(sorted(rivals, key=lambda one: one.minutes or math.inf), 1):
             log, (low, high) = score.runs.logs[0], score.interval or (None, None)
             standing = Standing(
@@ -71,11 +75,22 @@ def ranked(scores: Sequence[Score]) -> list[tuple[Score, Standing]]:
                 interval_low=low,
                 interval_high=high,
                 luck_free_minutes=score.luck_free_minutes,
-                ties_with_above=low is not None and low <= reach_above,
+                ties_with_above=bool(above and score.minutes and not is_slower(score, above)),
             )
             table.append((score, standing))
-            reach_above = high or -math.inf
+            above = score
     return table
+
+
+def is_slower(score: Score, rival: Score) -> bool:
+    """Under one recipe, two systems need equally many samples but for luck. So their ratio is that of their paces."""
+    ours, theirs = score.runs.logs[0], rival.runs.logs[0]
+    learn_alike = all(ours.value(key) == theirs.value(key) for key in (*HYPERPARAMETERS, *PRECISIONS))
+    if learn_alike and (paces := score.paces()) and (rival_paces := rival.paces()):
+        ratio = geometric_mean(paces) / geometric_mean(rival_paces)
+        return is_beyond_luck(ratio, score_errors(paces), score_errors(rival_paces))
+    assert score.minutes and rival.minutes
+    return is_beyond_luck(score.minutes / rival.minutes, score.errors(), rival.errors())
 
 
 def as_csv(table: Sequence[Standing]) -> str:

@@ -3,15 +3,16 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import mlperf_logging
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from reasoning_grpo.compliance.mlperf_checker import is_official, rulesets_of
 from reasoning_grpo.compliance.run_rules import logged_config
-from reasoning_grpo.compliance.run_sets import FEWEST_RUNS
+from reasoning_grpo.compliance.run_sets import FEWEST_RUNS, MAX_RUNS
 from reasoning_grpo.config import loading
+from reasoning_grpo.config.further import further_benchmarks
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runs.reading.log import Log
@@ -20,14 +21,16 @@ FORMAT_VERSION = 1
 BATCH_SIZES = 3
 SEEDS = 2 * FEWEST_RUNS
 MAX_BYTES = 2**26
+MAX_POINTS = 64
+Count = Annotated[int, Field(gt=0, le=10**15)]
 # Those that say how a benchmark is labelled may change once it is calibrated. The hashes are compared as logged.
-LABELS = ("eval.provisional", "data.train_sha256", "data.eval_sha256", "model.revision")
+LABELS = ("eval.provisional", "data.train_sha256", "data.eval_sha256", "model.revision", "model.sha256")
 FIXED_KEYS = [name for name, key in KEYS.items() if key.kind == "fixed" and name not in LABELS]
 
 
 class Point(BaseModel):
-    global_batch_size: PositiveInt
-    samples_to_converge: list[PositiveInt] = Field(min_length=3)  # the fewest that leave an olympic mean
+    global_batch_size: Count
+    samples_to_converge: list[Count] = Field(min_length=3, max_length=MAX_RUNS)  # 3 leave an olympic mean
     seeds: list[int] = []
     config: dict[str, Any] = {}  # every key but the seed
 
@@ -37,7 +40,7 @@ class References(BaseModel):
     benchmark: str
     rules_version: int = 1  # of the runs that made them
     identity: dict[str, Any] = {}
-    points: list[Point] = Field(min_length=1)
+    points: list[Point] = Field(min_length=1, max_length=MAX_POINTS)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -50,7 +53,11 @@ class References(BaseModel):
                     f"{path} has format_version {version!r}; this release reads {FORMAT_VERSION}. Upgrade it."
                 )
             return cls.model_validate(stored)
-        except (ValueError, ValidationError, TypeError, KeyError, RecursionError) as error:
+        except ValidationError as error:
+            fault = error.errors()[0]
+            cause = f"{path} is not an RCP file ({'.'.join(map(str, fault['loc']))}: {fault['msg']})."
+            raise BadInput(cause, "Give one that `reasoning-grpo rcp` wrote.") from error
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise BadInput(f"{path} is not an RCP file. Give one that `reasoning-grpo rcp` wrote.") from error
 
     def shortcomings(self) -> list[str]:
@@ -65,7 +72,7 @@ class References(BaseModel):
         if is_official(log):
             return [] if log.benchmark == self.benchmark else ["benchmark"]
         config, reference = logged_config(log), loading.build_config(self.points[0].config)
-        fixed = [name for name in FIXED_KEYS if config.value(name) != reference.value(name)]
+        fixed = [name for name in loading.fixed_differences(config, reference) if name not in LABELS]
         differing = fixed + [key for key, value in self.identity.items() if log.value(key) != value]
         if self.rules_version < (log.rules_version or 0):  # they serve until there are newer ones, with a warning
             return [key for key in differing if key != "verifier_version"]
@@ -82,6 +89,8 @@ def shipped_references(log: Log) -> References | None:
     if is_official(log):
         return official_references(log.benchmark, rulesets_of(log.benchmark)[0])
     files = [*loading.CONFIGS.glob("rcps/*.json"), *loading.CONFIGS.glob("earlier_rules/*/*.json")]
+    further = [path.with_suffix(".json") for path in further_benchmarks().values()]
+    files += filter(Path.exists, further)
     own = [References.read(path) for path in files if path.stem == log.benchmark]
     in_force = (one for one in own if one.rules_version <= (log.rules_version or 0))
     return max(in_force, key=lambda one: one.rules_version, default=None)

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise
 
 import yaml
 
-from reasoning_grpo.compliance.findings import Finding
+from reasoning_grpo.compliance.clock_rules import clock_findings
+from reasoning_grpo.compliance.figure_rules import figure_findings
+from reasoning_grpo.compliance.findings import Finding, expect
+from reasoning_grpo.compliance.platform_rules import platform_findings
 from reasoning_grpo.config import Config, closed_division_violations, loading
+from reasoning_grpo.config.further import FURTHER_BENCHMARKS, definition_sha256
 from reasoning_grpo.config.ranges import range_violations
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
-from reasoning_grpo.config.schema import KEYS
+from reasoning_grpo.config.schema import KEYS, UNLOGGED
 from reasoning_grpo.errors import InvalidConfig
 from reasoning_grpo.runs.reading.log import Log, number
 
@@ -35,7 +38,10 @@ def status_findings(log: Log) -> Iterator[Finding]:
 
 
 def run_findings(log: Log) -> Iterator[Finding]:
-    yield from _clock(log)
+    for event in log.all("cache_clear"):
+        if event.value is not True:
+            message = "The caches were not flushed. A submission needs CLEAR_CACHES=1, as root."
+            yield Finding("cache", message, event.line, is_failure=False)
     version = log.rules_version or 0
     if version not in RULES or log.value("run_format_version") != RULES[version].run_format:
         given = " and ".join(f"{key} is {log.value(key)!r}" for key in ("rules_version", "run_format_version"))
@@ -47,7 +53,7 @@ def run_findings(log: Log) -> Iterator[Finding]:
         yield Finding("earlier-rules", message, is_failure=False)
     for name, key in KEYS.items():
         events = log.all(key.log_name)
-        if len(events) > 1 or (not events and key.kind != "free" and key.since <= version):
+        if len(events) > 1 or (not events and name not in UNLOGGED and key.since <= version):
             line = events[-1].line if events else None
             yield Finding("config", f"{name} is logged {len(events)} times, not once.", line)
         elif events and key.since > version:
@@ -63,8 +69,9 @@ def run_findings(log: Log) -> Iterator[Finding]:
     if config.rollout.max_lag > (most := RULES[version].max_lag):
         message = f"rollout.max_lag is {config.rollout.max_lag}, and rules version {version} allow {most} at most."
         yield Finding("config", message, log.line("rollout.max_lag"))
-    yield from _expect(log, "global_batch_size", config.samples_per_step, "batch-size")
-    yield from _expect(log, "max_sequence_length", config.max_sequence_length, "config")
+    yield from platform_findings(log, config, version)
+    yield from expect(log, "global_batch_size", config.samples_per_step, "batch-size")
+    yield from expect(log, "max_sequence_length", config.max_sequence_length, "config")
     if config.division == "closed":
         yield from _closed_division(log, config, version)
     start = 0
@@ -73,6 +80,8 @@ def run_findings(log: Log) -> Iterator[Finding]:
         message = f"The run was resumed after step {start}, so its time is no time to target."
         yield Finding("resumed", message, resumed.line, is_failure=config.division == "closed")
     yield from _steps(log, config, start)
+    yield from figure_findings(log, config, version)
+    yield from clock_findings(log, config, RULES[version])
     yield from _evaluations(log, config, start)
     if config.eval.provisional:
         yield Finding("provisional", "The target is provisional: no reference runs back it yet.", is_failure=False)
@@ -83,59 +92,52 @@ def _closed_division(log: Log, config: Config, version: int) -> Iterator[Finding
         yield Finding("closed-division", message, log.line(KEYS[name].log_name))
     for name, message in range_violations(config, version).items() if RULES[version].is_strict else ():
         yield Finding("range", message, log.line(KEYS[name].log_name))
-    yield from _expect(log, "verifier_version", RULES[version].grading_contract, "verifier")
+    yield from expect(log, "verifier_version", RULES[version].grading_contract, "verifier")
+    if version >= 3:
+        yield from _pins(log, config)
     data, counts = config.data, yaml.safe_load(PROBLEM_COUNTS.read_bytes())
     for split, pin in (("train", data.train_sha256), ("eval", data.eval_sha256)):
         if pin:
-            yield from _expect(log, f"{split}_data_sha256", pin, "data")
+            yield from expect(log, f"{split}_data_sha256", pin, "data")
         if pin in counts:
-            yield from _expect(log, f"{split}_samples", counts[pin], "samples")
+            yield from expect(log, f"{split}_samples", counts[pin], "samples")
     if not data.eval and not data.eval_sha256:
-        yield from _expect(log, "eval_samples", min(data.holdout, data.eval_limit or data.holdout), "samples")
+        yield from expect(log, "eval_samples", min(data.holdout, data.eval_limit or data.holdout), "samples")
 
 
-def _expect(log: Log, key: str, expected: object, rule: str) -> Iterator[Finding]:
-    for event in log.all(key):
-        if event.value != expected:
-            yield Finding(rule, f"{key} is {event.value!r}, not {expected!r}.", event.line)
-
-
-def _clock(log: Log) -> Iterator[Finding]:
-    for earlier, later in pairwise(log.events):
-        if not later.time_ms >= earlier.time_ms:
-            yield Finding("time-order", f"{later.key} is dated before the event above it.", later.line)
-    start, stop = log.first("run_start"), log.first("run_stop")
-    for event in log.events:
-        timed = event.key in ("train_samples", "eval_samples", "eval_accuracy", "tracked_stats")
-        if timed and ((start and event.line < start.line) or (stop and event.line > stop.line)):
-            yield Finding("clock", f"{event.key} lies outside run_start and run_stop.", event.line)
-    for event in log.all("cache_clear"):
-        if event.value is not True:
-            message = "The caches were not flushed. A submission needs CLEAR_CACHES=1, as root."
-            yield Finding("cache", message, event.line, is_failure=False)
+def _pins(log: Log, config: Config) -> Iterator[Finding]:
+    if config.model.sha256:
+        yield from expect(log, "model_sha256", config.model.sha256, "model")
+    else:
+        message = "The benchmark pins no hash of its model, so only `replay` compares the model with the hub's."
+        yield Finding("model", message, is_failure=False)
+    if (logged := log.value("benchmark_sha256")) != (here := definition_sha256(config.benchmark)):
+        known = f"The one here has {here}" if here else "You lack it"
+        message = (
+            f"The run's definition of {config.benchmark} has SHA-256 {logged}. {known}. "
+            f"Put the run's definition in the folder that {FURTHER_BENCHMARKS} names."
+        )
+        yield Finding("definition", message, log.line("benchmark_sha256"))
 
 
 def _steps(log: Log, config: Config, start: int) -> Iterator[Finding]:
-    step, busy = start, 0.0
+    step = start
     for step, event in enumerate(log.all("tracked_stats"), start + 1):
         position = event.metadata.get("step"), event.metadata.get("samples_count")
         if position != (step, step * config.samples_per_step):
             yield Finding("samples", f"Step {step} was due, with {step * config.samples_per_step} samples.", event.line)
             return
-        busy += (number(event.value.get("step_seconds")) or 0) if isinstance(event.value, dict) else 0
     stop, curve = log.first("run_stop"), log.curve()
     if stop and (log.succeeded or "samples_count" in stop.metadata):  # a fault logs no count
         samples = step * config.samples_per_step
-        if stop.metadata.get("samples_count") != samples or (curve and curve[-1].samples != samples):
+        position = stop.metadata.get("step"), stop.metadata.get("samples_count")
+        if position != (step, samples) or (curve and curve[-1].samples != samples):
             message = f"The steps add up to {samples} samples, which run_stop and the last evaluation must give."
             yield Finding("samples", message, stop.line)
-    # The slack allows for a wall clock that is being corrected.
-    if stop and log.seconds and log.seconds < 0.999 * busy - 0.05:
-        yield Finding("clock", f"The run took {log.seconds:.1f} s, but its steps took {busy:.1f} s.", stop.line)
 
 
 def _evaluations(log: Log, config: Config, step: int) -> Iterator[Finding]:
-    reached, problems = None, number(log.value("eval_samples")) or 0
+    reached, answers = None, (number(log.value("eval_samples")) or 0) * (config.eval.samples or 1)
     for event in log.all("eval_accuracy"):
         finished, samples = step == config.max_steps, event.metadata.get("samples_count")
         step = min(config.next_evaluation(after=step), config.max_steps)
@@ -146,10 +148,8 @@ def _evaluations(log: Log, config: Config, step: int) -> Iterator[Finding]:
         if type(event.value) not in (int, float) or not 0 <= event.value <= 1:
             yield Finding("accuracy", f"eval_accuracy is {event.value!r}, not a number from 0 to 1.", event.line)
             return
-        if not problems >= 1 or not math.isclose(event.value * problems, round(event.value * problems), abs_tol=1e-6):
-            yield Finding(
-                "accuracy", f"No count of {problems} problems gives an accuracy of {event.value}.", event.line
-            )
+        if not answers >= 1 or not math.isclose(event.value * answers, round(event.value * answers), abs_tol=1e-6):
+            yield Finding("accuracy", f"No count of {answers} answers gives an accuracy of {event.value}.", event.line)
         if reached:
             yield Finding("stop", f"The run went on after it reached the target in line {reached.line}.", event.line)
         elif event.value >= config.eval.target:

@@ -17,6 +17,7 @@ DEEPEST_SEARCH = 4
 MAX_RUNS = 1000
 INTERRUPTED = "interrupted"
 RESULT = re.compile(r"result_(\d+)\.txt")
+RUN = re.compile(r"run_(\d+)")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,18 @@ def records_of(log: Log) -> RunFolder:
     """Beside result.txt, or in run_N beside result_N.txt."""
     numbered = RESULT.fullmatch(log.path.name)
     return RunFolder(log.path.with_name(f"run_{numbered[1]}") if numbered else log.path.parent)
+
+
+def other_copy(log: Log) -> Path | None:
+    """run_N/result.txt for result_N.txt, and the reverse, if it is there."""
+    run, numbered = records_of(log), RUN.fullmatch(log.path.absolute().parent.name)
+    if RESULT.fullmatch(log.path.name):
+        path = run.log
+    elif numbered and log.path == run.log:
+        path = run.path.absolute().with_name(f"result_{numbered[1]}.txt")
+    else:
+        return None
+    return path if path.is_file() else None
 
 
 def interrupted_attempts(run: RunFolder) -> list[RunFolder]:

@@ -6,6 +6,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from reasoning_grpo.compliance.check import check_set
 from reasoning_grpo.compliance.findings import CheckResult, Finding
 from reasoning_grpo.compliance.mlperf_checker import is_official
@@ -13,7 +15,8 @@ from reasoning_grpo.compliance.references import References, shipped_references
 from reasoning_grpo.compliance.run_rules import has_strict_rules
 from reasoning_grpo.compliance.run_sets import FEWEST_RUNS, RunSet
 from reasoning_grpo.compliance.submission_rules import draw_findings, set_findings
-from reasoning_grpo.compliance.times import minutes_to_target, olympic_mean, uncertainty
+from reasoning_grpo.compliance.times import minutes_to_target, olympic_mean
+from reasoning_grpo.compliance.uncertainty import interval_factor, score_errors
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runs.reading.log import number
 
@@ -27,10 +30,11 @@ class Score:
     checks: list[CheckResult]
     mean_minutes: float | None = None
     scale: float = 1.0
-    rcp_test: str = "Not made."
+    rcp_test: str = "Not made: the runs have no mean time."
+    convergence: "Convergence | None" = None
     findings: list[Finding] = field(default_factory=list)
     reference_mean: float | None = None  # in samples
-    reference_samples: list[int] = field(default_factory=list)  # at the nearest batch size
+    reference_samples: list[float] = field(default_factory=list)  # at the nearest batch size
 
     @property
     def verdict(self) -> CheckResult:
@@ -43,13 +47,27 @@ class Score:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """A run that missed the target counts with the time that it ran, or as the slowest."""
         if not self.minutes:
             return None
-        times = [(minutes_to_target(log), (log.seconds or 0) / 60) for log in self.runs.scored]
-        slowest = max(ran for _, ran in times)
-        factor = uncertainty([min(minutes, slowest) for minutes, _ in times], self.reference_samples)
+        factor = interval_factor(self.errors())
         return self.minutes / factor, self.minutes * factor
+
+    def errors(self) -> np.ndarray:
+        """A run that missed the target counts with the time that it ran, or as the slowest."""
+        logs = self.runs.scored
+        if self.reference_mean and (paces := self.paces()):
+            samples = [log.curve()[-1].samples for log in logs]
+            minutes = [pace * count for pace, count in zip(paces, samples, strict=True)]
+            return score_errors(minutes, samples, self.reference_samples, self.reference_mean)
+        slowest = max((log.seconds or 0) / 60 for log in logs)
+        return score_errors([min(minutes_to_target(log), slowest) for log in logs])
+
+    def paces(self) -> list[float]:
+        """Each run's minutes for a sample. None of them, if one run has no such figure."""
+        logs = self.runs.scored
+        if not all(log.is_ours and log.seconds and log.curve() and not log.first("resumed_from_step") for log in logs):
+            return []
+        return [(log.seconds or 0) / 60 / log.curve()[-1].samples for log in logs]
 
     @property
     def luck_free_minutes(self) -> float | None:
@@ -113,7 +131,10 @@ def _test_convergence(score: Score, references: References) -> None:
     result = judge_convergence(references, batch_size, samples, len(logs) if has_strict_rules(logs[0]) else FEWEST_RUNS)
     _record(score, result)
     nearest = min(references.points, key=lambda point: abs(point.global_batch_size - batch_size))
-    score.reference_mean, score.reference_samples = result.reference_mean, nearest.samples_to_converge
+    if result.reference_mean:  # between two batch sizes, the nearest one's runs give only the spread
+        scale = result.reference_mean / olympic_mean(nearest.samples_to_converge)
+        score.reference_mean = result.reference_mean
+        score.reference_samples = [scale * count for count in nearest.samples_to_converge]
     if references.rules_version != logs[0].rules_version:
         message = f"The references were made under rules version {references.rules_version}, with the same recipe."
         score.findings.append(Finding("rcp", message, is_failure=False))
@@ -140,5 +161,6 @@ def _test_official(score: Score, references: References | None) -> None:
 
 def _record(score: Score, result: "Convergence") -> None:
     score.scale, score.rcp_test = result.scale, f"{'Passed' if result.passed else 'Failed'}. {result.explanation}"
+    score.convergence = result
     if not result.passed:
         score.findings.append(Finding("rcp", result.explanation))

@@ -13,7 +13,7 @@ from reasoning_grpo.config.schema import KEYS, RECIPE_KEYS
 from reasoning_grpo.runs.reading.log import Log, read_log
 
 # What identifies the work, beside the config.
-IDENTITY = ["train_data_sha256", "eval_data_sha256", "verifier_version"]
+IDENTITY = ["train_data_sha256", "eval_data_sha256", "verifier_version", "model_sha256"]
 RECIPE = [KEYS[name].log_name for name in RECIPE_KEYS if name != "seed"]
 HYPERPARAMETERS = [*RECIPE, "global_batch_size", "submission_division", "rules_version", *IDENTITY]
 SYSTEM = ["submission_platform", "system.ranks", "system.engine_devices", "system.nodes", "device"]

@@ -1,20 +1,21 @@
-"""Choosing a benchmark's target from its reference runs."""
+"""Choosing a benchmark's target and its first evaluation from its reference runs."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from statistics import fmean
+from statistics import fmean, stdev
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runs.reading.log import Evaluation
 
 STANDARD_ERRORS = 3
+MOST_VARIATION = 0.05  # half of what a benchmark may have, since a few runs only estimate it
 
 
 @dataclass(frozen=True)
 class Untrained:
-    right: int
+    right: float  # of a problem's sampled answers, the share
     problems: int
 
     @property
@@ -34,7 +35,7 @@ class Untrained:
 
     def describe(self) -> str:
         return (
-            f"The untrained model's accuracy is {self.accuracy:.3f} ({self.right} of {self.problems}), with a "
+            f"The untrained model's accuracy is {self.accuracy:.3f} ({self.right:g} of {self.problems}), with a "
             f"standard error of {self.standard_error:.3f}. A target must be above {self.floor:.3f}."
         )
 
@@ -78,6 +79,25 @@ def propose_target(
     knee = max(range(len(samples)), key=lambda index: mean[index] - slope * samples[index])
     ceiling = min(max(one.accuracy for one in curve) for curve in (*curves, *other_curves))
     return Proposal(mean[knee], mean[min(knee + 1, len(mean) - 1)], ceiling)
+
+
+def propose_first_evaluation(
+    target: float, every: int, curves: Sequence[Sequence[Evaluation]], other_curves: Sequence[Sequence[Evaluation]]
+) -> int:
+    """The earliest from which the runs' samples hardly vary, or else the latest from which every run still passes."""
+    proposal = 0
+    for first in sorted({int(one.samples) // every * every for curve in curves for one in curve}):
+        needed = [samples_to_target(curve, target, first) for curve in (*curves, *other_curves)]
+        if math.inf in needed:
+            break
+        proposal, own = first, needed[: len(curves)]
+        if stdev(own) <= MOST_VARIATION * fmean(own):
+            break
+    return proposal
+
+
+def samples_to_target(curve: Sequence[Evaluation], target: float, first_samples: int = 0) -> float:
+    return next((one.samples for one in curve if one.accuracy >= target and one.samples >= first_samples), math.inf)
 
 
 def require_accuracy(target: float | None) -> None:

@@ -1,12 +1,10 @@
-"""MLPerf's arithmetic on the times of runs, and how far its result can be trusted."""
+"""MLPerf's arithmetic on the times of runs."""
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, variance
+from statistics import fmean
 
 from reasoning_grpo.runs.reading.log import Log
-
-CONFIDENCE = 0.95
 
 
 def olympic_mean(values: Sequence[float]) -> float:
@@ -28,18 +26,3 @@ def median_window(minutes: Sequence[float], scored: int) -> slice:
 
     windows = [slice(start, start + scored) for start in range(len(minutes) - scored + 1)]
     return sorted(windows, key=score)[len(windows) // 2]
-
-
-def uncertainty(minutes: Sequence[float], reference_samples: Sequence[float] = ()) -> float:
-    """The factor by which their olympic mean may be off, either way: Student's interval on the logarithms.
-
-    A few runs often agree by chance, so their variance is raised to that pooled with the reference runs'.
-    """
-    from scipy.special import stdtrit  # slow to import
-
-    sets = [[math.log(value) for value in values] for values in (minutes, reference_samples) if values]
-    freedom = sum(len(one) - 1 for one in sets)
-    pooled = sum((len(one) - 1) * variance(one) for one in sets) / freedom
-    trimming = 1 + 0.5 / len(minutes)  # an olympic mean varies more than a plain one
-    error = trimming * math.sqrt(max(variance(sets[0]), pooled) / len(minutes))
-    return math.exp(stdtrit(freedom, (1 + CONFIDENCE) / 2) * error)

@@ -1,6 +1,7 @@
 """From a benchmark's name or file, a system file and key=value overrides to a checked Config."""
 
 import difflib
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from reasoning_grpo.config.further import FURTHER_BENCHMARKS, further_benchmarks
 from reasoning_grpo.config.keys import Conflict
-from reasoning_grpo.config.rules import RULES_VERSION
-from reasoning_grpo.config.schema import FORMAT_VERSION, KEYS, OPEN_KEYS, Config
+from reasoning_grpo.config.rules import RULES, RULES_VERSION
+from reasoning_grpo.config.schema import FORMAT_VERSION, KEYS, OPEN_KEYS, RECIPE_KEYS, Config
 from reasoning_grpo.config.yaml_values import parse_override, read_yaml_values
 from reasoning_grpo.errors import BadInput, InvalidConfig
 from reasoning_grpo.paths import user_path
@@ -28,22 +30,29 @@ def shipped(kind: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted((CONFIGS / kind).glob("*.yaml"))}
 
 
+def closed_benchmarks() -> dict[str, Path]:
+    return shipped("benchmarks") | further_benchmarks(taken=shipped("benchmarks"))
+
+
 def load_config(benchmark: str, overrides: Sequence[str] = ()) -> Config:
     """Later layers win: the shipped benchmark, the given file, the `system=` file, the overrides."""
-    given = _read_layer(_find("benchmarks", benchmark))
-    base = shipped("benchmarks").get(str(given.get("benchmark")))
+    given = _read_layer(_find("benchmarks", closed_benchmarks(), benchmark))
+    base = closed_benchmarks().get(str(given.get("benchmark")))
     layers = [_read_layer(base)] if base else []
     layers += [given, read_changes(overrides)]
 
     values: dict[str, Any] = {}
     for layer in layers:
-        if layer.get("model.name", values.get("model.name")) != values.get("model.name"):
+        if _changes(layer, values, "model.name"):
             values.pop("model.revision", None)  # it was a commit of the other model
+        if _changes(layer, values, "model.name") or _changes(layer, values, "model.revision"):
+            values.pop("model.sha256", None)
         values |= layer
-    config = build_config(values)
-    if config.division == "closed" and (violations := closed_division_violations(config)):
-        raise BadInput("\n".join([*violations.values(), "Add division=open to run with these changes."]))
-    return config
+    return _in_its_division(build_config(values))
+
+
+def _changes(layer: dict[str, Any], values: dict[str, Any], key: str) -> bool:
+    return key in layer and layer[key] != values.get(key)
 
 
 def read_changes(overrides: Sequence[str]) -> dict[str, Any]:
@@ -71,30 +80,69 @@ def changed(config: Config, changes: dict[str, Any]) -> Config:
 
 
 def shipped_benchmark(name: str, rules_version: int) -> Config | None:
-    path = shipped("benchmarks" if rules_version == RULES_VERSION else f"earlier_rules/{rules_version}").get(name)
+    """The definition of a closed benchmark, as it was under these rules."""
+    earlier = rules_version != RULES_VERSION
+    path = (shipped(f"earlier_rules/{rules_version}") if earlier else closed_benchmarks()).get(name)
     return build_config(_read_layer(path)) if path else None
 
 
 def closed_division_violations(config: Config, rules_version: int = RULES_VERSION) -> dict[str, str]:
     """A message for each key that the closed division does not allow as it is."""
     if not (reference := shipped_benchmark(config.benchmark, rules_version)):
-        return {"benchmark": f"benchmark: the closed division has only {', '.join(shipped('benchmarks'))}."}
-    unpinned = not (reference.data.train_sha256 and reference.data.eval_sha256)
+        message = (
+            f"benchmark: the closed division has only {', '.join(closed_benchmarks())}. "
+            f"If {config.benchmark} is a consortium's, set {FURTHER_BENCHMARKS} to the folder of its definition."
+        )
+        return {"benchmark": message}
+    names = fixed_differences(config, reference)
+    if not (reference.data.train_sha256 and reference.data.eval_sha256):
+        # With no hash to hold another source to, the source itself is fixed.
+        names += [name for name in KEYS if name.startswith("data.") and config.value(name) != reference.value(name)]
     return {
         name: f"{name} is fixed at {reference.value(name)!r} in the closed division, not {config.value(name)!r}."
-        for name, key in KEYS.items()
-        # With no hash to hold another source to, the source itself is fixed.
-        if (key.kind == "fixed" or (unpinned and name.startswith("data.")))
-        and config.value(name) != reference.value(name)
+        for name in names
     }
+
+
+def fixed_differences(config: Config, reference: Config) -> list[str]:
+    """Lag needs an importance weight, so under lag a recipe without one takes the default."""
+    values = reference.values()
+    if config.rollout.max_lag and reference.loss.importance_cap is None:
+        values["loss.importance_cap"] = KEYS["loss.importance_cap"].field.default
+    return [name for name, key in KEYS.items() if key.kind == "fixed" and config.value(name) != values[name]]
+
+
+def as_begun(config: Config, earlier: Config, rules_version: int) -> Config:
+    """For resuming. Where a benchmark has changed since the run began, the run keeps the recipe that it had."""
+    then, now = (shipped_benchmark(config.benchmark, version) for version in (rules_version, RULES_VERSION))
+    if not (then and now):
+        return config
+    moved = [name for name in RECIPE_KEYS if then.value(name) != now.value(name) == config.value(name)]
+    begun = changed(config, {name: earlier.value(name) for name in moved})
+    return changed(begun, {"division": "open"}) if closed_division_violations(begun) else begun
+
+
+def _in_its_division(config: Config) -> Config:
+    """A config that earlier rules would have called closed still runs, in the open division."""
+    if config.division != "closed" or not (violations := closed_division_violations(config)):
+        return config
+    if not all(_was_shipped(config, name) for name in violations):
+        raise BadInput("\n".join([*violations.values(), "Add division=open to run with these changes."]))
+    note = f"{config.benchmark} has changed in {', '.join(violations)}. With the earlier values, this run is open."
+    print(f"Note: {note}", file=sys.stderr)
+    return changed(config, {"division": "open"})
+
+
+def _was_shipped(config: Config, name: str) -> bool:
+    earlier = (shipped_benchmark(config.benchmark, version) for version in RULES if version >= KEYS[name].since)
+    return any(one and one.value(name) == config.value(name) for one in earlier)
 
 
 def save_config(config: Config, path: Path) -> None:
     write_whole(path, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=110))
 
 
-def _find(kind: str, name: str) -> Path:
-    known = shipped(kind)
+def _find(kind: str, known: dict[str, Path], name: str) -> Path:
     if name in known:
         return known[name]
     if user_path(name).is_file():
@@ -117,7 +165,7 @@ def _read_layer(path: Path) -> dict[str, Any]:
 
 
 def _read_system(name: str | None) -> dict[str, Any]:
-    path = _find("systems", name or "")
+    path = _find("systems", shipped("systems"), name or "")
     values = _read_layer(path)
     for key in values:
         if not key.startswith(("system.", "submission.", "format_version")):

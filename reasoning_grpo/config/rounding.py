@@ -13,6 +13,7 @@ class Rounding:
     near_tie: float  # nats by which a greedy token may trail the best
     seeded_draw: float  # distance of a token's random number from its share of [0, 1]
     count_slack: float  # relative error of an expected count
+    lean_slack: float  # error of a token's expected rank, which runs from 0 to 1
 
 
 ROUNDING = {
@@ -25,6 +26,7 @@ ROUNDING = {
         near_tie=0.01,
         seeded_draw=3e-3,
         count_slack=0.01,
+        lean_slack=0.001,
     ),
     "bfloat16": Rounding(
         guard_gap=0.1,
@@ -35,5 +37,6 @@ ROUNDING = {
         near_tie=1.0,
         seeded_draw=0.5,
         count_slack=0.1,
+        lean_slack=0.01,
     ),
 }

@@ -24,6 +24,7 @@ SHA256 = r"^[0-9a-f]{64}$"
 class ModelConfig(Section):
     name: str = fixed(..., "A Hugging Face model, or a folder that holds one.", min_length=1)
     revision: str | None = fixed(None, "The hub commit. Reset when model.name is changed.")
+    sha256: str | None = fixed(None, "Pinned hash of the model's files. Reset likewise.", pattern=SHA256, since=3)
 
 
 class DataConfig(Section):
@@ -163,14 +164,26 @@ class OptimizerConfig(Section):
     epsilon: float = fixed(1e-8, "AdamW's epsilon.", gt=0, mlperf="opt_adamw_epsilon")
     weight_decay: float = fixed(0.0, "AdamW's weight decay.", ge=0, mlperf="opt_adamw_weight_decay")
     clip_norm: float = fixed(1.0, "Largest gradient norm.", gt=0, mlperf="opt_gradient_clip_norm")
-    updates_per_step: int = fixed(1, "Updates on each step's samples. Clipping acts from the second.", ge=1)
+    updates_per_step: int = fixed(1, "Passes over each step's samples. Clipping acts from the second update.", ge=1)
+    mini_batches: int = fixed(
+        1, "Equal parts of a step's samples, each with an update of its own.", ge=1, le=1024, since=3
+    )
+    dither: bool = fixed(
+        False, "In bfloat16, start each master weight at a random point that rounds to the published one.", since=3
+    )
+
+    def rate_at(self, step: int) -> float:
+        return self.learning_rate * min(1, step / max(self.warmup_steps, 1))
 
 
 class EvalConfig(Section):
-    target: float = fixed(..., "Greedy accuracy that ends the run.", gt=0, le=1, mlperf="target_accuracy")
+    target: float = fixed(..., "Accuracy that ends the run.", gt=0, le=1, mlperf="target_accuracy")
     provisional: bool = fixed(True, "No reference runs back the target yet.", mlperf="target_provisional")
     first_samples: int = fixed(0, "No evaluation before this many samples.", ge=0)
     every_samples: int = fixed(..., "Evaluate whenever the sample count passes a multiple of this.", ge=1)
+    samples: int | None = fixed(
+        None, "Answers to sample for each problem, at rollout.temperature. null is greedy.", ge=1, le=4096, since=3
+    )
 
 
 class SubmissionConfig(Section):
@@ -203,7 +216,7 @@ class BenchConfig(Section):
 class EvaluateConfig(Section):
     samples: int | None = free(
         None,
-        "evaluate: answers to sample for each problem, for pass@k and avg@k. null is greedy.",
+        "evaluate: answers to sample for each problem, for pass@k and avg@k. null is eval.samples.",
         ge=1,
         le=4096,
         since=2,
@@ -452,6 +465,12 @@ class Config(Section):
                     f"selection.bounds [{low}, {high}] admit no group of {size} with both right "
                     "and wrong answers, so nothing could be learned; [0, 1] admits them all",
                 )
+        if self.optimizer.mini_batches > self.samples_per_step:
+            raise Conflict(
+                "optimizer.mini_batches",
+                f"optimizer.mini_batches ({self.optimizer.mini_batches}) is more than a step's "
+                f"{self.samples_per_step} samples. Lower it, or raise prompts_per_step",
+            )
         if self.resume and not self.output_dir:
             raise Conflict("resume", "resume=true needs output_dir, the folder of the run to go on with")
         return self
@@ -487,5 +506,9 @@ OPEN_KEYS = ("system.engine_options", "prompt.chat_options")  # any name may fol
 RECIPE_KEYS = [
     name
     for name, key in KEYS.items()
-    if key.kind == "fixed" or (key.kind == "tunable" and name != "max_steps" and not name.startswith("data."))
+    if key.kind != "free"
+    and name not in ("max_steps", "model.sha256")
+    and not (key.kind == "tunable" and name.startswith("data."))
 ]
+# A resumed run logs resumed_from_step.
+UNLOGGED = ("output_dir", "resume", *(name for name in KEYS if name.startswith(("bench.", "evaluate."))))

@@ -17,12 +17,13 @@ from tqdm import tqdm
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data.files import data_files
-from reasoning_grpo.data.prepared import FORMAT_VERSION, PreparedData, bare_answer, problem_id
+from reasoning_grpo.data.prepared import FILES, FORMAT_VERSION, PreparedData, bare_answer, problem_id
 from reasoning_grpo.data.sources import GENERATED, local_file, read_problems
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Problem
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from reasoning_grpo.verifier.golds import gold_fault
+from reasoning_grpo.whole_files import file_sha256
 
 PROBLEMS_AT_A_TIME = 1000
 FORMAT_INSTRUCTION = re.compile(
@@ -35,7 +36,9 @@ def locate_data(config: Config, model_folder: Path) -> PreparedData:
     """The folder is named after all that decides its contents, so it cannot be stale."""
     data = config.data
     sources = [_identity(source, data) for source in (data.train, data.eval) if source]
-    tokenizer = [_digest(path) for name in ("tokenizer*", "chat_template*") for path in sorted(model_folder.glob(name))]
+    tokenizer = [
+        file_sha256(path) for name in ("tokenizer*", "chat_template*") for path in sorted(model_folder.glob(name))
+    ]
     settings = data.model_dump(exclude={"train", "eval", "train_sha256", "eval_sha256"})
     recipe = [
         FORMAT_VERSION,
@@ -78,7 +81,7 @@ def prepare_data(config: Config, model_folder: Path, destination: PreparedData) 
     with tempfile.TemporaryDirectory(dir=destination.folder) as scratch:
         counts = {split: dict(reasons) for split, reasons in dropped.items()}
         PreparedData(Path(scratch)).save({"train": training, "eval": evaluation[: data.eval_limit]}, counts)
-        for name in ("train.jsonl", "eval.jsonl", "manifest.json"):  # the manifest marks it complete
+        for name in FILES:
             (Path(scratch) / name).replace(destination.folder / name)
 
 
@@ -151,9 +154,4 @@ def _progress(items: Iterable, label: str) -> Iterable:
 def _identity(source: str, data: DataConfig) -> object:
     if source in GENERATED:
         return list(read_problems(source, data))
-    return list(map(_digest, data_files(path))) if (path := local_file(source)) else source
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return list(map(file_sha256, data_files(path))) if (path := local_file(source)) else source

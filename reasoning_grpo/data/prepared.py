@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from reasoning_grpo.records import Problem
 from reasoning_grpo.verifier import CONTRACT_VERSION
 
 FORMAT_VERSION = 1
+FILES = ("train.jsonl", "eval.jsonl", "manifest.json")  # the manifest comes last, and marks them complete
 Split = Literal["train", "eval"]
 SPLITS: tuple[Split, ...] = ("train", "eval")
 _SPREADSHEET_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?")
@@ -71,6 +73,11 @@ class PreparedData:
                 file.writelines(map(_line, problems[split]))
             manifest[split] = {"problems": len(problems[split]), "sha256": problems_sha256(problems[split])}
         (self.folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
+
+    def copy_to(self, other: "PreparedData") -> None:
+        other.folder.mkdir(exist_ok=True)
+        for name in FILES:
+            shutil.copyfile(self.folder / name, other.folder / name)
 
     def require_intact(self) -> None:
         try:

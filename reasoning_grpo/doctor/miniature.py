@@ -42,6 +42,8 @@ def miniature_config(config: Config, real_model: Path | None, seconds: float) ->
         "optimizer.learning_rate": LEARNING_RATE,
         "optimizer.warmup_steps": 0,
         "optimizer.updates_per_step": 1,
+        "optimizer.mini_batches": 1,
+        "optimizer.dither": False,
         "system.engine_tensor_parallel": engine_ranks,
         "system.profile_steps": (),
         "system.trackers": (),

@@ -10,6 +10,7 @@ from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.data.sources import local_file
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model, fetch_model_config, require_room, require_trainable
+from reasoning_grpo.models.pins import require_named_model
 from reasoning_grpo.paths import user_path
 from reasoning_grpo.verifier.rewards import import_reward
 
@@ -55,6 +56,8 @@ def ready_model(config: Config, for_training: bool, needs_weights: bool = True) 
 
     require_host(config.system)
     model_folder = fetch_model(config.model) if needs_weights else fetch_model_config(config.model)
+    if needs_weights and config.division == "closed":
+        require_named_model(config.model, model_folder)
     if for_training:
         require_trainable(model_folder, config.max_sequence_length)
     require_room(model_folder, config.max_sequence_length)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.loading import build_config
+from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.config.schema import RECIPE_KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.data.prepared import SPLITS, PreparedData
@@ -23,6 +24,12 @@ def newest_manifest(folder: RunFolder) -> Manifest | None:
 def earlier_config(folder: RunFolder) -> Config:
     manifest = newest_manifest(folder)
     return build_config(manifest.config if manifest else read_yaml_values(folder.config))
+
+
+def first_rules(folder: RunFolder) -> int:
+    """The version under which the run was begun."""
+    logs = (read_log(path) for path in (*folder.earlier_logs(), folder.log) if path.exists())
+    return next((log.rules_version for log in logs if log.is_ours), None) or RULES_VERSION
 
 
 def require_same_recipe(config: Config, earlier: Config, folder: RunFolder) -> None:

@@ -12,6 +12,7 @@ from reasoning_grpo.rollout.environment import Environment
 from reasoning_grpo.rollout.sampler import Sampler
 from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.runs.metrics import Platform
+from reasoning_grpo.training.dither import read_dithered
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from reasoning_grpo.training.guard import Guard
 from reasoning_grpo.training.learner import Learner, NoLearner
@@ -43,8 +44,12 @@ def start_workers(rank: RankContext, environment: Environment, for_training: boo
 
 
 def trainer_setup(rank: RankContext, read: ReadRows = read_rows) -> TrainerSetup:
-    folder = rank.model_folder
-    return TrainerSetup(rank.config, folder, rank.job.device, rank.job.dtype, partial(read, folder))
+    config, folder, job = rank.config, rank.model_folder, rank.job
+    read_starting_weights = partial(read, folder)
+    if config.optimizer.dither and job.precision == "bfloat16":
+        buffers = dict(model_shape(folder).model.named_buffers())
+        read_starting_weights = partial(read_dithered, read_starting_weights, config.seed or 0, buffers)
+    return TrainerSetup(config, folder, job.device, job.dtype, read_starting_weights)
 
 
 def start_learner(rank: RankContext, guard: Guard | None, read: ReadRows = read_rows) -> Learner:

@@ -45,7 +45,8 @@ def evaluate(rank: RankContext, data: PreparedData) -> None:
         workers = start_workers(rank, environment, for_training=False)
         if leads:
             print(f"Engine: {workers.engine_name}", file=sys.stderr, flush=True)
-        answers = workers.evaluate(data.load("eval") if leads else [], rank.config.evaluate.samples)
+        samples = rank.config.evaluate.samples or rank.config.eval.samples
+        answers = workers.evaluate(data.load("eval") if leads else [], samples)
         if leads:
             append_rows(rank.folder.evaluation(0), evaluation_rows(answers))
         workers.close()

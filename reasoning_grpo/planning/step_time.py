@@ -62,8 +62,12 @@ def _training(plan: Plan, rates: Rates, lengths: Lengths) -> float:
     filled = sum(prompt + sum(min(length, budget) for length in answers) for answers in groups) / trainers
     forwards = 1 + config.system.activation_checkpointing + bool(config.loss.kl_weight)
     flops = sum(shape.training_flops(prompt, answers) for answers in groups) / trainers * (forwards + 2) / 3
-    sending = _sending(plan, rates, tokens * (forwards + 1), micro_batches=math.ceil(filled / budget))
-    return config.optimizer.updates_per_step * (flops / rates.tflops / 1e12 + sending)
+    adamw = config.optimizer
+    sending = adamw.mini_batches * _sending(
+        plan, rates, tokens * (forwards + 1) / adamw.mini_batches, math.ceil(filled / budget / adamw.mini_batches)
+    )
+    scoring = flops / (forwards + 2) * (1 - 1 / adamw.mini_batches)  # the later mini-batches, before any update
+    return adamw.updates_per_step * (flops / rates.tflops / 1e12 + sending) + scoring / rates.tflops / 1e12
 
 
 def _sending(plan: Plan, rates: Rates, routed_tokens: float, micro_batches: int) -> float:

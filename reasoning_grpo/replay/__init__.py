@@ -1,1 +1,1 @@
-"""Training a run again on its own records, to prove that it happened."""
+"""Training a run again on its own records, to confirm that it happened, within limits."""

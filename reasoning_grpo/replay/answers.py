@@ -9,7 +9,7 @@ from reasoning_grpo.records import Candidate, Completion, Group, Sample, Verdict
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.rows import AnswerRow, GroupRow, UnreadableRecord, read_rows
 from reasoning_grpo.runs.reading.tokens import read_tokens
-from reasoning_grpo.seeds import derive_seed, segment_seed
+from reasoning_grpo.seeds import derive_seed, evaluation_step, segment_seed
 
 
 class FalseText(UnreadableRecord):
@@ -40,6 +40,7 @@ class AnswerReader:
     def __init__(self, config: Config, run: RunFolder, tokens: Tokens, vocabulary: int) -> None:
         self._run, self._tokens, self._vocabulary = run, tokens, vocabulary
         self._seed, self._segment_tokens = config.seed or 0, config.rollout.schedule.segment_tokens
+        self._samples = config.eval.samples or 0
         self._stop_ids, self._longest = set(tokens.stop_ids), config.rollout.max_new_tokens
 
     def rollouts(self, step: int) -> Answers:
@@ -78,11 +79,18 @@ class AnswerReader:
     def evaluation(self, step: int) -> Answers:
         path, groups = self._run.evaluation(step), []
         rows = list(read_rows(path, AnswerRow))
-        stored = read_tokens(self._run.evaluation_tokens(step), len(rows), with_logprobs=False)
+        stored = read_tokens(self._run.evaluation_tokens(step), len(rows), with_logprobs=bool(self._samples))
         for draw, ((line, row), tokens) in enumerate(zip(rows, stored, strict=True)):
             answer = self._candidate(*tokens, row.completion, row.verdict, path, line)
             groups.append(Group(draw, row.problem, self._tokens.prompt_ids(row.question), step, [answer]))
         return Answers(groups, path, [line for line, _ in rows])
+
+    def sampled_evaluation(self, step: int) -> Segments:
+        """Each answer was made whole."""
+        answers = self.evaluation(step)
+        places = (divmod(row, self._samples) for row in range(len(answers.lines)))
+        seeds = [derive_seed(self._seed, evaluation_step(step), draw, number) for draw, number in places]
+        return Segments(answers.samples(), seeds, answers.file, answers.lines)
 
     def _candidate(
         self, ids: list[int], logprobs: list[float], text: str, verdict: Verdict, path: Path, line: int

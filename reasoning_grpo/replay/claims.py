@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from reasoning_grpo.compliance.audit import logged_attempts
 from reasoning_grpo.compliance.findings import Finding
+from reasoning_grpo.compliance.platform_rules import PRECISIONS
 from reasoning_grpo.runs.reading.log import Log, number
 
 
@@ -14,7 +15,8 @@ class StepClaim(BaseModel):
     step: int
     grad_norm: float | None
     is_evaluated: bool
-    has_seeded_draws: bool  # the shipped Transformers engine's draws can be computed again anywhere
+    # Whether the Transformers engine generated during the step. Its draws can be computed again anywhere.
+    has_seeded_draws: bool
 
 
 class Claims(BaseModel):
@@ -38,7 +40,8 @@ def step_claims(log: Log) -> list[StepClaim]:
     claims: list[StepClaim] = []
     for attempt, last_step in reversed(logged_attempts(log)):
         evaluated = [event.metadata.get("step") for event in attempt.all("eval_accuracy")]
-        is_ours = attempt.value("system.engine") in ("auto", "transformers")
+        engine, backend = attempt.value("system.engine"), attempt.value("generation_backend")
+        is_seeded = engine == "transformers" or (engine == "auto" and backend != "vllm")
         for event in attempt.all("tracked_stats"):
             step = len(claims) + 1
             if event.metadata.get("step") == step <= (last_step or step) and isinstance(event.value, dict):
@@ -46,7 +49,7 @@ def step_claims(log: Log) -> list[StepClaim]:
                     step=step,
                     grad_norm=number(event.value.get("grad_norm")),
                     is_evaluated=step in evaluated,
-                    has_seeded_draws=is_ours and attempt.value("generation_backend") == "transformers",
+                    has_seeded_draws=is_seeded,
                 )
                 claims.append(claim)
     return claims
@@ -58,6 +61,5 @@ def trainer_precision(log: Log) -> Literal["fp32", "bfloat16"]:
 
 
 def lowest_precision(log: Log) -> str:
-    keys = [f"lowest_numerical_precision_in_{part}" for part in ("linear", "attn", "comm")]
-    logged = [attempt.value(key) for attempt, _ in logged_attempts(log) for key in keys]
+    logged = [attempt.value(key) for attempt, _ in logged_attempts(log) for key in PRECISIONS]
     return "fp32" if all(one == "fp32" for one in logged) else "bfloat16"

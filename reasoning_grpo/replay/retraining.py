@@ -15,7 +15,7 @@ from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.replay.answers import AnswerReader, Answers, FalseText, Segments
 from reasoning_grpo.replay.claims import Claims, Outcome
-from reasoning_grpo.replay.scoring import Scorer
+from reasoning_grpo.replay.scoring import Scorer, Tally
 from reasoning_grpo.replay.verdicts import StepVerdict
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.rows import UnreadableRecord
@@ -40,7 +40,7 @@ class _Replay:
         self._scorer = Scorer(rank, self._learner)
         vocabulary = model_shape(model_folder).config.vocab_size
         self._reader = AnswerReader(config, RunFolder(claims.run), Tokens(model_folder, config), vocabulary)
-        self._counts = torch.zeros(())
+        self._tally = Tally(torch.zeros(()), torch.zeros(()))
 
     def outcome(self) -> Outcome:
         outcome = Outcome(precision=self._precision)
@@ -52,9 +52,7 @@ class _Replay:
             if self._holds(verdict):
                 verdict.judge_gradient(self._learner.update(step, answers.groups)["grad_norm"], answers)
             if verdict.claim.is_evaluated and self._holds(verdict):
-                answers = self._read(self._reader.evaluation, verdict, NO_ANSWERS)
-                if shortfalls := self._scorer.shortfalls(answers.samples()):
-                    verdict.judge_evaluation(answers, shortfalls)
+                self._judge_evaluation(verdict)
             outcome.steps.append({"step": step} | verdict.figures)
             if not self._holds(verdict):
                 outcome.findings = verdict.findings
@@ -64,19 +62,29 @@ class _Replay:
                 print(f"step {step:3}/{len(self._verdicts)}  {figures}", flush=True)
         return outcome
 
+    def _judge_evaluation(self, verdict: StepVerdict) -> None:
+        if self._config.eval.samples:
+            self._judge_draws(verdict, self._reader.sampled_evaluation, verdict.claim.has_seeded_draws)
+            return
+        answers = self._read(self._reader.evaluation, verdict, NO_ANSWERS)
+        if shortfalls := self._scorer.shortfalls(answers.samples()):
+            verdict.judge_evaluation(answers, shortfalls)
+
     def _score_segments_of(self, version: int) -> None:
         """All that the trainer's present weights generated. Records are read again each time, and none is kept."""
+        is_seeded = self._verdicts[version].claim.has_seeded_draws  # the next step made them, whichever they are for
         for segments in self._config.rollout.schedule.rounds(version):
             for step, segment in segments.items():
                 if step <= len(self._verdicts):
-                    self._score_segment(self._verdicts[step - 1], segment)
+                    read = partial(self._reader.segments, segment=segment)
+                    self._judge_draws(self._verdicts[step - 1], read, is_seeded)
 
-    def _score_segment(self, verdict: StepVerdict, segment: int) -> None:
-        answers = self._read(partial(self._reader.segments, segment=segment), verdict, NO_SEGMENTS)
+    def _judge_draws(self, verdict: StepVerdict, read: Callable[[int], Segments], is_seeded: bool) -> None:
+        answers = self._read(read, verdict, NO_SEGMENTS)
         draws = self._scorer.draws(answers.samples)
         if answers.samples:
-            self._counts = self._counts + draws.counts
-            verdict.judge_segments(self._config, answers, draws, self._counts)
+            self._tally += draws.tally
+            verdict.judge_segments(self._config, answers, draws, self._tally, is_seeded)
 
     def _read(self, read: Callable[[int], T], verdict: StepVerdict, nothing: T) -> T:
         try:

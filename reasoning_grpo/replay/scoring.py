@@ -32,13 +32,24 @@ Measure = Callable[[Tensor, Tensor, Tensor], Tensor]  # (logits, each target's r
 
 
 @dataclass(frozen=True)
+class Tally:
+    """Sums over any number of tokens."""
+
+    counts: Tensor  # observed and expected, for each of TAILS and then for each id
+    lean: Tensor  # how far the tokens lean toward the likely ones, and the variance of that
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.counts + other.counts, self.lean + other.lean)
+
+
+@dataclass(frozen=True)
 class Draws:
-    """For each answer, a value for each token. Then counts over all of them."""
+    """For each answer, a value for each token."""
 
     logprobs: list[Tensor]
     rarity: list[Tensor]  # the chance of a token that is no likelier
     below: list[Tensor]  # the chance of a lower id
-    counts: Tensor  # observed and expected, for each of TAILS and then for each id
+    tally: Tally
 
 
 class Scorer:
@@ -61,7 +72,8 @@ class Scorer:
         logprobs, rarity, below = ([one[:, column] for one in answers] for column in range(3))
         if not isinstance(self._learner.trainer, FsdpTrainer):
             logprobs = self._score(samples, lambda batch: self._learner.score(batch or [FILLER]).cpu())
-        return Draws(logprobs, rarity, below, counts.cpu().double())
+        lean = sum((one[:, 3:].double().sum(0) for one in answers), torch.zeros(2).double())
+        return Draws(logprobs, rarity, below, Tally(counts.cpu().double(), lean))
 
     def shortfalls(self, samples: Sequence[Sample]) -> list[Tensor]:
         """By how many nats each token trails the greedy one."""
@@ -119,7 +131,19 @@ def measure_draws(temperature: float, counts: Tensor, logits: Tensor, rows: Tens
     rarity = 1 - (best[rows] * (best[rows] > chance[:, None])).sum(-1)
     rare = ((rarity < 1e-3) | (chance < best[rows, -1])).nonzero()[:, 0]
     rarity[rare] = (chances[rows[rare]] * (chances[rows[rare]] <= chance[rare, None])).sum(-1)
-    return torch.stack([own, rarity, chances.cumsum_(-1)[rows, targets] - chance], dim=1)
+    below = chances.cumsum_(-1)[rows, targets] - chance
+    return torch.stack([own, rarity, below, *_lean(best[rows], chance)], dim=1)
+
+
+def _lean(best: Tensor, chance: Tensor) -> tuple[Tensor, Tensor]:
+    """The middle of a token's rank, from -½ for the rarest to ½ for the likeliest, and a bound on its variance.
+
+    Its mean is 0 for a draw from the model. All tokens outside `best` share the lowest rank.
+    """
+    chance = chance.maximum(best[:, -1])[:, None]
+    likelier = (best * (best > chance)).sum(-1)
+    rarer = (1 - (best * (best >= chance)).sum(-1)) * (chance[:, 0] > best[:, -1])
+    return (rarer - likelier) / 2, (1 - best.pow(3).sum(-1)).clamp(min=0) / 12
 
 
 def _shortfall(logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:

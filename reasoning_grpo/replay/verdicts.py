@@ -1,5 +1,6 @@
 """Whether a step's records are what the model gives."""
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,9 +13,10 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.config.rounding import Rounding
 from reasoning_grpo.replay.answers import Answers, Segments
 from reasoning_grpo.replay.claims import StepClaim
-from reasoning_grpo.replay.scoring import TAILS, Draws
+from reasoning_grpo.replay.scoring import TAILS, Draws, Tally
 
 IMPLAUSIBLE = 1e-6  # the most often that one test of the draws may fail an honest step
+EXACT = 1e-4  # a miss of a seed's draw that is only rounding
 GAP_MESSAGE = "The model's log-probs differ from the recorded ones by {:.2g} nats a token"
 Source = Answers | Segments
 
@@ -28,7 +30,7 @@ class StepVerdict:
     _gap_sum: float = 0.0  # over the tokens of the segments so far
     _tokens: int = 0
 
-    def judge_segments(self, config: Config, answers: Segments, draws: Draws, counts_so_far: Tensor) -> None:
+    def judge_segments(self, config: Config, answers: Segments, draws: Draws, so_far: Tally, is_seeded: bool) -> None:
         """Each of a step's segments is judged in its turn, so only sums are kept of it."""
         recorded = [torch.tensor(one.completion.logprobs) for one in answers.samples]
         gaps = [(ours - theirs).abs() for ours, theirs in zip(draws.logprobs, recorded, strict=True)]
@@ -36,19 +38,28 @@ class StepVerdict:
         self._tokens += sum(map(len, gaps))
         each, limit = [gap.mean() for gap in gaps], self.limits.answer_gap * _magnified(config)
         self._limit("answer_gap", each, limit, f"{GAP_MESSAGE} in one answer", answers)
-        if self.claim.has_seeded_draws:
-            misses, limit = _seeded_misses(answers, draws), self.limits.seeded_draw * _magnified(config)
+        misses = _seeded_misses(answers, draws)
+        if is_seeded or _follow_their_seeds(misses, draws):  # whichever engine the log names
+            limit = self.limits.seeded_draw * _magnified(config)
             self._limit("seeded_draw", misses, limit, "A token misses the draw of its seed by {:.2g}", answers)
 
         chances = torch.stack([_chance_of_answer(rarity) for rarity in draws.rarity]) * len(draws.rarity)
         message = "An answer is too unlikely to be a draw from the model"
         self._plausible(chances.min().item(), message, answers, answers.lines[int(chances.argmin())])
-        for counts, span in ((draws.counts, "In this step"), (counts_so_far, "Up to this step")):
-            chances = _chances_of_counts(counts[0], counts[1], self.limits.count_slack)
-            worst = int(chances.argmin())
-            kind = f"lie {TAILS[worst]}" if worst < len(TAILS) else f"have the id {worst - len(TAILS)}"
-            message = f"{span}, {counts[0, worst]:.0f} tokens {kind}, where the model gives {counts[1, worst]:.3g}"
-            self._plausible(chances[worst].item(), message, answers)
+        self._judge_tally(draws.tally, "In this step", answers)
+        self._judge_tally(so_far, "Up to this step", answers)
+
+    def _judge_tally(self, tally: Tally, span: str, answers: Segments) -> None:
+        observed, expected = tally.counts
+        chances = _chances_of_counts(observed, expected, self.limits.count_slack)
+        worst = int(chances.argmin())
+        kind = f"lie {TAILS[worst]}" if worst < len(TAILS) else f"have the id {worst - len(TAILS)}"
+        message = f"{span}, {observed[worst]:.0f} tokens {kind}, where the model gives {expected[worst]:.3g}"
+        self._plausible(chances[worst].item(), message, answers)
+        lean, variance = tally.lean.tolist()
+        kind = "likelier, as at a lower" if lean > 0 else "rarer, as at a higher"
+        message = f"{span}, the tokens are on the whole {kind} temperature than the logged one"
+        self._plausible(_chance_of_lean(lean, variance, self.limits.lean_slack), message, answers)
 
     def judge_gap(self, config: Config, answers: Answers) -> None:
         """Once all the step's segments have been judged."""
@@ -96,6 +107,19 @@ def _seeded_misses(answers: Segments, draws: Draws) -> list[Tensor]:
         points = torch.tensor([numbers.random() for _ in below])
         misses.append(torch.maximum(below - points, points - below - logprobs.exp()).clamp(min=0).max())
     return misses
+
+
+def _follow_their_seeds(misses: list[Tensor], draws: Draws) -> bool:
+    """Whether far too many answers are what that engine would draw for another to have made them."""
+    lucks = [(logprobs.exp() + 2 * EXACT).clamp(max=1).prod() for logprobs in draws.logprobs]
+    hits = [bool(miss <= EXACT) for miss, luck in zip(misses, lucks, strict=True) if luck < 1e-3]
+    return sum(hits) >= max(5, len(hits) / 10)
+
+
+def _chance_of_lean(lean: float, variance: float, slack: float) -> float:
+    """Freedman's bound. A token that could be any has a variance of 1/12, and gets the whole slack."""
+    excess = abs(lean) - slack * 12 * variance
+    return 2 * math.exp(-(excess**2) / (2 * variance + excess / 3)) if excess > 0 else 1.0
 
 
 def _chance_of_answer(rarity: Tensor) -> Tensor:

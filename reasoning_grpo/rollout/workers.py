@@ -22,6 +22,7 @@ from reasoning_grpo.rollout.environment import Environment
 from reasoning_grpo.rollout.probe import probe_requests
 from reasoning_grpo.rollout.rounds import Rounds
 from reasoning_grpo.rollout.sampler import Assignment, Sampler
+from reasoning_grpo.seeds import evaluation_step
 
 
 class Workers:
@@ -73,11 +74,11 @@ class Workers:
                 own = Probe(requests[0].prompt_ids, self._sampler.engine.generate(requests))
             return self._job.everyone.collect(own, self.layout.engines)
 
-    def evaluate(self, problems: Sequence[Problem], samples: int | None = None) -> list[Group]:
+    def evaluate(self, problems: Sequence[Problem], samples: int | None = None, step: int = 0) -> list[Group]:
         """Greedily, or so many times at the training's temperature. Each answer is made whole, by one version."""
         rollout = self._config.rollout
         with self.timer.phase("evaluation"):
-            drafts = begin_drafts(0, problems, self._environment, samples or 1)
+            drafts = begin_drafts(evaluation_step(step), problems, self._environment, samples or 1)
             answers = unfinished_answers(drafts, self._config.seed or 0)
             self._dealer.deal(Assignment(answers, rollout.temperature if samples else 0.0, rollout.max_new_tokens))
             return add_segments(drafts, self._dealer.collect())

@@ -8,14 +8,12 @@ from typing import Any
 
 from mlperf_logging.mllog.mllog import MLLogger
 
+from reasoning_grpo.config.further import definition_sha256
 from reasoning_grpo.config.rules import RULES_VERSION
-from reasoning_grpo.config.schema import KEYS, Config
+from reasoning_grpo.config.schema import KEYS, UNLOGGED, Config
 from reasoning_grpo.runs import folder as run_folder
 from reasoning_grpo.seeds import SeedDraw
 from reasoning_grpo.verifier import CONTRACT_VERSION
-
-# A resumed run logs resumed_from_step.
-UNLOGGED = ("output_dir", "resume", *(name for name in KEYS if name.startswith(("bench.", "evaluate."))))
 
 
 class _Appender(logging.Handler):
@@ -48,11 +46,11 @@ class EventLog:
     def start(self, name: str, **metadata: Any) -> None:
         self._write(self._mllog.start, f"{name}_start", None, metadata)
 
-    def stop(self, name: str, **metadata: Any) -> None:
-        self._write(self._mllog.end, f"{name}_stop", None, metadata)
+    def stop(self, name: str, time_ms: int | None = None, **metadata: Any) -> None:
+        self._write(partial(self._mllog.end, time_ms=time_ms), f"{name}_stop", None, metadata)
 
-    def point_at(self, time_ms: float, key: str, value: Any = None) -> None:
-        self._write(partial(self._mllog.event, time_ms=round(time_ms)), key, value, {})
+    def point_at(self, time_ms: float, key: str, value: Any = None, **metadata: Any) -> None:
+        self._write(partial(self._mllog.event, time_ms=round(time_ms)), key, value, metadata)
 
     def seed_draw(self, draw: SeedDraw) -> None:
         self.point("seed_draw", draw.draw, runs=draw.runs, scored=draw.scored, run=draw.run)
@@ -71,6 +69,8 @@ class EventLog:
             "opt_learning_rate_decay_schedule": "constant",
             "master_weight_precision": "fp32",
         }
+        if definition := definition_sha256(config.benchmark):
+            derived["benchmark_sha256"] = definition
         for key, value in (settings | derived).items():
             self.point(key, value)
 

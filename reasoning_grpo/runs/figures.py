@@ -36,7 +36,11 @@ def rollout_figures(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def verdict_counts(groups: Sequence[Group]) -> dict[str, int]:
-    verdicts = Counter(candidate.verdict for group in groups for candidate in group.candidates)
+    return unjudged_counts(candidate.verdict for group in groups for candidate in group.candidates)
+
+
+def unjudged_counts(of_answers: Iterable[Verdict]) -> dict[str, int]:
+    verdicts = Counter(of_answers)
     return {
         "cut_off": verdicts[Verdict.CUT_OFF],
         "verifier_timeouts": verdicts[Verdict.TIMEOUT],

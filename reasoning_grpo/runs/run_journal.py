@@ -1,5 +1,6 @@
 """The first rank's journal: MLLOG events, metrics and the records of every answer."""
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -25,9 +26,9 @@ class RunJournal(Journal):
         self._events = EventLog(folder.log)
         self._writer, self._writing = ThreadPoolExecutor(1), Future[None]()
         self._watch = LearningWatch(config, folder)
-        self._step = 0
+        self._step = self._updated_ms = 0
         self._in_block = False
-        self._accuracy = "  -  "
+        self._accuracy = "  -  "  # as the console shows it
         self._most_micro_batches = 1
 
     def record_start(self, step: int) -> None:
@@ -36,6 +37,8 @@ class RunJournal(Journal):
             self._folder.drop_records_after(step)
             again = "The run has no checkpoint, so it starts again with its seed."
             print(f"Resuming after step {step}." if step else again, flush=True)
+        first = min(self._config.next_evaluation(after=step), self._config.max_steps)
+        print(f"The next evaluation follows step {first}. Until then, the reward shows the progress.", flush=True)
 
     def record_platform(self, platform: Platform) -> None:
         self._metrics.introduce(platform)
@@ -79,6 +82,10 @@ class RunJournal(Journal):
         is_segmented = self._config.rollout.segments > 1
         write_tokens(self._folder.rollout_tokens(step), groups, with_logprobs=True, with_versions=is_segmented)
 
+    def record_update(self, step: int) -> None:
+        self._updated_ms = time.time_ns() // 10**6
+        self._events.point_at(self._updated_ms, "weights_update", **self._metrics.position(step))
+
     def start_evaluation(self, step: int) -> None:
         self._events.stop("block", **self._metrics.position(step))
         self._events.start("eval", **self._metrics.position(step))
@@ -86,7 +93,7 @@ class RunJournal(Journal):
 
     def record_evaluation(self, step: int, answers: Sequence[Group]) -> None:
         append_rows(self._folder.evaluation(step), evaluation_rows(answers))
-        write_tokens(self._folder.evaluation_tokens(step), answers, with_logprobs=False)
+        write_tokens(self._folder.evaluation_tokens(step), answers, with_logprobs=bool(self._config.eval.samples))
         accuracy, counts = records.accuracy(answers), verdict_counts(answers)
         self._events.point("eval_accuracy", accuracy, **self._metrics.position(step), **counts)
         self._events.stop("eval", **self._metrics.position(step))
@@ -109,7 +116,8 @@ class RunJournal(Journal):
     def stop_run(self, reached: bool) -> None:
         # Micro-batches are filled by tokens, so their number differs from step to step.
         self._events.point("gradient_accumulation_steps", self._most_micro_batches, meaning="most in any step")
-        self._events.stop("run", status="success" if reached else "aborted", **self._metrics.position(self._step))
+        status, time_ms = ("success", self._updated_ms) if reached else ("aborted", None)
+        self._events.stop("run", time_ms, status=status, **self._metrics.position(self._step))
         self._metrics.close()
 
     def trace_path(self, step: int) -> Path | None:

@@ -4,8 +4,8 @@ import heapq
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import starmap
+from dataclasses import dataclass, replace
+from itertools import pairwise, starmap
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.models.shape import ModelShape
@@ -30,6 +30,21 @@ class Share:
 
     micro_batches: list[list[Sample]]
     counts: dict[str, int]
+
+
+def split_step(groups: Sequence[Group], group_size: int, parts: int) -> list[list[Group]]:
+    """Equal stretches of the step's samples, in the order of the draws. A dropped group keeps its room in them."""
+    if parts == 1:
+        return [list(groups)]
+    ends = [len(groups) * group_size * part // parts for part in range(parts + 1)]
+    mini_batches = []
+    for start, stop in pairwise(ends):
+        pieces = []
+        for number in range(start // group_size, math.ceil(stop / group_size)):
+            group, own = groups[number], slice(max(start - number * group_size, 0), stop - number * group_size)
+            pieces.append(replace(group, chosen=group.chosen[own], advantages=group.advantages[own]))
+        mini_batches.append(pieces)
+    return mini_batches
 
 
 def deal_step(

@@ -16,10 +16,10 @@ from reasoning_grpo.distributed.shards import ShardedWeights
 from reasoning_grpo.models.shape import ModelShape
 from reasoning_grpo.models.weights import stored_tensors
 from reasoning_grpo.records import Group, Probe, Sample
-from reasoning_grpo.training.batching import FILLER, deal_probes, deal_step, made_up_samples
+from reasoning_grpo.training.batching import FILLER, deal_probes, deal_step, made_up_samples, split_step
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from reasoning_grpo.training.guard import Guard
-from reasoning_grpo.training.metrics import update_metrics
+from reasoning_grpo.training.metrics import step_metrics, update_metrics
 from reasoning_grpo.training.own_trainer import StackedWeights, breach, checked_tensor
 from reasoning_grpo.training.protocol import Gradient, MicroBatch, Trainer
 
@@ -35,26 +35,41 @@ class Learner:
 
     def update(self, step: int, groups: Sequence[Group], probes: Sequence[Probe] = ()) -> dict[str, float]:
         """Train on the step's groups. Returns the metrics."""
-        adamw, updates = self._config.optimizer, list[dict[str, float]]()
-        learning_rate = adamw.learning_rate * min(1, step / max(adamw.warmup_steps, 1))
-        probe_gap = self.probe_gap(probes) if self._guard and self._config.rollout.max_lag else None
-        batches, counts = self.deal(groups)
-        for _ in range(adamw.updates_per_step):
-            gradient = self.forward_backward(batches, counts["loss_tokens"])
-            metrics = update_metrics(batches, gradient, self._config.loss, counts["loss_tokens"])
-            if probe_gap is not None:
-                metrics |= {"lag_gap": metrics["logprob_gap"], "logprob_gap": probe_gap}
-            if self._guard:
-                self._guard.check(step, metrics["logprob_gap"], gradient.norm)
-            if counts["loss_tokens"]:  # with every group dropped, momentum alone must not move the weights
-                self.trainer.optimizer_step(learning_rate)
-            self.trainer.zero_grad()
-            if not updates:
-                batches = [replace(one, old_logprobs=old) for one, old in zip(batches, gradient.logprobs, strict=True)]
-            updates.append(metrics)
+        config, adamw = self._config, self._config.optimizer
+        learning_rate = adamw.rate_at(step)
+        probe_gap = self.probe_gap(probes) if self._guard and config.rollout.max_lag else None
+        parts = [self.deal(part) for part in split_step(groups, config.selection.group_size, adamw.mini_batches)]
+        for batches, _ in parts[1:]:  # their ratios are to the weights before any update
+            batches[:] = [replace(one, old_logprobs=self.score(one.samples)) for one in batches]
+
+        passes = [
+            [
+                self._one_update(step, batches, counts["loss_tokens"], learning_rate, probe_gap)
+                for batches, counts in parts
+            ]
+            for _ in range(adamw.updates_per_step)
+        ]
         self.version = step
-        metrics = updates[0] | {"clip_fraction": updates[-1]["clip_fraction"]}  # it is 0 in the first
-        return metrics | counts | {"learning_rate": learning_rate, "micro_batches": len(batches)}
+        totals = {name: sum(counts[name] for _, counts in parts) for name in parts[0][1]}
+        most = max(len(batches) for batches, _ in parts)
+        return step_metrics(passes) | totals | {"learning_rate": learning_rate, "micro_batches": most}
+
+    def _one_update(
+        self, step: int, batches: list[MicroBatch], loss_tokens: int, learning_rate: float, probe_gap: float | None
+    ) -> dict[str, float]:
+        """The step's first also leaves its log-probs in `batches`, for later passes."""
+        gradient = self.forward_backward(batches, loss_tokens)
+        metrics = update_metrics(batches, gradient, self._config.loss, loss_tokens)
+        if probe_gap is not None:
+            metrics |= {"lag_gap": metrics["logprob_gap"], "logprob_gap": probe_gap}
+        if self._guard:
+            self._guard.check(step, metrics["logprob_gap"], gradient.norm)
+        if loss_tokens:  # with every group dropped, momentum alone must not move the weights
+            self.trainer.optimizer_step(learning_rate)
+        self.trainer.zero_grad()
+        if batches[0].old_logprobs is None:
+            batches[:] = [replace(one, old_logprobs=old) for one, old in zip(batches, gradient.logprobs, strict=True)]
+        return metrics
 
     def warm_up(self) -> None:
         """Compile and allocate for the largest micro-batch and the smallest. Nothing is updated."""

@@ -1,6 +1,7 @@
 """What an update logs, whichever trainer made it."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 import torch
 import torch.distributed as dist
@@ -30,6 +31,12 @@ def update_metrics(
     if settings.kl_weight:
         metrics["kl"] = sums["kl"] / computed
     return gradient.metrics | metrics
+
+
+def step_metrics(passes: Sequence[Sequence[dict[str, float]]]) -> dict[str, float]:
+    """Means over the mini-batches of the first pass. The clip's share is the last pass's, where it acts most."""
+    means = {name: fmean(update[name] for update in passes[0]) for name in passes[0][0]}
+    return means | {"clip_fraction": fmean(update["clip_fraction"] for update in passes[-1])}
 
 
 def _sums(batch: MicroBatch, logprobs: Tensor, settings: LossConfig) -> dict[str, Tensor]:

@@ -35,6 +35,14 @@ class Verifier(KillablePool):
         verdicts = dict(zip(pairs, map(_verdict, compared), strict=True))
         return [verdicts[result] if isinstance(result, tuple) else result for result in results]
 
+    def grade_within(self, pairs: Sequence[Pair], seconds: float) -> list[Verdict]:
+        """For normalised answers: a timeout for each whose algebra takes longer, with no worker killed for a little."""
+        results = self.results(worker.timed_compare, [(*pair, TIME_LIMIT_SECONDS) for pair in pairs])
+        return [
+            _verdict(one) if isinstance(one, Exception) else _verdict(one[0] if one[1] <= seconds else TimeoutError())
+            for one in results
+        ]
+
 
 def _verdict(result: bool | Exception) -> Verdict:
     if isinstance(result, Exception):

@@ -4,6 +4,7 @@ import logging
 import resource
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,6 +20,11 @@ def compare(gold: str, answer: str, seconds: float) -> bool:
 
     with processor_time_limit(seconds):
         return equivalent(gold, answer)
+
+
+def timed_compare(gold: str, answer: str, seconds: float) -> tuple[bool, float]:
+    began = time.process_time()
+    return compare(gold, answer, seconds), time.process_time() - began
 
 
 def confine(memory_bytes: int) -> None:

@@ -11,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 from reasoning_grpo.runs.reading.rows import MAX_BYTES, UnreadableRecord
 from reasoning_grpo.runs.token_records import FORMAT, SEGMENTED_FORMAT
 
+DTYPES = {"U8", "U16", "U32", "F32"}
+
 
 def read_tokens(path: Path, answers: int, with_logprobs: bool) -> list[tuple[list[int], list[float]]]:
     """Each answer's ids and log-probs. Without log-probs they are 0."""
@@ -39,6 +41,8 @@ def _opened(path: Path) -> Iterator[Any]:
             tensors = file.keys()
             if file.metadata() != (SEGMENTED_FORMAT if "versions" in tensors else FORMAT):
                 raise UnreadableRecord("This record has a format that this release does not know. Upgrade it.", path)
+            if {file.get_slice(name).get_dtype() for name in tensors} - DTYPES:
+                raise UnreadableRecord("This record holds numbers of a type that no run writes.", path)
             yield file
     except (SafetensorError, TypeError) as error:
         raise UnreadableRecord(f"This record is damaged ({error}).", path) from error

@@ -1,0 +1,43 @@
+"""Telling a model by its files, whatever its name or folder."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+from reasoning_grpo.config.schema import ModelConfig
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.models.files import defining_files
+from reasoning_grpo.paths import user_path
+from reasoning_grpo.whole_files import file_sha256
+
+
+def model_sha256(folder: Path) -> str:
+    """The hash of what `sha256sum` prints for the model's files, in the order of their names."""
+    files = sorted(defining_files(folder))
+    with ThreadPoolExecutor() as threads:
+        digests = threads.map(lambda path: _remembered_sha256(path, path.stat().st_ctime_ns), files)
+        listing = "".join(f"{digest}  {path.name}\n" for digest, path in zip(digests, files, strict=True))
+    return hashlib.sha256(listing.encode()).hexdigest()
+
+
+def require_named_model(model: ModelConfig, folder: Path) -> None:
+    """No other model may stand in. Without a pinned hash, only the hub vouches for a hub's name."""
+    if model.sha256:
+        if (found := model_sha256(folder)) != model.sha256:
+            raise BadInput(
+                f"model.name: the files in {folder} have SHA-256 {found}, but the benchmark pins {model.sha256}.",
+                "Move that folder away, so that the model is downloaded. To train another model, add division=open.",
+                key="model.name",
+            )
+    elif not (path := user_path(model.name)).is_absolute() and path.is_dir():
+        raise BadInput(
+            f"model.name: the folder {folder} would stand in for {model.name} of the hub.",
+            "Start from another folder. To train this model, add division=open.",
+            key="model.name",
+        )
+
+
+@cache
+def _remembered_sha256(path: Path, changed_at: int) -> str:
+    return file_sha256(path)
