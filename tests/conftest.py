@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test reaches beyond this host
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-for variable in ("CLEAR_CACHES", "REASONING_GRPO_POWER"):
+for variable in ("CLEAR_CACHES", "REASONING_GRPO_POWER", "REASONING_GRPO_BENCHMARKS"):
     os.environ.pop(variable, None)
 SHARED_DATA = os.environ.get("REASONING_GRPO_TEST_DATA")
 
@@ -190,6 +190,7 @@ def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
     pins = {
         f"data.{split}_sha256": read_log(finished_run[0]).value(f"{split}_data_sha256") for split in ("train", "eval")
     }
+    pins["model.sha256"] = read_log(finished_run[0]).value("model_sha256")
     config = changed(load_config(str(benchmark_file)), pins | {"division": "closed", "seed": None})
     (configs / "benchmarks").mkdir()
     save_config(config, configs / "benchmarks" / "sevens.yaml")

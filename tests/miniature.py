@@ -16,6 +16,7 @@ ARCHITECTURES = {
     "mistral": ("mistral", {**GROUPED, "sliding_window": 512}),
     "mixtral": ("mixtral", {**GROUPED, "intermediate_size": 64, "num_local_experts": 4, "router_jitter_noise": 0.5}),
     "qwen2": ("qwen2", {**GROUPED, "hidden_size": 128, "tie_word_embeddings": True}),
+    "qwen2_untied": ("qwen2", {**GROUPED, "hidden_size": 128, "tie_word_embeddings": False}),
     "qwen3_untied": ("qwen3", {**GROUPED, "tie_word_embeddings": False}),
     "qwen3_moe": ("qwen3_moe", {**GROUPED, **EXPERTS, "num_experts": 3, "tie_word_embeddings": False}),
     "qwen3_moe_8": ("qwen3_moe", {**GROUPED, **EXPERTS, "num_experts": 8, "tie_word_embeddings": True}),
@@ -47,7 +48,7 @@ ARCHITECTURES = {
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 1, "n_head": 2}),
 }
 SEGMENTED = ["rollout.segments=3", "selection.min_candidates=null", "selection.candidates=32"]  # for `sevens`
-TRAINABLE = [kind for kind in ARCHITECTURES if kind not in ("gpt2", "qwen3_moe_8")]
+TRAINABLE = [kind for kind in ARCHITECTURES if kind not in ("gpt2", "qwen2_untied", "qwen3_moe_8")]
 
 
 def save_model(kind, folder):

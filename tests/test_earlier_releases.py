@@ -13,15 +13,13 @@ from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import KEYS, OPEN_KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.data.prepared import PreparedData
-from reasoning_grpo.records import Verdict
 from reasoning_grpo.runs.folder import FORMAT_VERSION
 from reasoning_grpo.runs.reading.log import read_log
 from reasoning_grpo.verifier import CONTRACT_VERSION
-from reasoning_grpo.verifier.grading import Verifier
 from tests import comparing, plain
 from tests.miniature import read_rows
 from tests.processes import ROOT, command
-from tests.tampering import set_event
+from tests.tampering import rewrite, set_event
 
 STORED = ROOT / "tests/stored/release_1"
 SECOND = ROOT / "tests/stored/release_2"
@@ -59,16 +57,9 @@ def test_an_earlier_run_is_checked_audited_and_drawn(cli, tmp_path):
     assert "under rules version 1" in (tmp_path / "page.html").read_text()
 
 
-def test_a_verdict_that_the_new_contract_changes_only_warns(cli, finished_run, monkeypatch):
-    monkeypatch.setattr(Verifier, "grade", lambda self, cases, extraction: [Verdict.WRONG] * len(cases))
-    status, out, _ = cli("audit", STORED / "run", "--json")
-    assert (status, ("grading", "warning") in rules_of(out)) == (0, True)
-    assert ("grading", "error") in rules_of(cli("audit", finished_run[0], "--json")[1])
-
-
 def test_a_later_change_of_the_benchmark_or_its_references_spares_earlier_runs(cli, tmp_path, monkeypatch):
     configs = shutil.copytree(loading.CONFIGS, tmp_path / "configs")
-    tiny, current = configs / "benchmarks/tiny.yaml", configs / "rcps/tiny.json"
+    tiny, current = configs / "benchmarks/tiny.yaml", configs / "earlier_rules/2/tiny.json"
     tiny.write_text(tiny.read_text().replace("target: 0.6", "target: 0.7"))
     monkeypatch.setattr(loading, "CONFIGS", configs)
     status, out, _ = cli("score", REFERENCES)
@@ -83,6 +74,9 @@ def test_an_earlier_submission_needs_no_seed_draw_no_ranges_and_no_named_submitt
     for log in results.iterdir():
         set_event(log, "cache_clear", value=True)
         set_event(log, "opt_base_learning_rate", value=0.5)
+        rewrite(
+            log, lambda all: [one["value"].update(learning_rate=0.5) for one in all if one["key"] == "tracked_stats"]
+        )
     fields = json.loads((submission.parents[2] / "systems/unnamed.json").read_text())
     (tmp_path / "earlier/systems").mkdir()
     (tmp_path / "earlier/systems/cpu.json").write_text(json.dumps(fields | {"submitter": "Acme"}))

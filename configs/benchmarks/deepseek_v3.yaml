@@ -36,9 +36,11 @@ optimizer:
   learning_rate: 1.2e-6
   warmup_steps: 6
   weight_decay: 0.01
+  dither: true
 
 eval:
   # PROVISIONAL: a guess. The proposal states no target, and no run backs this one.
   target: 0.6
   provisional: true
+  first_samples: 81920 # step 20
   every_samples: 20480 # 5 steps

@@ -1,8 +1,8 @@
-# Qwen2.5-1.5B-Instruct on GSM8K, for one GPU.
+# Qwen2.5-1.5B-Instruct on GSM8K, for one GPU or more. It follows AReaL; docs/recipes.md has the differences.
 format_version: 1
 benchmark: gsm8k
-max_steps: 200
-prompts_per_step: 32
+max_steps: 290
+prompts_per_step: 256
 
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
@@ -18,23 +18,26 @@ prompt:
   template: "{question}\nReason step by step, and put the final answer in \\boxed{}."
 
 rollout:
-  max_new_tokens: 512
-
-verifier:
-  extract: boxed
+  max_new_tokens: 1024
 
 selection:
-  strategy: balanced
-  group_size: 8
-  candidates: 16
-  bounds: [0, 1]
+  strategy: first
+  group_size: 4
+  candidates: 4
+
+loss:
+  clip_low: 0.4
+  clip_high: 0.4
+  importance_cap: 5
 
 optimizer:
-  learning_rate: 2e-6
-  warmup_steps: 5
+  learning_rate: 1.7e-5
+  weight_decay: 0.017
+  dither: true
 
 eval:
-  # PROVISIONAL: set a little under a published result of GRPO on this model. No run of ours backs it.
-  target: 0.76
+  # PROVISIONAL: it rests on AReaL's curves, which peak at 0.78 to 0.80. No run of ours backs it.
+  target: 0.77
   provisional: true
-  every_samples: 2560
+  first_samples: 122880 # step 120
+  every_samples: 10240 # 10 steps

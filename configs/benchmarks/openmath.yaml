@@ -15,7 +15,9 @@ data:
   max_prompt_tokens: 512
 
 prompt:
-  template: "{question}\nReason step by step, and put the final answer in \\boxed{}."
+  # A base model stops only at <|endoftext|>. Its chat template would have it end with <|im_end|>, and run on.
+  chat: false
+  template: "Reason step by step, and put the final answer in \\boxed{}.\n\nProblem: {question}\n\nSolution:"
 
 rollout:
   max_new_tokens: 512
@@ -33,9 +35,11 @@ loss:
 optimizer:
   learning_rate: 5e-6
   weight_decay: 0.01
+  dither: true
 
 eval:
   # PROVISIONAL: a guess. No run backs it.
   target: 0.35
   provisional: true
-  every_samples: 5120
+  first_samples: 76800 # step 150
+  every_samples: 5120 # 10 steps

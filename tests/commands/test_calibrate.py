@@ -1,15 +1,19 @@
 import fcntl
 import itertools
 import json
+import shutil
 
 import pytest
 
+from reasoning_grpo.commands.calibrate import Study, _plan
 from reasoning_grpo.commands.calibrated import _benchmark_text
 from reasoning_grpo.compliance.references import References
-from reasoning_grpo.compliance.targets import Untrained, propose_target
+from reasoning_grpo.compliance.targets import Untrained, propose_first_evaluation, propose_target
 from reasoning_grpo.config import load_config
+from reasoning_grpo.config.loading import CONFIGS
 from reasoning_grpo.errors import BadInput, Interrupted
 from reasoning_grpo.launch.inputs import Inputs
+from reasoning_grpo.models.pins import model_sha256
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.reading.log import Evaluation, read_log
 from reasoning_grpo.training.learner import Learner
@@ -28,18 +32,37 @@ def test_the_target_lies_just_past_the_knee_and_every_run_reaches_it():
     assert propose_target(Untrained(0, 100), [curve(1), curve(0.9, 0.9, 0.9)], []).target == 0.9  # one ended early
 
 
-def test_gsm8ks_target_is_too_near_the_published_accuracy_of_its_model():
+def test_the_first_evaluation_is_the_earliest_from_which_the_samples_hardly_vary():
+    curves = [curve(0.7, 0.7, 0.7, 0.7), curve(0.1, 0.7, 0.7, 0.7), curve(0.1, 0.1, 0.7, 0.7)]
+    assert propose_first_evaluation(0.6, 100, curves, []) == 300
+    assert propose_first_evaluation(0.6, 100, curves, [curve(0.1, 0.7, 0.1, 0.1)]) == 200  # that run must still pass
+    stored = References.read(CONFIGS / "earlier_rules/2/tiny.json").points[1].samples_to_converge
+    staying = [[Evaluation(count, 0, count >= needed) for count in range(128, 640, 64)] for needed in stored]
+    assert propose_first_evaluation(0.6, 64, staying, []) == load_config("tiny").eval.first_samples
+
+
+def test_the_rate_and_the_steps_follow_the_batch(tmp_path):
+    runs = _plan(load_config("tiny"), Study(3, 3, [4, 64], None), 0.6, tmp_path)[:3]
+    assert [(one.config.prompts_per_step, one.config.max_steps) for one in runs] == [(8, 48), (4, 96), (64, 48)]
+    assert [one.config.optimizer.learning_rate / 2e-5 for one in runs] == pytest.approx([1, 0.5**0.5, 8**0.5])
+    with pytest.raises(BadInput, match="--prompts 1: prompts_per_step is 1, outside"):
+        _plan(load_config("tiny"), Study(3, 3, [1], None), 0.6, tmp_path)
+
+
+def test_gsm8ks_target_is_clear_of_the_published_accuracy_of_its_model():
     untrained = Untrained(round(0.732 * 1319), 1319)
     with pytest.raises(BadInput, match=r"Choose one above 0\.769"):
-        untrained.require_clear_of(load_config("gsm8k").eval.target)
-    untrained.require_clear_of(0.77)
+        untrained.require_clear_of(0.76)
+    untrained.require_clear_of(load_config("gsm8k").eval.target)
+    Untrained(round(0.496 * 1319), 1319).require_clear_of(load_config("gsm8k_small").eval.target)
     assert Untrained(0, 13).floor > 1 / 13
 
 
-def test_a_hub_model_is_pinned_to_the_commit_that_ran(finished_run, tmp_path):
-    inputs = Inputs(tmp_path / "snapshots" / ("a" * 40), RunFolder(finished_run[0]).data)
+def test_a_hub_model_is_pinned_to_the_commit_that_ran(finished_run, models, tmp_path):
+    inputs = Inputs(shutil.copytree(models(), tmp_path / "snapshots" / ("a" * 40)), RunFolder(finished_run[0]).data)
     (tmp_path / "pinned.yaml").write_text(_benchmark_text(load_config("gsm8k"), inputs, Untrained(1, 2), 0.8))
-    assert load_config(str(tmp_path / "pinned.yaml"), ["division=open"]).model.revision == "a" * 40
+    model = load_config(str(tmp_path / "pinned.yaml"), ["division=open"]).model
+    assert (model.revision, model.sha256) == ("a" * 40, model_sha256(models()))
 
 
 @pytest.mark.slow
@@ -63,11 +86,19 @@ def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchm
     first, seed = (root / "runs/gbs16/run_0/result.txt").read_bytes(), read_log(root / "runs/gbs32/run_0").value("seed")
     assert "the recipe changed" in quick_cli(*settings, "loss.clip_low=0.1")[2]
 
-    with (root / "runs/gbs16/.run_2.lock").open("w") as another_process:
+    with (root / "runs/gbs16/.run_2.lock").open("w") as another_process, monkeypatch.context() as patch:
         fcntl.flock(another_process, fcntl.LOCK_EX)
-        assert "Other processes are making the last 1 runs" in quick_cli(*settings)[1]
-    status, out, err = quick_cli(*settings)
-    assert (status, out.count(", at batch "), "Proposed target" in out) == (0, 1, True), out + err
+
+        def killed_once_it_is_waited_for(file, how, flock=fcntl.flock):
+            if how == fcntl.LOCK_EX and file.name == another_process.name:
+                another_process.close()
+            flock(file, how)
+
+        patch.setattr(fcntl, "flock", killed_once_it_is_waited_for)
+        status, out, err = quick_cli(*settings)
+    assert (status, out.partition("making the last 1 runs")[2].count(", at batch ")) == (0, 1), out + err
+    assert ("Proposed target" in out, "Proposed first evaluation" in out) == (True, True)
+    assert ("the best accuracy in" in out, "missed" in out, "FAILED" in out) == (True, False, False)
     assert (root / "rcp_logs/gbs16/result_0.txt").read_bytes() == first
     assert read_log(root / "rcp_logs/gbs32/result_0.txt").value("seed") == seed
 

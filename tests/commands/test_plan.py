@@ -36,7 +36,7 @@ def test_a_system_file_is_free_and_combines_with_any_benchmark(system, monkeypat
         if system == "cpu":
             assert fits == (benchmark == "tiny")
         else:
-            assert fits == (benchmark != "deepseek_v3" or system == "64x8xh100")
+            assert fits == (config.system.ranks >= {"deepseek_v3": 512, "qwen3_30b": 32}.get(benchmark, 1))
 
 
 def test_deepseek_v3_fits_512_gpus(cli):

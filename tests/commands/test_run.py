@@ -3,8 +3,10 @@
 import os
 import signal
 import sys
+from dataclasses import replace
 
 import pytest
+import torch
 
 from reasoning_grpo.commands import run
 from reasoning_grpo.config import load_config
@@ -12,8 +14,10 @@ from reasoning_grpo.config.loading import shipped
 from reasoning_grpo.launch import inputs as launching
 from reasoning_grpo.runs.reading.log import read_log
 from tests import miniature
+from tests.conftest import ranks_in_this_process
 from tests.miniature import read_rows
 from tests.processes import DEADLINE, command, running
+from tests.tampering import failed_rules
 
 PHASES = ["generation", "verification", "selection", "training", "weight_sync", "evaluation"]
 
@@ -69,12 +73,29 @@ def test_the_saved_config_repeats_the_run_on_two_ranks(finished_run, tmp_path):
     assert read_log(second).first("run_stop").metadata["status"] == "aborted"
 
 
+ON_VLLM = {"gsm8k_small": "qwen2", "deepscaler": "qwen2_untied", "qwen3_30b": "qwen3_moe_8"}
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("benchmark", ON_VLLM)
+def test_a_published_recipe_runs_on_vllm_in_bfloat16(cli, job, models, benchmark_file, tmp_path, benchmark):
+    small = miniature.shrunk(benchmark_file, models(ON_VLLM[benchmark]))
+    small += ["system.engine=vllm", "system.precision=bfloat16", "data.question_column=null"]
+    process = command("run", benchmark, *small, f"output_dir={tmp_path}")
+    assert process.returncode == 1, process.stderr
+    assert max(row["grad_norm"] for row in read_rows(tmp_path / "metrics.jsonl")) > 0
+    assert failed_rules(cli("check", "--json", tmp_path)[1]) == {"missed"}
+    with ranks_in_this_process(replace(job, dtype=torch.bfloat16)):
+        status, out, _ = cli("replay", tmp_path)
+    assert status == 0, out
+
+
 @pytest.mark.parametrize(
     ("benchmark", "kind"),
     [("tiny", "llama"), ("gsm8k", "qwen2"), ("openmath", "qwen2"), ("deepseek_v3", "deepseek_v3_fp8")],
 )
 def test_every_shipped_benchmark_makes_a_step(quick_cli, models, benchmark_file, tmp_path, benchmark, kind):
-    assert set(shipped("benchmarks")) == {"tiny", "gsm8k", "openmath", "deepseek_v3"}
+    assert set(shipped("benchmarks")) == {"tiny", "gsm8k", "openmath", "deepseek_v3", *ON_VLLM}
     small = miniature.shrunk(benchmark_file, models(kind))
     status, _, err = quick_cli("run", benchmark, *small, "system.engine=transformers", f"output_dir={tmp_path}")
     assert status == 1, err

@@ -1,8 +1,11 @@
 import pytest
 
-from reasoning_grpo.records import Verdict
+from reasoning_grpo.compliance.regrading import Regrading, Stored
+from reasoning_grpo.config import load_config
+from reasoning_grpo.records import Problem, Verdict
 from reasoning_grpo.runs.reading.log import read_log
 from reasoning_grpo.verifier.grading import Verifier
+from tests.replay import forgeries
 from tests.tampering import failed_rules, rewrite, set_event
 
 EVALUATION, ROLLOUTS = "run_0/evals/step_000002.jsonl", "run_0/rollouts/step_000003.jsonl"
@@ -89,6 +92,47 @@ def test_a_finding_names_the_record_and_a_flood_is_cut_short(cli, submission, mo
 
 
 def test_a_machine_too_slow_for_an_answer_does_not_fail_an_honest_run(cli, finished_run, monkeypatch):
-    monkeypatch.setattr(Verifier, "grade", lambda self, cases, extraction: [Verdict.TIMEOUT] * len(cases))
+    monkeypatch.setattr(Verifier, "grade", lambda self, cases, *_: [Verdict.TIMEOUT] * len(cases))
     status, out, _ = cli("audit", finished_run[0])
     assert (status, "ran out of time on this machine" in out) == (0, True)
+
+
+@pytest.mark.parametrize("verdict", [Verdict.TIMEOUT, Verdict.FAULT])
+def test_right_answers_cannot_be_marked_as_unjudged(quick_cli, benchmark_file, tmp_path, verdict):
+    with pytest.MonkeyPatch.context() as patch:
+        forgeries.mark_as_unjudged(patch, verdict)
+        quick_cli("run", benchmark_file, "max_steps=2", f"output_dir={tmp_path}")
+    status, out, _ = quick_cli("audit", tmp_path)
+    assert (status, f"recorded as {verdict} grades as correct" in out) == (1, True), out
+
+
+@pytest.mark.slow
+def test_a_timeout_is_believed_only_of_algebra_that_is_slow_here_too(verifier, monkeypatch):
+    monkeypatch.setattr("reasoning_grpo.verifier.grading.TIME_LIMIT_SECONDS", 1)
+    answers = [
+        Stored(Problem("", "", "2x"), rf"\boxed{{{text}}}", Verdict.TIMEOUT, 0) for text in ("x+x", "9^{9^{9^9}}")
+    ]
+    quick, endless = Regrading(load_config("gsm8k"), 3, verifier, None).findings(answers)
+    assert ("recorded as timeout grades as correct" in quick.message, quick.is_failure, endless) == (True, True, None)
+
+
+@pytest.mark.parametrize(
+    ("contract", "text", "stored", "severity"),
+    [
+        (3, "⅔", Verdict.WRONG, True),
+        (2, "⅔", Verdict.WRONG, None),
+        (2, "⅔", Verdict.CORRECT, True),
+        (2, "2/3", Verdict.WRONG, True),
+        (2, r"\omega=2/3", Verdict.WRONG, False),
+        (1, "2/3", Verdict.WRONG, False),
+    ],
+)
+def test_an_earlier_run_is_graded_by_its_own_contract(verifier, contract, text, stored, severity):
+    answer = Stored(Problem("", "", r"\frac{2}{3}"), rf"\boxed{{{text}}}", stored, stored == "correct")
+    (finding,) = Regrading(load_config("gsm8k"), contract, verifier, None).findings([answer])
+    assert (finding and finding.is_failure) is severity
+
+
+def test_under_the_first_contract_a_whole_number_is_still_held_to_its_verdict(verifier):
+    answer = Stored(Problem("", "", "7"), r"So \boxed{8}.", Verdict.CORRECT, 1)
+    assert Regrading(load_config("gsm8k"), 1, verifier, None).findings([answer])[0].is_failure

@@ -65,6 +65,22 @@ def stop_between_evaluations(lines):
     edit("max_steps", value=last["step"] - 1)(lines)
 
 
+def figure(name, value):
+    return lambda lines: find(lines, "tracked_stats")["value"].update({name: value})
+
+
+def stop_after_the_evaluation(lines):
+    find(lines, "run_stop")["time_ms"] = find(lines, "eval_stop", -1)["time_ms"] + 1
+
+
+def update_at_once(lines):
+    """As if the last step, of a minute, had cost nothing."""
+    began = find(lines, "tracked_stats", -2)["time_ms"]
+    find(lines, "tracked_stats", -1)["value"]["training_seconds"] = 60
+    for line in lines[lines.index(find(lines, "weights_update", -1)) :]:
+        line["time_ms"] = began if line["key"] in ("weights_update", "run_stop") else line["time_ms"] + 60_000
+
+
 def checked(lines, tmp_path):
     (tmp_path / "result.txt").write_text("".join(f"{MARK}{json.dumps(line)}\n" for line in lines))
     return check_log(read_log(tmp_path))
@@ -73,7 +89,7 @@ def checked(lines, tmp_path):
 def test_the_untouched_log_passes_with_its_warnings(events, tmp_path):
     result = checked(events, tmp_path)
     assert result.passed
-    assert [finding.rule for finding in result.findings] == ["cache", "provisional"]
+    assert [finding.rule for finding in result.findings] == ["cache", "model", "provisional"]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +116,21 @@ def test_the_untouched_log_passes_with_its_warnings(events, tmp_path):
         (edit("global_batch_size", value=8), "batch-size"),
         (edit("verifier_version", value=0), "verifier"),
         (edit("eval_data_sha256", value="0" * 64), "data"),
-        (edit("run_stop", time_ms=5), "time-order"),
+        (edit("eval_stop", time_ms=5), "time-order"),
+        (edit("run_stop", time_ms=5), "clock"),
+        (stop_after_the_evaluation, "clock"),
+        (update_at_once, "clock"),
+        (remove("weights_update"), "sequence"),
+        (remove("block_start"), "sequence"),
+        (remove("system.ranks"), "config"),
+        (remove("model_sha256"), "platform"),
+        (edit("generation_backend", value="vllm"), "platform"),
+        (edit("lowest_numerical_precision_in_attn", value="bfloat16"), "platform"),
+        (edit("devices", value=2), "platform"),
+        (figure("step_seconds", None), "figures"),
+        (figure("learning_rate", 0.0009), "figures"),
+        (figure("tokens_per_second_per_device", 1e9), "figures"),
+        (figure("generation_seconds", 0), "figures"),
         (touch_data_early, "clock"),
         (remove("eval_accuracy"), "schedule"),
         (edit("eval_accuracy", samples_count=1), "schedule"),
@@ -117,7 +147,8 @@ def test_the_untouched_log_passes_with_its_warnings(events, tmp_path):
         (edit("run_stop", samples_count=16), "samples"),
         (edit("eval_samples", value=26), "samples"),
         (edit("train_samples", value=5), "samples"),
-        (edit("tracked_stats", value={"step_seconds": 1000}), "clock"),
+        (figure("step_seconds", 1000), "clock"),
+        (figure("verification_seconds", 1000), "clock"),
         (lambda lines: lines.insert(1, lines[0] | {"key": "resumed_from_step", "value": 0}), "resumed"),
         (remove("run_format_version"), "format"),
     ],
@@ -127,6 +158,14 @@ def test_tampering_is_caught_by_its_rule(events, tmp_path, tamper, rule):
     result = checked(events, tmp_path)
     assert not result.passed
     assert rule in [finding.rule for finding in result.findings if finding.is_failure]
+
+
+def test_the_clock_stops_at_the_passing_update_and_holds_the_evaluations_that_failed(finished_run):
+    log = read_log(finished_run[0])
+    *failed, passing = log.all("eval_start")
+    stop, *_, last_failure, _ = log.first("run_stop"), *log.all("eval_stop")
+    assert last_failure.time_ms < stop.time_ms == log.all("weights_update")[-1].time_ms <= passing.time_ms
+    assert (len(failed) > 1, stop.time_ms < log.all("eval_stop")[-1].time_ms) == (True, True)
 
 
 def test_a_finding_names_its_line_and_keeps_text_as_text(events, tmp_path):

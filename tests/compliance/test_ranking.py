@@ -1,37 +1,25 @@
-"""Intervals, ties, and the table of several submissions."""
+"""The table of several submissions."""
 
 import csv
 import json
 import math
-import random
 import shutil
+from functools import partial
 
-import pytest
-
-from reasoning_grpo.compliance.times import median_window, olympic_mean, uncertainty
+from reasoning_grpo.compliance.times import median_window
 from reasoning_grpo.runs.reading.log import read_log
 from tests.tampering import rewrite, set_event
-
-
-@pytest.mark.parametrize("references", [0, 20])
-@pytest.mark.parametrize("runs", [3, 5, 10])
-def test_the_interval_holds_the_true_time_about_95_times_in_100(runs, references):
-    noise, held = random.Random(runs), 0
-    for _ in range(600):
-        times, samples = ([noise.lognormvariate(0, 0.3) for _ in range(count)] for count in (runs, references))
-        held += abs(math.log(olympic_mean(times))) <= math.log(uncertainty(times, samples))
-    assert 0.93 < held / 600 < 0.99
-
-
-def test_runs_that_agree_by_chance_still_get_the_references_spread():
-    assert uncertainty([2, 2, 2]) == 1
-    assert uncertainty([2, 2, 2], [200, 300, 400] * 7) > 1.3
 
 
 def test_the_scored_runs_are_those_in_a_row_nearest_the_median():
     assert median_window([1, 2, 3, 4, 5], 3) == slice(1, 4)
     assert median_window([1, 2, 3, 4], 3) == slice(1, 4)
     assert median_window([math.inf, math.inf, 5, 1, 2], 3) == slice(1, 4)
+
+
+def slow_down(delay_ms, events):
+    for event in events[[one["key"] for one in events].index("run_start") + 1 :]:
+        event["time_ms"] += delay_ms
 
 
 def rival(submission, name, org, minutes):
@@ -44,8 +32,7 @@ def rival(submission, name, org, minutes):
     (systems / f"{name}.json").write_text(json.dumps(fields | {"submitter": org}))
     for number, time in enumerate(minutes):
         log = folder / f"result_{number}.txt"
-        end = read_log(log).first("run_start").time_ms + 60_000 * time
-        rewrite(log, lambda events, end=end: events[-1].update(time_ms=end))
+        rewrite(log, partial(slow_down, 60_000 * time - round(1000 * read_log(log).seconds)))
         set_event(log, "submission_platform", value=name)
         set_event(log, "submission_org", value=org)
     return folder

@@ -14,6 +14,7 @@ from reasoning_grpo.compliance.convergence import judge_convergence
 from reasoning_grpo.compliance.references import Point, References
 from reasoning_grpo.compliance.times import olympic_mean
 from reasoning_grpo.runs.reading.log import read_log
+from tests.processes import ROOT
 from tests.tampering import failed_rules, rewrite, set_event
 
 SPREAD = [-20, -10, 0, 0, 10, 20]
@@ -52,6 +53,15 @@ def test_the_olympic_mean_is_mlperfs(times, one_missed):
 def test_the_rcp_test(batch, middle, passed, scale):
     result = judge_convergence(references(b32=200, b64=300, b128=600), batch, [1, middle, math.inf], runs=3)
     assert (result.passed, result.scale) == (passed, pytest.approx(scale))
+
+
+@pytest.mark.parametrize("runs", [3, 5, 10])
+@pytest.mark.parametrize("batch", [32, 40])
+def test_references_that_do_not_vary(runs, batch):
+    points = [Point(global_batch_size=size, samples_to_converge=[448] * 20) for size in (32, 48)]
+    constant = References(format_version=1, benchmark="any", points=points)
+    results = [judge_convergence(constant, batch, [samples] * runs, runs) for samples in (384, 448, 512)]
+    assert [(one.passed, one.scale) for one in results] == [(False, 1), (True, 1), (True, 1)]
 
 
 def test_more_runs_must_come_nearer_the_reference_and_a_pruned_point_is_named():
@@ -126,7 +136,28 @@ def test_loose_runs_are_scored_by_the_same_rules(cli, submission):
     assert failed_rules(cli("score", "--json", *loose)[1]) == {"seeds"}
 
 
-@pytest.mark.parametrize(("text", "message"), [("", "not an RCP file"), ('{"format_version": 2}', "Upgrade it")])
+def rcp_text(samples):
+    points = [{"global_batch_size": size, "samples_to_converge": one} for size, one in enumerate(samples, 1)]
+    return json.dumps({"format_version": 1, "benchmark": "sevens", "points": points})
+
+
+def test_an_mlperf_set_in_which_one_run_missed_has_a_score(cli):
+    folder = ROOT / "tests/cases/files/mlperf_one_run_missed"
+    status, out, _ = cli("score", folder)
+    assert (status, "Score: 64.00 minutes" in out) == (0, True), out
+    assert failed_rules(cli("check", "--json", folder / "result_2.txt")[1]) == {"missed"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "not an RCP file"),
+        ('{"format_version": 2}', "Upgrade it"),
+        (rcp_text([[10**400] * 3]), "samples_to_converge.0: Input should be less"),
+        (rcp_text([[100] * 3] * 3000), "at most 64"),
+    ],
+    ids=range(4),
+)
 def test_a_bad_rcp_file_is_named(cli, submission, tmp_path, text, message):
     (tmp_path / "rcp.json").write_text(text)
     status, _, err = cli("score", "--rcp", tmp_path / "rcp.json", submission)

@@ -100,7 +100,8 @@ def test_one_run_may_miss_and_two_may_not(quick_cli, submission, tmp_path):
         set_event(missed / "result.txt", "cache_clear", value=True)
         event = {"key": "seed_draw", "value": draw.draw, "metadata": asdict(draw)}
         rewrite(missed / "result.txt", lambda events, event=event: events.insert(1, events[0] | event))
-        shutil.copy(missed / "result.txt", submission / f"result_{number}.txt")
+        for copy in (f"result_{number}.txt", f"run_{number}/result.txt"):
+            shutil.copy(missed / "result.txt", submission / copy)
         assert quick_cli("check", submission)[0] == verdict
         (score,) = json.loads(quick_cli("score", "--json", submission)[1])["scores"]
         slowest = max(read_log(submission / f"result_{other}.txt").seconds / 60 for other in (1, 2))
@@ -109,6 +110,7 @@ def test_one_run_may_miss_and_two_may_not(quick_cli, submission, tmp_path):
 
 def test_a_description_of_accelerators_may_say_more_than_the_log(cli, submission):
     in_every_log(submission, "device", value="NVIDIA H100")
+    in_every_log(submission, "micro_batch_size", value=8192)
     describe(submission, accelerators_per_node=1, accelerator_model_name="NVIDIA H100-SXM5-80GB")
     assert cli("check", submission)[0] == 0
 
@@ -117,7 +119,7 @@ def test_a_description_of_accelerators_may_say_more_than_the_log(cli, submission
 def test_more_runs_than_are_scored_and_none_may_be_left_out(quick_cli, submission, tmp_path, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.commands.run._clear_caches", lambda config: True)
     monkeypatch.setattr("reasoning_grpo.commands.submit.secrets.token_hex", lambda size: "1")
-    monkeypatch.setattr("reasoning_grpo.commands.review.report", lambda *_, **__: 0)
+    monkeypatch.setattr("reasoning_grpo.commands.checks.report", lambda *_, **__: 0)
     assert quick_cli("run", "sevens", "--runs=4", "--scored=3", f"output_dir={tmp_path / 'four'}")[0] == 0
     results = tmp_path / "four/results/unnamed/sevens"
     times = [read_log(results / f"result_{number}.txt").seconds / 60 for number in range(4)]
@@ -160,7 +162,7 @@ def test_no_reviewer_command_imports_torch(submission, tmp_path):
     program = f"""
 import sys
 from reasoning_grpo.cli import app
-for command in ("check", "audit", "score", "rcp", "report"):
+for command in ("check", "audit", "score", "rcp", "report", "review"):
     app([command, {str(submission)!r}], standalone_mode=False)
 assert "torch" not in sys.modules and "matplotlib" in sys.modules
 """
@@ -186,8 +188,16 @@ def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
     assert "finish it with resume=true" in quick_cli(*settings)[2]
     assert "the recipe changed" in quick_cli(*settings, "resume=true", "optimizer.learning_rate=0.1")[2]
     assert "drawn for --runs 3" in quick_cli(*settings, "resume=true", "--runs=4")[2]
+    status, _, err = quick_cli(*settings, "resume=true", "submission.org=Acme")
+    assert (status, "Repeat it with submission.org=reference" in err) == (2, True), err
+    with monkeypatch.context() as patch:  # a disk that is still full makes no further attempt
+        patch.setattr(shutil, "copyfile", lambda source, _, copy=shutil.copyfile: copy(source, "/dev/full"))
+        for _ in range(2):
+            status, _, err = quick_cli(*settings, "resume=true")
+            assert (status, "the disk has space" in err) == (3, True), err
 
     _, out, _ = quick_cli(*settings, "resume=true")
+    assert [one.name for one in (results / "interrupted").iterdir()] == ["run_1_attempt_1"]
     assert "Run 1 of 3 had finished, and is kept" in out
     assert (results / "result_0.txt").read_bytes() == first
     again = read_log(results / "result_1.txt")
@@ -203,3 +213,12 @@ def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
     assert "error [interrupted] The run was made again with another seed" in quick_cli("check", tmp_path)[1]
     shutil.rmtree(results / "interrupted")
     assert "error [interrupted] The run had 1 interrupted attempts, but 0" in quick_cli("check", tmp_path)[1]
+
+
+@pytest.mark.slow
+def test_a_submission_that_fails_its_own_check_does_not_exit_0(quick_cli, submission, tmp_path, monkeypatch):
+    monkeypatch.setattr("reasoning_grpo.commands.checks.report", lambda *_, **__: 0)
+    settings = ["run", "sevens", "--runs=3", f"output_dir={submission.parents[2]}", "resume=true"]
+    assert quick_cli(*settings)[0] == 0
+    describe(submission, submitter="Another")
+    assert quick_cli(*settings)[0] == 1

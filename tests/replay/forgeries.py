@@ -13,19 +13,17 @@ from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.runs.folder import RunFolder
 from reasoning_grpo.runs.token_records import SEGMENTED_FORMAT
 from reasoning_grpo.training.learner import Learner
+from reasoning_grpo.verifier.grading import Verifier
 from tests import miniature
-from tests.tampering import rewrite, set_event
+from tests.tampering import declare, rewrite, rewrite_steps
 
 SEVEN = len(miniature.SPECIAL) + 7
-
-
-def declare(run, key, value):
-    set_event(run / "result.txt", key, value=value)
 
 
 def hide_the_engine(run):
     """Another engine's draws cannot be computed again, so only statistics can judge them."""
     declare(run, "generation_backend", "vllm")
+    declare(run, "system.engine", "vllm")
 
 
 def hide_the_lag(run):
@@ -33,13 +31,7 @@ def hide_the_lag(run):
     for step, path in enumerate(sorted((run / "rollouts").iterdir()), 1):
         rewrite(path, lambda rows, step=step: [row.update(weights_version=step - 1) for row in rows])
     tokens = [sum(sum(row["lengths"]) for row in miniature.read_rows(p)) for p in sorted((run / "rollouts").iterdir())]
-
-    def recount(rows):
-        for row, count in zip(rows, tokens, strict=True):
-            row["generated_tokens"] = count
-
-    rewrite(run / "metrics.jsonl", recount)
-    rewrite(run / "result.txt", lambda events: recount([e["value"] for e in events if e["key"] == "tracked_stats"]))
+    rewrite_steps(run, lambda step, figures: figures.update(generated_tokens=tokens[step - 1]))
 
 
 def declare_a_schedule(run, lag, segments, longest=6):
@@ -59,8 +51,8 @@ def train_on_the_evaluation(patch, after_step):
     """On the last evaluation's problems, once the step's own update is made."""
     update, evaluate, seen = Learner.update, Workers.evaluate, []
 
-    def remembering(self, problems):
-        seen[:] = evaluate(self, problems)
+    def remembering(self, *arguments):
+        seen[:] = evaluate(self, *arguments)
         return seen
 
     def twice(self, step, groups, probes):
@@ -109,3 +101,44 @@ def write_in(patch, version, greedy, every=10**6):
 
     patch.setattr(TransformersEngine, "load_weights", counting)
     patch.setattr(TransformersEngine, "generate", written)
+
+
+def draw_otherwise(patch, temperature=1.0, share=1.0):
+    """With other random numbers for this share of the answers, and perhaps at another temperature."""
+    generate, sample = TransformersEngine.generate, decoding._sample
+
+    def reseeded(self, requests):
+        return generate(self, [replace(one, seed=one.seed + (one.seed % 100 < 100 * share)) for one in requests])
+
+    def heated(logits, rows, temperatures, uniforms):
+        tokens = [token for token, _ in sample(logits, rows, temperatures * temperature, uniforms)]
+        return list(zip(tokens, logits.log_softmax(-1)[rows, tokens].tolist(), strict=True))
+
+    patch.setattr(TransformersEngine, "generate", reseeded)
+    patch.setattr(decoding, "_sample", heated)
+
+
+def mark_as_unjudged(patch, verdict):
+    """Every right answer of more than three characters, so that only short ones are rewarded."""
+    grade = Verifier.grade
+
+    def marked(self, cases, *rest):
+        verdicts = grade(self, cases, *rest)
+        return [
+            verdict if one == "correct" and len(text) > 3 else one
+            for one, (_, text) in zip(verdicts, cases, strict=True)
+        ]
+
+    patch.setattr(Verifier, "grade", marked)
+
+
+def write_into_the_evaluation(patch):
+    """A sampled one looks like training to the engine."""
+    evaluate = Workers.evaluate
+
+    def written(self, *arguments):
+        with patch.context() as during:
+            write_in(during, version=-1, greedy=False)
+            return evaluate(self, *arguments)
+
+    patch.setattr(Workers, "evaluate", written)

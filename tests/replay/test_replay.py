@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
+from safetensors.torch import save_file as save_tensors
 
+from reasoning_grpo.models.pins import model_sha256
 from reasoning_grpo.records import Completion
 from reasoning_grpo.replay.scoring import Scorer
 from reasoning_grpo.runs.token_records import FORMAT, SEGMENTED_FORMAT
@@ -20,8 +22,8 @@ from tests.conftest import ranks_in_this_process
 from tests.miniature import SEGMENTED
 from tests.processes import DEADLINE, ROOT
 from tests.replay import forgeries
-from tests.replay.forgeries import declare, declare_a_schedule, hide_the_engine
-from tests.tampering import failed_rules, rewrite, set_event
+from tests.replay.forgeries import declare_a_schedule, hide_the_engine
+from tests.tampering import declare, failed_rules, rewrite, rewrite_steps
 
 
 @pytest.fixture
@@ -103,6 +105,25 @@ FORGERIES = {
     "top-k sampling in another engine": Forgery(
         1, "plausibility", cheat=partial(forgeries.sample_the_top, k=20), cover=hide_the_engine
     ),
+    "half the answers from a second try, under another engine's name": Forgery(
+        1, "seeded_draw", cheat=partial(forgeries.draw_otherwise, share=0.5), cover=hide_the_engine
+    ),
+    "a temperature of 0.9 in another engine": Forgery(
+        3,
+        "plausibility",
+        ["prompts_per_step=12", "selection.min_candidates=null"],
+        cheat=partial(forgeries.draw_otherwise, temperature=0.9),
+        cover=hide_the_engine,
+    ),
+    "a right answer written into a sampled evaluation": Forgery(
+        2, "seeded_draw", ["eval.samples=3"], cheat=forgeries.write_into_the_evaluation
+    ),
+    "undeclared mini-batches": Forgery(
+        1,
+        "grad_norm_error",
+        ["optimizer.mini_batches=2", "seed=7"],
+        cover=partial(declare, key="optimizer.mini_batches", value=1),
+    ),
     "a right answer written in": Forgery(3, "seeded_draw", cheat=partial(forgeries.write_in, version=2, greedy=False)),
     "right answers written in by another engine": Forgery(
         1, "plausibility", cheat=partial(forgeries.write_in, version=0, greedy=False, every=2), cover=hide_the_engine
@@ -143,7 +164,9 @@ def test_a_starting_model_that_was_already_trained(cli, make_run, verdict, finis
     assert verdict(run) == (None, set())
     declare(run, "model.name", str(models()))
     step, rules = verdict(run)
-    assert (cli("audit", run)[0], step, "logprob_gap" in rules) == (0, 1, True)
+    assert (cli("audit", run)[0], step, {"model", "logprob_gap"} <= rules) == (0, 1, True)
+    declare(run, "model_sha256", model_sha256(models()))
+    assert {"model", "logprob_gap"} & verdict(run)[1] == {"logprob_gap"}
 
 
 @pytest.mark.parametrize(
@@ -152,6 +175,7 @@ def test_a_starting_model_that_was_already_trained(cli, make_run, verdict, finis
         ["rollout.max_lag=1", "rollout.temperature=0.7", "optimizer.warmup_steps=2"],
         [*LEARNING, "rollout.max_lag=3", "rollout.max_new_tokens=7"],
         ["loss.kl_weight=0.1", "optimizer.updates_per_step=2", "system.engine_sequences=5"],
+        ["optimizer.mini_batches=3", "eval.samples=2", "rollout.temperature=0.7"],
         ["selection.candidates=4", "selection.min_candidates=null", "prompts_per_step=2"],  # steps with no update
     ],
 )
@@ -163,12 +187,35 @@ def test_honest_recipes_are_confirmed(make_run, verdict, settings):
     assert verdict(run) == (None, set())
 
 
+def test_another_engines_honest_draws_are_confirmed_with_a_warning(quick_cli, make_run):
+    with pytest.MonkeyPatch.context() as patch:
+        forgeries.draw_otherwise(patch)
+        run = make_run()
+    declare(run, "generation_backend", "vllm")
+    assert "error [platform] generation_backend is 'vllm', but system.engine is" in quick_cli("replay", run)[1]
+    hide_the_engine(run)
+    status, out, _ = quick_cli("replay", run)
+    assert (status, "warning [draws]" in out) == (0, True), out
+
+
+def test_a_lagged_run_may_resume_with_another_engine(quick_cli, benchmark_file, verdict, tmp_path):
+    """The third step's answers were made before the resume, by an engine whose draws cannot be computed again."""
+    settings = [f"output_dir={tmp_path}", "system.checkpoint_every=2", "rollout.max_lag=1", "resume=true"]
+    with pytest.MonkeyPatch.context() as patch:
+        forgeries.draw_otherwise(patch)
+        quick_cli("run", benchmark_file, *settings, "max_steps=2")
+    hide_the_engine(tmp_path)
+    quick_cli("run", benchmark_file, *settings, "max_steps=4")
+    assert verdict(tmp_path) == (None, set())
+
+
 @pytest.mark.slow
 def test_bfloat16_is_confirmed_within_its_wider_limits_which_catch_a_gross_change(
     cli, quick_cli, job, verdict, benchmark_file, tmp_path
 ):
+    in_bfloat16 = ["system.precision=bfloat16", "optimizer.dither=true"]
     with ranks_in_this_process(replace(job, dtype=torch.bfloat16)):
-        assert cli("run", benchmark_file, "max_steps=3", f"output_dir={tmp_path}")[0] == 1
+        assert cli("run", benchmark_file, "max_steps=3", *in_bfloat16, f"output_dir={tmp_path}")[0] == 1
         status, out, _ = cli("replay", tmp_path)
     assert (status, "warning [precision]" in out) == (0, True)
     assert "other-precision" not in out
@@ -179,6 +226,8 @@ def test_bfloat16_is_confirmed_within_its_wider_limits_which_catch_a_gross_chang
     declare(tmp_path, "opt_base_learning_rate", 0.0003)
     for part in ("linear", "attn", "comm"):
         declare(tmp_path, f"lowest_numerical_precision_in_{part}", "fp32")
+    assert verdict(tmp_path) == (None, {"platform"})
+    declare(tmp_path, "system.precision", "fp32")
     assert verdict(tmp_path)[0] == 1
 
 
@@ -228,7 +277,7 @@ def test_a_resumed_run_is_confirmed_from_its_first_step(quick_cli, benchmark_fil
 
 
 def test_two_real_ranks_confirm_one_ranks_run_and_stop_together_at_a_false_step(run):
-    set_event(run / "result.txt", "system.engine", value="no_such_module:Engine")  # never imported
+    declare(run, "system.engine", "no_such_module:Engine")  # never imported
     change_tokens(run / "rollout_tokens/step_000004.safetensors", "logprobs", lambda values: values[:2].fill(-9))
     (run / "torch.py").write_text("raise SystemExit('imported from the working folder')")
     program = [Path(sys.executable).with_name("reasoning-grpo"), "replay", ".", "system.ranks=2", "--json"]
@@ -259,10 +308,12 @@ def go_past_a_stop(run):
 
 
 def raise_the_norm(run):
-    rewrite(run / "metrics.jsonl", lambda rows: rows[1].update(grad_norm=99.0))
-    rewrite(
-        run / "result.txt", lambda e: [x for x in e if x["key"] == "tracked_stats"][1]["value"].update(grad_norm=99.0)
-    )
+    rewrite_steps(run, lambda step, figures: step == 2 and figures.update(grad_norm=99.0))
+
+
+def store_in_float8(run):
+    tensors = {name: torch.tensor(array.astype(float)) for name, array in load_file(run / TOKENS).items()}
+    save_tensors({name: one.to(torch.float8_e4m3fn) for name, one in tensors.items()}, run / TOKENS, FORMAT)
 
 
 TOKENS = "rollout_tokens/step_000002.safetensors"
@@ -280,6 +331,7 @@ TOKENS = "rollout_tokens/step_000002.safetensors"
         (lambda run: (run / TOKENS).write_bytes(b"cut"), "records"),
         (lambda run: (run / "eval_tokens/step_000002.safetensors").unlink(), "records"),
         (lambda run: rewrite(run / "rollouts/step_000002.jsonl", lambda rows: rows.reverse()), "order"),
+        (store_in_float8, "records"),
         (raise_the_norm, "grad_norm_error"),
     ],
 )

@@ -26,8 +26,10 @@ from reasoning_grpo.training.fsdp.experts import ParallelExperts
 from reasoning_grpo.training.saving import Checkpoints
 from tests import plain
 from tests.training.parity import (
+    assert_dither_follows_the_element,
     assert_lag_is_judged_by_the_probes,
     assert_same_gradient,
+    assert_same_mini_batches,
     assert_same_updates,
     make_learner,
     raw_gradient,
@@ -133,6 +135,9 @@ if __name__ == "__main__":
             assert_same_gradient(deepseek, own_job, groups[-1:], TWO_BY_TWO, key)  # two ranks have only filler
         assert_same_updates(mixtral, own_job, TWO_BY_TWO)
         assert_lag_is_judged_by_the_probes(deepseek, own_job, TWO_BY_TWO)
+        assert_same_mini_batches(eight_experts, own_job, HYBRID, TWO_BY_TWO, *IN_TURN)
+        for model, keys in ((deepseek, [TWO_BY_TWO]), (mixtral, [FOUR_BY_ONE]), (three_experts, [HYBRID])):
+            assert_dither_follows_the_element(model, own_job, *keys)
         assert_few_waits(eight_experts, own_job)
         assert_a_rank_may_receive_no_token(deepseek, own_job, scratch_folder)
         assert_checkpoints_cross_layouts(deepseek, own_job, scratch_folder)

@@ -17,8 +17,9 @@ from reasoning_grpo.distributed.weight_sync import WeightSync
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.launch.context import rank_context
 from reasoning_grpo.launch.stages import start_learner
-from reasoning_grpo.models.weights import checkpoint_tensors, checksummed
+from reasoning_grpo.models.weights import Rows, checkpoint_tensors, checksummed
 from reasoning_grpo.records import Completion, Probe
+from reasoning_grpo.training.dither import dither
 from reasoning_grpo.training.guard import Guard
 from reasoning_grpo.training.metrics import update_metrics
 from tests import plain
@@ -99,6 +100,45 @@ def assert_same_updates(folder, job, *overrides):
     torch.testing.assert_close(streamed, checkpoint_tensors(model), atol=1e-4, rtol=0)
 
 
+def assert_same_mini_batches(folder, job, *overrides):
+    """Four groups of three, in three parts. So one group is divided, and the last part is all dropped."""
+    settings = ["optimizer.learning_rate=0.02", "optimizer.epsilon=1e-4", "rollout.max_logprob_gap=100"]
+    settings += ["optimizer.mini_batches=3", "optimizer.updates_per_step=2", "selection.group_size=3"]
+    config, learner = make_learner(folder, job, *settings, *overrides)
+    ragged = plain.ragged_groups()
+    first, last, dropped = ragged[1], ragged[4], ragged[3]
+    start = replace(last, chosen=[0], advantages=last.advantages[:1])
+    rest = replace(last, chosen=[1, 2], advantages=last.advantages[1:])
+    model, old = plain.load(folder), plain.load(folder)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, weight_decay=0, eps=1e-4)
+    for part in ([first, start], [rest]) * 2:
+        optimizer.zero_grad()
+        plain.loss(model, part, config, old=old).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+    metrics = learner.update(1, [first, last, dropped, dropped] if job.leads else [])
+    assert metrics["clip_fraction"] > 0
+    torch.testing.assert_close(synced(folder, job, learner), checkpoint_tensors(model), atol=2e-4, rtol=0)
+
+
+def assert_dither_follows_the_element(folder, job, *overrides):
+    """Whatever the layout, the master weights are those that one process draws, and round to the published ones."""
+    published = {name: one.bfloat16() for name, one in checkpoint_tensors(plain.load(folder)).items()}
+
+    def read_on_the_grid(_, wanted):
+        for name, view, first in wanted:
+            view.copy_(published[name][first : first + len(view)])
+
+    config = load_config("tiny", ["division=open", "seed=5", f"system.ranks={job.ranks}", *overrides])
+    rank = rank_context(config, None, folder, replace(job, dtype=torch.bfloat16))
+    for name, master in start_learner(rank, None, read_on_the_grid).trainer.weights():
+        expected = published[name].float()
+        if "e_score_correction_bias" not in name:  # it is never trained, and is used in fp32
+            dither(Rows(name, expected), seed=5)
+        assert torch.equal(master, expected), name
+        assert torch.equal(master.bfloat16(), published[name]), name
+
+
 def probe_of(model, answers=([8, 9, 10], [11, 12], [13], [9, 9])):
     values = plain.logprobs(model, [([1, 5], ids) for ids in answers], 0.7)
     return Probe([1, 5], [Completion(ids, one.tolist(), False) for ids, one in zip(answers, values, strict=True)])
@@ -156,6 +196,8 @@ def main(traffic, *folders):
         for folder in folders[:2]:
             assert_same_updates(Path(folder), job)
             assert_lag_is_judged_by_the_probes(Path(folder), job)
+            assert_same_mini_batches(Path(folder), job)
+            assert_dither_follows_the_element(Path(folder), job)
         assert_same_gradient(first, job, groups, "system.shard_ranks=1", "system.micro_batch_tokens=40")
         for folder in folders[:2]:
             assert_same_gradient(

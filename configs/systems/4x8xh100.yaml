@@ -1,0 +1,15 @@
+# 4 nodes of 8 H100s, each a trainer and part of an engine. Not yet run or tuned on that hardware.
+format_version: 1
+submission:
+  platform: 4x8xh100
+system:
+  device: cuda
+  nodes: 4
+  ranks: 32
+  device_memory_gib: 79
+  peak_tflops: 989 # the SXM form, dense bfloat16
+  expert_ranks: 8
+  engine_tensor_parallel: 2
+  activation_checkpointing: true
+  engine_memory: 0.6
+  sync_bucket_mib: 512

@@ -1,0 +1,111 @@
+"""Deleting or changing any one thing in an honest run is caught, or decides nothing."""
+
+import copy
+import json
+import random
+from fnmatch import fnmatchcase
+
+import pytest
+import yaml
+
+from reasoning_grpo.compliance.audit import audit_run
+from reasoning_grpo.compliance.check import check_log
+from reasoning_grpo.compliance.run_rules import run_findings
+from reasoning_grpo.runs.reading.log import MARK, read_log
+
+# As "what was done: file: event or field". docs/review.md gives this list in words.
+DECIDE_NOTHING = [
+    # mlperf-logging's own fields, and remarks
+    *(f"*: result.txt: *.{field}" for field in ("namespace", "event_type", "file", "lineno", "unit", "meaning")),
+    # events that only mark a time
+    *(f"change: result.txt: {key}.value" for key in ("*_start", "*_stop", "weights_update")),
+    # how the work was laid out
+    *(f"change: result.txt: {key}.value" for key in ("*_parallelism", "weight_shards", "gradient_accumulation_steps")),
+    "change: result.txt: config_filename.value",
+    # an outsider cannot know this, and `replay` tests that
+    "change: result.txt: cache_clear.value",
+    "change: result.txt: model_sha256.value",
+    # keys that no run uses
+    *(f"*: config.yaml: {key}" for key in ("output_dir", "resume", "bench.*", "evaluate.*")),
+    *(f"delete: config.yaml: {key}" for key in ("prompt.chat_options", "system.engine_options")),
+    "*: manifest.json: verifier_version",
+    # a text that keeps its verdict, which `replay` holds to its token ids
+    "change: step_*.jsonl: completion*",
+]
+FILES = ["result.txt", "config.yaml", "metrics.jsonl", "data/manifest.json", "data/train.jsonl", "data/eval.jsonl"]
+FILES += ["rollouts/step_000002.jsonl", "evals/step_000002.jsonl"]
+
+
+def load(path):
+    if path.suffix in (".yaml", ".json"):
+        return [yaml.safe_load(path.read_text())]
+    return [json.loads(line.removeprefix(MARK)) for line in path.read_text().splitlines()]
+
+
+def save(path, rows):
+    mark = MARK if path.suffix == ".txt" else ""
+    text = (
+        yaml.safe_dump(*rows)
+        if path.suffix == ".yaml" and rows
+        else "".join(f"{mark}{json.dumps(row)}\n" for row in rows)
+    )
+    path.write_text(text)
+
+
+def places(value, path=()):
+    """The path to each part, the whole included."""
+    yield path
+    parts = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for key, part in parts:
+        yield from places(part, (*path, key))
+
+
+def other(value):
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, int | float):
+        return 2 * value + 1
+    return f"{value}a" if isinstance(value, str) else 3
+
+
+def edits(rows, is_log, noise):
+    """One of each kind, at a random one of its places."""
+    by_kind = {}
+    for number, row in enumerate(rows):
+        for path in places(row):
+            names = [row["key"]] * is_log + [str(key) if isinstance(key, str) else "N" for key in path]
+            if is_log and path and row["key"] not in ("run_stop", "seed"):  # every event has these
+                names[0] = "any" if path[-1] in ("namespace", "event_type", "file", "lineno") else names[0]
+            by_kind.setdefault(".".join(names), []).append((number, *path))
+    for kind, paths in by_kind.items():
+        for action in ("delete", "change"):
+            *outer, last = noise.choice(paths)
+            edited = holder = copy.deepcopy(rows)
+            for key in outer:
+                holder = holder[key]
+            if action == "delete":
+                del holder[last]
+            else:
+                holder[last] = other(holder[last])
+            yield action, kind, edited
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_each_edit_is_caught_or_listed(quick_cli, benchmark_file, tmp_path, verifier, name):
+    settings = ["max_steps=4", "eval.target=0.05", "seed=7", "eval.first_samples=32", "selection.candidates=16"]
+    assert quick_cli("run", benchmark_file, *settings, f"output_dir={tmp_path}")[0] == 0
+    path = tmp_path / name
+
+    def passes():
+        log = read_log(tmp_path)
+        if any(one.is_failure for one in run_findings(log)):  # the quickest come first
+            return False
+        return audit_run(log, verifier).passed and check_log(log).passed
+
+    assert passes()
+    rows, passing = load(path), []
+    for action, kind, edited in edits(rows, name == "result.txt", random.Random(0)):
+        save(path, edited)
+        if not any(fnmatchcase(label := f"{action}: {path.name}: {kind}", one) for one in DECIDE_NOTHING) and passes():
+            passing.append(label)
+    assert passing == []
