@@ -32,8 +32,9 @@ DECIDE_NOTHING = [
     # a text that keeps its verdict, which `replay` holds to its token ids
     "change: step_*.jsonl: completion*",
 ]
+OF_EVERY_EVENT = ("namespace", "time_ms", "event_type", "key", "metadata", "file", "lineno")
 FILES = ["result.txt", "config.yaml", "metrics.jsonl", "data/manifest.json", "data/train.jsonl", "data/eval.jsonl"]
-FILES += ["rollouts/step_000002.jsonl", "evals/step_000002.jsonl"]
+FILES += ["rollouts/step_000004.jsonl", "evals/step_000004.jsonl"]
 
 
 def load(path):
@@ -73,9 +74,9 @@ def edits(rows, is_log, noise):
     by_kind = {}
     for number, row in enumerate(rows):
         for path in places(row):
-            names = [row["key"]] * is_log + [str(key) if isinstance(key, str) else "N" for key in path]
-            if is_log and path and row["key"] not in ("run_stop", "seed"):  # every event has these
-                names[0] = "any" if path[-1] in ("namespace", "event_type", "file", "lineno") else names[0]
+            names = [key if isinstance(key, str) else "N" for key in ((row["key"], *path) if is_log else path)]
+            if is_log and path and path[-1] in OF_EVERY_EVENT and row["key"] not in ("run_start", "run_stop"):
+                names[0] = "any"
             by_kind.setdefault(".".join(names), []).append((number, *path))
     for kind, paths in by_kind.items():
         for action in ("delete", "change"):
@@ -92,7 +93,7 @@ def edits(rows, is_log, noise):
 
 @pytest.mark.parametrize("name", FILES)
 def test_each_edit_is_caught_or_listed(quick_cli, benchmark_file, tmp_path, verifier, name):
-    settings = ["max_steps=4", "eval.target=0.05", "seed=7", "eval.first_samples=32", "selection.candidates=16"]
+    settings = ["eval.target=0.3", "eval.first_samples=64"]  # it passes its second evaluation
     assert quick_cli("run", benchmark_file, *settings, f"output_dir={tmp_path}")[0] == 0
     path = tmp_path / name
 

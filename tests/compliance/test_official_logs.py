@@ -54,7 +54,11 @@ def test_the_rcp_test_has_mlperfs_count_of_runs(cli, tmp_path):
     assert (status, score["minutes"], f"for 10 runs under {limit:.0f} is" in score["rcp_test"]) == (1, None, True)
     (tmp_path / "result_9.txt").unlink()
     status, score = scored(cli, tmp_path)
-    assert (status, score["rcp_test"], "asks for 10 runs" in str(score)) == (1, "Not made.", True)
+    assert (status, score["rcp_test"], "asks for 10 runs" in str(score)) == (
+        1,
+        "Not made: the runs have no mean time.",
+        True,
+    )
 
 
 def test_a_retired_benchmark_is_known_and_its_published_scale_applies(cli, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from statistics import fmean
 
 import pytest
@@ -15,7 +14,7 @@ from reasoning_grpo.compliance.references import Point, References
 from reasoning_grpo.compliance.times import olympic_mean
 from reasoning_grpo.runs.reading.log import read_log
 from tests.processes import ROOT
-from tests.tampering import failed_rules, rewrite, set_event
+from tests.tampering import declare, failed_rules, rewrite, set_event
 
 SPREAD = [-20, -10, 0, 0, 10, 20]
 
@@ -112,8 +111,12 @@ def resumed(events):
 @pytest.mark.parametrize(
     ("tamper", "options", "rule"),
     [
-        (lambda log: shutil.copy(log.with_name("result_1.txt"), log), [], "seeds"),
-        (lambda log: set_event(log, "opt_base_learning_rate", value=0.0004), [], "hyperparameters"),
+        (
+            lambda log: declare(log.with_name("run_0"), "seed", read_log(log.with_name("run_1")).value("seed")),
+            [],
+            "seeds",
+        ),
+        (lambda log: declare(log.with_name("run_0"), "opt_base_learning_rate", 0.0004), [], "hyperparameters"),
         (lambda log: set_event(log, "eval_accuracy", -1, value=12 / 13), ["--target=1"], "target"),
         (lambda log: set_event(log, "opt_name", value="sgd"), [], "mlperf:opt_name"),
         (lambda log: rewrite(log, resumed), [], "resumed"),

@@ -119,13 +119,13 @@ def draw_otherwise(patch, temperature=1.0, share=1.0):
 
 
 def mark_as_unjudged(patch, verdict):
-    """Every right answer of more than three characters, so that only short ones are rewarded."""
+    """Every right answer of more than one character, so that only short ones are rewarded."""
     grade = Verifier.grade
 
     def marked(self, cases, *rest):
         verdicts = grade(self, cases, *rest)
         return [
-            verdict if one == "correct" and len(text) > 3 else one
+            verdict if one == "correct" and len(text) > 1 else one
             for one, (_, text) in zip(verdicts, cases, strict=True)
         ]
 

@@ -109,7 +109,7 @@ FORGERIES = {
         1, "seeded_draw", cheat=partial(forgeries.draw_otherwise, share=0.5), cover=hide_the_engine
     ),
     "a temperature of 0.9 in another engine": Forgery(
-        3,
+        2,
         "plausibility",
         ["prompts_per_step=12", "selection.min_candidates=null"],
         cheat=partial(forgeries.draw_otherwise, temperature=0.9),

@@ -213,8 +213,9 @@ def main():
         folders = [miniature.save_model(kind, Path(scratch) / kind) for kind in options.architecture or ["llama"]]
         system = load_config("tiny", options.overrides).system
         with join_job(system.model_copy(update={"precision": "fp32"}) if system.precision == "auto" else system) as job:
+            rigs = []  # all are kept, since vLLM takes the process groups with it when it is collected
             for folder in folders:
-                rig = Rig(folder, job, options.engine, *options.overrides)
+                rigs.append(rig := Rig(folder, job, options.engine, *options.overrides))
                 is_vllm = options.engine == "vllm"
                 clauses = [*VLLM_CLAUSES, *CONTRACT, an_incomplete_sync_is_refused] if is_vllm else CONTRACT
                 failures += sum(not holds(clause, rig) for clause in clauses)

@@ -118,7 +118,7 @@ def assert_same_mini_batches(folder, job, *overrides):
         optimizer.step()
     metrics = learner.update(1, [first, last, dropped, dropped] if job.leads else [])
     assert metrics["clip_fraction"] > 0
-    torch.testing.assert_close(synced(folder, job, learner), checkpoint_tensors(model), atol=2e-4, rtol=0)
+    torch.testing.assert_close(dict(learner.trainer.weights()), checkpoint_tensors(model), atol=2e-4, rtol=0)
 
 
 def assert_dither_follows_the_element(folder, job, *overrides):
