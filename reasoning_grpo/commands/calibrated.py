@@ -12,6 +12,7 @@ from reasoning_grpo.compliance.run_sets import find_run_sets
 from reasoning_grpo.compliance.targets import Untrained, propose_first_evaluation, propose_target
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.further import FURTHER_BENCHMARKS
+from reasoning_grpo.config.loading import shipped
 from reasoning_grpo.data.prepared import SPLITS
 from reasoning_grpo.launch.inputs import Inputs, resolved
 from reasoning_grpo.models.pins import model_sha256
@@ -53,7 +54,9 @@ def write_calibration(
     if status := write_references(sets, references, target, as_json=False, first_samples=config.eval.first_samples):
         return status
     write_whole(benchmark, _benchmark_text(config, inputs, untrained, target))
-    print(f"Wrote {benchmark}\nTo use them, copy both files to the folder that {FURTHER_BENCHMARKS} names.")
+    is_shipped = config.benchmark in shipped("benchmarks")
+    place = "configs/rcps/ and configs/benchmarks/" if is_shipped else f"the folder that {FURTHER_BENCHMARKS} names"
+    print(f"Wrote {benchmark}\nTo use them in the closed division, copy both files to {place}.")
     return 0
 
 

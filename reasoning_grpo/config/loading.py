@@ -36,10 +36,12 @@ def closed_benchmarks() -> dict[str, Path]:
 
 def load_config(benchmark: str, overrides: Sequence[str] = ()) -> Config:
     """Later layers win: the shipped benchmark, the given file, the `system=` file, the overrides."""
-    given = _read_layer(_find("benchmarks", closed_benchmarks(), benchmark))
-    base = closed_benchmarks().get(str(given.get("benchmark")))
-    layers = [_read_layer(base)] if base else []
-    layers += [given, read_changes(overrides)]
+    closed = closed_benchmarks()
+    given = {} if benchmark in closed else _read_layer(_find("benchmarks", closed, benchmark))
+    base = closed.get(str(given.get("benchmark")) if given else benchmark)
+    # `calibrate` writes a new benchmark as open. It is closed once it is among these.
+    definition = {key: value for key, value in _read_layer(base).items() if key != "division"} if base else {}
+    layers = [definition, given, read_changes(overrides)]
 
     values: dict[str, Any] = {}
     for layer in layers:

@@ -7,7 +7,7 @@ import pytest
 
 from reasoning_grpo.commands.calibrate import Study, _plan
 from reasoning_grpo.commands.calibrated import _benchmark_text
-from reasoning_grpo.compliance.references import References
+from reasoning_grpo.compliance.references import References, shipped_references
 from reasoning_grpo.compliance.targets import Untrained, propose_first_evaluation, propose_target
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.loading import CONFIGS
@@ -108,6 +108,11 @@ def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchm
     fresh = [root / "sevens.yaml", "system.engine=transformers", "max_steps=40", f"output_dir={tmp_path / 'fresh'}"]
     assert quick_cli("run", *fresh)[0] == 0
     assert references.mismatches(read_log(tmp_path / "fresh")) == []
+    with monkeypatch.context() as patch:
+        patch.setenv("REASONING_GRPO_BENCHMARKS", str(root))
+        assert quick_cli("run", "sevens", *fresh[1:3], f"output_dir={tmp_path / 'closed'}")[0] == 0
+        assert shipped_references(read_log(tmp_path / "closed")) == references
+        assert quick_cli("review", tmp_path / "closed")[0] == 0
 
     status, out, _ = quick_cli(*settings, "--target=0.4")  # from the same runs
     assert (status, ", at batch " in out) == (0, False)

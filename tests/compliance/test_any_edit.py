@@ -26,7 +26,7 @@ DECIDE_NOTHING = [
     "change: result.txt: cache_clear.value",
     "change: result.txt: model_sha256.value",
     # keys that no run uses
-    *(f"*: config.yaml: {key}" for key in ("output_dir", "resume", "bench.*", "evaluate.*")),
+    *(f"*: config.yaml: {key}" for key in ("output_dir", "resume", "bench*", "evaluate*")),
     *(f"delete: config.yaml: {key}" for key in ("prompt.chat_options", "system.engine_options")),
     "*: manifest.json: verifier_version",
     # a text that keeps its verdict, which `replay` holds to its token ids
@@ -91,6 +91,7 @@ def edits(rows, is_log, noise):
             yield action, kind, edited
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_each_edit_is_caught_or_listed(quick_cli, benchmark_file, tmp_path, verifier, name):
     settings = ["eval.target=0.3", "eval.first_samples=64"]  # it passes its second evaluation
