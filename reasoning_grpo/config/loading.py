@@ -1,8 +1,7 @@
 """From a benchmark's name or file, a system file and key=value overrides to a checked Config."""
 
-import difflib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import yaml
 from pydantic import ValidationError
 
 from reasoning_grpo.config.further import FURTHER_BENCHMARKS, further_benchmarks
-from reasoning_grpo.config.keys import Conflict
+from reasoning_grpo.config.messages import config_fault, require_known, suggest
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import FORMAT_VERSION, KEYS, OPEN_KEYS, RECIPE_KEYS, Config
 from reasoning_grpo.config.yaml_values import parse_override, read_yaml_values
@@ -22,8 +21,6 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds configs/ inside the package, and a checkout beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
-# What other trainers call these keys.
-OTHER_NAMES = {"lr": "optimizer.learning_rate", **dict.fromkeys(["logger", "report_to", "wandb"], "system.trackers")}
 
 
 def shipped(kind: str) -> dict[str, Path]:
@@ -74,7 +71,7 @@ def build_config(values: dict[str, Any]) -> Config:
     try:
         return Config.model_validate(nested)
     except ValidationError as error:
-        raise InvalidConfig([_fault(one) for one in error.errors()]) from error
+        raise InvalidConfig([config_fault(one) for one in error.errors()]) from error
 
 
 def changed(config: Config, changes: dict[str, Any]) -> Config:
@@ -149,9 +146,7 @@ def _find(kind: str, known: dict[str, Path], name: str) -> Path:
         return known[name]
     if user_path(name).is_file():
         return user_path(name)
-    raise BadInput(
-        f"{name!r} is neither a YAML file nor one of the {kind} ({', '.join(known)}).{_suggest(name, known)}"
-    )
+    raise BadInput(f"{name!r} is neither a YAML file nor one of the {kind} ({', '.join(known)}).{suggest(name, known)}")
 
 
 def _read_layer(path: Path) -> dict[str, Any]:
@@ -162,7 +157,7 @@ def _read_layer(path: Path) -> dict[str, Any]:
     # A section whose lines are all commented out reads as null.
     values = {key: value for key, value in values.items() if not (key in {*SECTIONS, *OPEN_KEYS} and value is None)}
     for key in values:
-        _require_known(key, f"{path}: ")
+        require_known(key, f"{path}: ")
     return values
 
 
@@ -184,42 +179,6 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         if key in values:
             raise BadInput(f"{key} is repeated. Keep one.")
         if key != "system":
-            _require_known(key)
+            require_known(key)
         values[key] = parse_override(key, text, key in KEYS and "tuple" in str(KEYS[key].field.annotation))
     return values
-
-
-def _require_known(key: str, place: str = "") -> None:
-    if key not in KEYS and not key.startswith(tuple(f"{name}." for name in OPEN_KEYS)):
-        ending = key.rpartition(".")[2]
-        alike = [name for name in KEYS if name.rpartition(".")[2] == ending or name == OTHER_NAMES.get(ending)]
-        endings = difflib.get_close_matches(ending, [name.rpartition(".")[2] for name in KEYS], n=1, cutoff=0.75)
-        near = [name for name in KEYS if name.rpartition(".")[2] in endings]
-        hint = _suggest(key, alike, cutoff=0) or _suggest(key, KEYS, cutoff=0.7) or _suggest(key, near, cutoff=0)
-        raise BadInput(f"{place}{key} is not a config key.{hint} `reasoning-grpo run --help` lists them all.")
-
-
-def _suggest(word: str, options: Iterable[str], cutoff: float = 0.5) -> str:
-    nearest = difflib.get_close_matches(word, list(options), n=1, cutoff=cutoff)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
-
-
-def _fault(error: Any) -> BadInput:
-    key = ".".join(part for part in error["loc"] if isinstance(part, str))
-    raised = error.get("ctx", {}).get("error")
-    return BadInput(_explain(key, error), key=raised.key if isinstance(raised, Conflict) else key)
-
-
-def _explain(key: str, error: Any) -> str:
-    if error["type"] == "value_error":
-        return f"{error['ctx']['error']}.".replace("?.", "?")
-    if error["type"] == "missing" and key == ".".join(map(str, error["loc"])):
-        return f"{key} is missing. Set it, or start from a shipped benchmark with `benchmark: tiny`."
-    if error["type"] in ("missing", "too_long", "tuple_type"):
-        return f"{key}: {error['input']!r} is not a list of the right length. {KEYS[key].field.description}"
-    hint = ""
-    if error["type"] == "literal_error":
-        hint = _suggest(str(error["input"]), error["ctx"]["expected"].split("'")[1::2], cutoff=0.6)
-        if key == "system.precision" and "8" in str(error["input"]):
-            hint = " The trainer has no 8-bit form. For the engine, see system.engine_options.quantization."
-    return f"{key}: {error['msg']}; got {error['input']!r:.200}.{hint}"

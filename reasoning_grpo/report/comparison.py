@@ -13,7 +13,7 @@ from reasoning_grpo.runs.reading.energy import SOURCES
 # These decide the tokens of a step, and what is computed on them.
 WORK_KEYS = [
     *("prompts_per_step", "data.max_prompt_tokens", "rollout.max_new_tokens"),
-    *("loss.kl_weight", "optimizer.updates_per_step"),
+    *("loss.kl_weight", "optimizer.updates_per_step", "optimizer.mini_batches"),
     *(name for name in KEYS if name.startswith(("selection.", "bench."))),
 ]
 SIZE_KEYS = ["system.ranks", "system.nodes", "system.rollout_ranks", "system.engine_devices"]

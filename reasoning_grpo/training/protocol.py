@@ -25,7 +25,7 @@ class TrainerSetup:
     model_folder: Path  # it has the model's config.json, but under `bench` perhaps no weights
     device: torch.device
     dtype: torch.dtype  # of computation. Master weights and Adam's state are fp32.
-    read_starting_weights: Callable[[Iterable[Rows]], None]  # fills the tensors that it is given
+    read_starting_weights: Callable[[Iterable[Rows]], None]  # fills the tensors, and dithers fp32 ones
 
 
 @dataclass(frozen=True)

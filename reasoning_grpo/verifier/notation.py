@@ -73,7 +73,7 @@ _REWRITES = [
         (r"\s+", " "),
     ]
 ]
-_BARE_NUMBER = re.compile(r"-?[0-9,]*\.?[0-9]+")
+_PLAIN_NUMBER = re.compile(r"-?(?:(?:\\\$)?[0-9,]*\.?[0-9]+|\\frac\{[0-9]+\}\{[0-9]+\})(?: \\text\{ [a-z]{2,}\})?")
 _SHORT_FRACTION = re.compile(rf"\\frac{_ARGUMENT}{_ARGUMENT}")
 _TEXT = re.compile(r"\\text\{([^{}]*)\}")
 _SINGLE_INDEX = re.compile(r"(?<=[_^])\{(\w)\}(?!\d)")
@@ -82,7 +82,7 @@ _WRAPPER = re.compile(r"(?:\\boxed ?|\\text)?\{(.*)\}|\$+([^$]*)\$+|\\[(\[](.*)\
 
 
 def normalise(text: str, contract: int = CONTRACT_VERSION) -> str:
-    if _BARE_NUMBER.fullmatch(text):  # as most answers are
+    if _PLAIN_NUMBER.fullmatch(text):  # as most answers are, and no rewrite would change what it says
         return text
     if contract >= 3:
         text = respell(text)
