@@ -7,6 +7,7 @@ import signal
 import sys
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -126,7 +127,7 @@ def cli(monkeypatch, capsys):
         for name in ("stdout", "stderr"):  # `run` wraps them
             monkeypatch.setattr(sys, name, getattr(sys, name))
         monkeypatch.setattr("sys.argv", ["reasoning-grpo", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
+        with pytest.raises(SystemExit) as ended, mock.patch.dict(os.environ):  # a command may set variables
             main()
         output = capsys.readouterr()
         assert "Traceback" not in output.err, output.err

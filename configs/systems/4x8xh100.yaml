@@ -9,7 +9,6 @@ system:
   device_memory_gib: 79
   peak_tflops: 989 # the SXM form, dense bfloat16
   expert_ranks: 8
-  engine_tensor_parallel: 2
   activation_checkpointing: true
   engine_memory: 0.6
   sync_bucket_mib: 512

@@ -219,6 +219,8 @@ def main():
                 is_vllm = options.engine == "vllm"
                 clauses = [*VLLM_CLAUSES, *CONTRACT, an_incomplete_sync_is_refused] if is_vllm else CONTRACT
                 failures += sum(not holds(clause, rig) for clause in clauses)
+                if is_vllm:  # its models share their rotary tables, which the refused sync has left unusable
+                    sys.modules["vllm.model_executor.layers.rotary_embedding"]._ROPE_DICT.clear()
             job.barrier()
             rig.engine.close()
     return int(failures > 0)

@@ -64,7 +64,7 @@ def test_a_figure_is_never_made_up(tmp_path, monkeypatch, capsys, other, source,
 def test_a_submission_has_the_files_from_which_mlperf_gets_our_figure(quick_cli, benchmark_file, tmp_path, monkeypatch):
     monkeypatch.setenv("REASONING_GRPO_POWER", "echo 250")
     monkeypatch.setattr("reasoning_grpo.commands.submit.secrets.token_hex", lambda size: "0" * 2 * size)
-    monkeypatch.setattr("reasoning_grpo.commands.review.report", lambda *_, **__: 0)
+    monkeypatch.setattr("reasoning_grpo.commands.checks.report", lambda *_, **__: 0)
     _, out, _ = quick_cli("run", benchmark_file, "seed=null", "--runs=3", f"output_dir={tmp_path}")
     results = tmp_path / "results/unnamed/sevens"
     log, figures = read_log(results / "run_0"), json.loads((results / "run_0/energy.json").read_text())
