@@ -45,10 +45,10 @@ def score_of(runs: Sequence[Run], reference: list[int], slowdown: float = 1, rec
     return Score(RunSet(logs, None), [], minutes, scale, reference_mean=mean, reference_samples=list(reference))
 
 
-def simulate(known: Sequence[Run], runs: int, submissions: int) -> dict[str, float]:
-    """A run takes its samples from one known run, and its time for a sample from another."""
+def simulate(known: Sequence[Run], timed: Sequence[Run], runs: int, submissions: int) -> dict[str, float]:
+    """A run takes its samples from a known run, and its time for a sample from a timed one."""
     noise, reference = random.Random(runs), [run.samples for run in known]
-    paces = [run.minutes / run.samples for run in known]
+    paces = [run.minutes / run.samples for run in timed]
     truth = fmean(paces) * max(fmean(reference), olympic_mean(reference))
     point = Point(global_batch_size=1, samples_to_converge=reference)
     references = References(format_version=1, benchmark="any", points=[point])
@@ -83,9 +83,11 @@ def simulate(known: Sequence[Run], runs: int, submissions: int) -> dict[str, flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("logs", nargs="?", type=Path, default=Path("rcp_logs/tiny/gbs32"), help="runs at one batch")
+    parser.add_argument("--times", type=Path, help="other runs, which give the times for a sample")
     parser.add_argument("--submissions", type=int, default=2000)
     options = parser.parse_args()
-    results = [simulate(read_runs(options.logs), runs, options.submissions) for runs in (3, 5, 10)]
+    known, timed = read_runs(options.logs), read_runs(options.times or options.logs)
+    results = [simulate(known, timed, runs, options.submissions) for runs in (3, 5, 10)]
     print(f"{'Runs':52}{3:8}{5:8}{10:8}")
     for name in results[0]:
         print(f"{name:52}", *(f"{result[name]:8.1%}" for result in results), sep="")

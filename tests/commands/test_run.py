@@ -79,9 +79,9 @@ ON_VLLM = {"gsm8k_small": "qwen2", "deepscaler": "qwen2_untied", "qwen3_30b": "q
 @pytest.mark.vllm
 @pytest.mark.parametrize("benchmark", ON_VLLM)
 def test_a_published_recipe_runs_on_vllm_in_bfloat16(cli, job, models, benchmark_file, tmp_path, benchmark):
-    small = miniature.shrunk(benchmark_file, models(ON_VLLM[benchmark]))
+    prompts = 16 if benchmark == "gsm8k_small" else 6  # its groups are small, and seldom hold a right answer
+    small = miniature.shrunk(benchmark_file, models(ON_VLLM[benchmark]), prompts)
     small += ["system.engine=vllm", "system.precision=bfloat16", "data.question_column=null"]
-    small += ["prompts_per_step=16"] if benchmark == "gsm8k_small" else []  # its small groups seldom hold a 7
     process = command("run", benchmark, *small, f"output_dir={tmp_path}")
     assert process.returncode == 1, process.stderr
     assert max(row["grad_norm"] for row in read_rows(tmp_path / "metrics.jsonl")) > 0

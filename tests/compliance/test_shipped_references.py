@@ -1,6 +1,7 @@
 """The shipped RCPs and their logs, against today's rules and recipes."""
 
 import json
+from statistics import fmean, stdev
 
 import pytest
 import yaml
@@ -28,8 +29,11 @@ def test_a_final_target_has_references_that_follow_from_passing_logs(cli, benchm
     assert [(one.global_batch_size, one.seeds, one.samples_to_converge) for one in rebuilt.points] == [
         (one.global_batch_size, one.seeds, one.samples_to_converge) for one in stored.points
     ]
-    # Evaluation starts early enough to show the spread.
-    assert sum(len(log.curve()) == 1 for log in logs) <= len(logs) / 20
+    # The first evaluation is late enough for scores to repeat.
+    batch = load_config(benchmark).samples_per_step
+    (needed,) = (one.samples_to_converge for one in stored.points if one.global_batch_size == batch)
+    assert len(needed) >= 20
+    assert stdev(needed) / fmean(needed) <= 0.1
     scores = json.loads(cli("score", "--json", folder)[1])["scores"]
     assert [score["rcp_test"].split(".")[0] for score in scores] == ["Passed"] * len(stored.points)
 

@@ -12,6 +12,7 @@ from tests.processes import ROOT
 
 # Those of the second release vary by 32% in their samples, and today's hardly at all.
 REFERENCES = {"early evaluations": ROOT / "tests/stored/release_2/rcp_logs", "late": ROOT / "rcp_logs/tiny/gbs32"}
+TIMED = REFERENCES["early evaluations"]  # today's shared their cores with other work, as no submission would
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +24,7 @@ def fewer_draws(monkeypatch):
 @pytest.mark.parametrize("runs", [3, 5, 10])
 @pytest.mark.parametrize("references", REFERENCES)
 def test_intervals_and_ties_mean_what_they_say(references, runs):
-    rates = simulate(read_runs(REFERENCES[references]), runs, submissions=600)
+    rates = simulate(read_runs(REFERENCES[references]), read_runs(TIMED), runs, submissions=600)
     assert 0.93 <= rates["the interval holds the true score"] <= 0.97
     assert max(rate for name, rate in rates.items() if name.startswith("equal")) <= 0.05
     assert runs < 10 or rates["1.3 times slower is told apart"] >= 0.8
