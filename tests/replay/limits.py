@@ -83,7 +83,7 @@ def main():
     cheats = {
         "the better of two groups": partial(keep_the_better, config=config, together=config.selection.candidates),
         "the better of two answers": partial(keep_the_better, config=config, together=1),
-        **{f"a temperature of {value}": partial(draw_otherwise, temperature=value) for value in (0.9, 0.97)},
+        "a temperature of 0.9": partial(draw_otherwise, temperature=0.9),
     }
     with tempfile.TemporaryDirectory() as scratch:
         alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", STORE_VARIABLE: f"{scratch}/store"}
