@@ -102,7 +102,7 @@ def store_in_fp8(folder, block=(24, 32)):
     (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": quantisation}))
 
 
-def shrunk(benchmark_file, model, prompts=6):
+def shrunk(benchmark_file, model):
     """Overrides under which any shipped recipe makes three steps on a miniature model."""
     data = [f"data.{split}={benchmark_file.with_name(f'{split}.jsonl')}" for split in ("train", "eval")]
     return [
@@ -110,7 +110,7 @@ def shrunk(benchmark_file, model, prompts=6):
             "division=open",
             "seed=1",
             "max_steps=3",
-            f"prompts_per_step={prompts}",
+            "prompts_per_step=6",
             "prompt.template={question}",
             "eval.first_samples=9999",
             f"model.name={model}",

@@ -24,11 +24,16 @@ def logprobs(model, pairs, temperature):
 def loss(model, groups, config, start=None, old=None):
     """`start` is the model of the KL term, and `old` the one that the step began with."""
     samples, temperature = chosen_samples(groups), config.rollout.temperature
+
+    def scored(scorer):  # one at a time, since padding would be most of the work
+        return torch.cat([plain.logprobs(scorer, [sample], temperature) for sample in samples])
+
+    now = scored(model)
     with torch.no_grad():
-        before, first = (plain.logprobs(one or model, samples, temperature) for one in (old, start))
+        before = scored(old) if old else now.detach()
+        first = scored(start or model) if config.loss.kl_weight else None
     engine = torch.tensor([value for one in samples for value in one.completion.logprobs])
     advantages = torch.tensor([one.advantage for one in samples for _ in one.completion.token_ids])
-    now = plain.logprobs(model, samples, temperature)
     return plain.token_losses(now, before, engine, first, advantages, config.loss).mean()
 
 

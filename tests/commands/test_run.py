@@ -16,7 +16,7 @@ from reasoning_grpo.runs.reading.log import read_log
 from tests import miniature
 from tests.conftest import ranks_in_this_process
 from tests.miniature import read_rows
-from tests.processes import DEADLINE, command, running
+from tests.processes import DEADLINE, ROOT, command, running
 from tests.tampering import failed_rules
 
 PHASES = ["generation", "verification", "selection", "training", "weight_sync", "evaluation"]
@@ -79,12 +79,12 @@ ON_VLLM = {"gsm8k_small": "qwen2", "deepscaler": "qwen2_untied", "qwen3_30b": "q
 @pytest.mark.vllm
 @pytest.mark.parametrize("benchmark", ON_VLLM)
 def test_a_published_recipe_runs_on_vllm_in_bfloat16(cli, job, models, benchmark_file, tmp_path, benchmark):
-    prompts = 16 if benchmark == "gsm8k_small" else 6  # its groups are small, and seldom hold a right answer
-    small = miniature.shrunk(benchmark_file, models(ON_VLLM[benchmark]), prompts)
+    small = miniature.shrunk(benchmark_file, models(ON_VLLM[benchmark]))
+    small += ["verifier.reward=tests.verifier.own_rewards:like_a_coin"]  # a right answer would be too rare
     small += ["system.engine=vllm", "system.precision=bfloat16", "data.question_column=null"]
-    process = command("run", benchmark, *small, f"output_dir={tmp_path}")
+    process = command("run", benchmark, *small, f"output_dir={tmp_path}", cwd=ROOT)
     assert process.returncode == 1, process.stderr
-    assert max(row["grad_norm"] for row in read_rows(tmp_path / "metrics.jsonl")) > 0
+    assert min(row["grad_norm"] for row in read_rows(tmp_path / "metrics.jsonl")) > 0
     assert failed_rules(cli("check", "--json", tmp_path)[1]) == {"missed"}
     with ranks_in_this_process(replace(job, dtype=torch.bfloat16)):
         status, out, _ = cli("replay", tmp_path)

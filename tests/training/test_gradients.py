@@ -1,4 +1,4 @@
-"""Raw gradients against a plain padded implementation. Adam would hide a constant factor."""
+"""Raw gradients against a plain implementation. Adam would hide a constant factor."""
 
 import json
 from dataclasses import replace

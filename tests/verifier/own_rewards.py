@@ -2,6 +2,7 @@
 
 import os
 import time
+import zlib
 
 
 def share_of_wanted(completion, problem):
@@ -28,3 +29,7 @@ def one_argument(completion):
 
 def length(completion, problem):
     return len(completion)
+
+
+def like_a_coin(completion, problem):
+    return zlib.crc32(f"{problem['question']}{completion}".encode()) % 2
