@@ -46,8 +46,10 @@ def calibrate(config: Config, config_filename: str, study: Study, node: Node) ->
     if node.is_first and any(root.iterdir()) and not (root / ".untrained.lock").exists():  # its first file
         RunFolder(root).require_unused()
     runs = _plan(config, study, target, root)
-    for planned in runs:
-        require_same_work(planned, inputs)
+    for planned in (one for one in runs if one.folder.path.parent.exists()):
+        with _turn(planned.folder.path, node, wait=False) as is_ours:
+            if is_ours:  # or another process has looked at it, and may be moving its files
+                require_same_work(planned, inputs)
 
     with _turn(root / "untrained", node, wait=True):
         untrained = _measure_untrained(config, inputs, RunFolder(root / "untrained"), node)

@@ -88,10 +88,14 @@ def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchm
 
     with (root / "runs/gbs16/.run_2.lock").open("w") as another_process, monkeypatch.context() as patch:
         fcntl.flock(another_process, fcntl.LOCK_EX)
+        in_flux = RunFolder(root / "runs/gbs16/run_2")  # what it holds cannot be read just now
+        shutil.copytree(root / "runs/gbs16/run_0/data", in_flux.data.folder)
+        in_flux.config.touch()
 
         def killed_once_it_is_waited_for(file, how, flock=fcntl.flock):
             if how == fcntl.LOCK_EX and file.name == another_process.name:
                 another_process.close()
+                shutil.rmtree(in_flux.path)
             flock(file, how)
 
         patch.setattr(fcntl, "flock", killed_once_it_is_waited_for)
