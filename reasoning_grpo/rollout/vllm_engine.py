@@ -59,17 +59,23 @@ def engine_arguments(setup: EngineSetup) -> dict[str, Any]:
     }
     if setup.starts_blank:
         arguments |= {"load_format": "dummy", "hf_overrides": overrides | {"quantization_config": None}}
-    return arguments | (_cpu_arguments(system) if setup.device.type == "cpu" else _gpu_arguments(setup, family))
+    device_arguments = _cpu_arguments if setup.device.type == "cpu" else _gpu_arguments
+    return arguments | device_arguments(setup, family)
 
 
-def _cpu_arguments(system: SystemConfig) -> dict[str, Any]:
-    return {
+def _cpu_arguments(setup: EngineSetup, family: Family) -> dict[str, Any]:
+    system = setup.system
+    arguments = {
         "enforce_eager": True,
         "kv_cache_memory_bytes": int(system.engine_cpu_cache_gib * 2**30),
         "block_size": 32,  # a group shares its prompt in whole blocks, and the default block holds 128 tokens
         "enable_chunked_prefill": False,  # a seeded request whose prompt is split crashes there
         "worker_cls": "reasoning_grpo.rollout.vllm_cpu.Worker",
     }
+    # With AMX, vLLM would choose a kernel that has no fp32, and whose packed weights cannot be read back.
+    if family.has_latent_attention and "attention_config" not in system.engine_options:
+        arguments["attention_backend"] = "CPU_MLA"
+    return arguments
 
 
 def _gpu_arguments(setup: EngineSetup, family: Family) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -34,6 +35,24 @@ def test_vllm_keeps_the_contract(kinds, ranks):
 @pytest.mark.vllm
 def test_a_reload_that_vllm_gets_wrong_in_bfloat16_stops_the_run(models, tmp_path):
     on_ranks(1, "tests.rollout.faulty_reloads", models("qwen2"), tmp_path)
+
+
+@pytest.mark.vllm
+def test_latent_attention_runs_in_fp32_on_a_cpu_with_amx(models, monkeypatch):
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.utils.import_utils import resolve_obj_by_qualname
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    from reasoning_grpo.rollout.vllm_engine import engine_arguments
+
+    def has_fp32(backend):
+        chosen = CpuPlatform.get_attn_backend_cls(backend, SimpleNamespace(use_sparse=False, use_mla=True))
+        return torch.float32 in resolve_obj_by_qualname(chosen).supported_dtypes
+
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    setup = engine.EngineSetup(models("deepseek_v3"), torch.device("cpu"), torch.float32, [0], 64, SystemConfig())
+    assert has_fp32(AttentionBackendEnum[engine_arguments(setup)["attention_backend"]])
+    assert not has_fp32(None)  # vLLM's own choice
 
 
 def test_the_contract_runs_as_a_program():
