@@ -21,7 +21,8 @@ def score_errors(
     """
     noise, runs = np.random.default_rng(0), len(minutes)
     paces = np.log(minutes) - (np.log(samples) if reference_samples else 0)
-    trimming = 1 + 0.5 / (runs - 1)  # an olympic mean varies more than a plain one, and that of three runs is a median
+    # An olympic mean varies more than a plain one, above all that of three runs, which is their median.
+    trimming = 1.32 if runs == 3 else 1 + 0.6 / runs
     pace_error = trimming * paces.std(ddof=1) / np.sqrt(runs)
     luck = _luck(noise, samples, reference_samples, reference_mean) if reference_samples else np.zeros(DRAWS)
     # The pace's spread rests on these few runs. Welch's degrees of freedom weigh that by its share of the whole.

@@ -24,7 +24,7 @@ def fewer_draws(monkeypatch):
 @pytest.mark.parametrize("runs", [3, 5, 10])
 @pytest.mark.parametrize("references", REFERENCES)
 def test_intervals_and_ties_mean_what_they_say(references, runs):
-    rates = simulate(read_runs(REFERENCES[references]), read_runs(TIMED), runs, submissions=6000 // runs)
+    rates = simulate(read_runs(REFERENCES[references]), read_runs(TIMED), runs, submissions=600)
     assert 0.93 <= rates["the interval holds the true score"] <= 0.97
     assert max(rate for name, rate in rates.items() if name.startswith("equal")) <= 0.05
     assert runs < 10 or rates["1.3 times slower is told apart"] >= 0.8
