@@ -128,8 +128,8 @@ def _caveats(config: Config, log: Log, outcome: Outcome) -> list[Finding]:
         caveats["precision"] = "The limits are those of bfloat16, which let small changes of the recipe through."
     if config.system.precision != trainer_precision(log):
         caveats["other-precision"] = (
-            f"The run trained in {trainer_precision(log)}, and bfloat16 rounds small updates away. "
-            "So in another precision even an honest run can fail. Leave out system.precision to use the run's."
+            f"The run trained in {trainer_precision(log)}, and another precision's weights drift from the run's. "
+            "So even an honest run can fail. Leave out system.precision to use the same."
         )
     if Path(config.model.name).is_dir() and not log.first("model_sha256"):
         caveats["model"] = f"The starting model is whatever the folder {Path(config.model.name).absolute()} holds."
