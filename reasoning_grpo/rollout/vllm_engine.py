@@ -14,7 +14,6 @@ from vllm.platforms import current_platform
 from vllm.utils.nccl import unpinned_nccl_env
 
 from reasoning_grpo.config.engine_options import lowered_precisions
-from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.families import Family
 from reasoning_grpo.models.files import context_length, model_settings
