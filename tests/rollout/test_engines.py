@@ -38,7 +38,8 @@ def test_a_reload_that_vllm_gets_wrong_in_bfloat16_stops_the_run(models, tmp_pat
 
 
 @pytest.mark.vllm
-def test_latent_attention_runs_in_fp32_on_a_cpu_with_amx(models, monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"attention_config": {"use_non_causal": False}}])
+def test_latent_attention_runs_in_fp32_on_a_cpu_with_amx(models, monkeypatch, options):
     from vllm.platforms.cpu import CpuPlatform
     from vllm.utils.import_utils import resolve_obj_by_qualname
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -50,7 +51,8 @@ def test_latent_attention_runs_in_fp32_on_a_cpu_with_amx(models, monkeypatch):
         return torch.float32 in resolve_obj_by_qualname(chosen).supported_dtypes
 
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
-    setup = engine.EngineSetup(models("deepseek_v3"), torch.device("cpu"), torch.float32, [0], 64, SystemConfig())
+    system = SystemConfig(engine_options=options)
+    setup = engine.EngineSetup(models("deepseek_v3"), torch.device("cpu"), torch.float32, [0], 64, system)
     assert has_fp32(AttentionBackendEnum[engine_arguments(setup)["attention_backend"]])
     assert not has_fp32(None)  # vLLM's own choice
 
