@@ -53,11 +53,20 @@ def require_allowed_options(options: dict[str, Any]) -> None:
                 f"{KEY}.{name}={value} has a precision that the log cannot name. "
                 f"Choose from {', '.join(LOWERING[name][1])}",
             )
-    attention = options.get("attention_config")
     for name, reason in REFUSED_ATTENTION.items():
-        if isinstance(attention, dict) and attention.get(name):
+        if _attention_config(options).get(name):
             raise Conflict(KEY, f"{KEY}.attention_config.{name} is refused, because {reason}. Leave it out")
 
 
 def lowered_precisions(options: dict[str, Any]) -> dict[str, str]:
     return {part: names[options[name]] for name, (part, names) in LOWERING.items() if options.get(name) in names}
+
+
+def names_attention_backend(options: dict[str, Any]) -> bool:
+    """vLLM refuses `attention_backend` beside a backend in `attention_config`."""
+    return "backend" in _attention_config(options)
+
+
+def _attention_config(options: dict[str, Any]) -> dict[str, Any]:
+    attention = options.get("attention_config")
+    return attention if isinstance(attention, dict) else {}

@@ -13,7 +13,7 @@ from vllm import LLM, EngineArgs, SamplingParams
 from vllm.platforms import current_platform
 from vllm.utils.nccl import unpinned_nccl_env
 
-from reasoning_grpo.config.engine_options import lowered_precisions
+from reasoning_grpo.config.engine_options import lowered_precisions, names_attention_backend
 from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.families import Family
 from reasoning_grpo.models.files import context_length, model_settings
@@ -72,7 +72,7 @@ def _cpu_arguments(setup: EngineSetup, family: Family) -> dict[str, Any]:
         "worker_cls": "reasoning_grpo.rollout.vllm_cpu.Worker",
     }
     # With AMX, vLLM would choose a kernel that has no fp32, and whose packed weights cannot be read back.
-    if family.has_latent_attention and not _names_attention_backend(system.engine_options):
+    if family.has_latent_attention and not names_attention_backend(system.engine_options):
         arguments["attention_backend"] = "CPU_MLA"
     return arguments
 
@@ -87,16 +87,10 @@ def _gpu_arguments(setup: EngineSetup, family: Family) -> dict[str, Any]:
         "enable_sleep_mode": setup.layout.sleeps and not system.rollout_ranks,
     }
     # From Blackwell on, vLLM would choose FlashInfer, which builds its kernels with an nvcc that few hosts have.
-    is_ours_to_choose = not (is_fp32 or family.has_latent_attention or _names_attention_backend(system.engine_options))
+    is_ours_to_choose = not (is_fp32 or family.has_latent_attention or names_attention_backend(system.engine_options))
     if is_ours_to_choose and current_platform.is_cuda() and current_platform.has_device_capability(100):
         arguments["attention_backend"] = "FLASH_ATTN"
     return arguments
-
-
-def _names_attention_backend(options: dict[str, Any]) -> bool:
-    """vLLM refuses `attention_backend` beside a backend in `attention_config`."""
-    attention = options.get("attention_config")
-    return isinstance(attention, dict) and "backend" in attention
 
 
 class VllmEngine:

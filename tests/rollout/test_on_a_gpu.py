@@ -90,18 +90,18 @@ def test_deepseek_routes_in_fp32_and_has_no_fp32_attention():
 
 @pytest.mark.vllm
 @pytest.mark.parametrize(
-    ("capability", "option", "backend"),
+    ("capability", "keys", "backend"),
     [
-        (90, "block_size=64", None),
-        (100, "block_size=64", "FLASH_ATTN"),
-        (100, "attention_config.flash_attn_version=4", "FLASH_ATTN"),
-        (100, "attention_config.backend=FLASHINFER", None),
+        (90, [], None),
+        (100, [], "FLASH_ATTN"),
+        (100, ["system.engine_options.attention_config.flash_attn_version=4"], "FLASH_ATTN"),
+        (100, ["system.engine_options.attention_config.backend=FLASHINFER"], None),
     ],
 )
-def test_blackwell_needs_no_nvcc_unless_a_backend_is_named(models, monkeypatch, capability, option, backend):
+def test_blackwell_needs_no_nvcc_unless_a_backend_is_named(models, monkeypatch, capability, keys, backend):
     platform = SimpleNamespace(is_cuda=lambda: True, has_device_capability=lambda least: capability >= least)
     monkeypatch.setattr("reasoning_grpo.rollout.vllm_engine.current_platform", platform)
-    assert arguments(models(), torch.bfloat16, f"system.engine_options.{option}").get("attention_backend") == backend
+    assert arguments(models(), torch.bfloat16, *keys).get("attention_backend") == backend
 
 
 @pytest.mark.vllm
