@@ -16,12 +16,12 @@ from statistics import median
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
-from reasoning_grpo.launch.context import rank_context
-from reasoning_grpo.launch.stages import start_learner, start_workers
-from reasoning_grpo.launch.torchrun import rank_environment
 from reasoning_grpo.models.files import fetch_model
-from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_order
+from reasoning_grpo.runtime.launch.context import rank_context
+from reasoning_grpo.runtime.launch.stages import start_learner, start_workers
+from reasoning_grpo.runtime.launch.torchrun import rank_environment
+from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, synthetic_order
 
 WORK = ["division=open", "system.engine=transformers", "rollout.max_new_tokens=8", "bench.prompt_tokens=32"]
 WORK += ["prompts_per_step=3"]
@@ -37,7 +37,7 @@ def serve() -> None:
         learner = start_learner(rank, guard=None)
         for _ in sys.stdin:
             start = time.perf_counter()
-            batches, counts = learner.deal(workers.rounds.groups(1, made_up_order(config)))
+            batches, counts = learner.deal(workers.rounds.groups(1, synthetic_order(config)))
             learner.forward_backward(batches, counts["loss_tokens"])
             print(time.perf_counter() - start, flush=True)
 

@@ -18,13 +18,14 @@ import torch
 from bench_trl import SMALL_MODEL
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.launch.inputs import ready_data
-from reasoning_grpo.launch.torchrun import ALLOCATOR_SETTINGS
 from reasoning_grpo.models.files import fetch_model
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Request
 from reasoning_grpo.rollout.engine import EngineSetup
-from reasoning_grpo.rollout.transformers_engine import decoding, row_cache
+from reasoning_grpo.rollout.transformers import engine as decoding
+from reasoning_grpo.rollout.transformers import row_cache
+from reasoning_grpo.runtime.launch.inputs import ready_data
+from reasoning_grpo.runtime.launch.torchrun import ALLOCATOR_SETTINGS
 
 
 def copying_update(layer: Any, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> list[torch.Tensor]:

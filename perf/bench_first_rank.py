@@ -22,7 +22,6 @@ import torch
 from reasoning_grpo.config import Config, changed, load_config
 from reasoning_grpo.distributed.channel import SIZE, Channel
 from reasoning_grpo.distributed.phases import PhaseTimer
-from reasoning_grpo.distributed.sizing import choose_layout
 from reasoning_grpo.models.files import fetch_model_config
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.records import Candidate, Completion, Request
@@ -30,11 +29,12 @@ from reasoning_grpo.rollout.dealing import Dealer
 from reasoning_grpo.rollout.environment import Attempt
 from reasoning_grpo.rollout.rounds import Rounds
 from reasoning_grpo.rollout.sampler import Sampler
-from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.run_journal import RunJournal
+from reasoning_grpo.runtime.launch.sizing import choose_layout
+from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.runtime.output.logger import RunJournal
+from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, synthetic_order
 from reasoning_grpo.training.batching import deal_step
 from reasoning_grpo.training.fsdp.packing import pack_samples
-from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_order
 
 CPU = torch.device("cpu")
 
@@ -93,7 +93,7 @@ def measure(config: Config, scratch: Path) -> dict[str, Any]:
     engine: Any = NoiseEngine()
     channel, timer = PlayedRanks(layout.ranks, Sampler(config, engine, environment, PhaseTimer(CPU))), PhaseTimer(CPU)
     rounds = Rounds(config, channel, environment, Dealer(channel, layout, None, timer), timer)
-    order = made_up_order(config)
+    order = synthetic_order(config)
     journal = RunJournal(config, RunFolder(scratch))
     parts: dict[str, float] = {}
 

@@ -20,9 +20,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from reasoning_grpo.config import Config, load_config
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model_config, model_settings
-from reasoning_grpo.planning.plan import make_plan
 from reasoning_grpo.rollout.probe import SIZES
-from reasoning_grpo.training.batching import made_up_samples
+from reasoning_grpo.tools.plan.plan import make_plan
+from reasoning_grpo.training.batching import synthetic_samples
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from reasoning_grpo.training.protocol import MicroBatch, TrainerSetup
 
@@ -36,7 +36,7 @@ def rehearse(config: Config, folder: Path, micro_batches: int, skew: float) -> d
         max(system.micro_batch(not plan.accelerator), config.max_sequence_length),
         plan.shape.config.vocab_size,
     )
-    samples = made_up_samples(tokens, config.max_sequence_length, vocabulary)
+    samples = synthetic_samples(tokens, config.max_sequence_length, vocabulary)
     _, answers, length = SIZES["bfloat16"]
 
     meter = Meter()
@@ -49,7 +49,7 @@ def rehearse(config: Config, folder: Path, micro_batches: int, skew: float) -> d
             state = meter.live_bytes
             with meter:  # the calls of Learner.update
                 if config.rollout.max_lag:
-                    trainer.score(made_up_samples(answers * length, length, vocabulary))
+                    trainer.score(synthetic_samples(answers * length, length, vocabulary))
                 ones, batches = torch.ones(tokens), []
                 for _ in range(micro_batches):
                     reference = trainer.score(samples, reference=True) if config.loss.kl_weight else None

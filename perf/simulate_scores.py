@@ -8,13 +8,12 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
-from reasoning_grpo.compliance.convergence import judge_convergence
-from reasoning_grpo.compliance.ranking import is_slower
-from reasoning_grpo.compliance.references import Point, References
-from reasoning_grpo.compliance.run_sets import RunSet, find_run_sets
-from reasoning_grpo.compliance.score import Score
-from reasoning_grpo.compliance.times import olympic_mean
-from reasoning_grpo.runs.reading.log import Event, Log
+from reasoning_grpo.runtime.output.log import Event, Log
+from reasoning_grpo.tools.review.convergence import judge_convergence
+from reasoning_grpo.tools.review.ranking import is_slower
+from reasoning_grpo.tools.review.references import Point, References
+from reasoning_grpo.tools.review.run_sets import RunSet, find_run_sets, olympic_mean
+from reasoning_grpo.tools.review.score import Score
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from trl import GRPOTrainer
 from trl_baseline import trl_arguments
 
+from reasoning_grpo.algorithm.seeds import derive_seed
 from reasoning_grpo.config import Config, load_config
 from reasoning_grpo.records import Verdict
-from reasoning_grpo.runs.folder import append_rows
-from reasoning_grpo.seeds import derive_seed
-from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_order
+from reasoning_grpo.runtime.output.folder import append_rows
+from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, synthetic_order
 
 END = 0
 
@@ -30,7 +30,7 @@ class FixedWork(TrainerCallback):
     def __init__(self, config: Config) -> None:
         self.config, folder = config, Path(config.model.name)
         self.environment = FixedEnvironment(config, folder)
-        self.order = made_up_order(config)
+        self.order = synthetic_order(config)
         self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
         self.model.generate = functools.partial(self.model.generate, logits_processor=[self.end_on_time])
         self.seeds: list[int] = []

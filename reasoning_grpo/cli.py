@@ -16,8 +16,8 @@ from reasoning_grpo.config import Config, load_config
 from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput, BenchmarkError, RunFailed, disk_advice
-from reasoning_grpo.launch.nodes import launcher_settings, this_node
-from reasoning_grpo.paths import user_path
+from reasoning_grpo.files import user_path
+from reasoning_grpo.runtime.launch.nodes import launcher_settings, this_node
 
 STARTS_JOBS = ("run", "evaluate", "calibrate", "bench", "tune", "replay", "review", "doctor")
 STORED_BESIDE_A_CONFIG = ("result.txt", "metrics.jsonl", "versions.json")
@@ -66,7 +66,7 @@ def _config(benchmark: str, overrides: list[str]) -> Config:
     config = _job_config(benchmark, overrides)
     path, name = user_path(benchmark), config.system.trainer
     is_stored = path.name == "config.yaml" and any(path.with_name(one).exists() for one in STORED_BESIDE_A_CONFIG)
-    if is_stored and config.system.has_own_trainer and "system.trainer" not in read_changes(overrides):
+    if is_stored and config.system.has_custom_trainer and "system.trainer" not in read_changes(overrides):
         raise BadInput(
             f"{path} was stored by a run, and names the trainer {name}, which is code to run.",
             f"If you trust it, add system.trainer={name}. Otherwise add system.trainer=fsdp.",
@@ -107,7 +107,7 @@ Version = Annotated[bool, typer.Option("--version", callback=_show_version, is_e
 @app.callback()
 def _any_command(context: typer.Context, version: Version = False) -> None:
     if context.invoked_subcommand in STARTS_JOBS:
-        from reasoning_grpo.launch.console import outlive_the_terminal
+        from reasoning_grpo.runtime.launch.console import outlive_the_terminal
 
         outlive_the_terminal()
 
@@ -128,7 +128,8 @@ def run(
     config = _config(benchmark, overrides)
     if scored and not runs:
         raise BadInput("--scored chooses among the runs of a submission. Add --runs.")
-    from reasoning_grpo.commands import run, submit
+    from reasoning_grpo.commands import run
+    from reasoning_grpo.tools.submit import submission as submit
 
     name, node = Path(benchmark).name, this_node(config)
     raise typer.Exit(submit.submit(config, name, node, runs, scored) if runs else run.run(config, name, node))
@@ -238,7 +239,7 @@ def tune(
     random_weights: RandomWeights = False,
 ) -> None:
     """Find fast system keys. To choose what is tried, give lists: system.micro_batch_tokens=256,512."""
-    from reasoning_grpo.tuning.choices import split_choices
+    from reasoning_grpo.tools.bench.choices import split_choices
 
     benchmark, overrides = _split(arguments)
     settings, choices = split_choices(overrides)
@@ -276,7 +277,7 @@ def review(
         raise BadInput("System keys say where to replay.", "Add --replay, or give only the submission.")
     if changes.get("system.nodes", 1) != 1 or "output_dir" in changes:
         raise BadInput("`review` replays on one node, in temporary folders.", "For more, use `replay` on each run.")
-    from reasoning_grpo.commands import review
+    from reasoning_grpo.tools.review import review
 
     references = review.References.read(rcp) if rcp else None
     raise typer.Exit(review.review(submission, review.Options(replay, overrides or [], reward, references), as_json))
@@ -289,7 +290,7 @@ def package(
 ) -> None:
     """Review a submission, and write the archive to hand in. Status 1 if the review fails."""
     _import_nothing_from_here()
-    from reasoning_grpo.commands import package
+    from reasoning_grpo.tools.review import package
 
     raise typer.Exit(package.package(submission, output))
 
@@ -374,7 +375,7 @@ def calibrate(
     """Make a benchmark's reference runs, propose its target, and write its RCP file and its pinned YAML file."""
     benchmark, overrides = _split(arguments)
     config = _config(benchmark, overrides)
-    from reasoning_grpo.commands import calibrate
+    from reasoning_grpo.tools.calibrate import study as calibrate
 
     if target is None and any(override.startswith("eval.target=") for override in overrides):
         target = config.eval.target
@@ -395,7 +396,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page about a run, or one that compares several runs or several results of `bench`."""
-    from reasoning_grpo.runs.reading.bench_result import bench_file
+    from reasoning_grpo.tools.bench.result import bench_file
 
     if any(map(bench_file, paths)):
         from reasoning_grpo.commands import slide

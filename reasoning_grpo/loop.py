@@ -18,11 +18,10 @@ from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.phases import traced
 from reasoning_grpo.records import Progress
 from reasoning_grpo.rollout.workers import Workers
-from reasoning_grpo.runs.figures import rollout_figures
-from reasoning_grpo.runs.journal import NO_JOURNAL, Journal
-from reasoning_grpo.runs.metrics import Metrics
+from reasoning_grpo.runtime.output.logger import NO_JOURNAL, Journal, Metrics
+from reasoning_grpo.runtime.output.metrics import rollout_metrics
+from reasoning_grpo.runtime.output.saving import Checkpoints
 from reasoning_grpo.training.learner import Learner, NoLearner
-from reasoning_grpo.training.saving import Checkpoints
 
 
 def train_step(
@@ -36,7 +35,7 @@ def train_step(
     probes = workers.probe(step)
     groups = workers.rounds.groups(step, order)  # separate workers may go on with later steps' answers
     journal.record_rollouts(step, groups)
-    figures = rollout_figures(groups) if groups else {}
+    figures = rollout_metrics(groups) if groups else {}
     workers.sleep()
     with workers.timer.phase("training"):
         metrics = learner.update(step, groups, probes)

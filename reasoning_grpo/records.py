@@ -38,7 +38,7 @@ class Completion:
 class Verdict(StrEnum):
     CORRECT = "correct"
     WRONG = "wrong"
-    CUT_OFF = "cut_off"
+    TRUNCATED = "cut_off"
     TIMEOUT = "timeout"
     FAULT = "fault"
 

@@ -97,7 +97,7 @@ def job(tmp_path_factory):
     """This process as the only rank of a job."""
     from reasoning_grpo.config.schema import SystemConfig
     from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
-    from reasoning_grpo.launch.torchrun import rank_environment
+    from reasoning_grpo.runtime.launch.torchrun import rank_environment
 
     with pytest.MonkeyPatch.context() as patch:
         place = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, STORE_VARIABLE: tmp_path_factory.mktemp("job") / "store"}
@@ -151,8 +151,8 @@ def hide_packages(monkeypatch):
 def ranks_in_this_process(job):
     """Saves the 15 seconds that a rank takes to start, for tests that are not about processes."""
     from reasoning_grpo.config import load_config
-    from reasoning_grpo.launch.context import perform
-    from reasoning_grpo.launch.power_meter import metering
+    from reasoning_grpo.runtime.launch.context import perform
+    from reasoning_grpo.runtime.launch.power_meter import metering
 
     def run_ranks(system, node, call):
         with metering(system, call.folder.power(0)) if call.is_metered else nullcontext():
@@ -160,7 +160,7 @@ def ranks_in_this_process(job):
 
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("reasoning_grpo.launch.torchrun.run_ranks", run_ranks)
+        patch.setattr("reasoning_grpo.runtime.launch.torchrun.run_ranks", run_ranks)
         yield
     gc.unfreeze()
     for number, handler in handlers.items():
@@ -182,10 +182,11 @@ def quick_cli(cli, job, monkeypatch):
 @pytest.fixture(scope="session")
 def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
     """Three real closed runs. Returns the submission's root, and the configs/ that ships their benchmark."""
-    from reasoning_grpo.commands import run, submit
+    from reasoning_grpo.commands import run
     from reasoning_grpo.config import changed, load_config, loading, save_config
-    from reasoning_grpo.launch.nodes import Node
-    from reasoning_grpo.runs.reading.log import read_log
+    from reasoning_grpo.runtime.launch.nodes import Node
+    from reasoning_grpo.runtime.output.log import read_log
+    from reasoning_grpo.tools.submit import submission as submit
 
     root, configs = tmp_path_factory.mktemp("submission"), tmp_path_factory.mktemp("configs")
     pins = {

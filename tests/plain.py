@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from reasoning_grpo.algorithm import plain
-from reasoning_grpo.doctor.plain_model import chosen_samples
 from reasoning_grpo.records import Candidate, Completion, Group, Problem, Sample, Verdict
+from reasoning_grpo.tools.doctor.plain_model import chosen_samples
 from tests.miniature import EOS, VOCABULARY
 
 

@@ -5,9 +5,9 @@ import shutil
 
 import yaml
 
-from reasoning_grpo.compliance.run_sets import other_copy, records_of
 from reasoning_grpo.config.schema import KEYS
-from reasoning_grpo.runs.reading.log import MARK, Log, read_log
+from reasoning_grpo.runtime.output.log import MARK, Log, read_log
+from reasoning_grpo.tools.review.run_sets import other_copy, records_of
 
 
 def rewrite(path, change, alone=False):

@@ -7,14 +7,14 @@ import shutil
 import pytest
 from safetensors.numpy import load_file
 
-from reasoning_grpo.compliance.references import References, shipped_references
 from reasoning_grpo.config import load_config, loading
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import KEYS, OPEN_KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.data.prepared import PreparedData
-from reasoning_grpo.runs.folder import FORMAT_VERSION
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.runtime.output.folder import FORMAT_VERSION
+from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.tools.review.references import References, shipped_references
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from tests import comparing, plain
 from tests.miniature import read_rows

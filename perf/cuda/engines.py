@@ -24,9 +24,9 @@ from reasoning_grpo.config import load_config
 from reasoning_grpo.distributed.transfer_plan import ExpertRound, TransferPlan, plan_transfers
 from reasoning_grpo.models.files import fetch_model_config
 from reasoning_grpo.models.weights import checkpoint_views
-from reasoning_grpo.planning.plan import make_plan
 from reasoning_grpo.rollout.engine import EngineSetup
-from reasoning_grpo.tuning.random_weights import starting_weights
+from reasoning_grpo.tools.bench.random_weights import initial_weights
+from reasoning_grpo.tools.plan.plan import make_plan
 
 
 class OnMeta(TorchFunctionMode):
@@ -104,8 +104,8 @@ def rehearse(benchmark: str, system: str) -> str:
     from vllm.usage.usage_lib import UsageContext
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    from reasoning_grpo.rollout.vllm_engine import engine_arguments
-    from reasoning_grpo.rollout.vllm_readback import Readback
+    from reasoning_grpo.rollout.vllm.engine import engine_arguments
+    from reasoning_grpo.rollout.vllm.readback import Readback
 
     config = load_config(benchmark, [f"system={system}"])
     folder = fetch_model_config(config.model)
@@ -113,7 +113,7 @@ def rehearse(benchmark: str, system: str) -> str:
     engine, device = plan.layout.engine, torch.device("cuda", 0)
     transfers = plan_transfers(folder, plan.layout, plan.dtype, config.system.sync_bucket_mib)
     with ExitStack() as stack:
-        bare, _ = stack.enter_context(starting_weights(folder, are_random=True))  # as under `bench`
+        bare, _ = stack.enter_context(initial_weights(folder, are_random=True))  # as under `bench`
         setup = EngineSetup(bare, device, plan.dtype, [1], config.max_sequence_length, config.system, engine, True)
         os.environ.update(RANK=str(ranks - 1), WORLD_SIZE=str(ranks), LOCAL_RANK="0")
         dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)

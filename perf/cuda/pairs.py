@@ -8,7 +8,7 @@ from pathlib import Path
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.loading import shipped
 from reasoning_grpo.models.files import fetch_model_config
-from reasoning_grpo.planning.plan import Plan, make_plan
+from reasoning_grpo.tools.plan.plan import Plan, make_plan
 
 DRIVER = Path(os.environ["DRIVER"])
 QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "PYTHONWARNINGS": "ignore", "HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"}

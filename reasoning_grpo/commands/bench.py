@@ -8,17 +8,17 @@ from typing import Any
 
 from reasoning_grpo import __version__
 from reasoning_grpo.config import Config
-from reasoning_grpo.data.made_up_lengths import prompt_length
-from reasoning_grpo.launch.inputs import ready_model
-from reasoning_grpo.launch.jobs import job_folder, require_new_folder, run_job
-from reasoning_grpo.launch.nodes import Node
-from reasoning_grpo.runs.figures import speed_figures
-from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.reading.bench_result import FORMAT_VERSION, ROWS
-from reasoning_grpo.runs.reading.energy import SOURCES, measured_energy
-from reasoning_grpo.tuning.fixed_work import fixed_config
-from reasoning_grpo.tuning.measurement import MEASURE, Measurement
-from reasoning_grpo.tuning.random_weights import starting_weights
+from reasoning_grpo.runtime.launch.inputs import ready_model
+from reasoning_grpo.runtime.launch.jobs import job_folder, require_new_folder, run_job
+from reasoning_grpo.runtime.launch.nodes import Node
+from reasoning_grpo.runtime.output.energy import SOURCES, measured_energy
+from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.runtime.output.metrics import speed_metrics
+from reasoning_grpo.tools.bench.fixed_work import fixed_config
+from reasoning_grpo.tools.bench.lengths import prompt_length
+from reasoning_grpo.tools.bench.measurement import MEASURE, Measurement
+from reasoning_grpo.tools.bench.random_weights import initial_weights
+from reasoning_grpo.tools.bench.result import FORMAT_VERSION, ROWS
 
 NOTE = "Speed on made-up work. This is not a time to target."
 
@@ -29,10 +29,10 @@ def bench(config: Config, steps: int, random_weights: bool, node: Node, as_json:
     source = ready_model(work, for_training=True, needs_weights=not random_weights)
     with (
         job_folder(config, node, f"bench-{config.benchmark}") as folder,
-        starting_weights(source, random_weights) as (model_folder, read),
+        initial_weights(source, random_weights) as (model_folder, read),
     ):
         measured = run_job(MEASURE, work, folder, model_folder, node, read, is_metered=True)
-    if not node.is_first:
+    if not node.is_main:
         return 0
     measured, energy_source = _with_derived_figures(measured, work, folder)
     result = _result(work, measured, random_weights) | {"energy_source": energy_source}
@@ -48,7 +48,7 @@ def _with_derived_figures(measured: Measurement, config: Config, folder: RunFold
     if energy := measured_energy(folder, config.system.nodes, ends[0], ends[-1]):
         for step, span in zip(steps, pairwise(ends), strict=True):
             step["joules_per_step"] = energy.during(*span).joules
-    steps = [step | speed_figures(step, config.system) for step in steps]
+    steps = [step | speed_metrics(step, config.system) for step in steps]
     return replace(measured, steps=steps), energy.source if energy else None
 
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 
-from reasoning_grpo.compliance.check import check_set
-from reasoning_grpo.compliance.findings import CheckResult, printable
-from reasoning_grpo.compliance.references import References
-from reasoning_grpo.compliance.run_sets import RunSet, find_run_sets
-from reasoning_grpo.compliance.targets import require_accuracy
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.whole_files import write_whole
+from reasoning_grpo.files import write_whole
+from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.tools.calibrate.targets import require_accuracy
+from reasoning_grpo.tools.findings import CheckResult, printable
+from reasoning_grpo.tools.review.check import check_set
+from reasoning_grpo.tools.review.references import References
+from reasoning_grpo.tools.review.run_sets import RunSet, find_run_sets
 
 
 def check(paths: Sequence[Path], as_json: bool) -> int:
@@ -20,8 +20,8 @@ def check(paths: Sequence[Path], as_json: bool) -> int:
 
 
 def audit(paths: Sequence[Path], as_json: bool, reward: str | None = None) -> int:
-    from reasoning_grpo.compliance.audit import audit_run
-    from reasoning_grpo.compliance.regrading import AUDIT_SECONDS
+    from reasoning_grpo.tools.review.audit import audit_run
+    from reasoning_grpo.tools.review.regrading import AUDIT_SECONDS
     from reasoning_grpo.verifier.grading import Verifier
     from reasoning_grpo.verifier.rewards import import_reward
 
@@ -42,8 +42,8 @@ def rcp(paths: Sequence[Path], output: Path, target: float | None, as_json: bool
 def write_references(
     sets: Sequence[RunSet], output: Path, target: float | None, as_json: bool, first_samples: int = 0
 ) -> int:
-    from reasoning_grpo.compliance.calibration import build_references
-    from reasoning_grpo.report.page import write_report
+    from reasoning_grpo.tools.calibrate.references import build_references
+    from reasoning_grpo.tools.report.page import write_report
 
     references, findings = build_references([log for runs in sets for log in runs.logs], target, first_samples)
     curves, result = output.with_suffix(".html"), CheckResult(output, findings)
@@ -67,7 +67,7 @@ def write_references(
 
 
 def report(paths: Sequence[Path], output: Path | None, rcp_file: Path | None, as_json: bool) -> int:
-    from reasoning_grpo.report.page import write_report
+    from reasoning_grpo.tools.report.page import write_report
 
     sets = find_run_sets(paths)
     if output is None:

@@ -6,8 +6,8 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.data.preparation import describe_dropped, locate_data
 from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.launch.inputs import ready_data, require_sources
 from reasoning_grpo.models.files import fetch_model
+from reasoning_grpo.runtime.launch.inputs import ready_data, require_sources
 
 
 def describe_data(data: PreparedData, hashes: bool) -> str:

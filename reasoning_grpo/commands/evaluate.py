@@ -8,10 +8,10 @@ from statistics import fmean
 from typing import Any
 
 from reasoning_grpo.config import Config, changed
-from reasoning_grpo.launch.inputs import EVALUATE, ready_inputs, resolved
-from reasoning_grpo.launch.jobs import job_folder, require_new_folder, run_job
-from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.records import Verdict
+from reasoning_grpo.runtime.launch.inputs import EVALUATE, ready_inputs, resolved
+from reasoning_grpo.runtime.launch.jobs import job_folder, require_new_folder, run_job
+from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.verifier import CONTRACT_VERSION
 
 Z_95 = 1.959964
@@ -25,7 +25,7 @@ def evaluate(config: Config, node: Node, as_json: bool) -> int:
     inputs = ready_inputs(config, for_training=False)
     with job_folder(config, node) as folder:
         run_job(EVALUATE, resolved(config), folder, inputs.model_folder, node, inputs.data)
-        if not node.is_first:
+        if not node.is_main:
             return 0
         rows = list(map(json.loads, folder.evaluation(0).read_bytes().splitlines()))
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from reasoning_grpo.config.loading import build_config
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model
-from reasoning_grpo.runs.checkpoints import MANIFEST, newest_whole
-from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runtime.output.checkpoints import MANIFEST, newest_whole
+from reasoning_grpo.runtime.output.folder import RunFolder
 
 
 def export(source: Path, destination: Path, dtype: str) -> int:
@@ -22,7 +22,7 @@ def export(source: Path, destination: Path, dtype: str) -> int:
 
     from reasoning_grpo.models.export import PORTABLE_WEIGHTS, export_model
 
-    if config.system.has_own_trainer and not (checkpoint / PORTABLE_WEIGHTS).is_dir():
+    if config.system.has_custom_trainer and not (checkpoint / PORTABLE_WEIGHTS).is_dir():
         raise BadInput(
             f"{checkpoint} is in the form of the run's own trainer, whose code `export` does not run.",
             "Let the run end, since its last checkpoint can be exported.",

@@ -31,7 +31,7 @@ def grade(source: str, extraction: Extraction | None) -> int:
         if verdicts[index] in (Verdict.TIMEOUT, Verdict.FAULT):
             print(f"{place}: {verdicts[index]}", file=sys.stderr)
     counts = Counter(verdicts.values())
-    summary = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if verdict is not Verdict.CUT_OFF)
+    summary = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if verdict is not Verdict.TRUNCATED)
     print(f"{summary} (grading contract {CONTRACT_VERSION})", file=sys.stderr)
     return 0
 

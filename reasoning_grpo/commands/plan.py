@@ -6,13 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 from reasoning_grpo.config import Config
-from reasoning_grpo.data.made_up_lengths import require_possible_lengths
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.models.files import fetch_model_config, require_room, require_trainable
-from reasoning_grpo.planning.plan import Plan, make_plan, remedies
-from reasoning_grpo.planning.rates import Rates
-from reasoning_grpo.planning.step_time import draw_lengths, step_seconds
-from reasoning_grpo.runs.figures import length_figures
+from reasoning_grpo.runtime.output.metrics import length_metrics
+from reasoning_grpo.tools.bench.lengths import require_possible_lengths
+from reasoning_grpo.tools.plan.plan import Plan, make_plan, remedies
+from reasoning_grpo.tools.plan.rates import Rates
+from reasoning_grpo.tools.plan.step_time import draw_lengths, step_seconds
 
 GIB = 2**30
 
@@ -27,7 +27,7 @@ def plan(config: Config, as_json: bool, rates: Rates) -> int:
     traffic = plan_transfers(folder, asked.layout, asked.dtype, config.system.sync_bucket_mib).traffic()
     sent, received = (max(by_rank.values()) for by_rank in traffic)
     steps = draw_lengths(config)
-    lengths = length_figures(length for step in steps for group in step for length in group)
+    lengths = length_metrics(length for step in steps for group in step for length in group)
     seconds = step_seconds(asked, rates, max(sent, received), steps) if asked.accelerator else None
     if as_json:
         summary = {
@@ -73,7 +73,7 @@ def _layout_lines(plan: Plan) -> Iterator[str]:
     yield f"{plan.config.benchmark}: {plan.shape.count() / 1e9:.3g} billion parameters, in {precision}"
     yield f"Ranks:    {system.nodes} × {system.ranks_per_node} (nodes × {device} ranks)"
     experts = f", with the experts divided {layout.expert_ranks} ways" if layout.expert_ranks > 1 else ""
-    yield f"Training: {layout.copies} × {layout.shards} (copies of the model × shards){experts}"
+    yield f"Training: {layout.replicas} × {layout.shards} (copies of the model × shards){experts}"
     yield (
         f"Rollout:  {len(layout.engines)} × {layout.engine.ranks} (engines × ranks), "
         + ("on ranks of their own" if system.rollout_ranks else "on the trainers' ranks")

@@ -5,33 +5,33 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from reasoning_grpo.compliance.audit import audit_run, logged_attempts
-from reasoning_grpo.compliance.findings import CheckResult, Finding, printable
-from reasoning_grpo.compliance.regrading import AUDIT_SECONDS
-from reasoning_grpo.compliance.run_rules import logged_config, run_findings
-from reasoning_grpo.compliance.run_sets import find_run_sets, records_of
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.config.rounding import ROUNDING
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.launch.console import kept_console
-from reasoning_grpo.launch.inputs import ready_model
-from reasoning_grpo.launch.jobs import job_folder, run_job
-from reasoning_grpo.launch.nodes import this_node
+from reasoning_grpo.files import user_path
 from reasoning_grpo.models.pins import model_sha256, require_named_model
-from reasoning_grpo.paths import user_path
-from reasoning_grpo.replay.claims import (
+from reasoning_grpo.runtime.launch.console import kept_console
+from reasoning_grpo.runtime.launch.inputs import ready_model
+from reasoning_grpo.runtime.launch.jobs import job_folder, run_job
+from reasoning_grpo.runtime.launch.nodes import this_node
+from reasoning_grpo.runtime.output.log import Log
+from reasoning_grpo.tools.findings import CheckResult, Finding, printable
+from reasoning_grpo.tools.review.audit import audit_run, logged_attempts
+from reasoning_grpo.tools.review.regrading import AUDIT_SECONDS
+from reasoning_grpo.tools.review.replay.claims import (
     Claims,
     Outcome,
     lowest_precision,
     step_claims,
     trainer_precision,
 )
-from reasoning_grpo.runs.reading.log import Log
+from reasoning_grpo.tools.review.run_rules import logged_config, run_findings
+from reasoning_grpo.tools.review.run_sets import find_run_sets, records_of
 from reasoning_grpo.verifier.grading import Verifier
 
-RETRAIN = "reasoning_grpo.replay.retraining:retrain"
+RETRAIN = "reasoning_grpo.tools.review.replay.retraining:retrain"
 # The rules of `check` that say which model, problems and engine a log stands for, and that its steps are all there.
 PREMISES = ("closed-division", "definition", "data", "model", "config", "platform", "samples", "sequence")
 

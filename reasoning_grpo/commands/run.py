@@ -7,25 +7,25 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from reasoning_grpo.algorithm.seeds import SeedDraw
 from reasoning_grpo.commands.data import describe_data
-from reasoning_grpo.commands.energy import record_energy
-from reasoning_grpo.compliance.check import check_log
-from reasoning_grpo.compliance.run_sets import RunSet
 from reasoning_grpo.config import Config, changed, save_config
+from reasoning_grpo.config.closed import range_violations
 from reasoning_grpo.config.loading import as_begun
-from reasoning_grpo.config.ranges import range_violations
 from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted
-from reasoning_grpo.launch import resuming
-from reasoning_grpo.launch.console import kept_console
-from reasoning_grpo.launch.inputs import RUN, ready_inputs, resolved
-from reasoning_grpo.launch.jobs import named_in_errors, run_job
-from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.models.files import fetch_model
 from reasoning_grpo.models.pins import model_sha256, require_named_model
-from reasoning_grpo.runs.events import EventLog
-from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.reading.log import Log, read_log
-from reasoning_grpo.seeds import SeedDraw
+from reasoning_grpo.runtime.launch import resuming
+from reasoning_grpo.runtime.launch.console import kept_console
+from reasoning_grpo.runtime.launch.inputs import RUN, ready_inputs, resolved
+from reasoning_grpo.runtime.launch.jobs import named_in_errors, run_job
+from reasoning_grpo.runtime.launch.nodes import Node
+from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.runtime.output.log import Log, read_log
+from reasoning_grpo.runtime.output.mllog import EventLog
+from reasoning_grpo.tools.review.check import check_log
+from reasoning_grpo.tools.review.run_sets import RunSet
+from reasoning_grpo.tools.submit.energy import record_energy
 
 DROP_CACHES = Path("/proc/sys/vm/drop_caches")
 
@@ -43,7 +43,7 @@ ALONE = InSeries()
 
 
 def run(config: Config, config_filename: str, node: Node, series: InSeries = ALONE) -> int:
-    if not node.is_first:
+    if not node.is_main:
         return _join_run(config, node)
     if config.output_dir:
         existing = RunFolder.at(config.output_dir)
@@ -66,7 +66,7 @@ def run(config: Config, config_filename: str, node: Node, series: InSeries = ALO
 
 def _join_run(config: Config, node: Node) -> int:
     """The part of every node but the first, which sets up the folder before it meets them."""
-    from reasoning_grpo.launch.host import require_host  # imports torch
+    from reasoning_grpo.runtime.launch.host import require_host  # imports torch
 
     folder = RunFolder.at(config.output_dir or "")
     log = resuming.finished_log(config, folder) if config.resume else None
@@ -176,7 +176,7 @@ def _conclude(log: Log, folder: RunFolder, is_open_ended: bool = False) -> int:
 
 
 def _write_report(log: Log, folder: RunFolder) -> None:
-    from reasoning_grpo.report.page import write_report  # slow to import
+    from reasoning_grpo.tools.report.page import write_report  # slow to import
 
     write_report([RunSet([log], None)], folder.report)
 

@@ -7,14 +7,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from reasoning_grpo.compliance.findings import printable
-from reasoning_grpo.compliance.ranking import CSV_HEADER, Standing, as_csv, ranked
-from reasoning_grpo.compliance.references import References
-from reasoning_grpo.compliance.run_sets import find_run_sets
-from reasoning_grpo.compliance.score import Score, score_runs
-from reasoning_grpo.compliance.times import minutes_to_target
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.whole_files import write_whole
+from reasoning_grpo.files import write_whole
+from reasoning_grpo.tools.findings import printable
+from reasoning_grpo.tools.review.ranking import CSV_HEADER, Standing, as_csv, ranked
+from reasoning_grpo.tools.review.references import References
+from reasoning_grpo.tools.review.run_sets import find_run_sets, minutes_to_target
+from reasoning_grpo.tools.review.score import Score, score_runs
 
 
 def score(paths: Sequence[Path], rcp_file: Path | None, as_json: bool, csv_file: Path | None = None) -> int:

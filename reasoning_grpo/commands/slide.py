@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.report.comparison import compare, records, scalings, table, work_notes
-from reasoning_grpo.report.drawing import require_replaceable
-from reasoning_grpo.report.slide import write_slide
-from reasoning_grpo.runs.reading.bench_result import bench_file, read_bench_result
-from reasoning_grpo.spreadsheets import csv_text
-from reasoning_grpo.whole_files import write_whole
+from reasoning_grpo.files import write_whole
+from reasoning_grpo.tools.bench.result import bench_file, read_bench_result
+from reasoning_grpo.tools.report.comparison import compare, records, scalings, table, work_notes
+from reasoning_grpo.tools.report.drawing import require_replaceable
+from reasoning_grpo.tools.report.slide import write_slide
+from reasoning_grpo.tools.tables import csv_text
 
 MOST_RESULTS = 20
 CSV_START = b'"system","Work",'

@@ -11,11 +11,11 @@ from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.schema import FORMAT_VERSION
 from reasoning_grpo.distributed.devices import accelerator_bytes
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.launch.inputs import ready_model
-from reasoning_grpo.tuning.choices import Choices, default_choices
-from reasoning_grpo.tuning.random_weights import starting_weights
-from reasoning_grpo.tuning.search import Search, describe
-from reasoning_grpo.tuning.trials import PHASES, Trials
+from reasoning_grpo.runtime.launch.inputs import ready_model
+from reasoning_grpo.tools.bench.choices import Choices, default_choices
+from reasoning_grpo.tools.bench.random_weights import initial_weights
+from reasoning_grpo.tools.bench.search import Search, describe
+from reasoning_grpo.tools.bench.trials import PHASES, Trials
 
 # The reference for the gradient if the starting settings do not run, as when they run out of memory.
 LEAST_MEMORY = {"system.micro_batch_tokens": 1, "system.activation_checkpointing": True}
@@ -30,7 +30,7 @@ def tune(
         raise BadInput(f"--output: {output} already exists, or its folder does not. Choose a new file.")
     source = ready_model(config, for_training=True, needs_weights=not random_weights)
     choices = choices or default_choices(config.system, on_cpu=accelerator_bytes(config.system) is None)
-    with starting_weights(source, random_weights) as (model_folder, read):
+    with initial_weights(source, random_weights) as (model_folder, read):
         trials = Trials(config, model_folder, read, steps)
         search = Search(config, trials, deadline=time.monotonic() + 60 * minutes)
         best = search.best_of(choices)

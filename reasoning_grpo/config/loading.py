@@ -8,14 +8,13 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from reasoning_grpo.config.further import FURTHER_BENCHMARKS, further_benchmarks
+from reasoning_grpo.config.consortium import BENCHMARKS_VARIABLE, consortium_benchmarks
 from reasoning_grpo.config.messages import config_fault, require_known, suggest
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import FORMAT_VERSION, KEYS, OPEN_KEYS, RECIPE_KEYS, Config
 from reasoning_grpo.config.yaml_values import parse_override, read_yaml_values
 from reasoning_grpo.errors import BadInput, InvalidConfig
-from reasoning_grpo.paths import user_path
-from reasoning_grpo.whole_files import write_whole
+from reasoning_grpo.files import user_path, write_whole
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds configs/ inside the package, and a checkout beside it.
@@ -28,7 +27,7 @@ def shipped(kind: str) -> dict[str, Path]:
 
 
 def closed_benchmarks() -> dict[str, Path]:
-    return shipped("benchmarks") | further_benchmarks(taken=shipped("benchmarks"))
+    return shipped("benchmarks") | consortium_benchmarks(taken=shipped("benchmarks"))
 
 
 def load_config(benchmark: str, overrides: Sequence[str] = ()) -> Config:
@@ -90,7 +89,7 @@ def closed_division_violations(config: Config, rules_version: int = RULES_VERSIO
     if not (reference := shipped_benchmark(config.benchmark, rules_version)):
         message = (
             f"benchmark: the closed division has only {', '.join(closed_benchmarks())}. "
-            f"If {config.benchmark} is a consortium's, set {FURTHER_BENCHMARKS} to the folder of its definition."
+            f"If {config.benchmark} is a consortium's, set {BENCHMARKS_VARIABLE} to the folder of its definition."
         )
         return {"benchmark": message}
     names = fixed_differences(config, reference)

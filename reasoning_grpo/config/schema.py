@@ -312,9 +312,9 @@ class SystemConfig(Section):
 
     @model_validator(mode="after")
     def _engine_takes_its_keys(self) -> Self:
-        if not self.has_own_engine:
+        if not self.has_custom_engine:
             require_allowed_options(self.engine_options)
-        if self.engine_devices and not self.has_own_engine:
+        if self.engine_devices and not self.has_custom_engine:
             raise Conflict(
                 "system.engine_devices", "system.engine_devices needs an engine of your own in system.engine"
             )
@@ -369,11 +369,11 @@ class SystemConfig(Section):
         return self.ranks + self.engine_devices
 
     @property
-    def has_own_engine(self) -> bool:
+    def has_custom_engine(self) -> bool:
         return ":" in self.engine
 
     @property
-    def has_own_trainer(self) -> bool:
+    def has_custom_trainer(self) -> bool:
         return self.trainer != "fsdp"
 
     @property

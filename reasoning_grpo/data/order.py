@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from reasoning_grpo.algorithm.seeds import derive_seed
 from reasoning_grpo.records import Problem
-from reasoning_grpo.seeds import derive_seed
 
 
 class ProblemOrder:

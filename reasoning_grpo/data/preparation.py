@@ -20,10 +20,10 @@ from reasoning_grpo.data.files import data_files
 from reasoning_grpo.data.prepared import FILES, FORMAT_VERSION, PreparedData, bare_answer, problem_id
 from reasoning_grpo.data.sources import GENERATED, local_file, read_problems
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.files import file_sha256
 from reasoning_grpo.records import Problem
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from reasoning_grpo.verifier.golds import gold_fault
-from reasoning_grpo.whole_files import file_sha256
 
 PROBLEMS_AT_A_TIME = 1000
 FORMAT_INSTRUCTION = re.compile(

@@ -14,7 +14,7 @@ from reasoning_grpo.data.golds import find_gold, listed_answers
 from reasoning_grpo.data.text_tables import Row
 from reasoning_grpo.data.word_problems import word_problems
 from reasoning_grpo.errors import BadInput, first_line
-from reasoning_grpo.paths import user_path
+from reasoning_grpo.files import user_path
 
 GENERATED = ("word_problems:train", "word_problems:eval")
 SET_QUESTION, SET_ANSWER = "Set data.question_column.", "Set data.answer_column."

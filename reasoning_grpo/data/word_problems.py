@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import product
 
-from reasoning_grpo.seeds import derive_seed
+from reasoning_grpo.algorithm.seeds import derive_seed
 
 HELD_OUT = 128
 WORDINGS_IN_TRAINING = 4

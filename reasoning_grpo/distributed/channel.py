@@ -60,23 +60,23 @@ class Channel:
         """The value of the first of these ranks, for them all. No other rank takes part."""
         return self.exchange(dict.fromkeys(among, value) if self.rank == among[0] else {}, among[:1])[0]
 
-    def collect(self, value: T, among: range) -> list[T]:
+    def gather(self, value: T, among: range) -> list[T]:
         """The first rank gets the values of `among`, and the others get nothing."""
         return self.exchange({0: value} if self.rank in among else {}, among if self.rank == 0 else [])
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank gets every value. That grows with the job, so no step uses it."""
         everyone = range(self.ranks)
-        return self.scatter(dict.fromkeys(everyone, self.collect(value, everyone)), everyone) or []
+        return self.scatter(dict.fromkeys(everyone, self.gather(value, everyone)), everyone) or []
 
-    def total(self, values: Sequence[float]) -> list[float]:
+    def all_reduce_sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM)
 
-    def most(self, values: Sequence[float]) -> list[float]:
+    def all_reduce_max(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.MAX)
 
     def barrier(self) -> None:
-        self.total([0])
+        self.all_reduce_sum([0])
 
     def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64)

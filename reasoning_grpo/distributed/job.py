@@ -7,11 +7,12 @@ each see a job in which all ranks do the same.
 
 import os
 import resource
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -20,10 +21,8 @@ from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.channel import TIMEOUT, Channel
 from reasoning_grpo.distributed.devices import compute_dtype, device_type
 from reasoning_grpo.distributed.layout import Layout
-from reasoning_grpo.distributed.network import use_routed_interface
 
 STORE_VARIABLE = "REASONING_GRPO_STORE"
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,12 +37,9 @@ class Job:
     feed: Channel | None  # the first trainer, and then the separate rollout workers
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """The first trainer reads the problems, deals out the work and writes the records."""
         return self.everyone.rank == 0
-
-    def gather(self, value: T) -> list[T]:
-        return self.everyone.gather(value)
 
     def barrier(self) -> None:
         self.everyone.barrier()
@@ -90,3 +86,23 @@ def join_job(system: SystemConfig) -> Iterator[Job]:
     yield Job(rank, ranks, device, dtype, trains, generates, channel, feed)
     if dist.is_initialized():  # vLLM ends the groups when it closes
         dist.destroy_process_group()
+
+
+def use_routed_interface(store: dist.Store, place: int, everyone: int) -> None:
+    """Tell gloo and vLLM, unless the user has."""
+    first_node = os.environ["GROUP_RANK"] == "0"
+    # MASTER_ADDR may be the first node's own name, so that node looks for the way to the last.
+    address = _source_address(store.get("last_address").decode() if first_node else os.environ["MASTER_ADDR"])
+    if place == everyone - 1:
+        store.set("last_address", address)
+    os.environ.setdefault("VLLM_HOST_IP", address)
+    for interface, entries in psutil.net_if_addrs().items():
+        if address in (entry.address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+def _source_address(peer: str) -> str:
+    family, kind, _, _, destination = min(socket.getaddrinfo(peer, 1, type=socket.SOCK_DGRAM), key=lambda one: one[0])
+    with socket.socket(family, kind) as probe:
+        probe.connect(destination)  # only asks the kernel for a route; nothing is sent
+        return probe.getsockname()[0]

@@ -51,7 +51,7 @@ class Layout:
         return range(self.ranks - (self.rollout_ranks or self.ranks), self.ranks)
 
     @property
-    def copies(self) -> int:
+    def replicas(self) -> int:
         return len(self.trainers) // self.shards
 
     @property
@@ -61,7 +61,7 @@ class Layout:
 
     def meshes(self, device_type: str) -> Meshes:
         def mesh(**sizes: int) -> DeviceMesh:
-            sizes = {"copy": self.copies} | sizes if self.copies > 1 else sizes
+            sizes = {"copy": self.replicas} | sizes if self.replicas > 1 else sizes
             return _mesh(dist.group.WORLD, device_type, tuple(sizes), tuple(sizes.values()))
 
         dense = mesh(shard=self.shards)
@@ -69,13 +69,13 @@ class Layout:
             return dense, None
         return dense, mesh(rows=self.shards // self.expert_ranks, expert=self.expert_ranks)
 
-    def own_rows(self, trainer: int, rows: int) -> range:
+    def local_rows(self, trainer: int, rows: int) -> range:
         return _part(rows, self.shards, trainer % self.shards)
 
-    def own_expert_rows(self, trainer: int, experts: int, rows: int) -> tuple[range, range]:
+    def local_expert_rows(self, trainer: int, experts: int, rows: int) -> tuple[range, range]:
         """The experts of which a trainer holds rows, and those rows."""
         if self.expert_ranks == 1:
-            return self.own_rows(trainer, experts), range(rows)
+            return self.local_rows(trainer, experts), range(rows)
         row_part, expert_part = divmod(trainer % self.shards, self.expert_ranks)
         return _part(experts, self.expert_ranks, expert_part), _part(rows, self.shards // self.expert_ranks, row_part)
 

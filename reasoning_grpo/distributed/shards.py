@@ -46,13 +46,13 @@ def gather_together(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def own_rows(name: str, tensor: Tensor, layout: Layout, trainer: int) -> Iterator[Rows]:
+def local_rows(name: str, tensor: Tensor, layout: Layout, trainer: int) -> Iterator[Rows]:
     """The rows that a trainer holds of each matrix in one of the model's tensors."""
     if not holds_experts(name):
-        first = layout.own_rows(trainer, len(tensor)).start if isinstance(tensor, DTensor) else 0
+        first = layout.local_rows(trainer, len(tensor)).start if isinstance(tensor, DTensor) else 0
         yield Rows(name, local(tensor), first)
         return
-    experts, rows = layout.own_expert_rows(trainer, *tensor.shape[:2])
+    experts, rows = layout.local_expert_rows(trainer, *tensor.shape[:2])
     for expert, shard in zip(experts, local(tensor), strict=True):
         matrices = expert_matrices(name, expert)
         height = tensor.shape[1] // len(matrices)

@@ -56,8 +56,8 @@ class TransferPlan:
         layout = self.layout
         if trainer not in layout.trainers or generator not in layout.generators:
             return Piece(range(0), range(0))
-        experts, rows = layout.own_expert_rows(trainer, *transfer.like.shape[:2])
-        serves = trainer // layout.shards == layout.generators.index(generator) * layout.copies // len(
+        experts, rows = layout.local_expert_rows(trainer, *transfer.like.shape[:2])
+        serves = trainer // layout.shards == layout.generators.index(generator) * layout.replicas // len(
             layout.generators
         )
         return Piece(overlap(experts, self.wanted(generator, transfer)) if serves else range(0), rows)

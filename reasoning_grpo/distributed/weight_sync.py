@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from reasoning_grpo.distributed.job import Job
-from reasoning_grpo.distributed.shards import ShardedWeights, gather_together, local, own_rows
+from reasoning_grpo.distributed.shards import ShardedWeights, gather_together, local, local_rows
 from reasoning_grpo.distributed.transfer_plan import ExpertRound, TransferPlan
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.models.weights import Bucket, Checksums, WeightStream, checkpoint_views, checksum, expert_matrices
@@ -38,7 +38,7 @@ class WeightSync:
         self, weights: ShardedWeights | None, version: int, load: Callable[[WeightStream], Checksums] | None
     ) -> None:
         """Trainers give `weights`. Ranks that generate give `load`, which returns the checksums of what it loaded."""
-        (behind,) = self._job.everyone.most([abs(version - weights.version) if weights else 0])
+        (behind,) = self._job.everyone.all_reduce_max([abs(version - weights.version) if weights else 0])
         if behind:
             raise RunFailed(f"The weight sync of version {version} carries another version, {behind:g} away.")
         sent = Checksums()
@@ -72,7 +72,7 @@ class WeightSync:
         tensor = weights.tensor(name).to(self._plan.dtypes[name])
         holders = self._layout.shards if isinstance(tensor, DTensor) else 1
         if self._place < holders:
-            for rows in own_rows(name, tensor, self._layout, self._place):
+            for rows in local_rows(name, tensor, self._layout, self._place):
                 sent[rows.name] = checksum(rows.view, rows.first_row)
         return tensor
 
@@ -97,7 +97,7 @@ class WeightSync:
         like, sends, gets = transfer.like, self._sends[transfer.kind], self._gets[transfer.kind]
         parts = [like.new_empty(0, device=place)]
         if stacked is not None:
-            first, shard = self._layout.own_expert_rows(self._place, *like.shape[:2])[0].start, local(stacked)
+            first, shard = self._layout.local_expert_rows(self._place, *like.shape[:2])[0].start, local(stacked)
             parts += [shard[one.start - first : one.stop - first].to(place).flatten() for one, _ in sends if one]
         out_sizes, in_sizes = (
             [len(one.experts) * len(one.rows) * like.shape[2] for one in pieces] for pieces in (sends, gets)

@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from reasoning_grpo.config.loading import CONFIGS
 from reasoning_grpo.config.schema import ModelConfig
 from reasoning_grpo.errors import BadInput, first_line
+from reasoning_grpo.files import user_path
 from reasoning_grpo.models.families import FAMILIES
-from reasoning_grpo.paths import user_path
 
 PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
 OPTIONAL = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")

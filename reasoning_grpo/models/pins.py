@@ -7,9 +7,8 @@ from pathlib import Path
 
 from reasoning_grpo.config.schema import ModelConfig
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.files import file_sha256, user_path
 from reasoning_grpo.models.files import defining_files
-from reasoning_grpo.paths import user_path
-from reasoning_grpo.whole_files import file_sha256
 
 
 def model_sha256(folder: Path) -> str:

@@ -33,7 +33,7 @@ class Dealer:
     def collect(self, tail: Tail | None = None) -> list[Completion | Candidate]:
         """Wait for every engine. The segments are in the order of the answers that were dealt."""
         with self.waiting():
-            replies = self._channel.collect(self._own, self._layout.engines)
+            replies = self._channel.gather(self._own, self._layout.engines)
         if tail and replies:
             tail.add(replies)
         return self._layout.undeal([reply.segments for reply in replies])

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from reasoning_grpo.algorithm.advantages import group_advantages
+from reasoning_grpo.algorithm.seeds import derive_seed
 from reasoning_grpo.algorithm.selection import select_candidates
 from reasoning_grpo.config import Config
 from reasoning_grpo.records import Candidate, Completion, Draft, Group, Problem
 from reasoning_grpo.rollout.environment import Environment
 from reasoning_grpo.rollout.sampler import Unfinished
-from reasoning_grpo.seeds import derive_seed
 
 NOT_BEGUN = Completion([], [], finished=False)
 

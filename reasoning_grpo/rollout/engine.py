@@ -74,10 +74,10 @@ def start_engine(setup: EngineSetup) -> Engine:
     _separate_compile_cache(setup.device)
     if setup.system.engine_batch_invariant and setup.device.type != "cpu":
         os.environ["VLLM_BATCH_INVARIANT"] = "1"
-    if setup.system.has_own_engine:
+    if setup.system.has_custom_engine:
         return _own_engine(choice)(setup)
     if choice != "transformers" and importlib.util.find_spec("vllm"):
-        from reasoning_grpo.rollout import vllm_engine
+        from reasoning_grpo.rollout.vllm import engine as vllm_engine
 
         if vllm_engine.supports(setup.device):
             return vllm_engine.VllmEngine(setup)
@@ -86,7 +86,7 @@ def start_engine(setup: EngineSetup) -> Engine:
             f"The system keys ask for vLLM, but no vLLM that is installed runs on this {setup.device.type} device. "
             "Install a build for it, or set system.engine=transformers and system.engine_tensor_parallel=1."
         )
-    from reasoning_grpo.rollout.transformers_engine import TransformersEngine
+    from reasoning_grpo.rollout.transformers.engine import TransformersEngine
 
     return TransformersEngine(setup)
 

@@ -42,5 +42,5 @@ class VerifiedEnvironment:
         rows = [(one.problem, one.completion, self._tokens.decode(one.completion.token_ids)) for one in attempts]
         grades = iter(self._judge([(problem, text) for problem, completion, text in rows if completion.finished]))
         settings = self._config.verifier
-        cut_off = Verdict.CUT_OFF, settings.failure_reward if settings.reward else None
+        cut_off = Verdict.TRUNCATED, settings.failure_reward if settings.reward else None
         return [Candidate(one, text, *(next(grades) if one.finished else cut_off)) for _, one, text in rows]

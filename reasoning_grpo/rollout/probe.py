@@ -3,10 +3,10 @@
 Under lag, a step's own answers come from weights that the trainer no longer has.
 """
 
+from reasoning_grpo.algorithm.seeds import derive_seed
 from reasoning_grpo.config import Config
 from reasoning_grpo.records import Problem, Request
 from reasoning_grpo.rollout.environment import Environment
-from reasoning_grpo.seeds import derive_seed
 
 # Rounding acts on a real prompt as it does on a step's answers, so one limit serves both.
 PROBLEM = Problem("probe", "A train covers 180 km in 2.5 hours. How long does it need for 252 km?", "")

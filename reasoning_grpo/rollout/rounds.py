@@ -66,7 +66,7 @@ class Rounds:
     def _top_up(self, drafts: list[Draft]) -> None:
         with self._dealer.waiting():
             lacking = top_up(drafts, self._config)
-            (count,) = self._channel.total([len(lacking)])
+            (count,) = self._channel.all_reduce_sum([len(lacking)])
         if count:
             self._deal(lacking)
 

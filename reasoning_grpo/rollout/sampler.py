@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from reasoning_grpo.algorithm.seeds import segment_seed
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.models.weights import Checksums, WeightStream, checksummed
 from reasoning_grpo.records import Candidate, Completion, Problem, Request
 from reasoning_grpo.rollout.engine import Engine
 from reasoning_grpo.rollout.environment import Attempt, Environment
-from reasoning_grpo.seeds import segment_seed
 
 
 class Unfinished(NamedTuple):

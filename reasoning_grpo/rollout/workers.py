@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from reasoning_grpo.algorithm.seeds import evaluation_step
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.devices import PeakMemory
 from reasoning_grpo.distributed.job import Job
@@ -22,7 +23,6 @@ from reasoning_grpo.rollout.environment import Environment
 from reasoning_grpo.rollout.probe import probe_requests
 from reasoning_grpo.rollout.rounds import Rounds
 from reasoning_grpo.rollout.sampler import Assignment, Sampler
-from reasoning_grpo.seeds import evaluation_step
 
 
 class Workers:
@@ -49,7 +49,7 @@ class Workers:
         self.engine = sampler.engine if sampler else None
         own: Any = self.engine
         traits: Any = own and (own.name, getattr(own, "precisions", {}), getattr(own, "takes_own_experts", False))
-        self.engine_name, self.engine_precisions, self._takes_own_experts = job.gather(traits)[-1]
+        self.engine_name, self.engine_precisions, self._takes_own_experts = job.everyone.all_gather(traits)[-1]
 
     def plan_sync(self, model_folder: Path, bucket_mib: float) -> None:
         layout = self.layout if self._takes_own_experts else replace(self.layout, engine=EngineLayout())
@@ -72,7 +72,7 @@ class Workers:
                 precision = "bfloat16" if self.engine_precisions else self._job.precision
                 requests = probe_requests(self._config, self._environment, step, precision)
                 own = Probe(requests[0].prompt_ids, self._sampler.engine.generate(requests))
-            return self._job.everyone.collect(own, self.layout.engines)
+            return self._job.everyone.gather(own, self.layout.engines)
 
     def evaluate(self, problems: Sequence[Problem], samples: int | None = None, step: int = 0) -> list[Group]:
         """Greedily, or so many times at the training's temperature. Each answer is made whole, by one version."""
@@ -86,7 +86,7 @@ class Workers:
     def accuracy(self, answers: Sequence[Group]) -> float:
         """The first rank's, for all."""
         with self.timer.phase("evaluation"):
-            return self._job.everyone.total([accuracy(answers) if answers else 0])[0]
+            return self._job.everyone.all_reduce_sum([accuracy(answers) if answers else 0])[0]
 
     def sleep(self) -> None:
         """Leave shared devices to the trainer until the next `publish`."""
@@ -110,8 +110,10 @@ class Workers:
         """The step's seconds by phase, and the whole job's counts. Separate workers' phases are the slowest one's."""
         job, timer = self._job, self.timer
         with timer.phase("weight_sync"):  # other ranks may still be loading
-            (compilations,) = job.everyone.total([timer.compilations])
-            peak, *slowest = job.everyone.most([self.memory.gib(), *map(timer.lap().__getitem__, ROLLOUT_PHASES)])
+            (compilations,) = job.everyone.all_reduce_sum([timer.compilations])
+            peak, *slowest = job.everyone.all_reduce_max(
+                [self.memory.gib(), *map(timer.lap().__getitem__, ROLLOUT_PHASES)]
+            )
         seconds = timer.lap() | ({} if self._shared else dict(zip(ROLLOUT_PHASES, slowest, strict=True)))
         phases = {f"{phase}_seconds": value for phase, value in seconds.items()}
         return phases | self.rounds.tail.figures() | {"compilations": round(compilations), "peak_memory_gib": peak}

@@ -14,7 +14,7 @@ from reasoning_grpo.records import Completion, Group, Probe, Sample
 # The guard compares at least this many samples, even when none is trained on.
 GUARD_SAMPLES = 4
 # Every pass needs all trainers, so one that has too little work gets this. It adds nothing to the gradient.
-FILLER = Sample(prompt_ids=[0, 0], completion=Completion([0], [0.0], finished=True))
+DUMMY_SAMPLE = Sample(prompt_ids=[0, 0], completion=Completion([0], [0.0], finished=True))
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def plan_micro_batches(groups: list[list[Sample]], ranks: int, token_budget: int
     return [by_size[rank::ranks] for rank in range(ranks)]
 
 
-def made_up_samples(tokens: int, longest: int, vocabulary: int) -> list[Sample]:
+def synthetic_samples(tokens: int, longest: int, vocabulary: int) -> list[Sample]:
     """About so many tokens of noise, for warming up."""
     noise = random.Random(0)
     lengths = [min(longest, tokens - start) for start in range(0, tokens, longest)]

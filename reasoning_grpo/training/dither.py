@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Iterable
 import torch
 from torch import Tensor
 
+from reasoning_grpo.algorithm.seeds import derive_seed
 from reasoning_grpo.models.weights import Rows
-from reasoning_grpo.seeds import derive_seed
 
 REACH = 2**15 - 1  # in steps of fp32. One more would be a tie, which may round to the neighbour.
 VALUES_AT_A_TIME = 2**22

@@ -16,11 +16,11 @@ from reasoning_grpo.distributed.shards import ShardedWeights
 from reasoning_grpo.models.shape import ModelShape
 from reasoning_grpo.models.weights import stored_tensors
 from reasoning_grpo.records import Group, Probe, Sample
-from reasoning_grpo.training.batching import FILLER, deal_probes, deal_step, made_up_samples, split_step
+from reasoning_grpo.training.batching import DUMMY_SAMPLE, deal_probes, deal_step, split_step, synthetic_samples
+from reasoning_grpo.training.checked import StackedWeights, breach, checked_tensor
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from reasoning_grpo.training.guard import Guard
 from reasoning_grpo.training.metrics import step_metrics, update_metrics
-from reasoning_grpo.training.own_trainer import StackedWeights, breach, checked_tensor
 from reasoning_grpo.training.protocol import Gradient, MicroBatch, Trainer
 
 
@@ -75,7 +75,10 @@ class Learner:
         """Compile and allocate for the largest micro-batch and the smallest. Nothing is updated."""
         config = self._config
         tokens = min(self.micro_batch_tokens, config.samples_per_step * config.max_sequence_length)
-        for samples in (made_up_samples(tokens, config.max_sequence_length, self._shape.config.vocab_size), [FILLER]):
+        for samples in (
+            synthetic_samples(tokens, config.max_sequence_length, self._shape.config.vocab_size),
+            [DUMMY_SAMPLE],
+        ):
             self.score(samples)
             self.forward_backward([self._micro_batch(samples)], tokens)
             self.trainer.zero_grad()
@@ -89,10 +92,10 @@ class Learner:
     def deal(self, groups: Sequence[Group]) -> tuple[list[MicroBatch], dict[str, int]]:
         """This rank's micro-batches, and the whole step's counts."""
         job = self._job
-        shares = deal_step(groups, self._config, self._shape, job.ranks, self.micro_batch_tokens) if job.leads else []
+        shares = deal_step(groups, self._config, self._shape, job.ranks, self.micro_batch_tokens) if job.is_main else []
         own = job.everyone.scatter(dict(enumerate(shares)), range(job.ranks))
         assert own
-        return [self._micro_batch(samples or [FILLER]) for samples in own.micro_batches], own.counts
+        return [self._micro_batch(samples or [DUMMY_SAMPLE]) for samples in own.micro_batches], own.counts
 
     def score(self, samples: Sequence[Sample], reference: bool = False) -> Tensor:
         return self._checked(self.trainer.score(samples, reference), samples, "`score`")
@@ -110,9 +113,9 @@ class Learner:
     def probe_gap(self, probes: Sequence[Probe]) -> float:
         """The mean distance of a probe's log-probs from the trainer's, for the engine that is furthest off."""
         job, worst = self._job, torch.zeros((), device=self._job.device)
-        shares = deal_probes(probes, job.ranks) if job.leads else []
+        shares = deal_probes(probes, job.ranks) if job.is_main else []
         for samples in job.everyone.scatter(dict(enumerate(shares)), range(job.ranks)) or []:
-            logprobs = self.score(samples or [FILLER])
+            logprobs = self.score(samples or [DUMMY_SAMPLE])
             if samples:
                 gap = (logprobs - self._engine_logprobs(samples)).abs().mean()
                 worst = worst.maximum(gap.nan_to_num(torch.inf))  # the ranks' maximum could lose a NaN

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reasoning_grpo.config.schema import LossConfig
-from reasoning_grpo.training.batching import FILLER
+from reasoning_grpo.training.batching import DUMMY_SAMPLE
 from reasoning_grpo.training.protocol import Gradient, MicroBatch
 
 
@@ -42,7 +42,7 @@ def step_metrics(passes: Sequence[Sequence[dict[str, float]]]) -> dict[str, floa
 def _sums(batch: MicroBatch, logprobs: Tensor, settings: LossConfig) -> dict[str, Tensor]:
     """The gap also takes in samples that are only there for the guard."""
     before_updates = logprobs if batch.old_logprobs is None else batch.old_logprobs
-    compared = torch.full_like(batch.in_loss, batch.samples[0] is not FILLER)
+    compared = torch.full_like(batch.in_loss, batch.samples[0] is not DUMMY_SAMPLE)
     by_token = batch.loss_terms(logprobs, settings)._asdict() | {
         "computed_tokens": batch.in_loss,
         "compared_tokens": compared,

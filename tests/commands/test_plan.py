@@ -9,8 +9,8 @@ from reasoning_grpo.config.loading import shipped
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.models.files import fetch_model_config
-from reasoning_grpo.planning.generation import Segment, _Engine
-from reasoning_grpo.planning.plan import make_plan
+from reasoning_grpo.tools.plan.generation import Segment, _Engine
+from reasoning_grpo.tools.plan.plan import make_plan
 from tests.processes import DEADLINE, ROOT
 from tests.training.parity import make_learner
 

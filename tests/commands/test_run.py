@@ -11,8 +11,8 @@ import torch
 from reasoning_grpo.commands import run
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.loading import shipped
-from reasoning_grpo.launch import inputs as launching
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.runtime.launch import inputs as launching
+from reasoning_grpo.runtime.output.log import read_log
 from tests import miniature
 from tests.conftest import ranks_in_this_process
 from tests.miniature import read_rows
@@ -175,7 +175,7 @@ def test_cache_clear_is_true_only_after_a_flush(tmp_path, monkeypatch, capsys):
 
 
 def test_a_log_that_cannot_be_written_is_an_error(tmp_path):
-    from reasoning_grpo.runs.events import EventLog
+    from reasoning_grpo.runtime.output.mllog import EventLog
 
     with pytest.raises(IsADirectoryError):
         EventLog(tmp_path).point("seed", 1)

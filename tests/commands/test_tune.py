@@ -4,8 +4,8 @@ import pytest
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.tools.bench.choices import default_choices, split_choices
 from reasoning_grpo.training import batching
-from reasoning_grpo.tuning.choices import default_choices, split_choices
 from tests.processes import ROOT, command
 
 FAULTY = "tests.rollout.faulty_engines"
@@ -46,7 +46,7 @@ def test_a_winner_must_keep_the_gradient(quick_cli, benchmark_file, tmp_path, mo
         return plan(groups[1:] or groups if cheats and budget > 1 else groups, ranks, budget)
 
     monkeypatch.setattr(batching, "plan_micro_batches", leave_work_out)
-    monkeypatch.setattr("reasoning_grpo.tuning.search.is_faster", lambda *_: True)
+    monkeypatch.setattr("reasoning_grpo.tools.bench.search.is_faster", lambda *_: True)
     (tmp_path / "start.yaml").write_text("system:\n  micro_batch_tokens: 1\n")
     settings = [f"system={tmp_path / 'start.yaml'}", "system.micro_batch_tokens=1,999", "--steps=1"]
     status, out, _ = quick_cli("tune", benchmark_file, *settings, "-o", tmp_path / "best.yaml")

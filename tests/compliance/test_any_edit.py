@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 import pytest
 import yaml
 
-from reasoning_grpo.compliance.audit import audit_run
-from reasoning_grpo.compliance.check import check_log
-from reasoning_grpo.compliance.run_rules import run_findings
-from reasoning_grpo.runs.reading.log import MARK, read_log
+from reasoning_grpo.runtime.output.log import MARK, read_log
+from reasoning_grpo.tools.review.audit import audit_run
+from reasoning_grpo.tools.review.check import check_log
+from reasoning_grpo.tools.review.run_rules import run_findings
 
 # As "what was done: file: event or field". docs/review.md gives this list in words.
 DECIDE_NOTHING = [

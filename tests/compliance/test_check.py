@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from reasoning_grpo.compliance import run_rules
-from reasoning_grpo.compliance.check import check_log
 from reasoning_grpo.config import loading
-from reasoning_grpo.runs.reading.log import MARK, read_log
+from reasoning_grpo.runtime.output.log import MARK, read_log
+from reasoning_grpo.tools.review import run_rules
+from reasoning_grpo.tools.review.check import check_log
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import json
 import pytest
 from mlperf_logging.rcp_checker.rcp_checker import RCP_Checker, check_directory
 
-from reasoning_grpo.runs.reading.log import MARK, read_log
+from reasoning_grpo.runtime.output.log import MARK, read_log
 from tests.tampering import failed_rules, set_event
 
 LORA = {"opt_learning_rate_training_steps": 1024, "opt_adamw_weight_decay": 0.0001, "lora_alpha": 32, "lora_rank": 16}
@@ -77,7 +77,7 @@ def test_a_test_that_cannot_be_made_is_not_passed(cli, tmp_path):
 
 
 def test_rounds_that_disagree_give_no_verdict(cli, tmp_path, monkeypatch):
-    from reasoning_grpo.compliance import official
+    from reasoning_grpo.tools.review import official
 
     def harder_in_one_round(benchmark, ruleset, shipped=official.official_references):
         references = shipped(benchmark, ruleset)

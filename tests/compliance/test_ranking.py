@@ -6,8 +6,8 @@ import math
 import shutil
 from functools import partial
 
-from reasoning_grpo.compliance.times import median_window
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.tools.review.run_sets import median_window
 from tests.tampering import rewrite, set_event
 
 

@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.runtime.output.log import read_log
 from tests.processes import ROOT
 from tests.tampering import declare, rewrite, rewrite_steps, set_event
 

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlperf_logging.result_summarizer.result_summarizer import _compute_olympic_average
 
-from reasoning_grpo.compliance.convergence import judge_convergence
-from reasoning_grpo.compliance.references import Point, References
-from reasoning_grpo.compliance.times import olympic_mean
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.tools.review.convergence import judge_convergence
+from reasoning_grpo.tools.review.references import Point, References
+from reasoning_grpo.tools.review.run_sets import olympic_mean
 from tests.processes import ROOT
 from tests.tampering import declare, failed_rules, rewrite, set_event
 

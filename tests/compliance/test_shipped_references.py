@@ -6,12 +6,12 @@ from statistics import fmean, stdev
 import pytest
 import yaml
 
-from reasoning_grpo.compliance.calibration import build_references
-from reasoning_grpo.compliance.references import References
-from reasoning_grpo.compliance.run_rules import PROBLEM_COUNTS
-from reasoning_grpo.compliance.run_sets import find_run_sets
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.loading import CONFIGS, shipped
+from reasoning_grpo.tools.calibrate.references import build_references
+from reasoning_grpo.tools.review.references import References
+from reasoning_grpo.tools.review.run_rules import PROBLEM_COUNTS
+from reasoning_grpo.tools.review.run_sets import find_run_sets
 from tests.processes import ROOT
 
 CALIBRATED = [name for name in shipped("benchmarks") if not load_config(name).eval.provisional]

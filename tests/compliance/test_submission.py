@@ -8,9 +8,9 @@ from dataclasses import asdict
 
 import pytest
 
-from reasoning_grpo.compliance.system_description import TO_FILL
 from reasoning_grpo.errors import Interrupted
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.tools.review.system_description import TO_FILL
 from reasoning_grpo.training.learner import Learner
 from tests.tampering import failed_rules, rewrite, set_event
 
@@ -118,7 +118,7 @@ def test_a_description_of_accelerators_may_say_more_than_the_log(cli, submission
 @pytest.mark.slow
 def test_more_runs_than_are_scored_and_none_may_be_left_out(quick_cli, submission, tmp_path, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.commands.run._clear_caches", lambda config: True)
-    monkeypatch.setattr("reasoning_grpo.commands.submit.secrets.token_hex", lambda size: "1")
+    monkeypatch.setattr("reasoning_grpo.tools.submit.submission.secrets.token_hex", lambda size: "1")
     monkeypatch.setattr("reasoning_grpo.commands.checks.report", lambda *_, **__: 0)
     assert quick_cli("run", "sevens", "--runs=4", "--scored=3", f"output_dir={tmp_path / 'four'}")[0] == 0
     results = tmp_path / "four/results/unnamed/sevens"
@@ -152,7 +152,7 @@ def test_runs_are_refused_where_they_would_overwrite_or_repeat(cli, submission, 
 
 def test_a_folder_without_logs_and_too_many_logs(cli, tmp_path, monkeypatch):
     assert "holds no result.txt" in cli("check", tmp_path)[2]
-    monkeypatch.setattr("reasoning_grpo.compliance.run_sets.MAX_RUNS", 1)
+    monkeypatch.setattr("reasoning_grpo.tools.review.run_sets.MAX_RUNS", 1)
     for number in range(2):
         (tmp_path / f"result_{number}.txt").touch()
     assert "at most 1" in cli("check", tmp_path)[2]

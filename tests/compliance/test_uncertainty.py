@@ -5,9 +5,9 @@ import random
 import pytest
 
 from perf.simulate_scores import read_runs, simulate
-from reasoning_grpo.compliance import uncertainty
-from reasoning_grpo.compliance.times import olympic_mean
-from reasoning_grpo.compliance.uncertainty import interval_factor, score_errors
+from reasoning_grpo.tools.review import uncertainty
+from reasoning_grpo.tools.review.run_sets import olympic_mean
+from reasoning_grpo.tools.review.uncertainty import interval_factor, score_errors
 from tests.processes import ROOT
 
 # Those of the second release vary by 32% in their samples, and today's hardly at all.

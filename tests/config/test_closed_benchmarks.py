@@ -9,7 +9,7 @@ from reasoning_grpo.config import load_config
 from reasoning_grpo.config.loading import CONFIGS, as_begun, shipped, shipped_benchmark
 from reasoning_grpo.config.schema import RECIPE_KEYS
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.runtime.output.log import read_log
 from tests.processes import ROOT
 
 VARIABLE = "REASONING_GRPO_BENCHMARKS"

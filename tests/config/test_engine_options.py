@@ -4,7 +4,7 @@ import pytest
 
 from reasoning_grpo.config import changed, load_config, save_config
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.runtime.output.log import read_log
 
 KEY = "system.engine_options"
 

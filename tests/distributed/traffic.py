@@ -3,10 +3,10 @@
 import json
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.launch.context import rank_context
-from reasoning_grpo.launch.stages import start_stages, warm_up
 from reasoning_grpo.loop import train_step
-from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_order
+from reasoning_grpo.runtime.launch.context import rank_context
+from reasoning_grpo.runtime.launch.stages import start_stages, warm_up
+from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, synthetic_order
 
 
 def note_traffic(model, job, output):
@@ -17,8 +17,8 @@ def note_traffic(model, job, output):
     workers, learner = start_stages(rank, FixedEnvironment(rank.config, model))
     warm_up(rank, workers, learner)
     before = job.everyone.received_bytes
-    train_step(1, made_up_order(rank.config), workers, learner)
+    train_step(1, synthetic_order(rank.config), workers, learner)
     workers.lap()
-    received = job.gather(job.everyone.received_bytes - before)
-    if job.leads:
+    received = job.everyone.all_gather(job.everyone.received_bytes - before)
+    if job.is_main:
         output.write_text(json.dumps(received))

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from reasoning_grpo.config import changed, load_config
-from reasoning_grpo.doctor import host_checks
-from reasoning_grpo.doctor.checks import CHECKS
+from reasoning_grpo.tools.doctor import host_checks
+from reasoning_grpo.tools.doctor.checks import CHECKS
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from tests.miniature import SEGMENTED
 from tests.processes import ROOT, command
@@ -49,7 +49,7 @@ def failing(quick_cli, benchmark_file, monkeypatch):
     def run(of, *settings):
         kept = {name: check for name, check in CHECKS.items() if check.of in (of, "job")}
         for module in ("examination", "rank_checks"):
-            monkeypatch.setattr(f"reasoning_grpo.doctor.{module}.CHECKS", kept)
+            monkeypatch.setattr(f"reasoning_grpo.tools.doctor.{module}.CHECKS", kept)
         status, out, _ = quick_cli("doctor", benchmark_file, *settings, "--json")
         rows = {row["name"] for row in json.loads(out.splitlines()[-1])["checks"] if row["status"] == "failed"}
         assert status == bool(rows)

@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.runtime.output.log import read_log
 from tests.miniature import read_rows
 from tests.processes import DEADLINE, ROOT, command, nodes, running
 

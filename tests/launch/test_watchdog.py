@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from reasoning_grpo import activity
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.launch import pulse
-from reasoning_grpo.launch.watchdog import Watchdog
+from reasoning_grpo.runtime.launch import heartbeat as pulse
+from reasoning_grpo.runtime.launch.watchdog import Watchdog
 
 READING = '  File "/code/training/metrics.py", line 1, in update_metrics\n'
 BACKWARD = '  File "/torch/autograd/graph.py", line 1, in _engine_run_backward\n'
@@ -22,7 +22,7 @@ def verdict(folder, stacks, phase="training", stops_at=lambda rank: 1, frozen=No
     for beat in range(1, 400):
         for rank, stack in enumerate(stacks):
             signs = {"beats": 1 if rank == frozen else beat, "moves": min(beat, stops_at(rank))}
-            pulse.pulse_file(folder, rank).write_text(json.dumps(signs | {"phase": phase, "stack": stack}))
+            pulse.heartbeat_file(folder, rank).write_text(json.dumps(signs | {"phase": phase, "stack": stack}))
         if hang := watchdog.look(20):
             return 20 * beat, hang.cause
 

@@ -8,10 +8,11 @@ from safetensors.numpy import load_file, save_file
 
 from reasoning_grpo.algorithm.schedule import Schedule
 from reasoning_grpo.records import Completion
-from reasoning_grpo.rollout.transformers_engine import TransformersEngine, decoding
+from reasoning_grpo.rollout.transformers import engine as decoding
+from reasoning_grpo.rollout.transformers.engine import TransformersEngine
 from reasoning_grpo.rollout.workers import Workers
-from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.token_records import SEGMENTED_FORMAT
+from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.runtime.output.tokens import SEGMENTED_FORMAT
 from reasoning_grpo.training.learner import Learner
 from reasoning_grpo.verifier.grading import Verifier
 from tests import miniature

@@ -16,13 +16,13 @@ from reasoning_grpo.commands.replay import replay_log
 from reasoning_grpo.commands.run import run
 from reasoning_grpo.config import load_config
 from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
-from reasoning_grpo.launch.nodes import Node
-from reasoning_grpo.launch.torchrun import rank_environment
 from reasoning_grpo.models.files import fetch_model
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.rollout.environment import VerifiedEnvironment
-from reasoning_grpo.rollout.transformers_engine import TransformersEngine
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.rollout.transformers.engine import TransformersEngine
+from reasoning_grpo.runtime.launch.nodes import Node
+from reasoning_grpo.runtime.launch.torchrun import rank_environment
+from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.verifier.grading import grade_plain
 from tests.conftest import ranks_in_this_process
 from tests.replay.forgeries import draw_otherwise, hide_the_engine

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from reasoning_grpo.replay.products import fast_products
+from reasoning_grpo.tools.review.replay.scoring import fast_products
 
 
 @pytest.mark.parametrize("shape", [(0, 24), (1, 24), (1, 37, 24)])

@@ -16,8 +16,8 @@ from safetensors.torch import save_file as save_tensors
 
 from reasoning_grpo.models.pins import model_sha256
 from reasoning_grpo.records import Completion
-from reasoning_grpo.replay.scoring import Scorer
-from reasoning_grpo.runs.token_records import FORMAT, SEGMENTED_FORMAT
+from reasoning_grpo.runtime.output.tokens import FORMAT, SEGMENTED_FORMAT
+from reasoning_grpo.tools.review.replay.scoring import Scorer
 from tests.conftest import ranks_in_this_process
 from tests.miniature import SEGMENTED
 from tests.processes import DEADLINE, ROOT

@@ -4,8 +4,13 @@ import pytest
 import torch
 
 from reasoning_grpo.config.rounding import ROUNDING
-from reasoning_grpo.replay.scoring import TAILS, measure_draws
-from reasoning_grpo.replay.verdicts import IMPLAUSIBLE, _chance_of_answer, _chance_of_lean, _chances_of_counts
+from reasoning_grpo.tools.review.replay.scoring import TAILS, measure_draws
+from reasoning_grpo.tools.review.replay.verdicts import (
+    IMPLAUSIBLE,
+    _chance_of_answer,
+    _chance_of_lean,
+    _chances_of_counts,
+)
 
 VOCABULARY, TOKENS = 400, 2000
 

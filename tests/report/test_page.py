@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.runtime.output.log import read_log
 from tests.tampering import rewrite, set_event
 
 ATTACK = "</td></svg><script>document.title='ran'</script><img src=x> $x^$ {{ 7 * 7 }}"

@@ -19,16 +19,16 @@ import torch
 from reasoning_grpo.config import load_config
 from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
 from reasoning_grpo.distributed.layout import Layout
-from reasoning_grpo.doctor.checks import CHECKS
-from reasoning_grpo.doctor.engine_checks import LONG_PROMPT, TEMPERATURE, EngineChecks
 from reasoning_grpo.errors import BadInput, RunFailed
-from reasoning_grpo.launch.context import RankContext
-from reasoning_grpo.launch.stages import start_learner
-from reasoning_grpo.launch.torchrun import rank_environment
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.models.weights import as_bits, checkpoint_tensors
 from reasoning_grpo.records import Request
 from reasoning_grpo.rollout.engine import EngineLayout, EngineSetup, start_engine
+from reasoning_grpo.runtime.launch.context import RankContext
+from reasoning_grpo.runtime.launch.stages import start_learner
+from reasoning_grpo.runtime.launch.torchrun import rank_environment
+from reasoning_grpo.tools.doctor.checks import CHECKS
+from reasoning_grpo.tools.doctor.engine_checks import LONG_PROMPT, TEMPERATURE, EngineChecks
 from reasoning_grpo.training.guard import Guard
 from tests import miniature, plain
 from tests.training.parity import synced
@@ -57,7 +57,9 @@ class Rig:
     def groups(self):
         """One from each rank's engine."""
         completions = [(one.token_ids, one.logprobs) for one in self.sample(LONG_PROMPT, 4)]
-        return self.job.gather(plain.group(self.job.rank, LONG_PROMPT, completions, [1.5, -0.5, -0.5, -0.5]))
+        return self.job.everyone.all_gather(
+            plain.group(self.job.rank, LONG_PROMPT, completions, [1.5, -0.5, -0.5, -0.5])
+        )
 
 
 def logprobs_are_of_the_tempered_whole_vocabulary(rig):
@@ -139,14 +141,14 @@ def vllm_is_read_back_tensor_by_tensor(rig):
     if engine.llm.llm_engine.model_config.hf_config.tie_word_embeddings and rig.job.device.type == "cpu":
         weights["model.embed_tokens.weight"] += 1
         with pytest.MonkeyPatch.context() as patch, pytest.raises(RunFailed, match="embed_tokens"):
-            patch.setattr("reasoning_grpo.rollout.vllm_cpu.repack_weights", lambda model: None)  # the head stays stale
+            patch.setattr("reasoning_grpo.rollout.vllm.cpu.repack_weights", lambda model: None)  # the head stays stale
             load(iter)
     engine.load_weights(checkpoint_tensors(plain.load(rig.folder).to(rig.job.device, rig.job.dtype)).items())
 
 
 def a_quantised_layer_is_not_read_back(rig):
     """One layer is made to store its weight as an FP8 kernel would, since not every device has one."""
-    from reasoning_grpo.rollout.vllm_readback import Readback
+    from reasoning_grpo.rollout.vllm.readback import Readback
 
     def unread(model):
         with pytest.MonkeyPatch.context() as patch:

@@ -14,7 +14,7 @@ import torch
 
 from reasoning_grpo.config.engine_options import lowered_precisions
 from reasoning_grpo.errors import RunFailed
-from reasoning_grpo.rollout.transformers_engine import TransformersEngine
+from reasoning_grpo.rollout.transformers.engine import TransformersEngine
 
 
 class Late(TransformersEngine):

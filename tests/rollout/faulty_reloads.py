@@ -8,11 +8,11 @@ import pytest
 from reasoning_grpo.config import load_config
 from reasoning_grpo.distributed.job import join_job
 from reasoning_grpo.errors import RunFailed
-from reasoning_grpo.launch.context import rank_context
-from reasoning_grpo.launch.stages import start_learner, start_workers
 from reasoning_grpo.loop import train_step
+from reasoning_grpo.runtime.launch.context import rank_context
+from reasoning_grpo.runtime.launch.stages import start_learner, start_workers
+from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, synthetic_order
 from reasoning_grpo.training.guard import Guard
-from reasoning_grpo.tuning.fixed_work import FixedEnvironment, made_up_order
 
 # At this rate an update leaves most values as they are in bfloat16, and no log-prob would show a fault.
 KEYS = ["division=open", "system.engine=vllm", "system.precision=bfloat16", "optimizer.learning_rate=1e-6"]
@@ -42,7 +42,7 @@ def reloading_with(fault, reload):
 def make_steps(rank, workers, learner):
     workers.publish(learner.weights(), version=0)
     for step in range(1, 9):
-        train_step(step, made_up_order(rank.config), workers, learner)
+        train_step(step, synthetic_order(rank.config), workers, learner)
 
 
 if __name__ == "__main__":

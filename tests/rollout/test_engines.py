@@ -16,9 +16,9 @@ from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.weights import require_complete
 from reasoning_grpo.records import Request
 from reasoning_grpo.rollout import engine
-from reasoning_grpo.rollout.transformers_engine import decoding
-from reasoning_grpo.rollout.transformers_engine.row_cache import assign_rows
-from reasoning_grpo.rollout.transformers_engine.shared_starts import SharedStarts
+from reasoning_grpo.rollout.transformers import engine as decoding
+from reasoning_grpo.rollout.transformers.row_cache import assign_rows
+from reasoning_grpo.rollout.transformers.shared_starts import SharedStarts
 from tests import miniature, plain
 from tests.processes import DEADLINE, ROOT, on_ranks
 from tests.rollout import contract
@@ -44,7 +44,7 @@ def test_latent_attention_runs_in_fp32_on_a_cpu_with_amx(models, monkeypatch, op
     from vllm.utils.import_utils import resolve_obj_by_qualname
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-    from reasoning_grpo.rollout.vllm_engine import engine_arguments
+    from reasoning_grpo.rollout.vllm.engine import engine_arguments
 
     def has_fp32(backend):
         chosen = CpuPlatform.get_attn_backend_cls(backend, SimpleNamespace(use_sparse=False, use_mla=True))

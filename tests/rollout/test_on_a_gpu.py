@@ -14,11 +14,11 @@ from reasoning_grpo.distributed.devices import PeakMemory
 from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model_config
-from reasoning_grpo.planning.plan import make_plan
 from reasoning_grpo.records import Problem
 from reasoning_grpo.rollout.engine import EngineSetup
-from reasoning_grpo.rollout.transformers_engine import TransformersEngine
+from reasoning_grpo.rollout.transformers.engine import TransformersEngine
 from reasoning_grpo.rollout.workers import Workers
+from reasoning_grpo.tools.plan.plan import make_plan
 from reasoning_grpo.training.learner import Learner
 
 CUDA, GIB = torch.device("cuda", 0), 2**30
@@ -75,7 +75,7 @@ def test_an_engine_that_stays_awake_is_never_put_to_sleep(quick_cli, benchmark_f
 
 
 def arguments(folder, dtype=torch.bfloat16, *keys):
-    from reasoning_grpo.rollout.vllm_engine import engine_arguments
+    from reasoning_grpo.rollout.vllm.engine import engine_arguments
 
     return engine_arguments(EngineSetup(folder, CUDA, dtype, [0], 64, load_config("tiny", keys).system))
 
@@ -100,7 +100,7 @@ def test_deepseek_routes_in_fp32_and_has_no_fp32_attention():
 )
 def test_blackwell_needs_no_nvcc_unless_a_backend_is_named(models, monkeypatch, capability, keys, backend):
     platform = SimpleNamespace(is_cuda=lambda: True, has_device_capability=lambda least: capability >= least)
-    monkeypatch.setattr("reasoning_grpo.rollout.vllm_engine.current_platform", platform)
+    monkeypatch.setattr("reasoning_grpo.rollout.vllm.engine.current_platform", platform)
     assert arguments(models(), torch.bfloat16, *keys).get("attention_backend") == backend
 
 
@@ -108,7 +108,7 @@ def test_blackwell_needs_no_nvcc_unless_a_backend_is_named(models, monkeypatch, 
 def test_a_worker_connects_to_the_trainers_without_vllms_nccl_settings(models, job, monkeypatch):
     from vllm.utils import nccl
 
-    from reasoning_grpo.rollout.vllm_engine import VllmEngine
+    from reasoning_grpo.rollout.vllm.engine import VllmEngine
 
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(nccl, "_unpinned_env", None)

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reasoning_grpo.algorithm.seeds import derive_seed
 from reasoning_grpo.config import load_config
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.distributed.layout import Layout
@@ -19,10 +20,9 @@ from reasoning_grpo.rollout.environment import VerifiedEnvironment
 from reasoning_grpo.rollout.judging import open_judge
 from reasoning_grpo.rollout.rounds import Rounds
 from reasoning_grpo.rollout.sampler import Sampler
-from reasoning_grpo.seeds import derive_seed
+from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment
 from reasoning_grpo.training.batching import step_samples
 from reasoning_grpo.training.fsdp.packing import pack_samples
-from reasoning_grpo.tuning.fixed_work import FixedEnvironment
 from tests.miniature import CHARACTERS, EOS, SPECIAL, VOCABULARY
 
 PROBLEM = Problem("id", "3+4?", "7")
@@ -93,7 +93,7 @@ def test_only_problems_without_a_subset_are_topped_up(make_sampler):
 
 def test_a_cut_off_answer_is_wrong(make_sampler):
     (group,) = make_sampler([ids("7"), "7"]).sample(1, [PROBLEM])
-    assert [candidate.verdict for candidate in group.candidates] == [Verdict.CUT_OFF, Verdict.CORRECT]
+    assert [candidate.verdict for candidate in group.candidates] == [Verdict.TRUNCATED, Verdict.CORRECT]
 
 
 def test_odd_ids_reach_the_loss_unchanged(make_sampler):
@@ -128,7 +128,7 @@ def test_segments_are_joined_and_only_an_answer_that_has_ended_is_graded(make_sa
         ("", Verdict.WRONG),
         ("17", Verdict.WRONG),
         ("abc7", Verdict.CORRECT),
-        ("77777", Verdict.CUT_OFF),
+        ("77777", Verdict.TRUNCATED),
     ]
     assert [len(one.completion.logprobs) for one in group.candidates] == [2, 1, 3, 5, 5]
     assert [[request.max_new_tokens for request in call] for call in rig.engine.calls] == [[2] * 5, [2] * 3, [1] * 2]

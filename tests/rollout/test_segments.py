@@ -13,11 +13,11 @@ from reasoning_grpo.records import Completion
 from reasoning_grpo.rollout import probe
 from reasoning_grpo.rollout.sampler import Reply
 from reasoning_grpo.rollout.tail import Tail
-from reasoning_grpo.rollout.transformers_engine import TransformersEngine
-from reasoning_grpo.runs.checkpoints import read_manifest
-from reasoning_grpo.runs.figures import length_figures
-from reasoning_grpo.runs.folder import RunFolder
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.rollout.transformers.engine import TransformersEngine
+from reasoning_grpo.runtime.output.checkpoints import read_manifest
+from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.runtime.output.metrics import length_metrics
 from reasoning_grpo.training.learner import Learner
 from tests import comparing, plain
 from tests.miniature import SEGMENTED, read_rows
@@ -144,5 +144,5 @@ def test_the_tails_figures_by_hand():
     tail.add([Reply([], [10, 2, 3], 5.0), Reply([], [1, 1], 1.0)])  # 10 passes of 2 slots on each engine
     tail.add([Reply([], [3], 2.0), Reply([], [], 0.0)])  # 3 passes of 1 slot
     assert tail.figures() == {"generated_tokens": 20, "slot_use": 20 / 46, "engine_seconds": 4, "straggler_seconds": 3}
-    assert list(length_figures(range(200, 0, -1)).values()) == [100, 180, 198, 200]
-    assert set(length_figures([7]).values()) == {7}
+    assert list(length_metrics(range(200, 0, -1)).values()) == [100, 180, 198, 200]
+    assert set(length_metrics([7]).values()) == {7}

@@ -14,8 +14,8 @@ from urllib.request import urlopen
 
 import pytest
 
-from reasoning_grpo.launch.torchrun import rank_environment
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.runtime.launch.torchrun import rank_environment
+from reasoning_grpo.runtime.output.log import read_log
 from tests import comparing
 from tests.launch.test_launchers import free_port
 from tests.processes import DEADLINE, ROOT, command
@@ -36,7 +36,7 @@ def vllm_server(model, log):
     program += ["--logprobs-mode=processed_logprobs", "--generation-config=vllm", "--disable-uvicorn-access-log"]
     # What a CPU needs besides.
     program += ["--dtype=float32", "--enforce-eager", "--kv-cache-memory-bytes=100000000", "--block-size=32"]
-    program += ["--no-enable-chunked-prefill", "--worker-cls=reasoning_grpo.rollout.vllm_cpu.Worker"]
+    program += ["--no-enable-chunked-prefill", "--worker-cls=reasoning_grpo.rollout.vllm.cpu.Worker"]
     program += ["--distributed-executor-backend=uni"]
     environment = rank_environment(1) | {"VLLM_SERVER_DEV_MODE": "1"}
     if "vllm-cpu" in packages_distributions()["vllm"]:  # the command looks up its own version under the usual name

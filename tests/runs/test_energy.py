@@ -8,11 +8,11 @@ from mlperf_logging.compliance_checker.mlp_parser import parse_file
 from mlperf_logging.result_summarizer import result_summarizer
 
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.launch import power_meter
-from reasoning_grpo.runs.events import write_power_log
-from reasoning_grpo.runs.folder import RunFolder, append_rows
-from reasoning_grpo.runs.reading import energy
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.runtime.launch import power_meter
+from reasoning_grpo.runtime.output import energy
+from reasoning_grpo.runtime.output.folder import RunFolder, append_rows
+from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.runtime.output.mllog import write_power_log
 
 RULESET = "6.1.0"
 
@@ -63,7 +63,7 @@ def test_a_figure_is_never_made_up(tmp_path, monkeypatch, capsys, other, source,
 @pytest.mark.slow
 def test_a_submission_has_the_files_from_which_mlperf_gets_our_figure(quick_cli, benchmark_file, tmp_path, monkeypatch):
     monkeypatch.setenv("REASONING_GRPO_POWER", "echo 250")
-    monkeypatch.setattr("reasoning_grpo.commands.submit.secrets.token_hex", lambda size: "0" * 2 * size)
+    monkeypatch.setattr("reasoning_grpo.tools.submit.submission.secrets.token_hex", lambda size: "0" * 2 * size)
     monkeypatch.setattr("reasoning_grpo.commands.checks.report", lambda *_, **__: 0)
     _, out, _ = quick_cli("run", benchmark_file, "seed=null", "--runs=3", f"output_dir={tmp_path}")
     results = tmp_path / "results/unnamed/sevens"

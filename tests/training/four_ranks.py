@@ -21,9 +21,9 @@ from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.models.export import export_model
 from reasoning_grpo.models.weights import checkpoint_tensors
 from reasoning_grpo.records import Progress
-from reasoning_grpo.runs.folder import RunFolder
+from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.runtime.output.saving import Checkpoints
 from reasoning_grpo.training.fsdp.experts import ParallelExperts
-from reasoning_grpo.training.saving import Checkpoints
 from tests import plain
 from tests.training.parity import (
     assert_dither_follows_the_element,

@@ -15,10 +15,10 @@ from reasoning_grpo.distributed.shards import whole
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.distributed.weight_sync import WeightSync
 from reasoning_grpo.errors import RunFailed
-from reasoning_grpo.launch.context import rank_context
-from reasoning_grpo.launch.stages import start_learner
 from reasoning_grpo.models.weights import Rows, checkpoint_tensors, checksummed
 from reasoning_grpo.records import Completion, Probe
+from reasoning_grpo.runtime.launch.context import rank_context
+from reasoning_grpo.runtime.launch.stages import start_learner
 from reasoning_grpo.training.dither import dither
 from reasoning_grpo.training.guard import Guard
 from reasoning_grpo.training.metrics import update_metrics
@@ -116,7 +116,7 @@ def assert_same_mini_batches(folder, job, *overrides):
         plain.loss(model, part, config, old=old).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
-    metrics = learner.update(1, [first, last, dropped, dropped] if job.leads else [])
+    metrics = learner.update(1, [first, last, dropped, dropped] if job.is_main else [])
     assert metrics["clip_fraction"] > 0
     torch.testing.assert_close(dict(learner.trainer.weights()), checkpoint_tensors(model), atol=2e-4, rtol=0)
 

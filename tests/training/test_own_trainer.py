@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from reasoning_grpo.models.weights import checkpoint_tensors
-from reasoning_grpo.runs.reading.log import read_log
+from reasoning_grpo.runtime.output.log import read_log
 from tests import comparing, plain
 from tests.miniature import SEGMENTED
 from tests.processes import ROOT, command
@@ -94,7 +94,7 @@ def test_bench_and_tune_run_it(quick_cli, benchmark_file, tmp_path, monkeypatch)
         results.append([row["grad_norm"] for row in comparing.metrics(tmp_path / name)])
     assert results[1] == pytest.approx(results[0], rel=1e-3)
 
-    monkeypatch.setattr("reasoning_grpo.tuning.search.is_faster", lambda *_: True)
+    monkeypatch.setattr("reasoning_grpo.tools.bench.search.is_faster", lambda *_: True)
     for name, status in ((f"{FAULTY}:AveragingMicroBatches", 1), (PLAIN, 0)):
         tried = [f"{name},fsdp", "system.micro_batch_tokens=100", "--steps=1", "-o", tmp_path / "best.yaml"]
         assert quick_cli("tune", benchmark_file, *tried)[0] == status

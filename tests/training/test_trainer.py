@@ -10,10 +10,10 @@ from reasoning_grpo.config import load_config
 from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.distributed.shards import whole
 from reasoning_grpo.errors import BadInput, RunFailed
-from reasoning_grpo.launch.context import rank_context
-from reasoning_grpo.launch.stages import start_learner
 from reasoning_grpo.models.shape import model_shape
-from reasoning_grpo.tuning.random_weights import starting_weights
+from reasoning_grpo.runtime.launch.context import rank_context
+from reasoning_grpo.runtime.launch.stages import start_learner
+from reasoning_grpo.tools.bench.random_weights import initial_weights
 from tests import plain
 from tests.miniature import EOS
 from tests.training.parity import make_learner, probe_of, synced
@@ -135,7 +135,7 @@ def test_after_warming_up_no_pack_compiles(models, job):
 
 
 def test_random_weights_need_only_a_config(models, job):
-    with starting_weights(models("deepseek_v3_fp8"), are_random=True) as (folder, read):
+    with initial_weights(models("deepseek_v3_fp8"), are_random=True) as (folder, read):
         assert [path.name for path in folder.iterdir()] == ["config.json"]
         rank = rank_context(load_config("tiny"), None, folder, job)
         first, second = (synced(folder, job, start_learner(rank, None, read)) for _ in range(2))

@@ -10,8 +10,8 @@ from reasoning_grpo import __version__
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.records import Problem
-from reasoning_grpo.runs.figures import speed_figures
-from reasoning_grpo.tuning.fixed_work import FixedEnvironment
+from reasoning_grpo.runtime.output.metrics import speed_metrics
+from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment
 from tests.miniature import read_rows
 from tests.processes import command
 
@@ -113,7 +113,7 @@ def test_the_figures_by_hand():
     step = {"step_seconds": 12, "evaluation_seconds": 2, "training_seconds": 4, "generation_seconds": 8}
     step |= {"engine_seconds": 7, "generated_tokens": 800, "trained_tokens": 600}
     step |= {"training_flops": 24e12, "matmul_tflops": 5}
-    assert speed_figures(step, SystemConfig(ranks=4, rollout_ranks=1, peak_tflops=10)) == pytest.approx(
+    assert speed_metrics(step, SystemConfig(ranks=4, rollout_ranks=1, peak_tflops=10)) == pytest.approx(
         {
             "tokens_per_second_per_device": 20,
             "generation_tokens_per_second_per_device": 100,

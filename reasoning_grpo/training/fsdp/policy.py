@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from reasoning_grpo.distributed.devices import to_device
 from reasoning_grpo.distributed.layout import Layout, Meshes
-from reasoning_grpo.distributed.shards import own_rows
+from reasoning_grpo.distributed.shards import local_rows
 from reasoning_grpo.models.weights import empty_model, holds_experts, stored_tensors
 from reasoning_grpo.training.fsdp.attention import IMPLEMENTATION, packed_attention
 from reasoning_grpo.training.fsdp.experts import ParallelExperts
@@ -84,7 +84,7 @@ def load_policy(setup: TrainerSetup, layout: Layout, meshes: Meshes | None, froz
     model.tie_weights()
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(setup.device)  # no file holds its buffers
     shards = policy.stored().items()
-    setup.read_starting_weights(rows for name, one in shards for rows in own_rows(name, one, layout, dist.get_rank()))
+    setup.read_starting_weights(rows for name, one in shards for rows in local_rows(name, one, layout, dist.get_rank()))
     return policy.requires_grad_(not frozen)
 
 

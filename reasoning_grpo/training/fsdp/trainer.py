@@ -58,7 +58,7 @@ class FsdpTrainer:
             (batch.loss_terms(logprobs, self._config.loss).loss.sum() / loss_tokens).backward()
             scored.append(logprobs.detach())
         # torch's own clipping cannot take tensors of two meshes.
-        square = torch.nn.utils.get_total_norm(self._gradient_shards()).square() / self._layout.copies
+        square = torch.nn.utils.get_total_norm(self._gradient_shards()).square() / self._layout.replicas
         dist.all_reduce(square)
         self._norm = square.sqrt()
         return Gradient(self._norm.item(), scored, {"expert_imbalance": self._load.imbalance()} if self._load else {})

@@ -1,1 +1,0 @@
-"""Writing and checking MLPerf logs. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""From a command to a process for each device, with its stages built."""

@@ -1,1 +1,0 @@
-"""A run's folder, and all that is written to it."""

@@ -1,0 +1,1 @@
+"""What runs a job: launching, supervision, logging, checkpoints and the run folder."""

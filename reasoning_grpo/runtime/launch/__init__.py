@@ -1,0 +1,1 @@
+"""Start one process per device, build its stages, and supervise it."""

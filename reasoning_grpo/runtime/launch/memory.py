@@ -1,0 +1,133 @@
+"""An estimate of the memory that one rank needs, in bytes by part."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from reasoning_grpo.config import Config
+from reasoning_grpo.distributed.devices import accelerator_bytes, compute_dtype
+from reasoning_grpo.distributed.layout import Layout
+from reasoning_grpo.models.families import FAMILIES
+from reasoning_grpo.models.shape import ModelShape, model_shape
+from reasoning_grpo.models.weights import holds_experts
+from reasoning_grpo.runtime.launch.sizing import choose_layout
+from reasoning_grpo.training.fsdp.logprobs import CPU_CHUNK_LOGITS, DEVICE_CHUNK_LOGITS
+
+# Libraries, kernels and communication buffers. Both are rough, and the accelerator's is unmeasured.
+CPU_RUNTIME = 0.6 * 2**30
+DEVICE_RUNTIME = 3 * 2**30
+Parts = dict[str, float]
+
+
+def peaks(config: Config, shape: ModelShape, layout: Layout, accelerator: float | None) -> dict[str, Parts]:
+    """What a rank holds while it trains, and while it generates."""
+    on_cpu, shared = accelerator is None, not layout.rollout_ranks
+    width = compute_dtype(config.system, on_cpu).itemsize
+    runtime = {"runtime": CPU_RUNTIME if on_cpu else DEVICE_RUNTIME}
+    kept, engine = _kept(config, shape, layout, width), _engine(config, shape, layout, width, accelerator)
+    awake = {"engine's weights": engine["engine's weights"]} if on_cpu and shared else {}  # no sleep on a CPU
+    if shared and not layout.engine.sleeps:
+        awake = engine
+    return {
+        "training": runtime | kept | _passing(config, shape, layout, width, on_cpu) | awake,
+        "generating": runtime | (kept if shared else {}) | engine | _reload(shape, layout, width),
+    }
+
+
+def _shard(shape: ModelShape, layout: Layout, prefix: str = "") -> int:
+    """Values in the first trainer's shard, to whose size FSDP pads the others."""
+    total = 0
+    for name, (rows, length) in shape.parameters.items():
+        if name.startswith(prefix) and holds_experts(name):
+            height = shape.expert_rows(name)
+            experts, own = layout.local_expert_rows(0, rows, height)
+            total += len(experts) * len(own) * length // height
+        elif name.startswith(prefix):
+            total += len(layout.local_rows(0, rows)) * length
+    return total
+
+
+def _gathered(shape: ModelShape, layout: Layout, prefix: str = "") -> float:
+    """Parallel experts are gathered only by the ranks that compute them."""
+    experts = sum(shape.count(name) for name in shape.parameters if name.startswith(prefix) and holds_experts(name))
+    return shape.count(prefix) - experts + experts / layout.expert_ranks
+
+
+def _is_sharded(layout: Layout, width: int) -> bool:
+    return len(layout.trainers) > 1 or width != 4
+
+
+def _kept(config: Config, shape: ModelShape, layout: Layout, width: int) -> Parts:
+    shard = _shard(shape, layout)
+    parts: Parts = {"weights and Adam's state": 12 * shard}
+    if config.loss.kl_weight:
+        stays = layout.keeps_gathered and _is_sharded(layout, width)
+        parts["reference model"] = 4 * shard + stays * width * _gathered(shape, layout)
+    return parts
+
+
+def _passing(config: Config, shape: ModelShape, layout: Layout, width: int, on_cpu: bool) -> Parts:
+    system, layers = config.system, shape.config.num_hidden_layers
+    tokens = max(system.micro_batch(on_cpu), config.max_sequence_length)
+    per_layer = shape.activations_per_token()
+    saved = layers * shape.config.hidden_size + per_layer if system.activation_checkpointing else layers * per_layer
+    logits = min(tokens * shape.config.vocab_size, CPU_CHUNK_LOGITS if on_cpu else DEVICE_CHUNK_LOGITS)
+    gradients: Parts = {"gradients": 4 * _shard(shape, layout)}
+    forward: Parts = {"activations": tokens * saved * width, "logits": 3 * 4 * logits}
+    if not _is_sharded(layout, width):
+        return gradients | forward
+
+    outside, layer = shape.count() - shape.count("model.layers."), _gathered(shape, layout, shape.last_layer)
+    padded = layer if layout.expert_ranks > 1 else layout.shards * _shard(shape, layout, shape.last_layer)
+    head = shape.config.vocab_size * shape.config.hidden_size
+    if layout.keeps_gathered:  # with a whole gradient in fp32
+        held = (width + 4) * _gathered(shape, layout)
+        gathered = [held + width * head, held + (width + 4) * padded, held + 4 * outside]
+    else:  # a layer has its gradient, the next layer on its way, and two gradients in fp32 for the reduction
+        held = width * (outside + head)
+        gathered = [
+            held + width * head,
+            held + 2 * width * layer + (width + 8) * padded,
+            (width + 4) * outside + 4 * padded,
+        ]
+    # The peak is at one of three moments of the backward pass: its start, a layer, or its end.
+    beside = [forward, {"activations": forward["activations"]}, {}]
+    moments = [parts | {"gathered weights": size} for parts, size in zip(beside, gathered, strict=True)]
+    return gradients | max(moments, key=lambda parts: sum(parts.values()))
+
+
+def _engine(config: Config, shape: ModelShape, layout: Layout, width: int, accelerator: float | None) -> Parts:
+    system, ranks = config.system, layout.engine.ranks
+    weights = width * shape.count() / ranks
+    one_sequence = width * shape.cache_per_token(ranks) * config.max_sequence_length
+    share = layout.engine.memory_share or system.engine_memory
+    given = share * accelerator - weights if accelerator else system.engine_cpu_cache_gib * 2**30
+    return {"engine's weights": weights, "engine's cache": max(given, one_sequence)}
+
+
+def _reload(shape: ModelShape, layout: Layout, width: int) -> Parts:
+    """vLLM holds a module's incoming tensors whole until the last has come, and then builds the module anew."""
+    experts = shape.experts_in_a_layer / (layout.engine.ranks if layout.engine.expert_parallel else 1)
+    return {"weights being reloaded": 2 * width * max(experts, shape.count("model.embed_tokens."))}
+
+
+USABLE_SHARE = 0.9  # the rest is for the estimate's error
+
+
+def layout_with_sleep(config: Config, model_folder: Path) -> Layout:
+    """An engine stays awake if the room that training leaves holds a whole cache for each of its sequences."""
+    system, layout = config.system, choose_layout(config.system, model_folder)
+    if system.engine_sleeps is not None:
+        return replace(layout, engine=replace(layout.engine, sleeps=system.engine_sleeps))
+    device_bytes = accelerator_bytes(system)
+    if not device_bytes or system.rollout_ranks or system.has_custom_trainer or system.has_custom_engine:
+        return layout
+    shape = model_shape(model_folder)
+    if shape.config.model_type not in FAMILIES:
+        return layout
+    held = peaks(config, shape, layout, device_bytes)
+    room = min(USABLE_SHARE * device_bytes - sum(held["training"].values()), system.engine_memory * device_bytes)
+    token_bytes = compute_dtype(system, on_cpu=False).itemsize * shape.cache_per_token(layout.engine.ranks)
+    cache = system.engine_sequences * config.max_sequence_length * token_bytes
+    if held["generating"]["engine's weights"] + cache + DEVICE_RUNTIME > room:
+        return layout
+    return replace(layout, engine=replace(layout.engine, sleeps=False, memory_share=room / device_bytes))

@@ -1,0 +1,107 @@
+"""The program that torchrun starts for each device. Verifier workers import it too, so it stays light."""
+
+import ctypes
+import faulthandler
+import gc
+import os
+import pickle
+import pkgutil
+import re
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from reasoning_grpo.errors import (
+    BenchmarkError,
+    Interrupted,
+    LostPeer,
+    RunFailed,
+    disk_advice,
+    error_to_json,
+    first_line,
+)
+from reasoning_grpo.runtime.launch import heartbeat
+
+PR_SET_PDEATHSIG = 1
+CALL, RESULT, REPORTS = "call.pickle", "result.pickle", "reports"  # in the launcher's own scratch folder
+
+
+def main(scratch: Path, heartbeats: str, beat_seconds: str, launcher: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher explains an interruption, once
+    faulthandler.enable()  # a crash in native code leaves its Python stack on the console
+    if sys.platform == "linux":  # so that a rank that was stopped also notices the launcher's end
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
+    threading.Thread(target=_end_with_parent, args=[int(launcher)], daemon=True).start()
+    name = f"Rank {os.environ['RANK']}"
+    tracebacks = Path(os.devnull)
+    try:
+        beating = heartbeat.start_heartbeat(
+            heartbeat.heartbeat_file(Path(heartbeats), int(os.environ["RANK"])), float(beat_seconds)
+        )
+        gc.disable()  # imports make a million lasting objects, which it would search again and again
+        from reasoning_grpo.config import load_config
+        from reasoning_grpo.distributed.job import join_job
+        from reasoning_grpo.runtime.launch.context import perform
+
+        call = pickle.loads((scratch / CALL).read_bytes())
+        tracebacks = call.folder.tracebacks
+        pkgutil.resolve_name(call.task)  # for its imports
+        gc.freeze()
+        gc.enable()
+        config = load_config(str(call.folder.config))
+        name = config.system.rank_name(int(os.environ["RANK"]))
+        with join_job(config.system) as job:
+            result = perform(call, config, job)
+            job.barrier()
+        if job.is_main:
+            (scratch / RESULT).write_bytes(pickle.dumps(result))
+        heartbeat.end_heartbeat(beating)
+        gc.freeze()  # for a quick exit
+    except Exception as error:
+        _keep_traceback(name, error, tracebacks)
+        _report(_explained(name, error), scratch / REPORTS)
+
+
+def _keep_traceback(name: str, error: Exception, path: Path) -> None:
+    if not isinstance(error, Interrupted):
+        with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(f"{name} on {socket.gethostname()}:\n{''.join(traceback.format_exception(error))}\n")
+
+
+def _report(error: BenchmarkError, reports: Path) -> None:
+    """Leave the cause for the launcher, which prints only the first: the rest follow from it."""
+    try:
+        (reports / f"{time.time_ns()}-{os.getpid()}.json").write_text(error_to_json(error))
+    except OSError:
+        print(error, file=sys.stderr)
+    sys.stdout.flush()
+    os._exit(error.exit_status)  # an orderly exit could wait for ever on a collective
+
+
+def _explained(name: str, error: Exception) -> BenchmarkError:
+    summary = first_line(error)
+    if isinstance(error, BenchmarkError):
+        return error
+    if advice := disk_advice(error):
+        return RunFailed(f"{name}: {error}.", advice)
+    if "out of memory" in summary or "can't allocate memory" in summary:
+        return RunFailed(f"{name} ran out of memory.", "`reasoning-grpo plan` says what to change.", details=summary)
+    if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer", summary):
+        return LostPeer(f"{name} lost touch with a rank that has ended.", "Its node's output gives the cause.")
+    return RunFailed(f"{name} crashed: {summary}", details="".join(traceback.format_exception(error)))
+
+
+def _end_with_parent(parent: int) -> None:
+    """torchrun puts ranks in sessions of their own, so they would outlive it if it were killed."""
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *sys.argv[2:])

@@ -1,0 +1,91 @@
+"""What the launcher does beside torchrun: it answers signals, and ends a job that hangs."""
+
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from typing import Any, Self
+
+import psutil
+
+from reasoning_grpo.errors import Interrupted, RunFailed
+from reasoning_grpo.runtime.launch.watchdog import Watchdog
+
+AT_ONCE, AFTER_SAVING = (signal.SIGINT, signal.SIGQUIT), (signal.SIGTERM, signal.SIGHUP)
+SECONDS_TO_OBEY = 4
+RANK_MODULE = "reasoning_grpo.runtime.launch.rank"
+
+
+class Supervision(ExitStack):
+    def __init__(self, watchdog: Watchdog, seconds_between_looks: float) -> None:
+        super().__init__()
+        self._watchdog, self._interval = watchdog, seconds_between_looks
+        self._groups: set[int] = set()  # each rank leads a process group, with its helpers in it
+        self._is_over = threading.Event()
+        self.signal: signal.Signals | None = None
+        self.hang: RunFailed | None = None
+
+    def __enter__(self) -> Self:
+        for number in (*AT_ONCE, *AFTER_SAVING):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                self.callback(signal.signal, number, signal.signal(number, self._on_signal))
+        reading, writing = os.pipe()
+        os.set_blocking(writing, False)
+        self.callback(os.close, reading)
+        thread = threading.Thread(target=self._watch, args=[reading], daemon=True)
+        thread.start()
+        self.callback(thread.join)
+        self.callback(os.close, writing)
+        self.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writing))
+        self.callback(self._is_over.set)
+        self.callback(self._kill_ranks)
+        return self
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        self.signal = signal.Signals(number)
+        if number in AFTER_SAVING and (ranks := self._live_ranks()):
+            for rank in ranks:
+                with suppress(psutil.Error):
+                    rank.send_signal(number)
+            return
+        self._kill_ranks()
+        raise Interrupted(f"Stopped by {self.signal.name}.")
+
+    def _watch(self, signals: int) -> None:
+        looked = time.monotonic()
+        while not self._is_over.is_set():
+            if select.select([signals], [], [], self._interval)[0]:
+                self._enforce(set(os.read(signals, 64)) & {*AT_ONCE, *AFTER_SAVING})
+            # Time in which this process was stopped too is no rank's fault.
+            passed, looked = min(time.monotonic() - looked, 4 * self._interval), time.monotonic()
+            if self._live_ranks() and not self.hang and (hang := self._watchdog.look(passed)):
+                self.hang = hang
+                self._kill_ranks()
+
+    def _enforce(self, numbers: set[int]) -> None:
+        """Python runs no handler while torchrun waits for other nodes in native code."""
+        must_end = numbers & set(AT_ONCE) or (numbers and not self._groups and not self._live_ranks())
+        if must_end and not self._is_over.wait(SECONDS_TO_OBEY):
+            self._kill_ranks()
+            print(f"error: Stopped by {signal.Signals(min(numbers)).name}.", file=sys.stderr, flush=True)
+            time.sleep(0.2)  # for the console's relay
+            os._exit(RunFailed.exit_status)
+
+    def _live_ranks(self) -> list[psutil.Process]:
+        ranks = []
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if RANK_MODULE in child.cmdline():
+                    ranks.append(child)
+                    self._groups.add(child.pid)
+        return ranks
+
+    def _kill_ranks(self) -> None:
+        """SIGKILL, since a frozen process answers no other signal."""
+        self._live_ranks()
+        for group in list(self._groups):
+            with suppress(ProcessLookupError):
+                os.killpg(group, signal.SIGKILL)

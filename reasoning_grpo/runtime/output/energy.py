@@ -1,0 +1,91 @@
+"""From the nodes' readings to joules, by the arithmetic of mlperf-logging's summarizer."""
+
+import sys
+import time
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+from pydantic import BaseModel
+
+from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.runtime.output.rows import UnreadableRecord, read_rows
+
+LONGEST_GAP_MS = 10_000
+SECONDS_FOR_OTHER_NODES = 6  # to take and write their last reading
+SOURCES = {"node": "whole nodes", "board": "the GPUs' board power alone"}
+
+
+class Reading(BaseModel):
+    time_ms: int
+    watts: float
+    source: Literal["node", "board"]
+
+
+@dataclass(frozen=True)
+class Energy:
+    start_ms: float
+    stop_ms: float
+    by_node: list[list[Reading]]  # those after the start, up to the first that is not before the stop
+
+    @property
+    def source(self) -> str:
+        return self.by_node[0][0].source
+
+    @property
+    def joules(self) -> float:
+        return sum(map(self._mean_watts, self.by_node)) * (self.stop_ms - self.start_ms) / 1000
+
+    @property
+    def longest_gap_ms(self) -> float:
+        return max(later - earlier for readings in self.by_node for earlier, later in self._spans(readings))
+
+    def during(self, start_ms: float, stop_ms: float) -> "Energy":
+        """A part of the time."""
+        return Energy(start_ms, stop_ms, [_between(readings, start_ms, stop_ms) for readings in self.by_node])
+
+    def _mean_watts(self, readings: list[Reading]) -> float:
+        """A reading stands for the time since the one before."""
+        spans = zip(readings, self._spans(readings), strict=True)
+        return sum(one.watts * (later - earlier) for one, (earlier, later) in spans) / (
+            readings[-1].time_ms - self.start_ms
+        )
+
+    def _spans(self, readings: list[Reading]) -> list[tuple[float, float]]:
+        return list(pairwise([self.start_ms, *(one.time_ms for one in readings)]))
+
+
+def measured_energy(folder: RunFolder, nodes: int, start_ms: float, stop_ms: float) -> Energy | None:
+    """None if no node has readings. Otherwise a figure that is missing comes with a warning."""
+    if not any(folder.power(node).exists() for node in range(nodes)):
+        return None
+    deadline = time.monotonic() + (SECONDS_FOR_OTHER_NODES if nodes > 1 else 0)
+    while not all(by_node := [_covering(folder, node, start_ms, stop_ms) for node in range(nodes)]):
+        if time.monotonic() >= deadline:
+            return _missing(f"the readings of node {by_node.index([])} do not cover the timed work")
+        time.sleep(0.5)
+    energy = Energy(start_ms, stop_ms, by_node)
+    if len({readings[0].source for readings in by_node}) > 1:
+        return _missing("some nodes read their whole power, and others only their GPUs'")
+    if energy.longest_gap_ms > LONGEST_GAP_MS:
+        return _missing(f"a meter was silent for {energy.longest_gap_ms / 1000:.0f} s")
+    return energy
+
+
+def _covering(folder: RunFolder, node: int, start_ms: float, stop_ms: float) -> list[Reading]:
+    try:
+        return _between([one for _, one in read_rows(folder.power(node), Reading)], start_ms, stop_ms)
+    except UnreadableRecord:
+        return []
+
+
+def _between(readings: list[Reading], start_ms: float, stop_ms: float) -> list[Reading]:
+    """Nothing, if they end too early."""
+    later = [one for one in readings if one.time_ms > start_ms]
+    last = next((place for place, one in enumerate(later) if one.time_ms >= stop_ms), -1)
+    return later[: last + 1]
+
+
+def _missing(reason: str) -> Energy | None:
+    print(f"Warning: there is no energy figure, since {reason}.", file=sys.stderr)
+    return None

@@ -1,0 +1,202 @@
+"""The layout of a run's folder, and the records in it."""
+
+import fcntl
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count, islice, takewhile
+from pathlib import Path
+from typing import Any, Self
+
+from reasoning_grpo.data.prepared import PreparedData
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.files import user_path, write_whole
+from reasoning_grpo.records import Group, Verdict
+from reasoning_grpo.runtime.output.checkpoints import CheckpointFolder
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def at(cls, output_dir: str) -> Self:
+        return cls(user_path(output_dir).absolute())
+
+    @classmethod
+    def create(cls, output_dir: str | None, label: str) -> Self:
+        """Without an output_dir, a new folder under results/."""
+        try:
+            if output_dir:
+                cls.at(output_dir).path.mkdir(parents=True, exist_ok=True)
+            else:
+                Path("results").mkdir(exist_ok=True)
+                output_dir = tempfile.mkdtemp(prefix=f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-", dir="results")
+                Path(output_dir).chmod(Path("results").stat().st_mode)
+        except OSError as error:
+            raise BadInput(f"output_dir: cannot create {error.filename}: {error.strerror}. Choose another.") from error
+        return cls.at(output_dir)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep out a second run for as long as this process lives."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise BadInput(f"output_dir: a run is still going in {self.path}. Stop it, or choose another.") from error
+        except OSError:
+            pass  # some network file systems have no locks
+        try:
+            yield
+        finally:
+            os.close(descriptor)
+
+    @property
+    def is_set_up(self) -> bool:
+        """The config is the last thing written before the ranks start."""
+        return self.config.exists() and self.data.exists
+
+    def require_unused(self, resuming: bool = False) -> None:
+        """To resume, it may hold what a run that was killed while setting up left behind."""
+        if self.path.is_dir():
+            entries = {path.name for path in self.path.iterdir()}
+            stillborn = self.log.exists() and not self.log.stat().st_size
+            if not entries or (resuming and stillborn and entries <= {"result.txt", "data", ".config.yaml.unfinished"}):
+                return
+        if self.path.exists():
+            hint = ", or add resume=true to go on with its run" if self.is_set_up else ""
+            raise BadInput(
+                f"output_dir: {self.path} already exists, and is never overwritten. Choose a new folder{hint}."
+            )
+
+    @property
+    def data(self) -> PreparedData:
+        return PreparedData(self.path / "data")
+
+    @property
+    def checkpoints(self) -> CheckpointFolder:
+        return CheckpointFolder(self.path / "checkpoints")
+
+    @property
+    def memory(self) -> Path:
+        return self.path / "memory.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def versions(self) -> Path:
+        return self.path / "versions.json"
+
+    @property
+    def tracebacks(self) -> Path:
+        return self.path / "traceback.txt"
+
+    @property
+    def heartbeats(self) -> Path:
+        """While a job of several nodes runs, and after one that failed."""
+        return self.path / ".heartbeats"
+
+    @property
+    def energy(self) -> Path:
+        return self.path / "energy.json"
+
+    def power(self, node: int) -> Path:
+        return self.path / "power" / f"node_{node}.jsonl"
+
+    def power_log(self, node: int) -> Path:
+        return self.path / "power" / f"node_{node}.txt"
+
+    def drop_records_after(self, step: int) -> None:
+        if self.metrics.exists():
+            with self.metrics.open(encoding="utf-8") as lines:
+                write_whole(self.metrics, "".join(islice(lines, step)))
+        for path in [path for kind in ("jsonl", "json", "safetensors") for path in self.path.glob(f"*/step_*.{kind}")]:
+            if int(path.stem.removeprefix("step_")) > step:
+                path.unlink()
+
+    def earlier_logs(self) -> list[Path]:
+        """Oldest first."""
+        return list(takewhile(Path.exists, map(self.earlier_log, count(1))))
+
+    def console(self, node: int = 0) -> Path:
+        return self.path / (f"console_node_{node}.txt" if node else "console.txt")
+
+    def earlier_log(self, attempt: int) -> Path:
+        return self.path / f"attempt_{attempt}.txt"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "result.txt"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def rollouts(self, step: int) -> Path:
+        return self.path / "rollouts" / f"step_{step:06}.jsonl"
+
+    def evaluation(self, step: int) -> Path:
+        return self.path / "evals" / f"step_{step:06}.jsonl"
+
+    def rollout_tokens(self, step: int) -> Path:
+        return self.path / "rollout_tokens" / f"step_{step:06}.safetensors"
+
+    def evaluation_tokens(self, step: int) -> Path:
+        return self.path / "eval_tokens" / f"step_{step:06}.safetensors"
+
+    def trace(self, step: int) -> Path:
+        return self.path / "traces" / f"step_{step:06}.json"
+
+
+def append_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def rollout_rows(groups: Sequence[Group]) -> Iterable[dict[str, Any]]:
+    for group in groups:
+        yield _problem_fields(group) | {
+            "draw": group.draw,
+            "completions": [candidate.text for candidate in group.candidates],
+            "lengths": [len(candidate.completion.token_ids) for candidate in group.candidates],
+            "verdicts": [candidate.verdict for candidate in group.candidates],
+            "rewards": group.rewards,
+            "chosen": group.chosen,
+            "advantages": group.advantages,
+            "rescued": group.rescued,
+        }
+
+
+def evaluation_rows(answers: Sequence[Group]) -> Iterable[dict[str, Any]]:
+    for group in answers:
+        for answer in group.candidates:
+            graded = {
+                "completion": answer.text,
+                "verdict": answer.verdict,
+                "correct": answer.verdict is Verdict.CORRECT,
+            }
+            yield _problem_fields(group) | graded | ({} if answer.score is None else {"reward": answer.score})
+
+
+def _problem_fields(group: Group) -> dict[str, Any]:
+    problem = group.problem
+    return {
+        "id": problem.id,
+        "question": problem.question,
+        "answer": problem.answer,
+        "weights_version": group.weights_version,
+    }

@@ -1,0 +1,126 @@
+"""Reading an MLLOG file."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from reasoning_grpo.algorithm.seeds import SeedDraw
+from reasoning_grpo.errors import BadInput
+
+MARK = ":::MLLOG "
+MAX_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Event:
+    line: int
+    time_ms: float
+    key: str
+    value: Any
+    metadata: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    samples: float
+    minutes: float
+    accuracy: float
+
+
+def number(value: Any) -> float | None:
+    """A logged value, if it is a number of any plausible size."""
+    return value if type(value) in (int, float) and abs(value) < 1e18 else None
+
+
+@dataclass(frozen=True)
+class Log:
+    path: Path
+    events: list[Event]
+    broken_lines: list[int]
+
+    def all(self, key: str) -> list[Event]:
+        return [event for event in self.events if event.key == key]
+
+    def first(self, key: str) -> Event | None:
+        return next((event for event in self.events if event.key == key), None)
+
+    def value(self, key: str) -> Any:
+        event = self.first(key)
+        return event.value if event else None
+
+    def line(self, key: str) -> int | None:
+        event = self.first(key)
+        return event.line if event else None
+
+    @property
+    def benchmark(self) -> str:
+        return str(self.value("submission_benchmark") or "unknown")
+
+    @property
+    def rules_version(self) -> int | None:
+        """The first release did not log it. None if it is no whole number."""
+        version = self.value("rules_version") if self.first("rules_version") else 1
+        return version if type(version) is int else None
+
+    @property
+    def is_ours(self) -> bool:
+        return self.first("run_format_version") is not None
+
+    @property
+    def seed_draw(self) -> SeedDraw | None:
+        """That of a run which was made for a submission, if it is well formed."""
+        event = self.first("seed_draw")
+        counts: Any = [event.metadata.get(name) for name in ("runs", "scored", "run")] if event else [None]
+        return SeedDraw(str(self.value("seed_draw")), *counts) if all(type(one) is int for one in counts) else None
+
+    @property
+    def seconds(self) -> float | None:
+        start, stop = self.first("run_start"), self.first("run_stop")
+        return (stop.time_ms - start.time_ms) / 1000 if start and stop and stop.time_ms > start.time_ms else None
+
+    def curve(self) -> list[Evaluation]:
+        """The evaluations that are well formed. In MLPerf's own benchmarks the figure may be a loss."""
+        start, points, is_share = self.first("run_start"), [], self.is_ours
+        for event in self.all("eval_accuracy"):
+            samples, accuracy = number(event.metadata.get("samples_count")), number(event.value)
+            if start and samples and accuracy is not None and (0 <= accuracy <= 1 or not is_share):
+                points.append(Evaluation(samples, (event.time_ms - start.time_ms) / 60_000, accuracy))
+        return points
+
+    @property
+    def succeeded(self) -> bool:
+        stop = self.first("run_stop")
+        return stop is not None and stop.metadata.get("status") == "success"
+
+    def outcome(self) -> str:
+        """One line on a finished run of ours."""
+        (stop,), last, seconds = self.all("run_stop"), self.all("eval_accuracy")[-1], self.seconds or 0
+        since = " since it was resumed" if self.first("resumed_from_step") else ""
+        provisional = "provisional " if self.value("target_provisional") else ""
+        return (
+            f"{'reached' if self.succeeded else 'missed'} the {provisional}target of {self.value('target_accuracy'):g} "
+            f"with accuracy {last.value:.3f} after {last.metadata['samples_count']} samples "
+            f"in {seconds:.1f} s ({seconds / 60:.2f} min){since}; status {stop.metadata['status']}"
+        )
+
+
+def read_log(path: Path) -> Log:
+    """Read a log, or a run folder's. mlperf-logging's parser numbers events, not lines, and raises on some."""
+    path = path / "result.txt" if path.is_dir() else path
+    if not path.is_file():
+        raise BadInput(f"{path} does not exist. Give a run's folder or its result.txt.")
+    if path.stat().st_size > MAX_BYTES:
+        raise BadInput(f"{path} is over 1 GiB. Keep only its {MARK}lines.")
+    events, broken = [], []
+    with path.open(encoding="utf-8", errors="replace", newline="\n") as file:
+        for place, line in enumerate(file, 1):
+            if MARK in line:
+                try:
+                    fields = json.loads(line.partition(MARK)[2])
+                    time_ms: Any = number(fields["time_ms"])
+                    key, metadata = str(fields["key"]), dict(fields["metadata"])
+                    events.append(Event(place, float(time_ms), key, fields["value"], metadata))
+                except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+                    broken.append(place)
+    return Log(path, events, broken)

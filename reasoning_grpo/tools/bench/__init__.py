@@ -1,0 +1,1 @@
+"""Measure and tune speed on synthetic work: `bench` and `tune`."""

@@ -1,0 +1,59 @@
+"""Which values the tuner tries."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from reasoning_grpo.config.open_values import typed
+from reasoning_grpo.config.schema import KEYS, SystemConfig
+from reasoning_grpo.config.yaml_values import parse_override
+from reasoning_grpo.errors import BadInput
+
+Choices = dict[str, list[Any]]
+OF_OUR_TRAINER = ("system.activation_checkpointing", "system.keep_gathered", "system.compile")
+
+
+def split_choices(overrides: Sequence[str]) -> tuple[list[str], Choices]:
+    """Tell plain settings from lists to try, such as system.compile=false,true."""
+    settings, choices = [], {}
+    for override in overrides:
+        key, _, text = override.partition("=")
+        if key.startswith("system.engine_options.") and "," in text and text[0] not in "[{":
+            choices[key] = [typed(part.strip()) for part in text.split(",")]
+            continue
+        annotation: Any = KEYS[key].field.annotation if key in KEYS else str
+        takes_commas = "tuple" in str(annotation) or (
+            "str" in str(annotation) and key not in ("system.engine", "system.trainer")
+        )
+        if "," not in text or takes_commas:
+            settings.append(override)
+        elif not key.startswith("system."):
+            raise BadInput(f"{key} is not a free system.* key, so it cannot be tuned. Give it one value.")
+        else:
+            parsed = [parse_override(key, part.strip(), False) for part in text.strip("[]").split(",")]
+            try:
+                choices[key] = TypeAdapter(list[annotation]).validate_python(parsed)
+            except ValidationError as error:
+                first = error.errors()[0]
+                raise BadInput(f"{key}: {first['msg']}; got {first['input']!r}.") from error
+    return settings, choices
+
+
+def default_choices(system: SystemConfig, on_cpu: bool) -> Choices:
+    """Likeliest gains first, in case the time runs out."""
+    tokens = system.micro_batch(on_cpu)
+    choices: Choices = {
+        "system.micro_batch_tokens": [2 * tokens, 4 * tokens, max(1, tokens // 2)],
+        "system.rollout_ranks": [0, system.ranks // 2, system.ranks // 4],
+        "system.activation_checkpointing": [False, True],
+        "system.engine_sequences": [2 * system.engine_sequences],
+    }
+    if system.training_ranks > 1 or not on_cpu:
+        choices["system.keep_gathered"] = [True, False]
+    if not on_cpu:
+        choices["system.engine_memory"] = [0.6, 0.8]
+    if system.ranks % 2 == 0 and system.engine != "transformers":
+        choices["system.engine_tensor_parallel"] = [2]
+    choices["system.compile"] = [False, True]
+    return {key: values for key, values in choices.items() if not (system.has_custom_trainer and key in OF_OUR_TRAINER)}

@@ -1,0 +1,30 @@
+"""The lengths of the prompts and answers that `bench` makes, and that `plan` prices."""
+
+import math
+import random
+
+from reasoning_grpo.algorithm.seeds import derive_seed
+from reasoning_grpo.config import Config
+from reasoning_grpo.errors import BadInput
+
+
+def prompt_length(config: Config) -> int:
+    return min(config.bench.prompt_tokens, config.data.max_prompt_tokens)
+
+
+def completion_length(config: Config, problem_id: str, seed: int) -> int:
+    """Log-normal, around a median that is the problem's own."""
+    bench, longest = config.bench, config.rollout.max_new_tokens
+    centre = math.log(bench.median_tokens or longest / 2)
+    if bench.problem_spread:
+        hardness = random.Random(derive_seed(config.seed or 0, "hardness", problem_id))
+        centre += hardness.normalvariate(0, bench.problem_spread)
+    drawn = random.Random(derive_seed(seed, "length")).lognormvariate(centre, bench.spread)
+    return min(max(round(drawn), bench.min_tokens), longest)
+
+
+def require_possible_lengths(config: Config) -> None:
+    longest = config.rollout.max_new_tokens
+    for name in ("min_tokens", "median_tokens"):
+        if (tokens := config.value(f"bench.{name}") or 0) > longest:
+            raise BadInput(f"bench.{name} ({tokens}) is above rollout.max_new_tokens ({longest}). Change one of them.")

@@ -1,0 +1,72 @@
+"""The tuner's search: one key at a time, keeping only what beats the noise."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from scipy.special import stdtrit
+
+from reasoning_grpo.config import Config
+from reasoning_grpo.tools.bench.choices import Choices
+from reasoning_grpo.tools.bench.trials import Changes, Trial, Trials
+
+
+class Search:
+    def __init__(self, config: Config, trials: Trials, deadline: float) -> None:
+        self._config, self._trials, self._deadline = config, trials, deadline
+        self.noise = LEAST_NOISE
+        self.best = self._run({})
+        self.results = [self.best]
+        if not self.best.failure and not (again := self._run({}, "again, to measure the noise")).failure:
+            self.noise = launch_noise(self.best.by_step, again.by_step)
+            self.best = self.results[0] = min(self.best, again, key=lambda trial: sum(trial.by_step))
+
+    def best_of(self, choices: Choices) -> Trial:
+        for key, values in choices.items():
+            for value in values:
+                wanted = self.best.changes | {key: value}
+                changes = {name: one for name, one in wanted.items() if one != self._config.values().get(name)}
+                if all(changes != result.changes for result in self.results):
+                    self._challenge(changes)
+        return self.best
+
+    def _challenge(self, changes: Changes) -> None:
+        trial = self._run(changes)
+        self.results.append(trial)
+        if self.best.failure:
+            self.best = self.best if trial.failure else trial
+        # Among many trials one is lucky, so a winner must win again.
+        elif self._wins(trial) and self._wins(self._run(changes, "again, to confirm its gain")):
+            self.best = trial
+
+    def _wins(self, trial: Trial) -> bool:
+        return not trial.failure and is_faster(trial.by_step, self.best.by_step, self.noise)
+
+    def _run(self, changes: Changes, why: str = "") -> Trial:
+        print(f"Trying {describe(changes)} {why}".rstrip(), file=sys.stderr, flush=True)
+        return self._trials.run(changes, self._deadline - time.monotonic())
+
+
+def describe(changes: Changes) -> str:
+    return " ".join(f"{key}={json.dumps(value).strip(chr(34))}" for key, value in changes.items()) or "as given"
+
+
+LEAST_NOISE = 0.03
+CONFIDENCE = 0.95  # on one side
+
+
+def launch_noise(first: Sequence[float], again: Sequence[float]) -> float:
+    """How far two launches of the same settings lie apart, as the logarithm of a ratio."""
+    return max(LEAST_NOISE, abs(math.log(sum(first) / sum(again))))
+
+
+def is_faster(challenger: Sequence[float], holder: Sequence[float], noise: float) -> bool:
+    """Both are seconds by step. Step n is the same work in both, so the steps are compared in pairs."""
+    gains = [math.log(theirs / ours) for ours, theirs in zip(challenger, holder, strict=True)]
+    doubt = 0.0
+    if len(gains) > 1:
+        doubt = stdtrit(len(gains) - 1, CONFIDENCE) * stdev(gains) / math.sqrt(len(gains))
+    return fmean(gains) - doubt > noise

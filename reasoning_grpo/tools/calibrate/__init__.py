@@ -1,0 +1,1 @@
+"""Make a benchmark's reference runs, and derive its target and its RCPs from them."""

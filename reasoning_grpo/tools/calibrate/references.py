@@ -1,0 +1,81 @@
+"""Building reference convergence points from finished runs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from reasoning_grpo.config import changed
+from reasoning_grpo.config.schema import KEYS
+from reasoning_grpo.runtime.output.log import Evaluation, Log
+from reasoning_grpo.tools.calibrate.targets import samples_to_target
+from reasoning_grpo.tools.findings import Finding
+from reasoning_grpo.tools.review.check import check_log
+from reasoning_grpo.tools.review.mlperf_checker import is_official
+from reasoning_grpo.tools.review.references import FIXED_KEYS, FORMAT_VERSION, Point, References
+from reasoning_grpo.tools.review.run_rules import logged_config
+from reasoning_grpo.tools.review.submission_rules import HYPERPARAMETERS, IDENTITY, differences, seed_findings
+
+
+def build_references(
+    logs: Sequence[Log], target: float | None, first_samples: int = 0
+) -> tuple[References | None, list[Finding]]:
+    """With `target`, each run counts up to its first scheduled evaluation at or above that, from `first_samples` on."""
+    if findings := list(_unusable(logs)):
+        return None, findings
+    by_batch: dict[int, list[Log]] = {}
+    for log in logs:
+        by_batch.setdefault(log.value("global_batch_size"), []).append(log)
+    findings += differences(logs, [*(KEYS[name].log_name for name in FIXED_KEYS), "rules_version", *IDENTITY])
+
+    points = []
+    for batch_size, runs in sorted(by_batch.items()):
+        findings += [*seed_findings(runs), *differences(runs, HYPERPARAMETERS)]
+        config = logged_config(runs[0])
+        first = max(first_samples, config.eval.first_samples)
+        config = changed(
+            config, {"seed": None, "eval.target": target or config.eval.target, "eval.first_samples": first}
+        )
+        samples = []
+        for log in runs:
+            if (needed := samples_to_target(scheduled_curve(log), config.eval.target, first)) < math.inf:
+                samples.append(int(needed))
+            else:
+                message = f"This run never reached {config.eval.target:g}, and every seed must. Try a lower --target."
+                findings.append(Finding("target", message, file=log.path))
+        if len(runs) < 3:
+            findings.append(Finding("runs", f"Batch {batch_size} has {len(runs)} runs; a mean needs at least 3."))
+        elif not findings:
+            seeds = [log.value("seed") for log in runs]
+            points.append(
+                Point(global_batch_size=batch_size, samples_to_converge=samples, seeds=seeds, config=config.values())
+            )
+    if findings:
+        return None, list(dict.fromkeys(findings))
+    identity = {key: logs[0].value(key) for key in IDENTITY}
+    references = References(
+        format_version=FORMAT_VERSION,
+        benchmark=logs[0].benchmark,
+        rules_version=logs[0].rules_version or 1,
+        identity=identity,
+        points=points,
+    )
+    return references, [
+        Finding("runs", f"Too few for MLPerf: {text}.", is_failure=False) for text in references.shortcomings()
+    ]
+
+
+def scheduled_curve(log: Log) -> list[Evaluation]:
+    """Without the extra evaluation at max_steps, which a longer run would not have."""
+    config = logged_config(log)
+    return [one for one in log.curve() if config.evaluation_scheduled(int(one.samples // config.samples_per_step))]
+
+
+def _unusable(logs: Sequence[Log]) -> Iterator[Finding]:
+    for log in logs:
+        if is_official(log):
+            yield Finding("format", "This is an official benchmark's log, whose RCPs MLCommons keeps.", file=log.path)
+        elif log.first("resumed_from_step"):
+            yield Finding("resumed", "A resumed run's log lacks the start of its curve.", file=log.path)
+        else:
+            failures = (one for one in check_log(log).findings if one.is_failure and one.rule != "missed")
+            yield from (replace(failure, file=log.path) for failure in failures)

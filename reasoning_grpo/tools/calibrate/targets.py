@@ -1,0 +1,105 @@
+"""Choosing a benchmark's target and its first evaluation from its reference runs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from statistics import fmean, stdev
+
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.runtime.output.log import Evaluation
+
+STANDARD_ERRORS = 3
+MOST_VARIATION = 0.05  # half of what a benchmark may have, since a few runs only estimate it
+
+
+@dataclass(frozen=True)
+class Untrained:
+    right: float  # of a problem's sampled answers, the share
+    problems: int
+
+    @property
+    def accuracy(self) -> float:
+        return self.right / self.problems
+
+    @property
+    def standard_error(self) -> float:
+        """With one answer of each kind added, so that it is not 0 when all or none are right."""
+        share = (self.right + 1) / (self.problems + 2)
+        return math.sqrt(share * (1 - share) / self.problems)
+
+    @property
+    def floor(self) -> float:
+        """A target must lie above this, or luck alone might reach it."""
+        return self.accuracy + STANDARD_ERRORS * self.standard_error
+
+    def describe(self) -> str:
+        return (
+            f"The untrained model's accuracy is {self.accuracy:.3f} ({self.right:g} of {self.problems}), with a "
+            f"standard error of {self.standard_error:.3f}. A target must be above {self.floor:.3f}."
+        )
+
+    def require_clear_of(self, target: float) -> None:
+        if target <= self.floor:
+            raise BadInput(
+                f"A target of {target:g} is not three standard errors above the untrained model's "
+                f"{self.accuracy:.3f}. Choose one above {self.floor:.3f}, or evaluate on more problems."
+            )
+
+
+@dataclass(frozen=True)
+class Proposal:
+    knee: float  # the mean accuracy where the curve flattens
+    past_knee: float  # at the next evaluation
+    ceiling: float  # the best accuracy of the worst run
+
+    @property
+    def target(self) -> float:
+        return math.floor(100 * min(self.past_knee, self.ceiling) + 1e-9) / 100
+
+    def describe(self) -> str:
+        text = (
+            f"The mean curve has its knee at {self.knee:.3f}, and every run reaches {self.ceiling:.3f}. "
+            f"Proposed target: {self.target:g}."
+        )
+        return text + " The worst run holds it below the knee, so consider more max_steps." * (self.ceiling < self.knee)
+
+
+def propose_target(
+    untrained: Untrained, curves: Sequence[Sequence[Evaluation]], other_curves: Sequence[Sequence[Evaluation]]
+) -> Proposal:
+    """The knee is where the mean of the runs' best accuracies so far lies furthest above the line between its ends.
+
+    `curves` are those at the benchmark's own batch, which share their schedule.
+    """
+    samples = [one.samples for one in max(curves, key=len)]
+    best = [list(accumulate((one.accuracy for one in curve), max)) for curve in curves]
+    mean = [fmean(run[min(index, len(run) - 1)] for run in best) for index in range(len(samples))]
+    slope = (mean[-1] - untrained.accuracy) / samples[-1]
+    knee = max(range(len(samples)), key=lambda index: mean[index] - slope * samples[index])
+    ceiling = min(max(one.accuracy for one in curve) for curve in (*curves, *other_curves))
+    return Proposal(mean[knee], mean[min(knee + 1, len(mean) - 1)], ceiling)
+
+
+def propose_first_evaluation(
+    target: float, every: int, curves: Sequence[Sequence[Evaluation]], other_curves: Sequence[Sequence[Evaluation]]
+) -> int:
+    """The earliest from which the runs' samples hardly vary, or else the latest from which every run still passes."""
+    proposal = 0
+    for first in sorted({int(one.samples) // every * every for curve in curves for one in curve}):
+        needed = [samples_to_target(curve, target, first) for curve in (*curves, *other_curves)]
+        if math.inf in needed:
+            break
+        proposal, own = first, needed[: len(curves)]
+        if stdev(own) <= MOST_VARIATION * fmean(own):
+            break
+    return proposal
+
+
+def samples_to_target(curve: Sequence[Evaluation], target: float, first_samples: int = 0) -> float:
+    return next((one.samples for one in curve if one.accuracy >= target and one.samples >= first_samples), math.inf)
+
+
+def require_accuracy(target: float | None) -> None:
+    if target is not None and not 0 < target <= 1:
+        raise BadInput(f"--target is an accuracy above 0 and at most 1, not {target:g}.")

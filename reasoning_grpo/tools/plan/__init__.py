@@ -1,0 +1,1 @@
+"""Estimate memory and step time without loading a weight: `plan`."""

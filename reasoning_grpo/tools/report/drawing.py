@@ -1,0 +1,83 @@
+"""What the pages share: charts as SVG, and the writing of one self-contained file."""
+
+import base64
+import io
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.files import write_whole
+
+SIGNATURE = b'<meta name="generator" content="reasoning-grpo">'
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # a log's text stays text
+    "font.size": 9,
+    "axes.formatter.limits": (-3, 5),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+}
+Draw = Callable[[Axes], None]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    svg: str
+
+    @property
+    def file_name(self) -> str:
+        return re.sub(r"[^a-z0-9]+", "-", self.title.lower()).strip("-") + ".svg"
+
+    @property
+    def link(self) -> str:
+        return "data:image/svg+xml;base64," + base64.b64encode(self.svg.encode(errors="replace")).decode()
+
+
+def draw_all(charts: Mapping[str, Draw]) -> list[Chart]:
+    """By their titles. One that draws nothing is left out."""
+    drawn = []
+    # Matplotlib warns of letters that its font lacks, but the browser draws the text.
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
+        for title, draw in charts.items():
+            figure = Figure(figsize=(4.5, 2.8))
+            draw(axes := figure.add_subplot())
+            if not axes.has_data():
+                continue
+            if labels := axes.get_legend_handles_labels()[1]:
+                columns = max(1, 60 // (4 + max(map(len, labels))))
+                axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, handlelength=1, columnspacing=1)
+            metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+            figure.savefig(text := io.StringIO(), format="svg", metadata=metadata, bbox_inches="tight")
+            drawn.append(Chart(title, text.getvalue()[text.getvalue().index("<svg") :]))
+    return drawn
+
+
+def write_page(template: str, path: Path, **values: Any) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("reasoning_grpo.tools.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    page = environment.get_template(template).render(**values)
+    write_whole(path, page.encode(errors="replace").decode())  # JSON can hold half a surrogate pair
+
+
+def require_replaceable(path: Path) -> None:
+    if not path.absolute().parent.is_dir():
+        raise BadInput(f"--output: the folder of {path} does not exist. Make it, or choose another.")
+    if path.exists() and not (path.is_file() and SIGNATURE in path.read_bytes()):
+        raise BadInput(f"{path} exists and is not a report, so it is not overwritten. Choose another --output.")

@@ -1,0 +1,1 @@
+"""Check, audit, replay, score and package runs. Only `replay` imports torch."""

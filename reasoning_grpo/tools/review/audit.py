@@ -1,0 +1,68 @@
+"""The audit of a whole run: its files against each other, and each attempt against its records."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain
+
+from reasoning_grpo.config.schema import RECIPE_KEYS
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.runtime.output.log import Log, read_log
+from reasoning_grpo.runtime.output.rows import (
+    UnreadableRecord,
+)
+from reasoning_grpo.tools.findings import CheckResult, Finding
+from reasoning_grpo.tools.review.agreement import config_findings, copy_findings, data_findings
+from reasoning_grpo.tools.review.attempt_audit import AttemptAudit, resumed_from
+from reasoning_grpo.tools.review.regrading import Regrading
+from reasoning_grpo.tools.review.run_rules import logged_config
+from reasoning_grpo.tools.review.run_sets import records_of
+from reasoning_grpo.verifier.grading import Verifier
+
+MAX_FINDINGS = 50
+
+
+def audit_run(log: Log, verifier: Verifier, reward: str | None = None, last_step: int | None = None) -> CheckResult:
+    findings: list[Finding] = []
+    try:
+        for finding in _every_attempt(log, verifier, reward, last_step):
+            findings.append(finding)
+            if sum(one.is_failure for one in findings) == MAX_FINDINGS:
+                findings.append(Finding("records", f"The audit stopped after {MAX_FINDINGS} errors."))
+                break
+    except UnreadableRecord as error:
+        findings.append(Finding("records", str(error), error.line, file=error.path))
+    except BadInput:
+        findings.append(Finding("format", "The log holds no config of this benchmark, so there is nothing to replay."))
+    return CheckResult(log.path, findings)
+
+
+def logged_attempts(log: Log) -> list[tuple[Log, int | None]]:
+    """Newest first, each with the last step that counts. The steps before a resume are in earlier attempts' logs."""
+    attempts: list[tuple[Log, int | None]] = [(log, None)]
+    unseen = resumed_from(log)
+    for attempt in map(read_log, reversed(records_of(log).earlier_logs())):
+        if (start := resumed_from(attempt)) < unseen and attempt.first("run_start"):
+            steps = [one.metadata.get("step") for one in attempt.all("tracked_stats")]
+            if steps[: unseen - start] != [*range(start + 1, unseen + 1)]:
+                break
+            attempts.append((attempt, unseen))
+            unseen = start
+    return attempts
+
+
+def _every_attempt(log: Log, verifier: Verifier, reward: str | None, last_step: int | None) -> Iterator[Finding]:
+    attempts, recipe = logged_attempts(log), logged_config(log)
+    yield from chain(copy_findings(log), config_findings(log, recipe), data_findings(log))
+    for attempt, own_last in attempts:
+        config, last = logged_config(attempt), min(filter(None, (own_last, last_step)), default=None)
+        if changes := [name for name in RECIPE_KEYS if config.value(name) != recipe.value(name)]:
+            message = f"This attempt's recipe differs from the last one's in {', '.join(changes)}."
+            yield Finding("agreement", message, file=attempt.path)
+        with closing(Regrading(config, attempt.value("verifier_version"), verifier, reward)) as regrading:
+            for one in AttemptAudit(attempt, records_of(log), config, regrading, last).findings():
+                yield one if attempt is log else replace(one, file=one.file or attempt.path)
+    if unseen := resumed_from(attempts[-1][0]):
+        yield Finding(
+            "records", f"The run was resumed, and no attempt_N.txt holds the log of the steps up to {unseen}."
+        )

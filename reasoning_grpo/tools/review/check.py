@@ -1,0 +1,45 @@
+"""Whether logs keep the rules: one by one, and together."""
+
+from dataclasses import replace
+
+from reasoning_grpo.runtime.output.log import MARK, Log
+from reasoning_grpo.tools.findings import CheckResult, Finding
+from reasoning_grpo.tools.review.agreement import copy_findings
+from reasoning_grpo.tools.review.mlperf_checker import is_official, mlperf_findings
+from reasoning_grpo.tools.review.run_rules import run_findings, status_findings
+from reasoning_grpo.tools.review.run_sets import RunSet
+from reasoning_grpo.tools.review.submission_rules import draw_findings, submission_findings
+
+
+def check_log(log: Log) -> CheckResult:
+    findings = [Finding("format", "This event is cut off or malformed.", line) for line in log.broken_lines]
+    if not log.events:
+        findings.append(Finding("format", f"No {MARK}event was found: this is not an MLPerf log."))
+    elif is_official(log) or log.is_ours:
+        findings += [*mlperf_findings(log), *status_findings(log)]
+        if log.is_ours:
+            findings += [*run_findings(log), *copy_findings(log)]
+    else:
+        findings.append(
+            Finding("format", "Not judged: it is cut off, or is neither our log nor one of MLPerf v4.1 or later.")
+        )
+    return CheckResult(log.path, findings)
+
+
+def check_set(runs: RunSet, scoring: bool = False) -> list[CheckResult]:
+    """A result for each log, and one for a submission as a whole. Toward a score, one run may miss the target."""
+    results = []
+    may_miss = (scoring or runs.submission) and sum(not log.succeeded for log in runs.scored) <= 1
+    for log in runs.logs:
+        findings = check_log(log).findings
+        for index, finding in enumerate(findings):
+            if finding.rule == "missed" and may_miss:
+                findings[index] = replace(finding, is_failure=False)
+            elif finding.rule == "cache" and runs.submission and log.value("submission_division") == "closed":
+                findings[index] = replace(finding, is_failure=True)
+        results.append(CheckResult(log.path, findings))
+    if runs.submission and runs.folder:
+        results.append(CheckResult(runs.folder, list(submission_findings(runs, runs.folder, runs.submission))))
+    elif runs.folder and any(log.seed_draw for log in runs.logs):
+        results.append(CheckResult(runs.folder, list(draw_findings(runs.logs))))
+    return results

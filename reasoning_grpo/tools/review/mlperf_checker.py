@@ -1,0 +1,69 @@
+"""mlperf-logging's own compliance checker, on rule files that we choose."""
+
+import re
+from pathlib import Path
+
+from mlperf_logging.benchmark_meta import get_allowed_benchmarks
+from mlperf_logging.compliance_checker import mlp_compliance
+from mlperf_logging.compliance_checker.mlp_parser.ruleset_610 import LogLine
+
+from reasoning_grpo.runtime.output.log import Log
+from reasoning_grpo.tools.findings import Finding
+
+RULESET = "6.1.0"
+RULESETS = [RULESET, "6.0.0", "5.1.0", "5.0.0", "4.1.0"]
+TARGET_NOT_REACHED = "Failed checks for eval_accuracy"
+OUR_RULES = Path(__file__).with_name("rules.yaml")
+
+
+def rulesets_of(benchmark: str) -> list[str]:
+    """Those of MLPerf's rounds that had it, newest first."""
+    return [ruleset for ruleset in RULESETS if benchmark in get_allowed_benchmarks("training", ruleset)]
+
+
+def is_official(log: Log) -> bool:
+    """Whether it comes from one of MLPerf's own benchmarks, and so answers to MLPerf's rules alone."""
+    return not log.is_ours and bool(rulesets_of(log.benchmark))
+
+
+def kept_rulesets(log: Log) -> list[str]:
+    """An official log does not say which round it was made for."""
+    return [ruleset for ruleset in rulesets_of(log.benchmark) if not _findings(log, ruleset)]
+
+
+def mlperf_findings(log: Log) -> list[Finding]:
+    if not is_official(log):
+        return _findings(log, RULESET)
+    if kept := kept_rulesets(log):
+        message = f"It keeps MLPerf's ruleset {' and '.join(kept)}. The log does not say which round it is from."
+        return [] if RULESET in kept else [Finding("ruleset", message, is_failure=False)]
+    return min((_findings(log, ruleset) for ruleset in rulesets_of(log.benchmark)), key=len)
+
+
+def _findings(log: Log, ruleset: str) -> list[Finding]:
+    folder, rules = Path(mlp_compliance.__file__).with_name(f"training_{ruleset}"), [OUR_RULES]
+    if is_official(log):
+        division = "open" if log.value("submission_division") == "open" else "closed"
+        rules = [folder / f"{division}_{name}.yaml" for name in ("common", log.benchmark)]
+    lines = [
+        LogLine(f"line {e.line}", e.time_ms, e.key, {"value": e.value, "metadata": e.metadata}, e.line)
+        for e in log.events
+    ]
+    messages: list[tuple[str, str]] = []
+    for file in (folder / "common.yaml", *rules):
+        # A checker for each, because a key that is named again loses its earlier failure.
+        checker = mlp_compliance.ComplianceChecker("training", ruleset, quiet=False, werror=True)
+        checker.configured_checks(lines, str(file))
+        # The rules have queued a path made from the log's own text, which would be run as code.
+        mlp_compliance.enqueued_configs.clear()
+        messages += [*checker.overwritable.items(), *(("events", message) for message in checker.not_overwritable)]
+    if log.first("run_stop") and not log.succeeded:  # a miss is a finding of its own, which a set may have once
+        messages = [(key, message) for key, message in messages if not message.startswith(TARGET_NOT_REACHED)]
+    return list(dict.fromkeys(_finding(key, message) for key, message in messages))
+
+
+def _finding(key: str, message: str) -> Finding:
+    line = re.search(r"^line (\d+)$", message, re.MULTILINE)
+    test = re.search(r"(?:failed test: |CHECK code:\n)(.*)", message)
+    text = f"{key} fails `{test[1].strip()}`" if test else message.partition("\n")[0]
+    return Finding(f"mlperf:{key}", text, int(line[1]) if line else None)

@@ -1,0 +1,65 @@
+"""What a run's log claims, and how near a replay must come to it."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from reasoning_grpo.runtime.output.log import Log, number
+from reasoning_grpo.tools.findings import Finding
+from reasoning_grpo.tools.review.audit import logged_attempts
+from reasoning_grpo.tools.review.platform_rules import PRECISIONS
+
+
+class StepClaim(BaseModel):
+    step: int
+    grad_norm: float | None
+    is_evaluated: bool
+    # Whether the Transformers engine generated during the step. Its draws can be computed again anywhere.
+    has_seeded_draws: bool
+
+
+class Claims(BaseModel):
+    """What the launcher asks the ranks to confirm."""
+
+    run: Path
+    steps: list[StepClaim]
+    precision: str  # the run's lowest
+
+
+class Outcome(BaseModel):
+    """What they found. They stop at the first false step."""
+
+    precision: str
+    steps: list[dict[str, int | float]] = []
+    findings: list[Finding] = []
+
+
+def step_claims(log: Log) -> list[StepClaim]:
+    """Those of the steps that follow each other from the first."""
+    claims: list[StepClaim] = []
+    for attempt, last_step in reversed(logged_attempts(log)):
+        evaluated = [event.metadata.get("step") for event in attempt.all("eval_accuracy")]
+        engine, backend = attempt.value("system.engine"), attempt.value("generation_backend")
+        is_seeded = engine == "transformers" or (engine == "auto" and backend != "vllm")
+        for event in attempt.all("tracked_stats"):
+            step = len(claims) + 1
+            if event.metadata.get("step") == step <= (last_step or step) and isinstance(event.value, dict):
+                claim = StepClaim(
+                    step=step,
+                    grad_norm=number(event.value.get("grad_norm")),
+                    is_evaluated=step in evaluated,
+                    has_seeded_draws=is_seeded,
+                )
+                claims.append(claim)
+    return claims
+
+
+def trainer_precision(log: Log) -> Literal["fp32", "bfloat16"]:
+    """No engine option lowers that of communication."""
+    return "fp32" if log.value("lowest_numerical_precision_in_comm") == "fp32" else "bfloat16"
+
+
+def lowest_precision(log: Log) -> str:
+    logged = [attempt.value(key) for attempt, _ in logged_attempts(log) for key in PRECISIONS]
+    return "fp32" if all(one == "fp32" for one in logged) else "bfloat16"

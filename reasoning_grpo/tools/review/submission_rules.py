@@ -1,0 +1,91 @@
+"""The rules that hold across runs."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from reasoning_grpo.config.schema import KEYS, RECIPE_KEYS
+from reasoning_grpo.runtime.output.log import Log, read_log
+from reasoning_grpo.tools.findings import Finding
+from reasoning_grpo.tools.review.mlperf_checker import is_official
+from reasoning_grpo.tools.review.run_rules import has_strict_rules
+from reasoning_grpo.tools.review.run_sets import FEWEST_RUNS, RunSet, interrupted_attempts, records_of
+from reasoning_grpo.tools.review.system_description import description_findings
+
+# What identifies the work, beside the config.
+IDENTITY = ["train_data_sha256", "eval_data_sha256", "verifier_version", "model_sha256"]
+RECIPE = [KEYS[name].log_name for name in RECIPE_KEYS if name != "seed"]
+HYPERPARAMETERS = [*RECIPE, "global_batch_size", "submission_division", "rules_version", *IDENTITY]
+SYSTEM = ["submission_platform", "system.ranks", "system.engine_devices", "system.nodes", "device"]
+
+
+def submission_findings(runs: RunSet, folder: Path, root: Path) -> Iterator[Finding]:
+    system, benchmark = folder.resolve().parts[-2:]
+    names = [log.path.name for log in runs.logs]
+    expected = [f"result_{number}.txt" for number in range(max(len(names), FEWEST_RUNS))]
+    if names != expected and not is_official(runs.logs[0]):
+        message = f"A submission has {FEWEST_RUNS} runs or more, numbered from 0; this has {', '.join(names)}."
+        yield Finding("runs", message)
+    yield from draw_findings(runs.logs)
+    yield from set_findings(runs.logs)
+    for log in runs.logs:
+        yield from _interruptions(log)
+        for key, name in (("submission_benchmark", benchmark), ("submission_platform", system)):
+            if (event := log.first(key)) and event.value != name and not is_official(log):
+                yield Finding(
+                    "layout", f"{key} is {event.value!r}, but its folder is {name}.", event.line, file=log.path
+                )
+    yield from description_findings(root / "systems" / f"{system}.json", runs.logs[0])
+
+
+def draw_findings(logs: Sequence[Log]) -> Iterator[Finding]:
+    """The logs must be all the runs of one draw, in their order."""
+    if not any(map(has_strict_rules, logs)):
+        return
+    if not (draw := next(filter(None, (log.seed_draw for log in logs)), None)):
+        yield Finding("draw", "These seeds follow from no logged draw. Make a submission with --runs.")
+        return
+    if draw.runs != len(logs):
+        yield Finding("draw", f"The seeds were drawn for {draw.runs} runs, but there are {len(logs)}. Keep them all.")
+        return
+    for number, log in enumerate(logs):
+        if log.seed_draw != (due := replace(draw, run=number)) or log.value("seed") != due.seed:
+            message = f"This is not run {number} of the submission's draw, whose seed is {due.seed}."
+            yield Finding("draw", message, log.line("seed"), file=log.path)
+
+
+def _interruptions(log: Log) -> Iterator[Finding]:
+    attempts, logged = interrupted_attempts(records_of(log)), log.value("interrupted_attempts") or 0
+    if len(attempts) != logged:
+        message = f"The run had {logged!r} interrupted attempts, but {len(attempts)} are on record."
+        yield Finding("interrupted", message, log.line("interrupted_attempts"), file=log.path)
+    for earlier in (read_log(one.log) for one in attempts if one.log.exists()):
+        if earlier.first("seed") and earlier.value("seed") != log.value("seed"):
+            yield Finding(
+                "interrupted", f"The run was made again with another seed, in {log.path.name}.", file=earlier.path
+            )
+        message = (
+            f"{log.path.name} is a new attempt. This one broke off after {len(earlier.all('tracked_stats'))} steps."
+        )
+        yield Finding("interrupted", message, is_failure=False, file=earlier.path)
+
+
+def set_findings(logs: Sequence[Log]) -> Iterator[Finding]:
+    yield from seed_findings(logs)
+    yield from differences(logs, [*HYPERPARAMETERS, *SYSTEM, *["submission_org"] * has_strict_rules(logs[0])])
+
+
+def seed_findings(logs: Sequence[Log]) -> Iterator[Finding]:
+    first_with: dict[str, Log] = {}
+    for log in logs:
+        if (seed := log.first("seed")) and (other := first_with.setdefault(str(seed.value), log)) is not log:
+            yield Finding("seeds", f"Seed {seed.value} is also that of {other.path}.", seed.line, file=log.path)
+
+
+def differences(logs: Sequence[Log], keys: Collection[str]) -> Iterator[Finding]:
+    first, *others = logs
+    for log in others:
+        for key in keys:
+            if log.value(key) != first.value(key):
+                message = f"{key} is {log.value(key)!r}, but {first.value(key)!r} in {first.path}."
+                yield Finding("hyperparameters", message, log.line(key), file=log.path)

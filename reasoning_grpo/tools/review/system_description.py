@@ -1,0 +1,76 @@
+"""A submission's systems/SYSTEM.json, judged by mlperf-logging's checker."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Iterator
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+from mlperf_logging.system_desc_checker.system_desc_checker import check_system_desc
+
+from reasoning_grpo.runtime.output.log import Log, number
+from reasoning_grpo.tools.findings import Finding
+from reasoning_grpo.tools.review.mlperf_checker import RULESET
+from reasoning_grpo.tools.review.run_rules import has_strict_rules
+
+TO_FILL = "TO BE FILLED IN"
+NO_ACCELERATOR = ("n/a", "none", "cpu", "")
+MAX_BYTES = 2**20
+
+
+def description_findings(path: Path, log: Log) -> Iterator[Finding]:
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        yield Finding("system", "The system's description is missing, or over 1 MiB.", file=path)
+        return
+    try:
+        fields = {name: str(value) for name, value in json.loads(path.read_bytes()).items()}
+    except (ValueError, AttributeError, RecursionError) as error:
+        yield Finding("system", f"This is not a JSON object ({error}).", getattr(error, "lineno", None), file=path)
+        return
+    for reason in _mlperf_objections(fields):
+        yield Finding("system", f"{reason}.", file=path)
+    for field, key in (("division", "submission_division"), ("number_of_nodes", "system.nodes")):
+        if field in fields and log.first(key) and fields[field].casefold() != str(log.value(key)):
+            yield Finding("system", f"{field} is {fields[field]!r}, but the logs say {log.value(key)!r}.", file=path)
+    if has_strict_rules(log):
+        for field, logged in _belied_fields(fields, log):
+            if fields.get(field, TO_FILL) != TO_FILL:
+                yield Finding("system", f"{field} is {fields[field]!r}, but the logs say {logged!r}.", file=path)
+    if open_fields := [name for name, value in fields.items() if value == TO_FILL]:
+        yield Finding("system", f"Still to be filled in: {', '.join(open_fields)}.", is_failure=False, file=path)
+
+
+def _belied_fields(fields: dict[str, str], log: Log) -> Iterator[tuple[str, object]]:
+    """Each with what the log says."""
+    if fields.get("submitter", "").strip().casefold() != str(log.value("submission_org")).strip().casefold():
+        yield "submitter", log.value("submission_org")
+    device, model = str(log.value("device")), fields.get("accelerator_model_name", "").strip().casefold()
+    agrees = (model in NO_ACCELERATOR) == (not accelerators(log)) if device == "cpu" else device.casefold() in model
+    if not agrees:
+        yield "accelerator_model_name", device
+    per_node = f"{accelerators(log) / (number(log.value('system.nodes')) or 1):g}"
+    if fields.get("accelerators_per_node", "").strip() != per_node:
+        yield "accelerators_per_node", per_node
+
+
+def accelerators(log: Log) -> float:
+    """A rank has one, and an engine that is a server has its own."""
+    of_ranks = 0 if log.value("device") == "cpu" else number(log.value("system.ranks")) or 0
+    return of_ranks + (number(log.value("system.engine_devices")) or 0)
+
+
+def _mlperf_objections(fields: dict[str, str]) -> list[str]:
+    """The checker takes only a file of text values, and gives its reasons only to the root logger."""
+    heard = BufferingHandler(capacity=100)
+    handlers, logging.root.handlers = logging.root.handlers, [heard]
+    try:
+        with tempfile.NamedTemporaryFile("w") as file:
+            json.dump(fields, file)
+            file.flush()
+            valid, *_ = check_system_desc(file.name, "training", RULESET)
+    finally:
+        logging.root.handlers = handlers
+    arguments: Any = None if valid else heard.buffer[-1].args
+    return arguments[-1] if arguments else []

@@ -1,0 +1,1 @@
+"""Make a series of runs and lay them out as a submission."""

@@ -1,1 +1,0 @@
-"""The vendor's tools: `doctor`, `bench` and `tune`."""
