@@ -17,7 +17,7 @@ from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput, BenchmarkError, RunFailed, disk_advice
 from reasoning_grpo.files import user_path
-from reasoning_grpo.runtime.launch.nodes import launcher_settings, this_node
+from reasoning_grpo.runtime.launch.nodes import job_exit_status, launcher_settings, this_node
 
 STARTS_JOBS = ("run", "evaluate", "calibrate", "bench", "tune", "replay", "review", "doctor")
 STORED_BESIDE_A_CONFIG = ("result.txt", "metrics.jsonl", "versions.json")
@@ -413,15 +413,19 @@ def main() -> None:
     # A command's objects are mostly its imports', so looking for garbage often, or at the exit, only delays it.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    error: BenchmarkError | None = None
     try:
         app(prog_name="reasoning-grpo")
-    except BenchmarkError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
-    except Exception as error:
-        if advice := disk_advice(error):
-            print(f"error: {error}. {advice}", file=sys.stderr)
+    except SystemExit as ending:  # how typer ends every command
+        status = int(ending.code or 0)
+    except BenchmarkError as raised:
+        print(f"error: {raised}", file=sys.stderr)
+        error = raised
+    except Exception as raised:
+        if advice := disk_advice(raised):
+            print(f"error: {raised}. {advice}", file=sys.stderr)
         else:
             traceback.print_exc()
-        # Python's own 1 would read as "target missed".
-        sys.exit(BadInput.exit_status if isinstance(error, PermissionError) else RunFailed.exit_status)
+        # Python's own status of 1 would read as "target missed".
+        error = BadInput(str(raised)) if isinstance(raised, PermissionError) else RunFailed(str(raised))
+    sys.exit(job_exit_status(error.exit_status if error else status, error))

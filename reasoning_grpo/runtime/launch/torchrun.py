@@ -26,7 +26,7 @@ from reasoning_grpo.errors import (
     error_from_json,
     first_line,
 )
-from reasoning_grpo.runtime.launch.launchers import Launchers
+from reasoning_grpo.runtime.launch.launchers import SECONDS_TO_MEET
 from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.runtime.launch.power_meter import metering
 from reasoning_grpo.runtime.launch.rank import CALL, REPORTS, RESULT
@@ -41,7 +41,6 @@ ALLOCATOR_SETTINGS = {
     "MALLOC_MMAP_THRESHOLD_": str(3 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
 }
-SECONDS_TO_MEET = 1800
 BEATS_IN_A_STALL = 30
 LEFT_TO_TORCHRUN = signal.SIGUSR2  # it insists on handling one; `Supervision` takes those that matter
 
@@ -127,8 +126,7 @@ def run_ranks(system: SystemConfig, node: Node, call: Any) -> Any:
         try:
             with supervision:
                 if system.nodes > 1:
-                    launchers = Launchers(node, system.nodes, SECONDS_TO_MEET)
-                    launchers.require_shared(folder.path)
+                    node.launchers.require_shared(folder.path)
                 if call.is_metered:
                     supervision.enter_context(metering(system, folder.power(node.number)))
                 torchrun.run(torchrun.parse_args([*options, *program, *map(str, (heartbeats, beat, os.getpid()))]))

@@ -29,10 +29,12 @@ def examine(config: Config, node: Node, seconds: float) -> Iterator[Row]:
     if real_model := local_model_config(config.model):
         require_trainable(real_model, config.max_sequence_length)
     small = miniature_config(config, real_model, seconds)
-    launchers = Launchers(node, config.system.nodes, max(seconds, LEAST_SECONDS_TO_MEET))
+    launchers = node.launchers
     own = list(map(asdict, HostChecks(config, real_model).rows(seconds)))
     try:
-        hosts = [_worst(rows) for rows in zip(*launchers.all_gather(own), strict=True)]
+        hosts = [
+            _worst(rows) for rows in zip(*launchers.all_gather(own, max(seconds, LEAST_SECONDS_TO_MEET)), strict=True)
+        ]
     except RunFailed as error:
         hosts = [*(Row(**row) for row in own), Row("nodes", "failed", str(error), "Start it on every node.")]
     yield from hosts

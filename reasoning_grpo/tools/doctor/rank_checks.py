@@ -58,7 +58,7 @@ class RankChecks:
             owner = self._engine_checks
         elif check.of == "trainer":
             owner = TrainerChecks(self._rank) if self._job.trains else None
-        results = self._job.gather(getattr(owner, method)() if owner else None)
+        results = self._job.everyone.all_gather(getattr(owner, method)() if owner else None)
         result = worst(one for one in results if one)
         return Row(name, result.status, result.detail, check.fix if result.status == "failed" else result.fix)
 
