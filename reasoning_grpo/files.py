@@ -2,6 +2,7 @@
 
 import hashlib
 import os.path
+import re
 from pathlib import Path
 
 
@@ -20,3 +21,12 @@ def file_sha256(path: Path) -> str:
 def user_path(text: str) -> Path:
     """With ~ for a home folder. As in a shell, the name of a user who does not exist stays as it is."""
     return Path(os.path.expanduser(text))  # noqa: PTH111, since pathlib's would raise
+
+
+def without_home(text: str) -> str:
+    """Replace the home folder that starts any path in `text` with ~: this user's, /home/NAME, /Users/NAME or /root."""
+    homes = [r"/(?:home|Users)/[\w.@+$-]*[\w$]", "/root"]
+    if (home := str(user_path("~")).rstrip("/")).startswith("/"):
+        homes.insert(0, re.escape(home))
+    path_start, name_end = r"(?:(?<![\w.~/-])|(?<=://))", r"(?![\w-]|\.\w)"
+    return re.sub(f"{path_start}(?:{'|'.join(homes)}){name_end}", "~", text)

@@ -66,7 +66,7 @@ def replay_log(log: Log, overrides: Sequence[str], steps: int | None, quick: boo
     claims = Claims(run=run.path.absolute(), steps=claimed[:sound][:steps], precision=lowest_precision(log))
     if skipped := [claim for claim in claims.steps if claim.is_evaluated][:-1] if quick else []:
         message = f"With --quick, the {len(skipped)} evaluations before the last were audited but not replayed."
-        findings.append(Finding("quick", message, is_failure=False))
+        findings.append(Finding("quick", message, status="warning"))
     for claim in skipped:
         claim.is_evaluated = False
     outcome = _retrain(config, log, claims, to_stderr) if claims.steps else Outcome(precision=claims.precision)
@@ -138,7 +138,7 @@ def _caveats(config: Config, log: Log, outcome: Outcome) -> list[Finding]:
             "The engine's random numbers cannot be computed again, so its draws were judged by statistics alone. "
             "Answers that were picked from a few more would pass."
         )
-    return [Finding(rule, message, is_failure=False) for rule, message in caveats.items()]
+    return [Finding(rule, message, status="warning") for rule, message in caveats.items()]
 
 
 def _print(result: CheckResult, outcome: Outcome, run_steps: int, as_json: bool) -> None:

@@ -14,6 +14,7 @@ from reasoning_grpo.tools.review.ranking import CSV_HEADER, Standing, as_csv, ra
 from reasoning_grpo.tools.review.references import References
 from reasoning_grpo.tools.review.run_sets import find_run_sets, minutes_to_target
 from reasoning_grpo.tools.review.score import Score, score_runs
+from reasoning_grpo.tools.tables import table_text
 
 
 def score(paths: Sequence[Path], rcp_file: Path | None, as_json: bool, csv_file: Path | None = None) -> int:
@@ -62,9 +63,7 @@ def _describe(score: Score) -> str:
 
 
 def _describe_table(table: Sequence[Standing]) -> str:
-    rows = [list(table[0].cells()), *(list(standing.cells().values()) for standing in table)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return table_text([list(standing.cells().values()) for standing in table], header=list(table[0].cells()))
 
 
 def _fields(score: Score) -> dict[str, Any]:

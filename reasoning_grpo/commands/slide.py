@@ -10,7 +10,7 @@ from reasoning_grpo.tools.bench.result import bench_file, read_bench_result
 from reasoning_grpo.tools.report.comparison import compare, records, scalings, table, work_notes
 from reasoning_grpo.tools.report.drawing import require_replaceable
 from reasoning_grpo.tools.report.slide import write_slide
-from reasoning_grpo.tools.tables import csv_text
+from reasoning_grpo.tools.tables import csv_text, table_text
 
 MOST_RESULTS = 20
 CSV_START = b'"system","Work",'
@@ -40,10 +40,7 @@ def slide(paths: Sequence[Path], output: Path, prices: Sequence[float], as_json:
         scaling = {one.label: one.efficiency for one in scalings(systems)}
         print(json.dumps({"report": str(output), "table": str(spreadsheet), "scaling": scaling} | found))
         return 0
-    rows = table(systems)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(table_text(table(systems)))
     for one in scalings(systems):
         print(f"Scaling of {one.label}:", ", ".join(f"{share:.0%} on {size}" for size, share in one.efficiency.items()))
     print(*work_notes(systems), f"Report: {output}", f"Table: {spreadsheet}", sep="\n")

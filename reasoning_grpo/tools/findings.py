@@ -1,11 +1,13 @@
-"""What a check finds."""
+"""The result types of every check, audit and diagnosis."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from reasoning_grpo.runtime.output.log import Log
+
+Status = Literal["passed", "warning", "skipped", "failed"]  # in order of severity
 
 
 @dataclass(frozen=True)
@@ -13,27 +15,45 @@ class Finding:
     rule: str
     message: str
     line: int | None = None
-    is_failure: bool = True
-    file: Path | None = None  # if it is not the result's own
-    step: int | None = None  # if it is about one step's records
+    status: Status = "failed"
+    file: Path | None = None  # if it differs from the path of its CheckResult
+    step: int | None = None  # if it concerns one step's records
+    fix: str = ""
+
+    @property
+    def is_failure(self) -> bool:
+        return self.status == "failed"
+
+    @property
+    def severity(self) -> str:
+        """Return the status in the words of a compiler's diagnostics."""
+        return "error" if self.is_failure else self.status
 
 
 @dataclass(frozen=True)
 class CheckResult:
+    """The findings of one test of one file or folder."""
+
     path: Path
     findings: list[Finding]
+    test: str = ""  # its name in a review
+    summary: str = ""  # what a passed test measured
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.is_failure]
 
     @property
     def passed(self) -> bool:
-        return not any(finding.is_failure for finding in self.findings)
+        return not self.failures
+
+    def line(self, finding: Finding) -> str:
+        file = "/".join(finding.file.parts[-2:]) if finding.file else self.path.name
+        place = f"{file}:{finding.line}" if finding.line else file
+        return printable(f"{place}: {finding.severity} [{finding.rule}] {finding.message}")
 
     def lines(self) -> list[str]:
-        texts = []
-        for finding in self.findings:
-            file = "/".join(finding.file.parts[-2:]) if finding.file else self.path.name
-            place = f"{file}:{finding.line}" if finding.line else file
-            texts.append(printable(f"{place}: {_severity(finding)} [{finding.rule}] {finding.message}"))
-        return texts
+        return [self.line(finding) for finding in self.findings]
 
     def describe(self, title: str = "Check") -> str:
         return "\n  ".join([f"{title}: {'PASSED' if self.passed else 'FAILED'}", *self.lines()])
@@ -44,12 +64,17 @@ class CheckResult:
                 "file": str(finding.file or self.path),
                 "line": finding.line,
                 "rule": finding.rule,
-                "severity": _severity(finding),
+                "severity": finding.severity,
                 "message": finding.message,
             }
             for finding in self.findings
         ]
         return {"path": str(self.path), "passed": self.passed, "findings": findings}
+
+
+def worst(findings: Iterable[Finding]) -> Finding:
+    """Return the first finding of the highest severity."""
+    return max(findings, key=lambda finding: get_args(Status).index(finding.status))
 
 
 def expect(log: Log, key: str, expected: object, rule: str) -> Iterator[Finding]:
@@ -59,9 +84,5 @@ def expect(log: Log, key: str, expected: object, rule: str) -> Iterator[Finding]
 
 
 def printable(text: object) -> str:
-    """A submission's text must not be able to drive the terminal or forge a line."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
-
-
-def _severity(finding: Finding) -> str:
-    return "error" if finding.is_failure else "warning"
+    """Escape control characters, so that a submission's text cannot drive the terminal or forge a line."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in str(text))

@@ -1,16 +1,36 @@
-"""Tables as CSV text that is safe to open."""
+"""Tables for the terminal and for spreadsheets."""
 
 import csv
 import io
-from collections.abc import Iterable
+import sys
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 
+def table_text(
+    rows: Iterable[Sequence[object]], header: Sequence[str] | None = None, right_aligned: Collection[int] = ()
+) -> str:
+    """Align cells in plain columns, whatever the terminal's width. `right_aligned` holds column indices."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for row in [header, *rows] if header else rows:
+        table.add_row(*(Text(str(cell)) for cell in row))  # Text is never read as markup
+    for index, column in enumerate(table.columns):
+        column.justify = "right" if index in right_aligned else "left"
+    output = io.StringIO()
+    Console(file=output, width=sys.maxsize, height=1, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:
-    """A spreadsheet would run a name that starts like a formula, so that gets an apostrophe."""
+    """Format rows as CSV. A cell that a spreadsheet would run as a formula gets a leading apostrophe."""
     safe = [
         [f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell for cell in row]
         for row in rows
     ]
-    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(safe)
-    return text.getvalue()
+    output = io.StringIO()
+    csv.writer(output, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(safe)
+    return output.getvalue()

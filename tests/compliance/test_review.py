@@ -20,7 +20,7 @@ def review(quick_cli):
         status, out, err = quick_cli("review", *arguments, "--json")
         reply = json.loads(out.splitlines()[-1])
         assert (status, reply["passed"]) in ((0, True), (1, False)), err
-        rows = {"passed": {}, "failed": {}, "not made": {}}
+        rows = {"passed": {}, "failed": {}, "skipped": {}}
         for row in reply["tests"]:
             rows[row["status"]].setdefault(row["test"], []).append(" ".join([row["detail"], *row["findings"]]))
         assert reply["passed"] == (not rows["failed"])
@@ -33,11 +33,11 @@ def review(quick_cli):
 def test_an_honest_submission_passes_and_each_test_has_its_row(review, cli, submission):
     rows = review(submission.parents[2], "--replay")
     assert {test: len(one) for test, one in rows["passed"].items()} == {"check": 4, "audit": 3, "score": 1, "replay": 3}
-    assert (rows["failed"], list(rows["not made"])) == ({}, ["RCP test"])
+    assert (rows["failed"], list(rows["skipped"])) == ({}, ["RCP test"])
     status, out, _ = cli("review", submission.parents[2])
     assert (status, out.count("Add --replay"), out.count("warning [provisional]")) == (0, 3, 2), out
-    assert out.endswith("Review: PASSED. 8 tests passed, 0 failed, 4 were not made.\n")
-    assert "needs 3 runs" in review(submission / "run_0")["not made"]["score"][0]
+    assert out.endswith("Review: PASSED. 8 tests passed, 0 failed, 4 skipped.\n")
+    assert "needs 3 runs" in review(submission / "run_0")["skipped"]["score"][0]
     assert "Add --replay" in cli("review", submission, "system.ranks=2")[2]
 
 
@@ -45,7 +45,7 @@ def test_an_honest_submission_passes_and_each_test_has_its_row(review, cli, subm
 def test_the_stored_submissions_pass(review, release):
     rows = review(ROOT / f"tests/stored/release_{release}/submission")
     assert (rows["failed"], set(rows["passed"])) == ({}, {"check", "audit", "RCP test", "score"})
-    assert ("recorded no token ids" in rows["not made"]["replay"][0]) == (release == 1)
+    assert ("recorded no token ids" in rows["skipped"]["replay"][0]) == (release == 1)
 
 
 def test_an_open_run_that_is_relabelled_in_the_scored_log_alone(review, quick_cli, submission):

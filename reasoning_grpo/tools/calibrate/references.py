@@ -60,7 +60,7 @@ def build_references(
         points=points,
     )
     return references, [
-        Finding("runs", f"Too few for MLPerf: {text}.", is_failure=False) for text in references.shortcomings()
+        Finding("runs", f"Too few for MLPerf: {text}.", status="warning") for text in references.shortcomings()
     ]
 
 

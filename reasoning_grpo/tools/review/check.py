@@ -34,9 +34,9 @@ def check_set(runs: RunSet, scoring: bool = False) -> list[CheckResult]:
         findings = check_log(log).findings
         for index, finding in enumerate(findings):
             if finding.rule == "missed" and may_miss:
-                findings[index] = replace(finding, is_failure=False)
+                findings[index] = replace(finding, status="warning")
             elif finding.rule == "cache" and runs.submission and log.value("submission_division") == "closed":
-                findings[index] = replace(finding, is_failure=True)
+                findings[index] = replace(finding, status="failed")
         results.append(CheckResult(log.path, findings))
     if runs.submission and runs.folder:
         results.append(CheckResult(runs.folder, list(submission_findings(runs, runs.folder, runs.submission))))

@@ -36,7 +36,7 @@ def mlperf_findings(log: Log) -> list[Finding]:
         return _findings(log, RULESET)
     if kept := kept_rulesets(log):
         message = f"It keeps MLPerf's ruleset {' and '.join(kept)}. The log does not say which round it is from."
-        return [] if RULESET in kept else [Finding("ruleset", message, is_failure=False)]
+        return [] if RULESET in kept else [Finding("ruleset", message, status="warning")]
     return min((_findings(log, ruleset) for ruleset in rulesets_of(log.benchmark)), key=len)
 
 

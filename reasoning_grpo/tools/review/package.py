@@ -28,9 +28,9 @@ def package(root: Path, output: Path | None) -> int:
         raise BadInput(f"{root} is not the root of one submission.", "Give the output_dir of `run --runs`.")
     files = submitted_files(root)
     _require_nothing_private(root, files)
-    rows = review.review_rows(root, review.Options())
-    print(review.describe(rows))
-    if any(row.status == "failed" for row in rows):
+    results = review.review_results(root, review.Options())
+    print(review.describe(results))
+    if not all(result.passed for result in results):
         print("No package was written.")
         return 1
     unfinished = output.with_name(f".{output.name}.unfinished")

@@ -49,13 +49,13 @@ class Regrading:
                 f"The run's rewards come from {self._settings.reward}, and are taken as given. "
                 "To compute them again, read that code and name it with --reward."
             )
-            yield Finding("reward", message, is_failure=False)
+            yield Finding("reward", message, status="warning")
         if self._contract < OLDEST_KEPT:
             message = (
                 f"The run was graded by contract {self._contract}. Its answers are graded again by contract "
                 f"{OLDEST_KEPT}, so a verdict that differs only warns, unless both answers are plain whole numbers."
             )
-            yield Finding("earlier-rules", message, is_failure=False)
+            yield Finding("earlier-rules", message, status="warning")
 
     def findings(self, answers: Sequence[Stored]) -> list[Finding | None]:
         """One for each answer. Whether one was cut off takes its token ids, which `replay` reads."""
@@ -100,13 +100,13 @@ class Regrading:
             return Finding("reward", "A reward does not follow from its verdict.")
         if verdict is Verdict.TIMEOUT and stored.verdict in JUDGED:
             message = "An answer ran out of time on this machine, so its verdict is taken as given."
-            return Finding("grading", message, is_failure=False)
+            return Finding("grading", message, status="warning")
         if verdict not in JUDGED and stored.verdict not in JUDGED:
             return None
         if verdict != stored.verdict or (score is not None and not math.isclose(score, stored.reward)):
             grade = f"{verdict}{'' if score is None else f', with reward {score:g}'}"
             message = f"An answer that is recorded as {stored.verdict} grades as {grade}."
-            return Finding("grading", message, is_failure=not self._may_differ(stored, verdict))
+            return Finding("grading", message, status="warning" if self._may_differ(stored, verdict) else "failed")
         return None
 
     def _may_differ(self, stored: Stored, verdict: Verdict) -> bool:

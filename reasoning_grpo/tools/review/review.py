@@ -1,14 +1,15 @@
 """`review`: every test of a submission, and one verdict."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Log
-from reasoning_grpo.tools.findings import CheckResult, printable
+from reasoning_grpo.tools.findings import CheckResult, Finding, printable, worst
 from reasoning_grpo.tools.review import manifest
 from reasoning_grpo.tools.review.audit import audit_run
 from reasoning_grpo.tools.review.manifest import submitted_files
@@ -17,6 +18,7 @@ from reasoning_grpo.tools.review.references import References
 from reasoning_grpo.tools.review.regrading import AUDIT_SECONDS
 from reasoning_grpo.tools.review.run_sets import FEWEST_RUNS, RunSet, find_run_sets
 from reasoning_grpo.tools.review.score import Score, score_runs
+from reasoning_grpo.tools.tables import table_text
 from reasoning_grpo.verifier.grading import Verifier
 from reasoning_grpo.verifier.rewards import import_reward
 
@@ -31,97 +33,92 @@ class Options:
     references: References | None = None
 
 
-@dataclass(frozen=True)
-class Row:
-    test: str
-    subject: str
-    status: Literal["passed", "failed", "not made"]
-    detail: str = ""  # the result, the first cause, or why the test was not made
-    findings: list[str] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, test: str, result: CheckResult, detail: str = "") -> "Row":
-        causes = CheckResult(result.path, [one for one in result.findings if one.is_failure]).lines()
-        status: Literal["passed", "failed"] = "failed" if causes else "passed"
-        return cls(test, str(result.path), status, causes[0] if causes else detail, result.lines())
-
-
 def review(path: Path, options: Options, as_json: bool) -> int:
-    rows = review_rows(path, options)
-    passed = all(row.status != "failed" for row in rows)
-    print(json.dumps({"passed": passed, "tests": list(map(asdict, rows))}) if as_json else describe(rows))
+    results = review_results(path, options)
+    passed = all(result.passed for result in results)
+    print(json.dumps({"passed": passed, "tests": list(map(_fields, results))}) if as_json else describe(results))
     return 0 if passed else 1
 
 
-def review_rows(path: Path, options: Options) -> list[Row]:
+def review_results(path: Path, options: Options) -> list[CheckResult]:
     if options.reward:
         import_reward(options.reward)
-    sets, rows = find_run_sets([path]), []
+    sets, results = find_run_sets([path]), []
     for root in dict.fromkeys(runs.submission for runs in sets if runs.submission):
         if (root / manifest.NAME).is_file():
-            findings = list(manifest.manifest_findings(root, submitted_files(root)))
-            rows.append(Row.of("manifest", CheckResult(root, findings)))
+            results.append(CheckResult(root, list(manifest.manifest_findings(root, submitted_files(root))), "manifest"))
     with Verifier(seconds=AUDIT_SECONDS) as verifier:
         for runs in sets:
             score = score_runs(runs, options.references)
-            rows += [Row.of("check", result) for result in score.checks]
-            rows += [_audit(log, verifier, options.reward) for log in runs.logs]
-            rows += _score(score, runs, str(runs.folder or path))
-            rows += [_replay(log, options) for log in runs.logs]
-    return rows
+            results += [replace(result, test="check") for result in score.checks]
+            results += [_audit(log, verifier, options.reward) for log in runs.logs]
+            results += _score(score, runs, runs.folder or path)
+            results += [_replay(log, options) for log in runs.logs]
+    return results
 
 
-def describe(rows: Sequence[Row]) -> str:
-    """A finding that many runs share is shown once."""
-    lines, shown = [], set[str]()
-    for row in rows:
-        detail = f": {row.detail}" if row.detail else ""
-        lines.append(printable(f"{row.status:8}  {row.test:8}  {row.subject}{detail}"))
-        for finding in row.findings:
-            if finding != row.detail and (text := finding.partition(": ")[2]) not in shown:
-                lines.append(f"{'':20}{finding}")
+def _fields(result: CheckResult) -> dict[str, Any]:
+    status, detail, findings = "passed", result.summary, result.lines()
+    if result.failures:
+        status, detail = "failed", result.line(result.failures[0])
+    elif result.findings and worst(result.findings).status == "skipped":
+        status, detail, findings = "skipped", worst(result.findings).message, []
+    return {"test": result.test, "subject": str(result.path), "status": status, "detail": detail, "findings": findings}
+
+
+def describe(results: Sequence[CheckResult]) -> str:
+    """Give one row per test, and the verdict. A finding that many runs share is shown once."""
+    tests, rows, shown = list(map(_fields, results)), [], set[str]()
+    for test in tests:
+        detail = f": {test['detail']}" if test["detail"] else ""
+        rows.append([test["status"], test["test"], printable(test["subject"] + detail)])
+        for finding in test["findings"]:
+            if finding != test["detail"] and (text := finding.partition(": ")[2]) not in shown:
+                rows.append(["", "", finding])
                 shown.add(text)
-    passed, failed, left = (sum(row.status == status for row in rows) for status in ("passed", "failed", "not made"))
-    verdict = (
-        f"Review: {'FAILED' if failed else 'PASSED'}. {passed} tests passed, {failed} failed, {left} were not made."
-    )
-    return "\n".join([*lines, "", verdict])
+    counts = Counter(test["status"] for test in tests)
+    verdict = "FAILED" if counts["failed"] else "PASSED"
+    totals = f"{counts['passed']} tests passed, {counts['failed']} failed, {counts['skipped']} skipped"
+    return f"{table_text(rows)}\n\nReview: {verdict}. {totals}."
 
 
-def _audit(log: Log, verifier: Verifier, reward: str | None) -> Row:
+def _skipped(test: str, path: Path, reason: str) -> CheckResult:
+    return CheckResult(path, [Finding(test, reason, status="skipped")], test)
+
+
+def _audit(log: Log, verifier: Verifier, reward: str | None) -> CheckResult:
     if is_official(log):
-        return Row("audit", str(log.path), "not made", NO_RECORDS)
-    return Row.of("audit", audit_run(log, verifier, reward))
+        return _skipped("audit", log.path, NO_RECORDS)
+    return replace(audit_run(log, verifier, reward), test="audit")
 
 
-def _score(score: Score, runs: RunSet, subject: str) -> Iterator[Row]:
+def _score(score: Score, runs: RunSet, subject: Path) -> Iterator[CheckResult]:
     if not runs.folder and len(runs.logs) < FEWEST_RUNS:
-        yield Row("score", subject, "not made", f"A score needs {FEWEST_RUNS} runs, and this is no submission.")
+        yield _skipped("score", subject, f"A score needs {FEWEST_RUNS} runs, and this is no submission.")
         return
-    if causes := [one.message for one in score.findings if one.rule == "rcp" and one.is_failure]:
-        yield Row("RCP test", subject, "failed", causes[0])
+    if failures := [finding for finding in score.findings if finding.rule == "rcp" and finding.is_failure]:
+        yield CheckResult(subject, failures, "RCP test")
     elif score.convergence:
-        yield Row("RCP test", subject, "passed", score.convergence.explanation)
+        yield CheckResult(subject, [], "RCP test", score.convergence.explanation)
     else:
-        yield Row("RCP test", subject, "not made", score.rcp_test.removeprefix("Not made: "))
+        yield _skipped("RCP test", subject, score.rcp_test.removeprefix("Not made: "))
     low, high = score.interval or (0, 0)
-    result = f"{score.minutes:.2f} minutes, 95% interval {low:.2f} to {high:.2f}" if score.minutes else ""
-    yield Row.of("score", CheckResult(Path(subject), score.findings), result)
+    summary = f"{score.minutes:.2f} minutes, 95% interval {low:.2f} to {high:.2f}" if score.minutes else ""
+    yield CheckResult(subject, score.findings, "score", summary)
 
 
-def _replay(log: Log, options: Options) -> Row:
-    subject = str(log.path)
+def _replay(log: Log, options: Options) -> CheckResult:
     if is_official(log):
-        return Row("replay", subject, "not made", NO_RECORDS)
+        return _skipped("replay", log.path, NO_RECORDS)
     if log.is_ours and log.rules_version == 1:
-        return Row("replay", subject, "not made", "Runs under rules version 1 recorded no token ids.")
+        return _skipped("replay", log.path, "Runs under rules version 1 recorded no token ids.")
     if not options.replay:
-        return Row("replay", subject, "not made", "Add --replay to confirm that the model wrote the records.")
+        return _skipped("replay", log.path, "Add --replay to confirm that the model wrote the records.")
     from reasoning_grpo.commands.replay import replay_log  # imports torch
 
     try:
         replayed = replay_log(log, options.system, steps=None, quick=False, to_stderr=True)
     except BadInput as error:  # or a log could escape the test by naming a model that nobody has
-        return Row("replay", subject, "failed", f"It could not be replayed. {error}")
+        return CheckResult(log.path, [Finding("replay", f"It could not be replayed. {error}")], "replay")
     assert replayed
-    return Row.of("replay", replayed.result, f"{replayed.run_steps} steps confirmed")
+    return replace(replayed.result, test="replay", summary=f"{replayed.run_steps} steps confirmed")

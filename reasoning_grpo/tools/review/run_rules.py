@@ -41,7 +41,7 @@ def run_findings(log: Log) -> Iterator[Finding]:
     for event in log.all("cache_clear"):
         if event.value is not True:
             message = "The caches were not flushed. A submission needs CLEAR_CACHES=1, as root."
-            yield Finding("cache", message, event.line, is_failure=False)
+            yield Finding("cache", message, event.line, status="warning")
     version = log.rules_version or 0
     if version not in RULES or log.value("run_format_version") != RULES[version].run_format:
         given = " and ".join(f"{key} is {log.value(key)!r}" for key in ("rules_version", "run_format_version"))
@@ -50,7 +50,7 @@ def run_findings(log: Log) -> Iterator[Finding]:
         return
     if version < RULES_VERSION:
         message = f"The run is judged by rules version {version}, which it ran under, and not ranked with later runs."
-        yield Finding("earlier-rules", message, is_failure=False)
+        yield Finding("earlier-rules", message, status="warning")
     for name, key in KEYS.items():
         events = log.all(key.log_name)
         if len(events) > 1 or (not events and name not in UNLOGGED and key.since <= version):
@@ -78,13 +78,13 @@ def run_findings(log: Log) -> Iterator[Finding]:
     if resumed := log.first("resumed_from_step"):
         start = int(number(resumed.value) or 0)
         message = f"The run was resumed after step {start}, so its time is no time to target."
-        yield Finding("resumed", message, resumed.line, is_failure=config.division == "closed")
+        yield Finding("resumed", message, resumed.line, status="failed" if config.division == "closed" else "warning")
     yield from _steps(log, config, start)
     yield from figure_findings(log, config, version)
     yield from clock_findings(log, config, RULES[version])
     yield from _evaluations(log, config, start)
     if config.eval.provisional:
-        yield Finding("provisional", "The target is provisional: no reference runs back it yet.", is_failure=False)
+        yield Finding("provisional", "The target is provisional: no reference runs back it yet.", status="warning")
 
 
 def _closed_division(log: Log, config: Config, version: int) -> Iterator[Finding]:
@@ -110,7 +110,7 @@ def _pins(log: Log, config: Config) -> Iterator[Finding]:
         yield from expect(log, "model_sha256", config.model.sha256, "model")
     else:
         message = "The benchmark pins no hash of its model, so only `replay` compares the model with the hub's."
-        yield Finding("model", message, is_failure=False)
+        yield Finding("model", message, status="warning")
     if (logged := log.value("benchmark_sha256")) != (here := definition_sha256(config.benchmark)):
         known = f"The one here has {here}" if here else "You lack it"
         message = (

@@ -86,12 +86,12 @@ def score_runs(runs: RunSet, references: References | None = None) -> Score:
         findings += set_findings(runs.logs)
         if loose := next(draw_findings(runs.logs), None):
             message = "These are not all the runs of one draw of seeds, so they may be picked and are no submission."
-            findings.append(replace(loose, message=message, is_failure=False))
+            findings.append(replace(loose, message=message, status="warning"))
     notable = (one for check in score.checks for one in check.findings if one.rule in ("earlier-rules", "interrupted"))
     findings += dict.fromkeys(one for one in notable if not one.is_failure)
     if any(log.value("target_provisional") for log in logs):
         findings.append(
-            Finding("provisional", "The target is provisional: no reference runs back it.", is_failure=False)
+            Finding("provisional", "The target is provisional: no reference runs back it.", status="warning")
         )
 
     minutes = list(map(minutes_to_target, logs))
@@ -136,9 +136,9 @@ def _test_convergence(score: Score, references: References) -> None:
         score.reference_samples = [scale * count for count in nearest.samples_to_converge]
     if references.rules_version != logs[0].rules_version:
         message = f"The references were made under rules version {references.rules_version}, with the same recipe."
-        score.findings.append(Finding("rcp", message, is_failure=False))
+        score.findings.append(Finding("rcp", message, status="warning"))
     if shortcomings := references.shortcomings():
-        score.findings.append(Finding("rcp", f"The references are few: {'; '.join(shortcomings)}.", is_failure=False))
+        score.findings.append(Finding("rcp", f"The references are few: {'; '.join(shortcomings)}.", status="warning"))
 
 
 def _test_official(score: Score, references: References | None) -> None:

@@ -67,7 +67,7 @@ def _interruptions(log: Log) -> Iterator[Finding]:
         message = (
             f"{log.path.name} is a new attempt. This one broke off after {len(earlier.all('tracked_stats'))} steps."
         )
-        yield Finding("interrupted", message, is_failure=False, file=earlier.path)
+        yield Finding("interrupted", message, status="warning", file=earlier.path)
 
 
 def set_findings(logs: Sequence[Log]) -> Iterator[Finding]:

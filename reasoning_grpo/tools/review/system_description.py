@@ -39,7 +39,7 @@ def description_findings(path: Path, log: Log) -> Iterator[Finding]:
             if fields.get(field, TO_FILL) != TO_FILL:
                 yield Finding("system", f"{field} is {fields[field]!r}, but the logs say {logged!r}.", file=path)
     if open_fields := [name for name, value in fields.items() if value == TO_FILL]:
-        yield Finding("system", f"Still to be filled in: {', '.join(open_fields)}.", is_failure=False, file=path)
+        yield Finding("system", f"Still to be filled in: {', '.join(open_fields)}.", status="warning", file=path)
 
 
 def _belied_fields(fields: dict[str, str], log: Log) -> Iterator[tuple[str, object]]:
