@@ -4,15 +4,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, get_args
 
 import torch
 
 from reasoning_grpo import activity
+from reasoning_grpo.activity import PHASES, Phase
 from reasoning_grpo.distributed.devices import synchronize
-
-Phase = Literal["generation", "verification", "selection", "training", "weight_sync", "evaluation", "waiting"]
-ROLLOUT_PHASES = ("generation", "verification", "selection")
 
 
 class PhaseTimer:
@@ -22,7 +19,7 @@ class PhaseTimer:
         self.start_lap()
 
     def start_lap(self) -> None:
-        self._seconds = dict.fromkeys(get_args(Phase), 0.0)
+        self._seconds = dict.fromkeys(PHASES, 0.0)
         self._compiled_before = _compiled_graphs()
         self._lap_start = time.perf_counter()
 

@@ -7,12 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from reasoning_grpo.activity import ROLLOUT_PHASES
 from reasoning_grpo.algorithm.seeds import evaluation_step
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.devices import PeakMemory
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.layout import EngineLayout, Layout
-from reasoning_grpo.distributed.phases import ROLLOUT_PHASES, PhaseTimer
+from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.distributed.shards import ShardedWeights
 from reasoning_grpo.distributed.transfer_plan import ExpertRound, plan_transfers
 from reasoning_grpo.distributed.weight_sync import WeightSync

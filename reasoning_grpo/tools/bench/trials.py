@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
+from reasoning_grpo import activity
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.rounding import ROUNDING
-from reasoning_grpo.distributed.phases import Phase
 from reasoning_grpo.errors import BenchmarkError, Interrupted, RunFailed
 from reasoning_grpo.models.weight_files import ReadRows
 from reasoning_grpo.runtime.launch.host import require_host
@@ -21,7 +21,7 @@ from reasoning_grpo.tools.bench.gradient import SKETCH, relative_error
 from reasoning_grpo.tools.bench.measurement import MEASURE
 
 Changes = dict[str, Any]
-PHASES = [phase for phase in get_args(Phase) if phase != "evaluation"]
+PHASES = [phase for phase in activity.PHASES if phase != "evaluation"]
 
 
 @dataclass(frozen=True)
