@@ -1,82 +1,118 @@
-"""The benchmark. Every rank runs this loop, and passes straight through the parts that its role lacks.
+"""The benchmark: train with GRPO until the held-out accuracy reaches its target.
 
-problems ─▶ rollout ─▶ verifier ─▶ candidate selection ─▶ token advantages
-               ▲                                                 │
-            weights ◀─ AdamW ◀─ clipped token loss ◀─ packing ◀──┘
-               │
-      held-out evaluation ─▶ target reached?
+    generate ─▶ compute_rewards ─▶ select_samples ─▶ assign_advantages ─▶ learner.update ─▶ sync_weights
+       ▲                                                                                         │
+       └───────────────── until an evaluation reaches the target ◀───────────────────────────────┘
 
-Step n trains on its own problems, and publishes version n of the weights. algorithm/schedule.py says which versions
-generate its answers. Only the first rank has the data and sees whole groups. Each other rank is sent its own work.
+Every rank runs this loop. By default each rank is both a rollout worker and a trainer (colocated). With
+system.rollout_ranks the two roles have separate ranks (disaggregated), and each passes through the other's calls.
+Rank 0 is also the controller: only it has the problems and sees whole groups, and it sends the other ranks their work.
+
+Step n trains on its own problems, and produces version n of the weights. By default, version n − 1 generates its
+completions. Under rollout.max_lag older versions do, as algorithm/schedule.py describes.
 """
 
 import gc
 
+from reasoning_grpo.algorithm.advantages import group_advantages
+from reasoning_grpo.algorithm.selection import select_candidates
 from reasoning_grpo.config import Config
+from reasoning_grpo.config.schema import LossConfig, SelectionConfig
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.distributed.phases import traced
-from reasoning_grpo.records import Progress
-from reasoning_grpo.rollout.workers import Workers
-from reasoning_grpo.runtime.output.logger import NO_JOURNAL, Journal, Metrics
-from reasoning_grpo.runtime.output.metrics import rollout_metrics
+from reasoning_grpo.records import Group, Progress, accuracy
+from reasoning_grpo.rollout.manager import RolloutManager
+from reasoning_grpo.runtime.output.logger import NO_LOGGER, Logger
+from reasoning_grpo.runtime.output.metrics import Metrics, rollout_metrics
 from reasoning_grpo.runtime.output.saving import Checkpoints
-from reasoning_grpo.training.learner import Learner, NoLearner
+from reasoning_grpo.training.learner import Learner
 
 
 def train_step(
+    config: Config,
     step: int,
-    order: ProblemOrder,
-    workers: Workers,
-    learner: Learner | NoLearner,
-    journal: Journal = NO_JOURNAL,
+    problems: ProblemOrder,
+    rollouts: RolloutManager,
+    learner: Learner | None,  # None on a rank that only generates
+    logger: Logger = NO_LOGGER,
 ) -> Metrics:
-    workers.timer.start_lap()
-    probes = workers.probe(step)
-    groups = workers.rounds.groups(step, order)  # separate workers may go on with later steps' answers
-    journal.record_rollouts(step, groups)
-    figures = rollout_metrics(groups) if groups else {}
-    workers.sleep()
-    with workers.timer.phase("training"):
-        metrics = learner.update(step, groups, probes)
-    journal.record_update(step)  # if these weights pass, the clock stopped here
-    workers.rounds.finish()
-    workers.publish(learner.weights(), version=step)
-    return metrics | figures
+    """Run one step of GRPO, and return its metrics."""
+    rollouts.start_step()
+    probes = rollouts.probe(step)  # under lag, a few fresh completions with which the learner checks the engines
+
+    samples = rollouts.generate(step, problems)  # each rollout worker gets its shard of them
+    rollouts.compute_rewards(samples)
+    groups = rollouts.gather_groups(step)  # on rank 0; the other ranks get none
+
+    with rollouts.timer.phase("selection"):
+        for group in groups:
+            select_samples(group, config.selection)
+            assign_advantages(group, config.loss)
+    logger.record_rollouts(step, groups)
+    metrics = rollout_metrics(groups) if groups else {}
+
+    rollouts.sleep()  # colocated engines leave their memory to the trainer
+    with rollouts.timer.phase("training"):
+        metrics |= learner.update(step, groups, probes) if learner else {}
+    logger.record_update(step)  # if these weights pass their evaluation, the clock stopped here
+
+    rollouts.sync_weights(learner.weights() if learner else None, version=step)
+    return metrics
+
+
+def select_samples(group: Group, selection: SelectionConfig) -> None:
+    """Choose `group_size` candidates to train on, or none if no subset has a mean reward within the bounds."""
+    rewards = group.rewards
+    if chosen := select_candidates(rewards, selection.group_size, selection.strategy, selection.bounds):
+        group.selected = [group.samples[candidate] for candidate in chosen]
+        group.rescued = select_candidates(rewards, selection.group_size, "first", selection.bounds) is None
+    for sample in group.selected:
+        sample.in_loss = True
+
+
+def assign_advantages(group: Group, loss: LossConfig) -> None:
+    """Compare each selected sample's reward with those of the other selected samples."""
+    if group.selected:
+        advantages = group_advantages([sample.reward for sample in group.selected], loss.baseline, loss.normalize)
+        for sample, advantage in zip(group.selected, advantages, strict=True):
+            sample.advantage = advantage
 
 
 def train_to_target(
     config: Config,
-    data: PreparedData | None,
-    progress: Progress,
-    workers: Workers,
-    learner: Learner | NoLearner,
+    data: PreparedData | None,  # None on all but rank 0
+    first_step: int,
+    rollouts: RolloutManager,
+    learner: Learner | None,
     checkpoints: Checkpoints,
-    journal: Journal,
+    logger: Logger,
 ) -> None:
-    workers.barrier()
-    journal.start_run()
-    workers.barrier()  # the clock starts before any rank touches the data
+    """Repeat `train_step`, with evaluations and checkpoints, until the target is reached or max_steps have run."""
+    rollouts.job.barrier()
+    logger.start_run()
+    rollouts.job.barrier()  # the clock starts before any rank touches the data
     train_problems, eval_problems = (data.load("train"), data.load("eval")) if data else ([], [])
-    journal.record_data(train_problems, eval_problems)
-    order = ProblemOrder(train_problems, config.seed or 0, config.prompts_per_step)
+    logger.record_data(train_problems, eval_problems)
+    problems = ProblemOrder(train_problems, config.seed or 0, config.prompts_per_step)
     gc.freeze()  # or each of vLLM's garbage collections would search all the problems
 
     reached = False
-    for step in range(progress.step + 1, config.max_steps + 1):
-        with traced(journal.trace_path(step)):
-            journal.start_step(step)
-            metrics = train_step(step, order, workers, learner, journal)
+    for step in range(first_step, config.max_steps + 1):
+        with traced(logger.trace_path(step)):
+            logger.start_step(step)
+            metrics = train_step(config, step, problems, rollouts, learner, logger)
             if config.evaluation_scheduled(step) or step == config.max_steps:
-                journal.start_evaluation(step)
-                answers = workers.evaluate(eval_problems, config.eval.samples, step)
-                journal.record_evaluation(step, answers)
-                reached = workers.accuracy(answers) >= config.eval.target
-            journal.record_step(step, metrics | workers.lap())
-        progress = Progress(step, drafts=workers.rounds.drafts)
+                logger.start_evaluation(step)
+                samples = rollouts.evaluate(eval_problems, config.eval.samples, step)
+                logger.record_evaluation(step, samples)
+                with rollouts.timer.phase("evaluation"):
+                    reached = rollouts.job.broadcast(bool(samples) and accuracy(samples) >= config.eval.target)
+            logger.record_step(step, metrics | rollouts.performance_metrics())
+        progress = Progress(step, list(rollouts.samples.values()))
         if reached or step == config.max_steps:
             break
         checkpoints.save_if_due(progress)
 
-    journal.stop_run(reached)
+    logger.stop_run(reached)
     checkpoints.save_last(progress)  # off the clock

@@ -1,17 +1,32 @@
-"""What flows between the stages of a step."""
+"""The records that flow between the stages of a step.
 
-from collections.abc import Sequence
+A `Sample` carries one completion from its request to the loss, and each stage fills in its own fields:
+
+    stage        fills in                          status afterwards
+    generate     completion, weight_versions       GENERATED, or still UNFINISHED after one segment of several
+    reward       text, verdict, reward             GRADED
+    select       in_loss
+    advantages   advantage
+
+An engine sees only a `Request`, and returns a `Completion`.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
 class Problem:
     id: str
     question: str
-    answer: str
+    answer: str  # the reference answer
     columns: dict[str, Any] = field(default_factory=dict, hash=False)  # the rest of its row, for verifier.reward
+
+
+NO_PROBLEM = Problem("", "", "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,105 +41,96 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """An engine's answer. A stop token, if one ended it, is the last of `token_ids`."""
+    """Generated tokens, each with the log-prob that the engine gave it."""
 
     token_ids: list[int]
     logprobs: list[float]
-    finished: bool
-    # For each segment, the version of the weights that made it and its number of tokens. An engine leaves it empty.
-    versions: list[tuple[int, int]] = field(default_factory=list)
+    finished: bool  # whether a stop token ended it. That token is the last of `token_ids`.
+
+
+class SampleId(NamedTuple):
+    """A sample's place in the run, from which its seed follows."""
+
+    step: int  # the step that trains on it; negative in an evaluation
+    group: int  # the number of its problem within that step
+    candidate: int  # its number within the group
+
+
+class Status(StrEnum):
+    UNFINISHED = "unfinished"  # not begun, or a partial rollout that needs another segment
+    GENERATED = "generated"
+    GRADED = "graded"
 
 
 class Verdict(StrEnum):
     CORRECT = "correct"
     WRONG = "wrong"
-    TRUNCATED = "cut_off"
-    TIMEOUT = "timeout"
-    FAULT = "fault"
+    TRUNCATED = "cut_off"  # it reached rollout.max_new_tokens, and is not graded
+    TIMEOUT = "timeout"  # of the verifier
+    FAULT = "fault"  # of the verifier
 
 
-Grade = tuple[Verdict, float | None]  # a candidate's verdict and score
-
-
-@dataclass(frozen=True, slots=True)
-class Candidate:
-    """A graded completion. The text is for the verifier and the records; training uses the ids."""
-
-    completion: Completion
-    text: str
-    verdict: Verdict
-    score: float | None = None  # from verifier.reward
-
-    @property
-    def reward(self) -> float:
-        return float(self.verdict is Verdict.CORRECT) if self.score is None else self.score
+Grade = tuple[Verdict, float | None]  # a verdict, and the reward if a custom reward function gave one
 
 
 @dataclass(slots=True)
-class Group:
-    """One draw of a problem. Two draws of the same problem are two groups."""
-
-    draw: int
-    problem: Problem
-    prompt_ids: list[int]
-    weights_version: int  # the oldest that made any of its tokens
-    candidates: list[Candidate] = field(default_factory=list)
-    chosen: list[int] = field(default_factory=list)  # indices of candidates; empty if dropped
-    advantages: list[float] = field(default_factory=list)  # one for each chosen candidate
-    rescued: bool = False
-
-    @property
-    def rewards(self) -> list[float]:
-        return [candidate.reward for candidate in self.candidates]
-
-
-@dataclass(frozen=True, slots=True)
 class Sample:
-    """What a trainer sees of a candidate."""
-
     prompt_ids: list[int]
     completion: Completion
     advantage: float = 0.0
     in_loss: bool = False
+    id: SampleId = SampleId(0, 0, 0)  # noqa: RUF009 - a tuple
+    status: Status = Status.UNFINISHED
+    problem: Problem = NO_PROBLEM
+    # For each segment, the version of the weights that generated it and its number of tokens.
+    weight_versions: list[tuple[int, int]] = field(default_factory=list)
+    text: str = ""  # for the verifier and the records; training uses the token ids
+    verdict: Verdict = Verdict.WRONG
+    reward: float = 0.0
 
     @property
     def input_ids(self) -> list[int]:
-        """The last token is only predicted, so it never enters the model."""
+        """The model's input. The last token is only predicted, so it is left out."""
         return self.prompt_ids + self.completion.token_ids[:-1]
 
 
 @dataclass(slots=True)
-class Draft:
-    """A group whose step is still to come."""
+class Group:
+    """The candidate samples for one problem. If a step draws a problem twice, that makes two groups."""
 
-    step: int
-    group: Group
-    # Those that are being generated: graded once they have ended. When all have, they join the group's candidates.
-    answers: list[Completion | Candidate] = field(default_factory=list)
+    samples: list[Sample]
+    selected: list[Sample] = field(default_factory=list)  # those to train on; none if the group is filtered out
+    rescued: bool = False  # whether its first `group_size` candidates alone would have been filtered out
 
+    @property
+    def problem(self) -> Problem:
+        return self.samples[0].problem
 
-@dataclass(frozen=True, slots=True)
-class Probe:
-    """An engine's answers to a made-up prompt, from the weights that it was last sent."""
-
-    prompt_ids: list[int]
-    completions: list[Completion]
+    @property
+    def rewards(self) -> list[float]:
+        return [sample.reward for sample in self.samples]
 
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a run has come. Under lag, the answers of later steps have been begun."""
+    """What a checkpoint holds beside the trainer's state."""
 
     step: int = 0
-    next_groups: list[Group] = field(default_factory=list)  # what checkpoints of format 1 hold in place of drafts
-    drafts: list[Draft] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)  # under lag, those that have been begun for later steps
 
 
-def mean_reward(groups: Sequence[Group]) -> float:
-    rewards = [reward for group in groups for reward in group.rewards]
-    return sum(rewards) / len(rewards)
+def group_samples(samples: Iterable[Sample]) -> list[Group]:
+    in_order = sorted(samples, key=lambda sample: sample.id)
+    return [Group(list(members)) for _, members in groupby(in_order, lambda sample: (sample.id.step, sample.id.group))]
 
 
-def accuracy(groups: Sequence[Group]) -> float:
-    verdicts = [candidate.verdict for group in groups for candidate in group.candidates]
-    return verdicts.count(Verdict.CORRECT) / len(verdicts)
+def samples_of(groups: Iterable[Group]) -> list[Sample]:
+    return [sample for group in groups for sample in group.samples]
+
+
+def mean_reward(samples: Sequence[Sample]) -> float:
+    return sum(sample.reward for sample in samples) / len(samples)
+
+
+def accuracy(samples: Sequence[Sample]) -> float:
+    return sum(sample.verdict is Verdict.CORRECT for sample in samples) / len(samples)

@@ -1,4 +1,4 @@
-"""How much better each chosen completion did than the others of its group."""
+"""Group-relative advantages: how much better each completion did than the others for the same problem."""
 
 import math
 import statistics
@@ -10,7 +10,12 @@ MIN_STD = 1e-6
 
 
 def group_advantages(rewards: Sequence[float], baseline: Baseline = "group", normalize: bool = True) -> list[float]:
-    """Each reward less the mean of the group, or of the others, over the group's sample deviation."""
+    """Return (reward − mean) / standard deviation for each of one group's rewards.
+
+    This is GRPO's advantage (Shao et al. 2024, arXiv:2402.03300). `leave_one_out` takes the mean of the other rewards,
+    as RLOO does (Ahmadian et al. 2024, arXiv:2402.14740). `normalize=False` leaves out the division, as Dr. GRPO does
+    (Liu et al. 2025, arXiv:2503.20783). The standard deviation is the sample's, with n − 1.
+    """
     if baseline not in get_args(Baseline):
         raise ValueError(f"baseline must be one of {', '.join(get_args(Baseline))}, not {baseline!r}")
     values = [float(reward) for reward in rewards]

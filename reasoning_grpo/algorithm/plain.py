@@ -1,7 +1,7 @@
 """The benchmark's mathematics, written plainly for an unmodified Transformers model.
 
-It shares no code with our trainer. The example trainer is built on it, and it is the yardstick of `doctor` and of
-the tests.
+It shares no code with our trainer or with loss.py. The example trainer is built on it, and `doctor` and the tests
+compare every trainer with it.
 """
 
 from collections.abc import Sequence
@@ -15,21 +15,22 @@ from reasoning_grpo.records import Sample
 
 
 def logprobs(model: Any, samples: Sequence[Sample], temperature: float) -> Tensor:
-    """Those of the completions' tokens, end to end."""
+    """Return the log-probs of the samples' completion tokens, end to end: (tokens,)."""
     rows = [torch.tensor(sample.prompt_ids + sample.completion.token_ids) for sample in samples]
     ids = pad_sequence(rows, batch_first=True).to(model.device)  # on the right, where no real token sees it
     logits = model(input_ids=ids[:, :-1], use_cache=False).logits.float() / temperature
-    of_next = logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+    next_token = logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
     spans = [slice(len(sample.prompt_ids) - 1, len(row) - 1) for sample, row in zip(samples, rows, strict=True)]
-    return torch.cat([own[span] for own, span in zip(of_next, spans, strict=True)])
+    return torch.cat([row[span] for row, span in zip(next_token, spans, strict=True)])
 
 
 def token_losses(
     now: Tensor, old: Tensor, engine: Tensor, reference: Tensor | None, advantages: Tensor, settings: Any
 ) -> Tensor:
-    """The first four are log-probs: the model's, before the step's first update, the engine's and the starting model's.
+    """Return each token's loss. Every tensor is (tokens,), and `settings` is the config's `loss` section.
 
-    `settings` is the config's `loss` section.
+    The first four are log-probs: under the policy as it is now, under the policy before the step's first update, from
+    the engine, and under the reference policy.
     """
     ratio = torch.exp(now - old)
     clipped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)

@@ -1,19 +1,21 @@
-"""Which weights generate which tokens. It follows from three numbers, and never from timing.
+"""Which version of the weights generates which tokens. It follows from three numbers, and never from timing.
 
-An answer is generated a segment at a time. A round starts one step's answers, and gives every unfinished answer of the
-steps before one more segment. With 3 segments and a lag of 2, these versions of the weights make the segments:
+By default (no lag, one segment) training is on-policy: version n − 1 generates all of step n. `max_lag` is the
+off-policy lag, in steps. With several `segments`, completions are partial rollouts, generated one segment per round.
+A round begins one step's completions, and extends the unfinished ones of earlier steps. With 3 segments and a lag of
+2, these versions generate the segments:
 
                segment 0   segment 1   segment 2
     step 4         1           2           3          step 4 then trains version 3 into version 4
     step 5         2           3           4
     step 6         3           4           5
 
-So version 3's round ends step 4's answers, continues step 5's and starts step 6's.
+So version 3's round ends step 4's completions, continues step 5's and begins step 6's.
 """
 
 from dataclasses import dataclass
 
-Round = dict[int, int]  # the segment that each step's answers get, oldest step first
+Round = dict[int, int]  # the segment that each step's completions get, oldest step first
 
 
 @dataclass(frozen=True)
@@ -28,20 +30,20 @@ class Schedule:
 
     @property
     def segment_tokens(self) -> int:
-        """The most in one segment."""
+        """The most tokens in one segment."""
         return -(-self.max_new_tokens // self.segments)
 
     @property
     def overlaps_training(self) -> bool:
-        """No step needs the last round before its update, so separate workers can make it during that update."""
+        """Whether a step needs nothing from the newest round, which disaggregated workers can then run during its update."""
         return self.segments <= self.max_lag
 
     def version(self, step: int, segment: int = 0) -> int:
-        """That of the weights which generate the segment. Version n is the model after n steps."""
+        """Return the version of the weights that generates this segment. Version n is the model after n steps."""
         return max(0, step - 1 - self.max_lag + segment)
 
     def versions(self, step: int, length: int) -> list[tuple[int, int]]:
-        """The version and the number of tokens of each segment of an answer."""
+        """Return (version, number of tokens) for each segment of a completion of this length."""
         starts = range(0, length, self.segment_tokens)
         return [
             (self.version(step, segment), min(self.segment_tokens, length - start))
@@ -49,7 +51,7 @@ class Schedule:
         ]
 
     def rounds(self, version: int) -> list[Round]:
-        """One, except that the starting weights also stand in for the versions before them."""
+        """Return the rounds that this version generates: one, except that version 0 also fills the pipeline."""
         newest = version + 1 + self.max_lag
         started = [newest] if version else range(1, newest + 1)
         return [{step - segment: segment for segment in reversed(range(min(self.segments, step)))} for step in started]

@@ -1,23 +1,29 @@
-"""All randomness derives from what is being drawn, never from a rank or a global generator."""
+"""All randomness derives from the run's seed and from what is being drawn, never from a rank or a global generator."""
 
 import hashlib
 from dataclasses import dataclass
 
+from reasoning_grpo.records import SampleId
+
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed: the leading bits of the SHA-256 of the parts, joined by slashes."""
+    """Return a 63-bit seed: the leading bits of the SHA-256 of the parts, joined by slashes."""
     digest = hashlib.sha256("/".join(map(str, parts)).encode()).digest()
     return int.from_bytes(digest[:8], "big") >> 1
 
 
+def sample_seed(run_seed: int, sample: SampleId) -> int:
+    return derive_seed(run_seed, sample.step, sample.group, sample.candidate)
+
+
+def segment_seed(completion_seed: int, segment: int) -> int:
+    """Segment 0 uses the completion's seed, so `segments=1` equals an unsegmented run."""
+    return derive_seed(completion_seed, "segment", segment) if segment else completion_seed
+
+
 def evaluation_step(step: int) -> int:
-    """Stands for the step in the seeds of its evaluation, so that they are no training answer's."""
+    """Return the step in the ids of an evaluation's samples, so that they share no seed with a training sample."""
     return -step
-
-
-def segment_seed(answer_seed: int, segment: int) -> int:
-    """The first segment has the answer's own, so an answer in one segment is an answer without any."""
-    return derive_seed(answer_seed, "segment", segment) if segment else answer_seed
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,13 @@ def select_candidates(
 ) -> list[int] | None:
     """Choose `group_size` candidates whose mean reward lies strictly inside `bounds`.
 
-    Returns their indices, or None if the strategy finds no such subset.
+    Returns their indices, or None if the strategy finds no such subset. With rewards of 0 or 1, bounds of (0, 1)
+    filter out the groups that are all right or all wrong, which have no advantage.
+
+    - `first` takes the first candidates.
+    - `uniform` takes candidates that are evenly spaced in the order of their rewards.
+    - `balanced` takes the subset whose mean is nearest the middle of the bounds, and then the one with the widest range
+      of rewards. Without bounds it equals `uniform`.
     """
     if strategy not in get_args(Strategy):
         raise ValueError(f"strategy must be one of {', '.join(get_args(Strategy))}, not {strategy!r}")
@@ -64,7 +70,7 @@ def _as_integers(numbers: list[float]) -> list[int]:
 
 
 def _two_valued_subsets(values: list[int], ranked: list[int], size: int) -> Iterator[tuple[int, Subset]]:
-    """Only the number of high rewards matters, so there are at most size + 1 subsets to compare."""
+    """Yield (sum, subset). Only the number of high rewards matters, so there are at most size + 1 to compare."""
     low, high = values[ranked[0]], values[ranked[-1]]
     lows, highs = ranked[: values.count(low)], ranked[values.count(low) :]
     for count in range(max(0, size - len(lows)), min(size, len(highs)) + 1):
@@ -72,7 +78,7 @@ def _two_valued_subsets(values: list[int], ranked: list[int], size: int) -> Iter
 
 
 def _widest_subsets(values: list[int], ranked: list[int], size: int) -> Iterator[tuple[int, Subset]]:
-    """For each reachable sum and largest member, the subset with the smallest first member."""
+    """Yield (sum, subset): for each reachable sum and largest reward, the subset with the smallest lowest reward."""
     limit = MAX_EXACT_SUBSETS if math.comb(len(values), size) <= MAX_EXACT_SUBSETS else MAX_SUMS
     by_count: list[dict[int, Subset]] = [{0: ()}, *({} for _ in range(size - 1))]
     for seen, index in enumerate(ranked):

@@ -130,7 +130,7 @@ class SelectionConfig(Section):
         return self
 
     @property
-    def at_a_time(self) -> int:
+    def candidates_per_round(self) -> int:
         return self.min_candidates or self.candidates
 
 

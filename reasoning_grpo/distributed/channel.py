@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Channel:
-    """On gloo, so that Python objects never pass through device memory."""
+    """Collectives on gloo, so that Python objects never pass through device memory."""
 
     def __init__(self, store: dist.Store, rank: int, ranks: int) -> None:
         self.rank, self.ranks, self._store = rank, ranks, store
@@ -24,7 +24,7 @@ class Channel:
         self._nccl: Any = None
 
     def for_tensors(self, device: torch.device) -> tuple[torch.device, Any]:
-        """A backend over the same ranks, and where its tensors must lie. Without CUDA they pass through the host."""
+        """Return the device for tensors, and a backend over the same ranks. Without CUDA they pass through the host."""
         if device.type != "cuda":
             return torch.device("cpu"), self.backend
         if self._nccl is None:
@@ -52,20 +52,20 @@ class Channel:
         return incoming
 
     def scatter(self, parts: Mapping[int, T], among: range) -> T | None:
-        """The first rank has a part for each of `among`."""
+        """Send each rank of `among` its part, which rank 0 has."""
         mine = self.exchange(parts if self.rank == 0 else {}, [0] if self.rank in among else [])
         return mine[0] if mine else None
 
     def broadcast(self, value: T, among: range) -> T:
-        """The value of the first of these ranks, for them all. No other rank takes part."""
+        """Return the value of the lowest rank of `among` on all of them. No other rank takes part."""
         return self.exchange(dict.fromkeys(among, value) if self.rank == among[0] else {}, among[:1])[0]
 
     def gather(self, value: T, among: range) -> list[T]:
-        """The first rank gets the values of `among`, and the others get nothing."""
+        """Return the values of `among` on rank 0, and an empty list elsewhere."""
         return self.exchange({0: value} if self.rank in among else {}, among if self.rank == 0 else [])
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank gets every value. That grows with the job, so no step uses it."""
+        """Return every rank's value on every rank. That grows with the job, so no step uses it."""
         everyone = range(self.ranks)
         return self.scatter(dict.fromkeys(everyone, self.gather(value, everyone)), everyone) or []
 

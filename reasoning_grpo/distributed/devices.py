@@ -10,7 +10,7 @@ from reasoning_grpo.config.schema import SystemConfig
 
 
 def device_type(system: SystemConfig) -> str:
-    """What a rank on this host would use."""
+    """Return the type of device that a rank on this host would use."""
     accelerator = system.device != "cpu" and torch.accelerator.current_accelerator(check_available=True)
     return accelerator.type if accelerator else "cpu"
 
@@ -24,7 +24,7 @@ def device_name(device: torch.device) -> str:
 
 
 def accelerator_bytes(system: SystemConfig) -> float | None:
-    """The memory of one accelerator, or None on a CPU."""
+    """Return the memory of one accelerator, or None on a CPU."""
     if system.device_memory_gib and system.device != "cpu":
         return system.device_memory_gib * 2**30
     kind = device_type(system)
@@ -42,7 +42,7 @@ def synchronize(device: torch.device) -> None:
 
 
 class PeakMemory:
-    """A rank's highest so far: its resident size on a CPU, and its allocated tensors elsewhere."""
+    """A rank's peak memory so far: its resident size on a CPU, and its allocated tensors elsewhere."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_cpu = device.type == "cpu"
@@ -64,7 +64,7 @@ class PeakMemory:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best FLOP/s of square products, which grow until they fill the device or take long."""
+    """Measure the best FLOP/s of square matrix products, which grow until they fill the device or take long."""
     generator, best = torch.Generator(device).manual_seed(0), 0.0
     for size in (256, 512, 1024, 2048, 4096, 8192):
         matrix = torch.randn(size, size, generator=generator, device=device, dtype=dtype)

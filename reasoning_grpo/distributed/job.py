@@ -1,7 +1,7 @@
 """This process's place among the ranks that torchrun started.
 
-By default every rank trains and generates. With system.rollout_ranks, the last ranks only generate
-and the rest only train. Each role then has a default process group of its own, so FSDP and vLLM
+By default every rank trains and generates (colocated). With system.rollout_ranks, the last ranks only generate
+and the rest only train (disaggregated). Each role then has a default process group of its own, so FSDP and vLLM
 each see a job in which all ranks do the same.
 """
 
@@ -34,12 +34,16 @@ class Job:
     trains: bool
     generates: bool
     everyone: Channel
-    feed: Channel | None  # the first trainer, and then the separate rollout workers
+    feed: Channel | None  # for the weight sync: rank 0, and then the disaggregated rollout workers
 
     @property
     def is_main(self) -> bool:
-        """The first trainer reads the problems, deals out the work and writes the records."""
+        """Rank 0 reads the problems, dispatches the work and writes the records."""
         return self.everyone.rank == 0
+
+    def broadcast(self, flag: bool) -> bool:
+        """Return rank 0's flag on every rank."""
+        return self.everyone.all_reduce_sum([self.is_main and flag]) != [0]
 
     def barrier(self) -> None:
         self.everyone.barrier()
@@ -89,10 +93,10 @@ def join_job(system: SystemConfig) -> Iterator[Job]:
 
 
 def use_routed_interface(store: dist.Store, place: int, everyone: int) -> None:
-    """Tell gloo and vLLM, unless the user has."""
-    first_node = os.environ["GROUP_RANK"] == "0"
-    # MASTER_ADDR may be the first node's own name, so that node looks for the way to the last.
-    address = _source_address(store.get("last_address").decode() if first_node else os.environ["MASTER_ADDR"])
+    """Tell gloo and vLLM the address at which other nodes reach this one. Its hostname often resolves to loopback."""
+    on_node_0 = os.environ["GROUP_RANK"] == "0"
+    # MASTER_ADDR may be node 0's own name, so that node looks for the way to the last.
+    address = _source_address(store.get("last_address").decode() if on_node_0 else os.environ["MASTER_ADDR"])
     if place == everyone - 1:
         store.set("last_address", address)
     os.environ.setdefault("VLLM_HOST_IP", address)
@@ -102,7 +106,7 @@ def use_routed_interface(store: dist.Store, place: int, everyone: int) -> None:
 
 
 def _source_address(peer: str) -> str:
-    family, kind, _, _, destination = min(socket.getaddrinfo(peer, 1, type=socket.SOCK_DGRAM), key=lambda one: one[0])
+    family, kind, _, _, destination = min(socket.getaddrinfo(peer, 1, type=socket.SOCK_DGRAM), key=lambda entry: entry[0])
     with socket.socket(family, kind) as probe:
         probe.connect(destination)  # only asks the kernel for a route; nothing is sent
         return probe.getsockname()[0]

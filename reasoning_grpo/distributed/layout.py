@@ -19,11 +19,11 @@ Meshes = tuple[DeviceMesh, DeviceMesh | None]  # the trainers', for dense weight
 class EngineLayout:
     ranks: int = 1
     expert_parallel: bool = False
-    sleeps: bool = True  # during an update, if it shares its devices with the trainer
+    sleeps: bool = True  # during an update, if it is colocated
     memory_share: float | None = None  # of a device, where that is less than system.engine_memory
 
     def own_experts(self, rank: int, experts: int) -> range:
-        """Those of which this generating rank holds any part, as vLLM deals them out."""
+        """Return the experts of which this rollout rank holds any part, as vLLM divides them."""
         if not self.expert_parallel:
             return range(experts)
         each, spare = divmod(experts, self.ranks)
@@ -33,12 +33,12 @@ class EngineLayout:
 
 @dataclass(frozen=True)
 class Layout:
-    """Trainers come first. Each `shards` neighbours among them hold one copy of the model."""
+    """Trainers are the first ranks. Each run of `shards` trainers holds one data-parallel replica of the model."""
 
     ranks: int
     rollout_ranks: int = 0
     shards: int = 1
-    expert_ranks: int = 1  # neighbours that divide a layer's experts; the rest of a copy divides their rows
+    expert_ranks: int = 1  # the size of expert parallelism; the rest of a replica shards the experts' rows
     keeps_gathered: bool = False  # the whole model, for all of a step's micro-batches
     engine: EngineLayout = EngineLayout()
 
@@ -56,7 +56,7 @@ class Layout:
 
     @property
     def engines(self) -> range:
-        """The first rank of each."""
+        """The lowest rank of each engine."""
         return self.generators[:: self.engine.ranks]
 
     def meshes(self, device_type: str) -> Meshes:
@@ -70,30 +70,27 @@ class Layout:
         return dense, mesh(rows=self.shards // self.expert_ranks, expert=self.expert_ranks)
 
     def local_rows(self, trainer: int, rows: int) -> range:
+        """Return the part of a dense parameter's first dimension that a trainer holds."""
         return _part(rows, self.shards, trainer % self.shards)
 
     def local_expert_rows(self, trainer: int, experts: int, rows: int) -> tuple[range, range]:
-        """The experts of which a trainer holds rows, and those rows."""
+        """Return the experts of which a trainer holds rows, and those rows."""
         if self.expert_ranks == 1:
             return self.local_rows(trainer, experts), range(rows)
         row_part, expert_part = divmod(trainer % self.shards, self.expert_ranks)
         return _part(experts, self.expert_ranks, expert_part), _part(rows, self.shards // self.expert_ranks, row_part)
 
     def engine_peers(self, generator: int) -> range:
-        """The ranks that make one engine with this one."""
+        """Return the ranks of the engine that this rank belongs to."""
         first = generator - (generator - self.generators.start) % self.engine.ranks
         return range(first, first + self.engine.ranks)
 
-    def deal(self, answers: Sequence[T]) -> list[list[T]]:
-        """Each engine's, dealt like cards. A hard problem makes all its answers long, so no engine may get many."""
-        return [list(answers[engine :: len(self.engines)]) for engine in range(len(self.engines))]
-
-    def undeal(self, shares: Sequence[Sequence[T]]) -> list[T]:
-        """Back in the order from before `deal`."""
-        return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
+    def split_among_engines(self, samples: Sequence[T]) -> list[list[T]]:
+        """Split round-robin. A hard problem makes all its completions long, so no engine may get many of them."""
+        return [list(samples[engine :: len(self.engines)]) for engine in range(len(self.engines))]
 
     def parallelism(self) -> dict[str, int]:
-        """By the log's keys."""
+        """Return the sizes of parallelism, by the log's keys."""
         return {
             **{f"{kind}_parallelism": 1 for kind in ("tensor", "pipeline", "context")},
             "expert_parallelism": self.expert_ranks,
@@ -106,7 +103,7 @@ class Layout:
 
 @cache
 def _mesh(world: object, device_type: str, names: tuple[str, ...], sizes: tuple[int, ...]) -> DeviceMesh:
-    """Made once for a world, since each of its groups holds threads and connections until that ends."""
+    """Create a mesh once per world, since each of its groups holds threads and connections until that ends."""
     mesh = init_device_mesh(device_type, sizes, mesh_dim_names=names)
     for group in mesh.get_all_groups():
         with suppress(RuntimeError):  # only some backends let it be set, NCCL and gloo among them
@@ -115,6 +112,6 @@ def _mesh(world: object, device_type: str, names: tuple[str, ...], sizes: tuple[
 
 
 def _part(count: int, parts: int, part: int) -> range:
-    """As FSDP cuts: equal parts, of which the last may be short or empty."""
+    """Cut as FSDP does: into equal parts, of which the last may be short or empty."""
     size = -(-count // parts)
     return range(min(part * size, count), min((part + 1) * size, count))

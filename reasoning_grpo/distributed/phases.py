@@ -1,4 +1,4 @@
-"""Where a step's time goes."""
+"""Measure a step's time by phase, and trace it."""
 
 import time
 from collections.abc import Iterator
@@ -16,12 +16,12 @@ class PhaseTimer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._inside = False
-        self.start_lap()
+        self.start_step()
 
-    def start_lap(self) -> None:
+    def start_step(self) -> None:
         self._seconds = dict.fromkeys(PHASES, 0.0)
         self._compiled_before = _compiled_graphs()
-        self._lap_start = time.perf_counter()
+        self._step_start = time.perf_counter()
 
     @property
     def compilations(self) -> int:
@@ -42,9 +42,9 @@ class PhaseTimer:
             self._inside, activity.phase = False, f"the work after {activity.phase}"
             self._seconds[name] += time.perf_counter() - start
 
-    def lap(self) -> dict[str, float]:
-        """Seconds in each phase since `start_lap`, and the wall time, measured apart, as `step`."""
-        return {**self._seconds, "step": time.perf_counter() - self._lap_start}
+    def seconds(self) -> dict[str, float]:
+        """Return the time in each phase since `start_step`, and the separately measured wall time as `step`."""
+        return {**self._seconds, "step": time.perf_counter() - self._step_start}
 
 
 def _compiled_graphs() -> int:

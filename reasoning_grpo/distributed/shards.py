@@ -1,7 +1,8 @@
-"""A trainer's part of the weights, under their checkpoint names."""
+"""A trainer's shards of the weights, and how they are put together again."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,14 +11,14 @@ from torch.distributed.tensor import DTensor
 from torch.nn.functional import pad
 
 from reasoning_grpo.distributed.layout import Layout
-from reasoning_grpo.models.weights import Rows, expert_matrices, holds_experts
+from reasoning_grpo.models.weights import Rows, expert_matrices, holds_experts, stored_name
 
 
 @dataclass(frozen=True)
 class ShardedWeights:
     version: int  # the last step that was trained
-    # Gives each tensor as `stored_tensors` names and shapes it. Every trainer asks for each once, in the model's order.
-    tensor: Callable[[str], Tensor]
+    # Gives this rank's shard of a tensor, by its name in `stored_tensors`. Ask for each once, in the model's order.
+    shard: Callable[[str], Tensor]
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -25,41 +26,48 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """Gather a tensor if it is sharded."""
+    """Gather a tensor if it is a DTensor."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def gather_together(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Dense tensors of one dtype, whole, in one collective. FSDP has divided their rows along the mesh's last axis."""
-    sharded = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
-    if not sharded or (ranks := sharded[0].device_mesh.size(-1)) == 1:
-        return [local(tensor) for tensor in tensors]
-    sizes = [-(-len(tensor) // ranks) * tensor.shape[1:].numel() for tensor in sharded]  # of the largest shard
-    shards = [local(tensor).flatten() for tensor in sharded]
-    own = torch.cat([pad(shard, (0, size - len(shard))) for shard, size in zip(shards, sizes, strict=True)])
-    gathered = own.new_empty(ranks * len(own))
-    dist.all_gather_into_tensor(gathered, own, sharded[0].device_mesh.get_group("shard"))
-    parts = iter(gathered.view(ranks, -1).split(sizes, dim=1))
-    return [
-        next(parts).flatten()[: tensor.numel()].view(tensor.shape) if isinstance(tensor, DTensor) else tensor
-        for tensor in tensors
-    ]
+def buffer_names(model: Any) -> set[str]:
+    """Name the tensors that are not trained. They are never sharded, and keep their precision."""
+    return {stored_name(name, model) for name, _ in model.named_buffers()}
 
 
-def local_rows(name: str, tensor: Tensor, layout: Layout, trainer: int) -> Iterator[Rows]:
-    """The rows that a trainer holds of each matrix in one of the model's tensors."""
+def shard_shape(name: str, shape: torch.Size, layout: Layout, trainer: int) -> tuple[int, ...]:
+    if holds_experts(name):
+        experts, rows = layout.local_expert_rows(trainer, *shape[:2])
+        return len(experts), len(rows), *shape[2:]
+    return len(layout.local_rows(trainer, shape[0])), *shape[1:]
+
+
+def all_gather_rows(shards: Sequence[Tensor], shapes: Sequence[torch.Size], group: dist.ProcessGroup) -> list[Tensor]:
+    """Put dense tensors of one dtype together, in one collective. `shapes` are those of the whole tensors."""
+    ranks = group.size()
+    sizes = [-(-shape[0] // ranks) * shape[1:].numel() for shape in shapes]  # of the largest shard
+    mine = torch.cat(
+        [pad(shard.flatten(), (0, size - shard.numel())) for shard, size in zip(shards, sizes, strict=True)]
+    )
+    gathered = mine.new_empty(ranks * len(mine))
+    dist.all_gather_into_tensor(gathered, mine, group)
+    parts = gathered.view(ranks, -1).split(sizes, dim=1)
+    return [part.flatten()[: shape.numel()].view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def local_rows(name: str, shard: Tensor, shape: torch.Size, layout: Layout, trainer: int) -> Iterator[Rows]:
+    """Yield the rows of each checkpoint matrix that lie in a trainer's shard. `shape` is that of the whole tensor."""
     if not holds_experts(name):
-        first = layout.local_rows(trainer, len(tensor)).start if isinstance(tensor, DTensor) else 0
-        yield Rows(name, local(tensor), first)
+        yield Rows(name, shard, 0 if shard.shape == shape else layout.local_rows(trainer, shape[0]).start)
         return
-    experts, rows = layout.local_expert_rows(trainer, *tensor.shape[:2])
-    for expert, shard in zip(experts, local(tensor), strict=True):
+    experts, rows = layout.local_expert_rows(trainer, *shape[:2])
+    for expert, of_expert in zip(experts, shard, strict=True):
         matrices = expert_matrices(name, expert)
-        height = tensor.shape[1] // len(matrices)
+        height = shape[1] // len(matrices)
         for number, matrix in enumerate(matrices):
             top = number * height
             if held := overlap(rows, range(top, top + height)):
-                yield Rows(matrix, shard[held.start - rows.start : held.stop - rows.start], held.start - top)
+                yield Rows(matrix, of_expert[held.start - rows.start : held.stop - rows.start], held.start - top)
 
 
 def overlap(first: range, second: range) -> range:

@@ -1,4 +1,4 @@
-"""What travels in a weight sync, and between whom. Every rank works it out from the model's config, once."""
+"""Plan what a weight sync sends between which ranks. Every rank derives the plan from the model's config, once."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from reasoning_grpo.distributed.layout import Layout
-from reasoning_grpo.distributed.shards import overlap
+from reasoning_grpo.distributed.shards import buffer_names, overlap
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weights import (
     Bucket,
@@ -23,7 +23,7 @@ from reasoning_grpo.models.weights import (
 
 
 class ExpertRound(NamedTuple):
-    """Each generating rank gets these of its own experts, counted from its first, of one stacked tensor."""
+    """One all-to-all for one stacked tensor. Each rollout rank gets the slice `turn` of its local experts."""
 
     name: str
     like: Tensor
@@ -44,15 +44,16 @@ class Piece(NamedTuple):
 class TransferPlan:
     layout: Layout
     transfers: list[Bucket | ExpertRound]  # in the model's order; their tensors are shapes without memory
-    dtypes: dict[str, torch.dtype]  # of each stored tensor, as it travels
+    tensors: dict[str, Tensor]  # each stored tensor's whole shape and transfer dtype, without memory
     names: list[str]  # of every matrix, in the order of the table of checksums
+    buffers: frozenset[str] = frozenset()  # whole on every trainer
 
     def wanted(self, generator: int, transfer: ExpertRound) -> range:
         place = generator - self.layout.generators.start
         return self.layout.engine.own_experts(place, len(transfer.like))[transfer.turn]
 
     def piece(self, trainer: int, generator: int, transfer: ExpertRound) -> Piece:
-        """What one rank sends to another, which is mostly nothing. The copies of the model share the sending."""
+        """Return what one rank sends to another, which is mostly nothing. Data-parallel replicas share the work."""
         layout = self.layout
         if trainer not in layout.trainers or generator not in layout.generators:
             return Piece(range(0), range(0))
@@ -63,22 +64,24 @@ class TransferPlan:
         return Piece(overlap(experts, self.wanted(generator, transfer)) if serves else range(0), rows)
 
     def traffic(self) -> tuple[Counter[int], Counter[int]]:
-        """The bytes that each rank sends, and that it receives. Gathers and broadcasts are taken to run in rings."""
+        """Count the bytes that each rank sends and receives, assuming that gathers and broadcasts run in rings."""
         layout, sent, received = self.layout, Counter[int](), Counter[int]()
-        dense = sum(tensor.nbytes for one in self.transfers if isinstance(one, list) for _, tensor in one)
+        dense = sum(tensor.nbytes for bucket in self.transfers if isinstance(bucket, list) for _, tensor in bucket)
         gatherers = range(layout.shards) if layout.rollout_ranks else layout.trainers
         for bytes_of in (sent, received):
             bytes_of.update(dict.fromkeys(gatherers, dense - dense // layout.shards))
         if layout.rollout_ranks:
             sent.update(dict.fromkeys([0, *layout.generators[:-1]], dense))
             received.update(dict.fromkeys(layout.generators, dense))
-        rounds = [one for one in self.transfers if isinstance(one, ExpertRound)]
-        alike = {one.kind: one for one in rounds}
-        for kind, times in Counter(one.kind for one in rounds).items():
+        rounds = [transfer for transfer in self.transfers if isinstance(transfer, ExpertRound)]
+        alike = {transfer.kind: transfer for transfer in rounds}
+        for kind, times in Counter(transfer.kind for transfer in rounds).items():
             for trainer, generator in product(layout.trainers, layout.generators):
+                if trainer == generator:
+                    continue
                 experts, rows = self.piece(trainer, generator, alike[kind])
                 size = (
-                    times * len(experts) * len(rows) * kind[0][2] * alike[kind].like.itemsize * (trainer != generator)
+                    times * len(experts) * len(rows) * kind[0][2] * alike[kind].like.itemsize
                 )
                 sent[trainer] += size
                 received[generator] += size
@@ -87,8 +90,8 @@ class TransferPlan:
 
 def plan_transfers(model_folder: Path, layout: Layout, dtype: torch.dtype, bucket_mib: float) -> TransferPlan:
     model, limit = model_shape(model_folder).model, int(bucket_mib * 2**20)
-    buffers = {stored_name(name, model) for name, _ in model.named_buffers()}  # these keep their precision
-    tensors = {name: one if name in buffers else one.to(dtype) for name, one in stored_tensors(model).items()}
+    buffers = frozenset(buffer_names(model))
+    tensors = {name: like if name in buffers else like.to(dtype) for name, like in stored_tensors(model).items()}
     transfers: list[Bucket | ExpertRound] = []
     for are_experts, run in groupby(tensors.items(), lambda item: holds_experts(item[0])):
         if not are_experts:
@@ -101,7 +104,7 @@ def plan_transfers(model_folder: Path, layout: Layout, dtype: torch.dtype, bucke
         matrix
         for name, like in tensors.items()
         for matrix in (
-            chain(*(expert_matrices(name, one) for one in range(len(like)))) if holds_experts(name) else [name]
+            chain(*(expert_matrices(name, expert) for expert in range(len(like)))) if holds_experts(name) else [name]
         )
     ]
-    return TransferPlan(layout, transfers, {name: like.dtype for name, like in tensors.items()}, names)
+    return TransferPlan(layout, transfers, tensors, names, buffers)

@@ -1,7 +1,7 @@
-"""Carries the trainers' weights to the engines, and checks that the stream which they took is whole.
+"""The weight sync: stream the trainers' weights to the engines, and verify by checksums that all arrived.
 
-Dense weights are gathered, and broadcast by the first trainer if the workers are separate. Experts go straight from
-the trainers that hold their rows to the ranks that own them.
+Dense weights are all-gathered in buckets. If the rollout workers are disaggregated, rank 0 then broadcasts them.
+Experts go straight from the trainers that hold their rows to the rollout ranks that need them.
 """
 
 from collections import deque
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from reasoning_grpo.distributed.job import Job
-from reasoning_grpo.distributed.shards import ShardedWeights, gather_together, local, local_rows
+from reasoning_grpo.distributed.shards import ShardedWeights, all_gather_rows, local_rows
 from reasoning_grpo.distributed.transfer_plan import ExpertRound, TransferPlan
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.models.weights import Bucket, Checksums, WeightStream, checkpoint_views, checksum, expert_matrices
@@ -26,59 +26,76 @@ class WeightSync:
 
     def __init__(self, job: Job, plan: TransferPlan) -> None:
         self._job, self._plan, self._layout = job, plan, plan.layout
-        self._place = place = job.everyone.rank
-        everyone = range(plan.layout.ranks)
-        self._own_names = [name for one in plan.transfers for name in self._names(one)] if job.generates else []
+        self._rank = rank = job.everyone.rank
+        self._shard_group = None
+        if job.trains and plan.layout.shards > 1:
+            self._shard_group = plan.layout.meshes(job.device.type)[0].get_group("shard")
+        self._expected = [name for part in plan.transfers for name in self._names(part)] if job.generates else []
         # What goes to each rank and comes from each, by the kind of round. A model has few kinds.
-        kinds = {one.kind: one for one in plan.transfers if isinstance(one, ExpertRound)}
-        self._sends = {kind: [plan.piece(place, peer, one) for peer in everyone] for kind, one in kinds.items()}
-        self._gets = {kind: [plan.piece(peer, place, one) for peer in everyone] for kind, one in kinds.items()}
+        kinds = {part.kind: part for part in plan.transfers if isinstance(part, ExpertRound)}
+        peers = range(plan.layout.ranks)
+        self._sends = {kind: [plan.piece(rank, peer, part) for peer in peers] for kind, part in kinds.items()}
+        self._gets = {kind: [plan.piece(peer, rank, part) for peer in peers] for kind, part in kinds.items()}
+
+    def connect(self) -> None:
+        """Open the connections between disaggregated trainers and rollout workers."""
+        if self._sends:
+            self._job.everyone.connect(self._job.device)
+        if self._job.feed:
+            self._job.feed.connect(self._job.device)
 
     def run(
         self, weights: ShardedWeights | None, version: int, load: Callable[[WeightStream], Checksums] | None
     ) -> None:
-        """Trainers give `weights`. Ranks that generate give `load`, which returns the checksums of what it loaded."""
+        """Trainers pass `weights`. Rollout workers pass `load`, which returns the checksums of what it loaded."""
         (behind,) = self._job.everyone.all_reduce_max([abs(version - weights.version) if weights else 0])
         if behind:
             raise RunFailed(f"The weight sync of version {version} carries another version, {behind:g} away.")
         sent = Checksums()
-        stream = self._stream(partial(self._own_part, weights, sent))
+        stream = self._stream(partial(self._local_shard, weights, sent))
         loaded = load(stream) if load else {}
-        deque(stream, maxlen=0)  # a rank that only trains sends by reading it
+        deque(stream, maxlen=0)  # a rank that only trains sends by reading the stream
         self._verify(self._added_up(sent), loaded, version)
 
-    def _stream(self, own_part: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
-        job, transfers, underway, experts = self._job, self._plan.transfers, None, None
+    def _stream(self, shard_of: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        job, transfers, prefetched, experts = self._job, self._plan.transfers, None, None
         for transfer, following in zip_longest(transfers, transfers[1:]):
             if isinstance(transfer, ExpertRound):
                 if job.trains and transfer.turn.start == 0:
-                    experts = own_part(transfer.name)
+                    experts = shard_of(transfer.name)
                 yield from self._exchange_experts(transfer, experts)
             elif job.trains and job.generates:
-                names = [name for name, _ in transfer]
-                yield from zip(names, gather_together([own_part(name) for name in names]), strict=True)
+                yield from self._all_gather({name: shard_of(name) for name, _ in transfer}).items()
             elif job.trains:
-                self._send([own_part(name) for name, _ in transfer])
+                self._send({name: shard_of(name) for name, _ in transfer})
             else:
-                bucket, arrival = underway or self._receive(transfer)
+                bucket, arrival = prefetched or self._receive(transfer)
                 arrival.wait()
-                # The next travels while the engine loads this one.
-                underway = self._receive(following) if isinstance(following, list) else None
+                # The next bucket travels while the engine loads this one.
+                prefetched = self._receive(following) if isinstance(following, list) else None
                 yield from bucket
 
-    def _own_part(self, weights: ShardedWeights | None, sent: Checksums, name: str) -> Tensor:
-        """As it travels. The first copy of the model notes its checksums, apart from all that the transfer does."""
+    def _local_shard(self, weights: ShardedWeights | None, sent: Checksums, name: str) -> Tensor:
+        """Return this rank's shard in the transfer dtype. The first replica notes its checksums, before any transfer."""
         assert weights
-        tensor = weights.tensor(name).to(self._plan.dtypes[name])
-        holders = self._layout.shards if isinstance(tensor, DTensor) else 1
-        if self._place < holders:
-            for rows in local_rows(name, tensor, self._layout, self._place):
+        like = self._plan.tensors[name]
+        shard = weights.shard(name).to(like.dtype)
+        if self._rank < (1 if name in self._plan.buffers else self._layout.shards):
+            for rows in local_rows(name, shard, like.shape, self._layout, self._rank):
                 sent[rows.name] = checksum(rows.view, rows.first_row)
-        return tensor
+        return shard
 
-    def _send(self, shards: list[Tensor]) -> None:
-        if self._place < self._layout.shards:  # one copy of the model is enough
-            parts = [tensor.flatten() for tensor in gather_together(shards)]
+    def _all_gather(self, shards: dict[str, Tensor]) -> dict[str, Tensor]:
+        names = [name for name in shards if name not in self._plan.buffers]
+        if self._shard_group is None or not names:
+            return shards
+        shapes = [self._plan.tensors[name].shape for name in names]
+        gathered = all_gather_rows([shards[name] for name in names], shapes, self._shard_group)
+        return shards | dict(zip(names, gathered, strict=True))
+
+    def _send(self, shards: dict[str, Tensor]) -> None:
+        if self._rank < self._layout.shards:  # one replica is enough
+            parts = [tensor.flatten() for tensor in self._all_gather(shards).values()]
             if self._job.feed:
                 place, backend = self._job.feed.for_tensors(self._job.device)
                 backend.broadcast((torch.cat(parts) if len(parts) > 1 else parts[0]).to(place), 0).wait()
@@ -97,20 +114,20 @@ class WeightSync:
         like, sends, gets = transfer.like, self._sends[transfer.kind], self._gets[transfer.kind]
         parts = [like.new_empty(0, device=place)]
         if stacked is not None:
-            first, shard = self._layout.local_expert_rows(self._place, *like.shape[:2])[0].start, local(stacked)
-            parts += [shard[one.start - first : one.stop - first].to(place).flatten() for one, _ in sends if one]
+            first = self._layout.local_expert_rows(self._rank, *like.shape[:2])[0].start
+            parts += [stacked[span.start - first : span.stop - first].to(place).flatten() for span, _ in sends if span]
         out_sizes, in_sizes = (
-            [len(one.experts) * len(one.rows) * like.shape[2] for one in pieces] for pieces in (sends, gets)
+            [len(piece.experts) * len(piece.rows) * like.shape[2] for piece in pieces] for pieces in (sends, gets)
         )
         arrived = like.new_empty(sum(in_sizes), device=place)
         backend.alltoall_base(arrived, torch.cat(parts), in_sizes, out_sizes).wait()
-        if self._job.generates and (wanted := self._plan.wanted(self._place, transfer)):
-            own = like.new_empty(len(wanted), *like.shape[1:], device=place)
+        if self._job.generates and (wanted := self._plan.wanted(self._rank, transfer)):
+            assembled = like.new_empty(len(wanted), *like.shape[1:], device=place)
             for (experts, rows), part in zip(gets, arrived.split(in_sizes), strict=True):
                 if len(part):
-                    slot = own[experts.start - wanted.start : experts.stop - wanted.start, rows.start : rows.stop]
+                    slot = assembled[experts.start - wanted.start : experts.stop - wanted.start, rows.start : rows.stop]
                     slot.copy_(part.view(slot.shape))
-            yield from checkpoint_views(transfer.name, own, wanted.start)
+            yield from checkpoint_views(transfer.name, assembled, wanted.start)
 
     def _added_up(self, sums: Checksums) -> dict[str, int]:
         values = _read(sums)
@@ -120,11 +137,11 @@ class WeightSync:
 
     def _verify(self, sent: dict[str, int], loaded: Checksums, version: int) -> None:
         values = _read(loaded)
-        if missing := [name for name in self._own_names if name not in values]:
+        if missing := [name for name in self._expected if name not in values]:
             raise RunFailed(
                 f"The weight sync of version {version} left out {len(missing)} tensors, such as {missing[0]}."
             )
-        if wrong := [name for name in self._own_names if values[name] != sent[name]]:
+        if wrong := [name for name in self._expected if values[name] != sent[name]]:
             raise RunFailed(
                 f"The weight sync of version {version} failed: the engine loaded {len(wrong)} tensors whose checksums "
                 f"are not the trainers', such as {wrong[0]}. They are stale, misplaced or damaged."
@@ -134,10 +151,10 @@ class WeightSync:
         if isinstance(transfer, list):
             return [name for name, _ in transfer]
         return [
-            name for one in self._plan.wanted(self._place, transfer) for name in expert_matrices(transfer.name, one)
+            name for expert in self._plan.wanted(self._rank, transfer) for name in expert_matrices(transfer.name, expert)
         ]
 
 
 def _read(sums: Checksums) -> dict[str, int]:
-    """With one wait for the device."""
+    """Read the checksums with one wait for the device."""
     return dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)) if sums else {}

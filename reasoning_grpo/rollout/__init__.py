@@ -1,1 +1,1 @@
-"""Engines, and the workers that turn problems into graded groups."""
+"""Generation and rewards: the rollout manager, its workers, and the engines."""

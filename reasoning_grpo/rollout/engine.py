@@ -1,21 +1,21 @@
-"""What the benchmark needs from a generation engine."""
+"""The protocol of a generation engine. examples/server_engine.py implements it, and `doctor` checks any engine."""
 
-import importlib.util
-import os
-import pkgutil
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, fields
+from operator import index
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 import torch
 
 from reasoning_grpo import activity
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.layout import EngineLayout
-from reasoning_grpo.errors import BadInput
+from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.models.files import has_weights, is_quantised
-from reasoning_grpo.models.weights import WeightStream
+from reasoning_grpo.models.weights import Checksums, WeightStream
 from reasoning_grpo.records import Completion, Request
 
 
@@ -25,8 +25,8 @@ class EngineSetup:
     device: torch.device
     dtype: torch.dtype
     stop_ids: list[int]
-    max_length: int
-    system: SystemConfig
+    max_length: int  # of a prompt and its completion together
+    system: SystemConfig  # in its `engine_options`, each `env:NAME` has been replaced by that variable's text
     layout: EngineLayout = EngineLayout()  # noqa: RUF009 - it is frozen
     for_training: bool = False
     # An engine that waits long for other threads or machines calls this now and then, or it is taken to hang.
@@ -34,72 +34,102 @@ class EngineSetup:
 
     @property
     def starts_blank(self) -> bool:
-        """The trainer's weights come first, and the folder has none, or quantised ones that could not be replaced."""
+        """Whether to start with arbitrary weights, since the folder has none or quantized ones. A sync comes first."""
         folder = self.model_folder
         return self.for_training and (is_quantised(folder) or not has_weights(folder))
 
 
 class Engine(Protocol):
-    """Starts with the weights in the model's folder, unless `starts_blank`.
-
-    It may also have these attributes:
-    - `precisions`, such as {"attn": "fp8"}, for the parts that it computes below `EngineSetup.dtype`;
-    - `takes_own_experts = True`, to be sent only those of `EngineSetup.layout.own_experts`;
-    - `checksums`, a dict that it fills through `models.weights.checksummed` where it loads the weights. Without it,
-      the sync verifies what the engine took from the stream;
-    - `released_bytes`, the memory that its last `sleep` gave up and that torch still counts as allocated;
-    - `shared_connections()`, a context in which its rank connects to trainers that lack the engine's NCCL settings.
-    """
+    """Its class is called with an `EngineSetup`, once on each rollout rank. `EngineExtras` has its optional parts."""
 
     name: str
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        """One completion for each request, in order, sampled from the whole vocabulary.
+        """Return one completion per request, in order, sampled from the whole vocabulary.
 
-        Log-probs are those of softmax(logits / temperature); at temperature 0 they are unused.
+        A completion ends with its first token among `EngineSetup.stop_ids`, or else after `max_new_tokens`.
+        Log-probs are those of softmax(logits / temperature). At temperature 0 they are unused.
         """
 
     def load_weights(self, weights: WeightStream) -> None:
-        """Take every weight from the stream, and forget all that was computed from the old ones."""
+        """Take every (name, tensor) from the stream, and drop all that was computed from the old weights."""
 
     def sleep(self) -> None:
         """Free the device for training. The engine need not work until the next `load_weights`."""
 
     def close(self) -> None:
-        """The job is over. The engine may take the process groups down with it."""
+        """Shut down at the end of the job. The engine may destroy the process groups."""
 
 
-def start_engine(setup: EngineSetup) -> Engine:
-    choice = setup.system.engine
-    _separate_compile_cache(setup.device)
-    if setup.system.engine_batch_invariant and setup.device.type != "cpu":
-        os.environ["VLLM_BATCH_INVARIANT"] = "1"
-    if setup.system.has_custom_engine:
-        return _own_engine(choice)(setup)
-    if choice != "transformers" and importlib.util.find_spec("vllm"):
-        from reasoning_grpo.rollout.vllm import engine as vllm_engine
+@dataclass(frozen=True)
+class EngineExtras:
+    """The attributes that an engine may also have, each with its default."""
 
-        if vllm_engine.supports(setup.device):
-            return vllm_engine.VllmEngine(setup)
-    if choice == "vllm" or setup.layout.ranks > 1:
-        raise BadInput(
-            f"The system keys ask for vLLM, but no vLLM that is installed runs on this {setup.device.type} device. "
-            "Install a build for it, or set system.engine=transformers and system.engine_tensor_parallel=1."
-        )
-    from reasoning_grpo.rollout.transformers.engine import TransformersEngine
+    # The parts that it computes below `EngineSetup.dtype`, for the log, such as {"attn": "fp8"}.
+    precisions: dict[str, str] = field(default_factory=dict)
+    # Whether to send it only the experts of `EngineSetup.layout.own_experts`.
+    takes_own_experts: bool = False
+    # A dict that it fills through `models.weights.checksummed` at the place where it loads the weights.
+    # By default, the sync verifies the weights as they leave the stream.
+    checksums: Checksums | None = None
+    # The memory that its last `sleep` gave up, and that torch still counts as allocated.
+    released_bytes: int = 0
+    # A context in which its rank connects to trainers that lack the engine's NCCL settings.
+    shared_connections: Callable[[], AbstractContextManager[Any]] = nullcontext
 
-    return TransformersEngine(setup)
-
-
-def _separate_compile_cache(device: torch.device) -> None:
-    """vLLM files compiled code by RANK, which does not tell the device: each role counts from 0."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root, name = Path(os.environ.get("VLLM_CACHE_ROOT") or cache / "vllm"), f"{device.type}-{device.index or 0}"
-    os.environ["VLLM_CACHE_ROOT"] = str(root if root.name == name else root / name)
+    @classmethod
+    def of(cls, engine: Engine) -> Self:
+        return cls(**{part.name: getattr(engine, part.name) for part in fields(cls) if hasattr(engine, part.name)})
 
 
-def _own_engine(name: str) -> Callable[[EngineSetup], Engine]:
+def checked_completions(
+    requests: Sequence[Request], completions: Any, stop_ids: Collection[int], vocabulary: int
+) -> list[Completion]:
+    """Copy what `generate` returned, and stop the run if it breaks the protocol.
+
+    Otherwise a request that a server aborted, say, would be scored as a truncated completion.
+    """
+    fix = "reasoning_grpo/rollout/engine.py says what an engine must return. If it is a server, read its log."
     try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError) as error:
-        raise BadInput(f"system.engine: cannot import {name} ({error}). Put its module on PYTHONPATH.") from error
+        copies = list(map(_copied, completions))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise RunFailed(f"The engine did not return a list of Completions with token ids ({error}).", fix) from error
+    if len(copies) != len(requests):
+        raise RunFailed(f"The engine returned {len(copies)} completions for {len(requests)} requests.", fix)
+    stops = set(stop_ids)
+    for request, completion in zip(requests, copies, strict=True):
+        if fault := completion_fault(request, completion, stops, vocabulary):
+            raise RunFailed(f"The engine returned a completion that {fault}.", fix)
+        if request.temperature == 0:
+            completion.logprobs[:] = [0.0] * len(completion.token_ids)
+    return copies
+
+
+def completion_fault(request: Request, completion: Completion, stop_ids: set[int], vocabulary: int) -> str | None:
+    """Say what is wrong with a completion, if anything is."""
+    ids, logprobs, limit = completion.token_ids, completion.logprobs, request.max_new_tokens
+    if not 1 <= len(ids) <= limit:
+        return f"has {len(ids)} tokens, where 1 to {limit} were asked for"
+    if min(ids) < 0 or max(ids) >= vocabulary:
+        return f"has a token id outside the vocabulary of {vocabulary}"
+    if not stop_ids.isdisjoint(ids[:-1]):
+        return "goes on after a stop token"
+    if completion.finished != (ids[-1] in stop_ids):
+        return f"has finished={completion.finished}, but ends with {'no' if completion.finished else 'a'} stop token"
+    if not completion.finished and len(ids) < limit:
+        return f"ends after {len(ids)} of {limit} tokens with no stop token, as an aborted request does"
+    if request.temperature == 0:
+        return None
+    if len(logprobs) != len(ids):
+        return f"has {len(logprobs)} log-probs for {len(ids)} tokens"
+    if not math.isfinite(sum(logprobs)):
+        return "has a log-prob that is missing or not finite, as it also would if the model had diverged"
+    if max(logprobs) > 0.1:  # more than rounding explains
+        return f"has a log-prob of {max(logprobs):.3g}, which is above 0"
+    return None
+
+
+def _copied(completion: Completion) -> Completion:
+    given = () if completion.logprobs is None else completion.logprobs
+    logprobs = [math.nan if logprob is None else float(logprob) for logprob in given]
+    return Completion(list(map(index, completion.token_ids)), logprobs, bool(completion.finished))

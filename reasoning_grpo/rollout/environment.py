@@ -1,46 +1,91 @@
-"""What turns a problem into tokens, and an answer into a verdict."""
+"""The task: how a problem becomes a prompt, and how a completion gets its reward."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch.distributed as dist
 
 from reasoning_grpo.config import Config
+from reasoning_grpo.distributed.channel import TIMEOUT
 from reasoning_grpo.models.tokens import Tokens
-from reasoning_grpo.records import Candidate, Completion, Problem, Verdict
-from reasoning_grpo.rollout.judging import Judge
+from reasoning_grpo.records import Grade, Problem, Sample, Status, Verdict
+from reasoning_grpo.verifier.grading import Verifier
+from reasoning_grpo.verifier.rewards import Reward
 
-
-class Attempt(NamedTuple):
-    problem: Problem
-    seed: int
-    completion: Completion
+Cases = Sequence[tuple[Problem, str]]  # each with the text of a completion
+RewardFunction = Callable[[Cases], list[Grade]]
 
 
 class Environment(Protocol):
-    """`bench` has one of its own, whose lengths and rewards come from the seeds."""
+    """A run uses `VerifiedEnvironment`. `bench` has a synthetic one, whose lengths and rewards follow from seeds."""
 
     stop_ids: list[int]
 
     def prompt_ids(self, problem: Problem) -> list[int]: ...
-    def max_new_tokens(self, problem: Problem, seed: int) -> int: ...
-    def judge(self, attempts: Sequence[Attempt]) -> list[Candidate]: ...
+
+    def max_new_tokens(self, sample: Sample) -> int: ...
+
+    def compute_rewards(self, samples: Sequence[Sample]) -> None:
+        """Fill in each sample's text, verdict and reward, and mark it as GRADED."""
 
 
 class VerifiedEnvironment:
-    def __init__(self, config: Config, tokens: Tokens, judge: Judge) -> None:
+    def __init__(self, config: Config, tokens: Tokens, reward_function: RewardFunction) -> None:
         self._config = config
         self._tokens = tokens
-        self._judge = judge
+        self._reward_function = reward_function
         self.stop_ids = tokens.stop_ids
 
     def prompt_ids(self, problem: Problem) -> list[int]:
         return self._tokens.prompt_ids(problem.question)
 
-    def max_new_tokens(self, problem: Problem, seed: int) -> int:
+    def max_new_tokens(self, sample: Sample) -> int:
         return self._config.rollout.max_new_tokens
 
-    def judge(self, attempts: Sequence[Attempt]) -> list[Candidate]:
-        rows = [(one.problem, one.completion, self._tokens.decode(one.completion.token_ids)) for one in attempts]
-        grades = iter(self._judge([(problem, text) for problem, completion, text in rows if completion.finished]))
+    def compute_rewards(self, samples: Sequence[Sample]) -> None:
+        """Give 1 to a correct answer and 0 to any other, unless a custom reward function gives its own number."""
         settings = self._config.verifier
-        cut_off = Verdict.TRUNCATED, settings.failure_reward if settings.reward else None
-        return [Candidate(one, text, *(next(grades) if one.finished else cut_off)) for _, one, text in rows]
+        for sample in samples:
+            sample.text = self._tokens.decode(sample.completion.token_ids)
+            sample.status = Status.GRADED
+            if not sample.completion.finished:
+                sample.verdict, sample.reward = Verdict.TRUNCATED, settings.failure_reward if settings.reward else 0.0
+        finished = [sample for sample in samples if sample.completion.finished]
+        grades = self._reward_function([(sample.problem, sample.text) for sample in finished])
+        for sample, (verdict, custom_reward) in zip(finished, grades, strict=True):
+            sample.verdict = verdict
+            sample.reward = float(verdict is Verdict.CORRECT) if custom_reward is None else custom_reward
+
+
+@contextmanager
+def open_reward_function(config: Config) -> Iterator[RewardFunction]:
+    """Start the processes of the verifier, or of the custom function that verifier.reward names."""
+    settings, workers = config.verifier, config.system.verifier_workers
+    if settings.reward:
+        with Reward(
+            settings.reward, workers, settings.reward_seconds, settings.solved_at, settings.failure_reward
+        ) as custom:
+            yield custom.grade
+        return
+    with Verifier(workers) as verifier:
+
+        def grade(cases: Cases) -> list[Grade]:
+            verdicts = verifier.grade([(problem.answer, text) for problem, text in cases], settings.extract)
+            return [(verdict, None) for verdict in verdicts]
+
+        yield grade
+
+
+def shared_among(peers: int, reward_function: RewardFunction) -> RewardFunction:
+    """Divide the grading among the ranks of a tensor-parallel engine, which all hold the same completions."""
+    if peers == 1:
+        return reward_function
+    group, _ = dist.new_subgroups(peers, backend="gloo", timeout=TIMEOUT)
+
+    def grade(cases: Cases) -> list[Grade]:
+        parts: list[Any] = [None] * peers
+        dist.all_gather_object(parts, reward_function(cases[dist.get_rank(group) :: peers]), group=group)
+        return [parts[index % peers][index // peers] for index in range(len(cases))]
+
+    return grade

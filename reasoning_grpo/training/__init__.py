@@ -1,1 +1,1 @@
-"""The sharded policy and its update."""
+"""The update: the learner, the trainer's protocol, and our FSDP2 trainer."""

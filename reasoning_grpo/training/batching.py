@@ -1,96 +1,73 @@
-"""Which samples a step trains on, and which rank takes which in what micro-batch."""
+"""Divide a step's selected samples into mini-batches, among the training ranks, and into micro-batches."""
 
 import heapq
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise, starmap
+from dataclasses import replace
+from itertools import pairwise
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.models.shape import ModelShape
-from reasoning_grpo.records import Completion, Group, Probe, Sample
+from reasoning_grpo.records import NO_PROBLEM, Completion, Group, Sample
 
-# The guard compares at least this many samples, even when none is trained on.
+# If no sample is trained on, the guard still compares this many.
 GUARD_SAMPLES = 4
-# Every pass needs all trainers, so one that has too little work gets this. It adds nothing to the gradient.
+# Every forward pass needs all ranks, so one that has too little work gets this. It adds nothing to the gradient.
 DUMMY_SAMPLE = Sample(prompt_ids=[0, 0], completion=Completion([0], [0.0], finished=True))
+MicroBatches = list[list[Sample]]  # of one rank
 
 
-@dataclass(frozen=True)
-class StepSamples:
-    by_group: list[list[Sample]]
-    loss_tokens: int  # the loss's denominator, which counts skipped samples too
-    skipped: int
+def split_step(groups: Sequence[Group], group_size: int, mini_batches: int) -> list[list[Group]]:
+    """Cut the step's samples, in the order of their groups, into equal mini-batches.
 
-
-@dataclass(frozen=True)
-class Share:
-    """One trainer's micro-batches, and the whole step's counts."""
-
-    micro_batches: list[list[Sample]]
-    counts: dict[str, int]
-
-
-def split_step(groups: Sequence[Group], group_size: int, parts: int) -> list[list[Group]]:
-    """Equal stretches of the step's samples, in the order of the draws. A dropped group keeps its room in them."""
-    if parts == 1:
+    Filtered groups leave their slots empty, so the split does not depend on rewards.
+    """
+    if mini_batches == 1:
         return [list(groups)]
-    ends = [len(groups) * group_size * part // parts for part in range(parts + 1)]
-    mini_batches = []
+    ends = [len(groups) * group_size * number // mini_batches for number in range(mini_batches + 1)]
+    parts = []
     for start, stop in pairwise(ends):
-        pieces = []
+        part = []
         for number in range(start // group_size, math.ceil(stop / group_size)):
-            group, own = groups[number], slice(max(start - number * group_size, 0), stop - number * group_size)
-            pieces.append(replace(group, chosen=group.chosen[own], advantages=group.advantages[own]))
-        mini_batches.append(pieces)
-    return mini_batches
+            slots = slice(max(start - number * group_size, 0), stop - number * group_size)
+            part.append(replace(groups[number], selected=groups[number].selected[slots]))
+        parts.append(part)
+    return parts
 
 
-def deal_step(
-    groups: Sequence[Group], config: Config, shape: ModelShape, trainers: int, token_budget: int
-) -> list[Share]:
-    # Under a KL term, a sample with no advantage still has a gradient.
-    samples = step_samples(groups, config.system.skip_zero_advantage and not config.loss.kl_weight)
-    trained = [(len(group[0].prompt_ids), _answer_lengths(group)) for group in samples.by_group if group[0].in_loss]
+def shard_mini_batch(
+    groups: Sequence[Group], config: Config, shape: ModelShape, ranks: int, token_budget: int
+) -> list[tuple[MicroBatches, dict[str, int]]]:
+    """Return each rank's micro-batches, with the counts of the whole mini-batch."""
+    # A sample with no advantage has no gradient, so it can be skipped, unless there is a KL term.
+    skips = config.system.skip_zero_advantage and not config.loss.kl_weight
+    needed = ([sample for sample in group.selected if sample.advantage or not skips] for group in groups)
+    # A trainer needs no text, so none is sent.
+    trained = [[replace(sample, text="", problem=NO_PROBLEM) for sample in group] for group in needed if group]
+    selected = [sample for group in groups for sample in group.selected]
+    flops = sum(shape.training_flops(len(group[0].prompt_ids), _lengths(group)) for group in trained)
     counts = {
-        "loss_tokens": samples.loss_tokens,
-        "skipped_samples": samples.skipped,
-        "trained_tokens": sum(sum(lengths) for _, lengths in trained),
-        "training_flops": sum(starmap(shape.training_flops, trained)) * config.optimizer.updates_per_step,
+        "loss_tokens": sum(_lengths(selected)),  # the loss's denominator, which counts skipped samples too
+        "skipped_samples": len(selected) - sum(map(len, trained)),
+        "trained_tokens": sum(sum(_lengths(group)) for group in trained),
+        "training_flops": flops * config.optimizer.updates_per_step,
     }
-    return [Share(own, counts) for own in plan_micro_batches(samples.by_group, trainers, token_budget)]
+    for_guard = [Sample(sample.prompt_ids, sample.completion) for sample in groups[0].samples[:GUARD_SAMPLES]]
+    return [(batches, counts) for batches in plan_micro_batches(trained or [for_guard], ranks, token_budget)]
 
 
-def deal_probes(probes: Sequence[Probe], trainers: int) -> list[list[list[Sample]]]:
-    """Equally many micro-batches for each trainer. Each is one engine's probe, or empty."""
+def shard_probes(probes: Sequence[list[Sample]], ranks: int) -> list[MicroBatches]:
+    """Return equally many micro-batches for each rank. Each is one engine's probe, or empty."""
     assert probes, "under lag, no update may go without a probe"
-    batches = [[Sample(probe.prompt_ids, one) for one in probe.completions] for probe in probes]
-    batches += [[]] * (-len(batches) % trainers)
-    return [batches[rank::trainers] for rank in range(trainers)]
+    batches = [*probes, *([] for _ in range(-len(probes) % ranks))]
+    return [batches[rank::ranks] for rank in range(ranks)]
 
 
-def step_samples(groups: Sequence[Group], skip_zero_advantage: bool) -> StepSamples:
-    chosen = [
-        [
-            Sample(group.prompt_ids, group.candidates[index].completion, advantage, in_loss=True)
-            for index, advantage in zip(group.chosen, group.advantages, strict=True)
-        ]
-        for group in groups
-    ]
-    needed = [[sample for sample in group if sample.advantage or not skip_zero_advantage] for group in chosen]
-    loss_tokens = sum(len(sample.completion.token_ids) for group in chosen for sample in group)
-    skipped = sum(map(len, chosen)) - sum(map(len, needed))
-    if not any(needed):
-        watched = groups[0].candidates[:GUARD_SAMPLES]
-        needed = [[Sample(groups[0].prompt_ids, candidate.completion) for candidate in watched]]
-    return StepSamples([group for group in needed if group], loss_tokens, skipped)
+def plan_micro_batches(groups: list[list[Sample]], ranks: int, token_budget: int) -> list[MicroBatches]:
+    """Pack the samples into equally many micro-batches per rank, since each runs collectives. Some may be empty.
 
-
-def plan_micro_batches(groups: list[list[Sample]], ranks: int, token_budget: int) -> list[list[list[Sample]]]:
-    """Micro-batches for each rank: equally many, since every one runs collectives. Some may be empty.
-
-    A group stays whole if it fits. Only a single sample can exceed the budget.
+    A group stays together if it fits, so that its prompt is computed once. Only a single sample can exceed the budget.
     """
     total = sum(map(_tokens, groups))
     limit = min(token_budget, math.ceil(total / ranks))
@@ -99,16 +76,16 @@ def plan_micro_batches(groups: list[list[Sample]], ranks: int, token_budget: int
     batches: list[list[Sample]] = []
     loads: list[tuple[int, int]] = []  # a heap of (tokens, batch number)
 
-    def add_round() -> None:
+    def add_batch_per_rank() -> None:
         for _ in range(ranks):
             heapq.heappush(loads, (0, len(batches)))
             batches.append([])
 
     for _ in range(min(math.ceil(total / (token_budget * ranks)), math.ceil(len(pieces) / ranks))):
-        add_round()
+        add_batch_per_rank()
     for piece in pieces:
         if loads[0][0] and loads[0][0] + _tokens(piece) > token_budget:
-            add_round()
+            add_batch_per_rank()
         load, number = loads[0]
         batches[number] += piece
         heapq.heapreplace(loads, (load + _tokens(piece), number))
@@ -118,14 +95,14 @@ def plan_micro_batches(groups: list[list[Sample]], ranks: int, token_budget: int
 
 
 def synthetic_samples(tokens: int, longest: int, vocabulary: int) -> list[Sample]:
-    """About so many tokens of noise, for warming up."""
+    """Return about so many random tokens, for warming up."""
     noise = random.Random(0)
     lengths = [min(longest, tokens - start) for start in range(0, tokens, longest)]
-    answers = [Completion(noise.choices(range(vocabulary), k=length), [0.0] * length, True) for length in lengths]
-    return [Sample([0], answer, advantage=1.0, in_loss=True) for answer in answers]
+    completions = [Completion(noise.choices(range(vocabulary), k=length), [0.0] * length, True) for length in lengths]
+    return [Sample([0], completion, advantage=1.0, in_loss=True) for completion in completions]
 
 
-def _answer_lengths(samples: Sequence[Sample]) -> list[int]:
+def _lengths(samples: Sequence[Sample]) -> list[int]:
     return [len(sample.completion.token_ids) for sample in samples]
 
 

@@ -1,45 +1,74 @@
-"""Takes in a trainer that `system.trainer` names, and says so plainly where it breaks the protocol."""
+"""Hold a trainer to the protocol, and name the method where it does not keep it."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from reasoning_grpo.distributed.job import Job
+from reasoning_grpo.distributed.layout import Layout
+from reasoning_grpo.distributed.shards import buffer_names, local, shard_shape
 from reasoning_grpo.errors import BadInput, first_line
-from reasoning_grpo.models.weights import WeightStream, checkpoint_views, holds_experts
-from reasoning_grpo.training.protocol import Trainer, TrainerSetup
+from reasoning_grpo.models.shape import ModelShape
+from reasoning_grpo.models.weights import WeightStream, checkpoint_views, holds_experts, stored_tensors
+from reasoning_grpo.records import Sample
+from reasoning_grpo.training.protocol import Gradient, MicroBatch, ShardedTrainer, Trainer
 
 METHODS = [name for name in vars(Trainer) if not name.startswith("_")]
 
 
-def breach(cause: str) -> BadInput:
+def protocol_error(cause: str) -> BadInput:
     fix = "reasoning_grpo/training/protocol.py says what a trainer must do."
     return BadInput(f"system.trainer: {cause}.", fix, key="system.trainer")
 
 
-def import_trainer(name: str) -> Callable[[TrainerSetup], Trainer]:
+def import_trainer(name: str) -> Any:
+    """Return the class that system.trainer names."""
     try:
-        found = pkgutil.resolve_name(name)
+        found = pkgutil.resolve_name("reasoning_grpo.training.fsdp.trainer:FsdpTrainer" if name == "fsdp" else name)
     except Exception as error:  # a module may raise anything as it loads
         cause = f"system.trainer: cannot import {name} ({type(error).__name__}: {first_line(error)})."
         raise BadInput(cause, "Put its module on PYTHONPATH, and try importing it.", key="system.trainer") from error
     if missing := [method for method in METHODS if not callable(getattr(found, method, None))]:
-        raise breach(f"{name} lacks {', '.join(missing)}")
+        raise protocol_error(f"{name} lacks {', '.join(missing)}")
     return found
 
 
-def checked_tensor(value: Any, shape: tuple[int, ...], what: str, device: torch.device) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise breach(f"{what} is a {type(value).__name__}, not a torch.Tensor")
-    if value.shape != shape:
-        raise breach(f"{what} has the shape {list(value.shape)}, where {list(shape)} is needed")
-    return value.detach().to(device)
+def checked_logprobs(logprobs: Any, samples: Sequence[Sample], method: str, device: torch.device) -> Tensor:
+    tokens = sum(len(sample.completion.token_ids) for sample in samples)
+    return _checked_tensor(logprobs, (tokens,), f"the result of `{method}`", device).float()
+
+
+def checked_gradient(gradient: Any, batches: Sequence[MicroBatch], device: torch.device) -> Gradient:
+    if not isinstance(gradient, Gradient) or len(gradient.logprobs) != len(batches):
+        raise protocol_error("`forward_backward` must return a Gradient with one tensor of log-probs per micro-batch")
+    logprobs = [
+        checked_logprobs(of_batch, batch.samples, "forward_backward", device)
+        for of_batch, batch in zip(gradient.logprobs, batches, strict=True)
+    ]
+    return Gradient(float(gradient.norm), logprobs, {name: float(value) for name, value in gradient.metrics.items()})
+
+
+def weight_reader(trainer: Trainer, shape: ModelShape, layout: Layout, job: Job) -> Callable[[str], Tensor]:
+    """Return a function that gives this rank's shard of each tensor. Without `sharded_weights`, a shard is whole."""
+    whole = stored_tensors(shape.model)
+    if not isinstance(trainer, ShardedTrainer):
+        return StackedWeights(trainer.weights(), whole, job.device)
+    shards, buffers = trainer.sharded_weights(), buffer_names(shape.model)
+
+    def read(name: str) -> Tensor:
+        if name not in shards:
+            raise protocol_error(f"`sharded_weights` gives no {name}")
+        size = whole[name].shape if name in buffers else shard_shape(name, whole[name].shape, layout, job.rank)
+        return _checked_tensor(local(shards[name]), size, f"rank {job.rank}'s shard of {name}", job.device)
+
+    return read
 
 
 class StackedWeights:
-    """Gives a stream's tensors in the order and the form in which the sync asks for them, each once."""
+    """Read a stream of checkpoint tensors by the names of `stored_tensors`, with experts stacked. Each is read once."""
 
     def __init__(self, stream: WeightStream, like: dict[str, Tensor], device: torch.device) -> None:
         self._stream, self._like, self._device = iter(stream), like, device
@@ -53,8 +82,16 @@ class StackedWeights:
     def _take(self, name: str, shape: torch.Size) -> Tensor:
         while name not in self._early:
             if (pair := next(self._stream, None)) is None:
-                raise breach(f"`weights` gives no {name}")
+                raise protocol_error(f"`weights` gives no {name}")
             if len(pair) != 2:
-                raise breach("`weights` must give pairs of a name and a tensor")
+                raise protocol_error("`weights` must give pairs of a name and a tensor")
             self._early[pair[0]] = pair[1]
-        return checked_tensor(self._early.pop(name), shape, f"the weight {name}", self._device)
+        return _checked_tensor(self._early.pop(name), shape, f"the weight {name}", self._device)
+
+
+def _checked_tensor(value: Any, shape: tuple[int, ...], what: str, device: torch.device) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise protocol_error(f"{what} is a {type(value).__name__}, not a torch.Tensor")
+    if value.shape != shape:
+        raise protocol_error(f"{what} has the shape {list(value.shape)}, where {list(shape)} is needed")
+    return value.detach().to(device)

@@ -1,4 +1,4 @@
-"""Stops a run whose numbers can no longer be trusted, before they reach the weights."""
+"""The guard: it stops a run whose numbers can no longer be trusted, before they reach the weights."""
 
 import math
 from dataclasses import dataclass
@@ -11,18 +11,18 @@ from reasoning_grpo.errors import RunFailed
 
 @dataclass(frozen=True)
 class Guard:
-    gap_limit: float  # in nats a token
+    mismatch_limit: float  # on the mean |trainer − engine| log-prob, in nats per token
 
     @classmethod
     def of(cls, rollout: RolloutConfig, precision: str) -> Self:
-        """A low temperature magnifies the rounding of the logits."""
+        # A low temperature magnifies the rounding of the logits.
         return cls(rollout.max_logprob_gap or ROUNDING[precision].guard_gap * max(1, 0.5 / rollout.temperature))
 
-    def check(self, step: int, gap: float, grad_norm: float) -> None:
-        if not gap <= self.gap_limit:  # true of NaN too
+    def check(self, step: int, mismatch: float, grad_norm: float) -> None:
+        if not mismatch <= self.mismatch_limit:  # true of NaN too
             raise RunFailed(
-                f"Step {step}: the engine's and the trainer's log-probs differ by {gap:.3g} nats a token, past the "
-                f"limit of {self.gap_limit:g} (rollout.max_logprob_gap). Unless rounding explains that much, "
+                f"Step {step}: the engine's and the trainer's log-probs differ by {mismatch:.3g} nats per token, past "
+                f"the limit of {self.mismatch_limit:g} (rollout.max_logprob_gap). Unless rounding explains that much, "
                 "the engine is not running the trainer's model: a weight sync failed, a cache is stale, "
                 "or the two compute the model differently."
             )

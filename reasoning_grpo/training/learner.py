@@ -1,7 +1,12 @@
-"""Our side of a step's update, around any trainer: it deals the samples, takes the metrics and applies the guard."""
+"""The learner: the benchmark's side of an update, around any trainer.
+
+It sends each training rank its micro-batches, has the trainer compute the gradient, applies the guard, and only then
+lets the optimizer step. The loss itself is in algorithm/loss.py, and the trainer calls it through `MicroBatch.loss`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -12,115 +17,128 @@ from reasoning_grpo.algorithm.loss import token_advantages
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.devices import to_device
 from reasoning_grpo.distributed.job import Job
+from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.distributed.shards import ShardedWeights
 from reasoning_grpo.models.shape import ModelShape
-from reasoning_grpo.models.weights import stored_tensors
-from reasoning_grpo.records import Group, Probe, Sample
-from reasoning_grpo.training.batching import DUMMY_SAMPLE, deal_probes, deal_step, split_step, synthetic_samples
-from reasoning_grpo.training.checked import StackedWeights, breach, checked_tensor
-from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
+from reasoning_grpo.records import Group, Sample
+from reasoning_grpo.training.batching import (
+    DUMMY_SAMPLE,
+    shard_mini_batch,
+    shard_probes,
+    split_step,
+    synthetic_samples,
+)
+from reasoning_grpo.training.checked import checked_gradient, checked_logprobs, weight_reader
 from reasoning_grpo.training.guard import Guard
-from reasoning_grpo.training.metrics import step_metrics, update_metrics
-from reasoning_grpo.training.protocol import Gradient, MicroBatch, Trainer
+from reasoning_grpo.training.protocol import Gradient, MicroBatch, Trainer, all_reduce_sums, loss_metrics
 
 
 class Learner:
-    """Every training rank calls every method. Only the first passes groups and probes."""
+    """Every training rank calls every method. Only rank 0 passes groups and probes."""
 
-    def __init__(self, config: Config, job: Job, shape: ModelShape, trainer: Trainer, guard: Guard | None) -> None:
-        self._config, self._job, self._shape, self._guard = config, job, shape, guard
+    def __init__(
+        self, config: Config, job: Job, layout: Layout, shape: ModelShape, trainer: Trainer, guard: Guard | None
+    ) -> None:
+        self._config, self._job, self._layout, self._shape, self._guard = config, job, layout, shape, guard
         self.trainer = trainer
         self.micro_batch_tokens = config.system.micro_batch(job.device.type == "cpu")
-        self.version = 0  # the last step that was trained
+        self.version = 0  # of the weights: the last step that was trained
 
-    def update(self, step: int, groups: Sequence[Group], probes: Sequence[Probe] = ()) -> dict[str, float]:
-        """Train on the step's groups. Returns the metrics."""
-        config, adamw = self._config, self._config.optimizer
-        learning_rate = adamw.rate_at(step)
-        probe_gap = self.probe_gap(probes) if self._guard and config.rollout.max_lag else None
-        parts = [self.deal(part) for part in split_step(groups, config.selection.group_size, adamw.mini_batches)]
-        for batches, _ in parts[1:]:  # their ratios are to the weights before any update
-            batches[:] = [replace(one, old_logprobs=self.score(one.samples)) for one in batches]
+    def update(self, step: int, groups: Sequence[Group], probes: Sequence[list[Sample]] = ()) -> dict[str, float]:
+        """Train on the step's selected samples: one optimizer update per mini-batch and epoch. Return the metrics."""
+        config, optimizer = self._config, self._config.optimizer
+        learning_rate = optimizer.rate_at(step)
+        probe_mismatch = self.probe_mismatch(probes) if self._guard and config.rollout.max_lag else None
+        parts = split_step(groups, config.selection.group_size, optimizer.mini_batches)
+        mini_batches = [self.dispatch(part) for part in parts]
+        for batches, _ in mini_batches[1:]:  # these run after the weights have moved, so score them now
+            batches[:] = [replace(batch, old_logprobs=self.score(batch.samples)) for batch in batches]
 
-        passes = [
+        epochs = [
             [
-                self._one_update(step, batches, counts["loss_tokens"], learning_rate, probe_gap)
-                for batches, counts in parts
+                self._optimizer_update(step, batches, counts["loss_tokens"], learning_rate, probe_mismatch)
+                for batches, counts in mini_batches
             ]
-            for _ in range(adamw.updates_per_step)
+            for _ in range(optimizer.updates_per_step)
         ]
         self.version = step
-        totals = {name: sum(counts[name] for _, counts in parts) for name in parts[0][1]}
-        most = max(len(batches) for batches, _ in parts)
-        return step_metrics(passes) | totals | {"learning_rate": learning_rate, "micro_batches": most}
 
-    def _one_update(
-        self, step: int, batches: list[MicroBatch], loss_tokens: int, learning_rate: float, probe_gap: float | None
+        # Report the first epoch's means, but the clip fraction of the last, where clipping acts most.
+        metrics = {name: fmean(update[name] for update in epochs[0]) for name in epochs[0][0]}
+        metrics["clip_fraction"] = fmean(update["clip_fraction"] for update in epochs[-1])
+        metrics |= {name: sum(counts[name] for _, counts in mini_batches) for name in mini_batches[0][1]}
+        metrics["micro_batches"] = max(len(batches) for batches, _ in mini_batches)
+        return metrics | {"learning_rate": learning_rate}
+
+    def _optimizer_update(
+        self, step: int, batches: list[MicroBatch], loss_tokens: int, learning_rate: float, probe_mismatch: float | None
     ) -> dict[str, float]:
-        """The step's first also leaves its log-probs in `batches`, for later passes."""
+        """Run one optimizer update. The first one stores its log-probs as `old_logprobs` for later epochs."""
         gradient = self.forward_backward(batches, loss_tokens)
-        metrics = update_metrics(batches, gradient, self._config.loss, loss_tokens)
-        if probe_gap is not None:
-            metrics |= {"lag_gap": metrics["logprob_gap"], "logprob_gap": probe_gap}
+        metrics = self.metrics(batches, gradient, loss_tokens)
+        if probe_mismatch is not None:  # the samples' own mismatch then measures their staleness, and is no fault
+            metrics |= {"lag_gap": metrics["logprob_gap"], "logprob_gap": probe_mismatch}
         if self._guard:
             self._guard.check(step, metrics["logprob_gap"], gradient.norm)
-        if loss_tokens:  # with every group dropped, momentum alone must not move the weights
+        if loss_tokens:  # if every group was filtered out, momentum alone must not move the weights
             self.trainer.optimizer_step(learning_rate)
         self.trainer.zero_grad()
         if batches[0].old_logprobs is None:
-            batches[:] = [replace(one, old_logprobs=old) for one, old in zip(batches, gradient.logprobs, strict=True)]
+            pairs = zip(batches, gradient.logprobs, strict=True)
+            batches[:] = [replace(batch, old_logprobs=logprobs) for batch, logprobs in pairs]
         return metrics
 
+    def dispatch(self, groups: Sequence[Group]) -> tuple[list[MicroBatch], dict[str, int]]:
+        """Send each rank its part of a mini-batch. Return this rank's micro-batches, and the mini-batch's counts."""
+        job, shards = self._job, []
+        if job.is_main:
+            shards = shard_mini_batch(groups, self._config, self._shape, job.ranks, self.micro_batch_tokens)
+        shard = job.everyone.scatter(dict(enumerate(shards)), range(job.ranks))
+        assert shard
+        micro_batches, counts = shard
+        return [self._micro_batch(samples or [DUMMY_SAMPLE]) for samples in micro_batches], counts
+
+    def score(self, samples: Sequence[Sample], reference: bool = False) -> Tensor:
+        return checked_logprobs(self.trainer.score(samples, reference), samples, "score", self._job.device)
+
+    def forward_backward(self, batches: Sequence[MicroBatch], loss_tokens: int) -> Gradient:
+        return checked_gradient(self.trainer.forward_backward(batches, max(loss_tokens, 1)), batches, self._job.device)
+
+    def metrics(self, batches: Sequence[MicroBatch], gradient: Gradient, loss_tokens: int) -> dict[str, float]:
+        """Return the trainer's metrics, with the gradient norm and the trainer–engine log-prob mismatch."""
+        settings, loss_tokens, metrics = self._config.loss, max(loss_tokens, 1), gradient.metrics
+        scored = list(zip(batches, gradient.logprobs, strict=True))
+        if {"loss", "clip_fraction", "sampling_kl"} - metrics.keys() or (settings.kl_weight and "kl" not in metrics):
+            sums = [batch.loss(logprobs, settings, loss_tokens)[1] for batch, logprobs in scored]
+            metrics = loss_metrics(sums, settings, loss_tokens) | metrics
+        totals = all_reduce_sums([_mismatch_sums(batch, logprobs) for batch, logprobs in scored])
+        return metrics | {"logprob_gap": totals["mismatch"] / totals["tokens"], "grad_norm": gradient.norm}
+
+    def probe_mismatch(self, probes: Sequence[list[Sample]]) -> float:
+        """Return the mean |trainer − engine| log-prob on a probe, for the engine that is furthest off."""
+        job, worst = self._job, torch.zeros((), device=self._job.device)
+        shards = shard_probes(probes, job.ranks) if job.is_main else []
+        for samples in job.everyone.scatter(dict(enumerate(shards)), range(job.ranks)) or []:
+            logprobs = self.score(samples or [DUMMY_SAMPLE])
+            if samples:
+                mismatch = (logprobs - self._engine_logprobs(samples)).abs().mean()
+                worst = worst.maximum(mismatch.nan_to_num(torch.inf))  # the ranks' maximum could lose a NaN
+        dist.all_reduce(worst, dist.ReduceOp.MAX)
+        return worst.item()
+
+    def weights(self) -> ShardedWeights:
+        """Return this rank's part of the weights, for the sync."""
+        return ShardedWeights(self.version, weight_reader(self.trainer, self._shape, self._layout, self._job))
+
     def warm_up(self) -> None:
-        """Compile and allocate for the largest micro-batch and the smallest. Nothing is updated."""
+        """Compile and allocate for the largest micro-batch and the smallest, without updating anything."""
         config = self._config
         tokens = min(self.micro_batch_tokens, config.samples_per_step * config.max_sequence_length)
-        for samples in (
-            synthetic_samples(tokens, config.max_sequence_length, self._shape.config.vocab_size),
-            [DUMMY_SAMPLE],
-        ):
+        largest = synthetic_samples(tokens, config.max_sequence_length, self._shape.config.vocab_size)
+        for samples in (largest, [DUMMY_SAMPLE]):
             self.score(samples)
             self.forward_backward([self._micro_batch(samples)], tokens)
             self.trainer.zero_grad()
-
-    def weights(self) -> ShardedWeights:
-        if isinstance(self.trainer, FsdpTrainer):  # its experts go straight from their shards to the engines
-            return ShardedWeights(self.version, self.trainer.policy.stored().__getitem__)
-        like = stored_tensors(self._shape.model)
-        return ShardedWeights(self.version, StackedWeights(self.trainer.weights(), like, self._job.device))
-
-    def deal(self, groups: Sequence[Group]) -> tuple[list[MicroBatch], dict[str, int]]:
-        """This rank's micro-batches, and the whole step's counts."""
-        job = self._job
-        shares = deal_step(groups, self._config, self._shape, job.ranks, self.micro_batch_tokens) if job.is_main else []
-        own = job.everyone.scatter(dict(enumerate(shares)), range(job.ranks))
-        assert own
-        return [self._micro_batch(samples or [DUMMY_SAMPLE]) for samples in own.micro_batches], own.counts
-
-    def score(self, samples: Sequence[Sample], reference: bool = False) -> Tensor:
-        return self._checked(self.trainer.score(samples, reference), samples, "`score`")
-
-    def forward_backward(self, batches: Sequence[MicroBatch], loss_tokens: int) -> Gradient:
-        gradient = self.trainer.forward_backward(batches, max(loss_tokens, 1))
-        if not isinstance(gradient, Gradient) or len(gradient.logprobs) != len(batches):
-            raise breach("`forward_backward` must return a Gradient with one tensor of log-probs for each micro-batch")
-        logprobs = [
-            self._checked(own, batch.samples, "`forward_backward`")
-            for own, batch in zip(gradient.logprobs, batches, strict=True)
-        ]
-        return Gradient(float(gradient.norm), logprobs, {name: float(one) for name, one in gradient.metrics.items()})
-
-    def probe_gap(self, probes: Sequence[Probe]) -> float:
-        """The mean distance of a probe's log-probs from the trainer's, for the engine that is furthest off."""
-        job, worst = self._job, torch.zeros((), device=self._job.device)
-        shares = deal_probes(probes, job.ranks) if job.is_main else []
-        for samples in job.everyone.scatter(dict(enumerate(shares)), range(job.ranks)) or []:
-            logprobs = self.score(samples or [DUMMY_SAMPLE])
-            if samples:
-                gap = (logprobs - self._engine_logprobs(samples)).abs().mean()
-                worst = worst.maximum(gap.nan_to_num(torch.inf))  # the ranks' maximum could lose a NaN
-        dist.all_reduce(worst, dist.ReduceOp.MAX)
-        return worst.item()
 
     def _micro_batch(self, samples: list[Sample]) -> MicroBatch:
         lengths = torch.tensor([len(sample.completion.token_ids) for sample in samples])
@@ -138,18 +156,10 @@ class Learner:
         values = np.concatenate([sample.completion.logprobs for sample in samples])
         return to_device(torch.from_numpy(values).float(), self._job.device)
 
-    def _checked(self, logprobs: Tensor, samples: Sequence[Sample], method: str) -> Tensor:
-        tokens = sum(len(sample.completion.token_ids) for sample in samples)
-        return checked_tensor(logprobs, (tokens,), f"the result of {method}", self._job.device).float()
 
-
-class NoLearner:
-    """Stands in on a rank that only generates."""
-
-    version = 0
-
-    def update(self, step: int, groups: Sequence[Group], probes: Sequence[Probe] = ()) -> dict[str, float]:
-        return {}
-
-    def weights(self) -> None:
-        pass
+def _mismatch_sums(batch: MicroBatch, logprobs: Tensor) -> dict[str, Tensor]:
+    """Compare every real token, also those outside the loss, which are only there for the guard."""
+    before_updates = logprobs if batch.old_logprobs is None else batch.old_logprobs
+    is_real = torch.full_like(batch.in_loss, batch.samples[0] is not DUMMY_SAMPLE)
+    mismatch = torch.where(is_real, before_updates - batch.engine_logprobs, 0).abs()
+    return {"mismatch": mismatch.sum(dtype=torch.float32), "tokens": is_real.sum(dtype=torch.float32)}

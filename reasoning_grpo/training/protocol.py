@@ -1,20 +1,23 @@
-"""What the benchmark needs from a trainer. examples/plain_trainer.py is a whole one, and `doctor` checks yours.
+"""The protocol of a trainer. examples/plain_trainer.py implements it, and `doctor` checks any trainer.
 
 There is one trainer on each training rank, and together they are torch.distributed's default process group. All get
-the same calls in the same order, each with samples of its own.
+the same calls in the same order, each with its own samples. A tensor of shape (tokens,) has one value per completion
+token, through the samples end to end.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from reasoning_grpo.algorithm.loss import TokenTerms, token_terms
+from reasoning_grpo.algorithm.loss import LossSums, TokenTerms, policy_loss, token_terms
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import LossConfig
+from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.models.weights import Rows, WeightStream
 from reasoning_grpo.records import Sample
 
@@ -26,52 +29,79 @@ class TrainerSetup:
     device: torch.device
     dtype: torch.dtype  # of computation. Master weights and Adam's state are fp32.
     read_starting_weights: Callable[[Iterable[Rows]], None]  # fills the tensors, and dithers fp32 ones
+    layout: Layout = Layout(1)  # noqa: RUF009 - it is frozen. It says how a `ShardedTrainer` divides the weights.
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Each tensor is on the device, and has a value for each token of the samples' completions, end to end."""
+    """The samples of one forward pass. Each tensor is (tokens,), and on the device."""
 
     samples: list[Sample]
     advantages: Tensor
     in_loss: Tensor  # boolean. The other tokens must add nothing to the gradient.
     engine_logprobs: Tensor
-    old_logprobs: Tensor | None = None  # None in a step's first update, where they are the model's own, detached
-    reference_logprobs: Tensor | None = None  # the starting model's, under a KL term
+    old_logprobs: Tensor | None = None  # None in a step's first update, where they are the policy's own, detached
+    reference_logprobs: Tensor | None = None  # the reference policy's, under a KL term
+
+    def loss(self, logprobs: Tensor, settings: LossConfig, loss_tokens: int) -> tuple[Tensor, LossSums]:
+        """Return this micro-batch's share of the loss, to call `backward` on, and its sums for `loss_metrics`."""
+        return policy_loss(logprobs, total_tokens=loss_tokens, with_sums=True, **self._loss_inputs(logprobs, settings))
 
     def loss_terms(self, logprobs: Tensor, settings: LossConfig) -> TokenTerms:
-        """For a trainer that computes in torch."""
-        return token_terms(
-            logprobs,
-            old_logprobs=logprobs if self.old_logprobs is None else self.old_logprobs,
-            engine_logprobs=self.engine_logprobs,
-            advantages=self.advantages,
-            mask=self.in_loss,
-            clip_low=settings.clip_low,
-            clip_high=settings.clip_high,
-            importance_cap=settings.importance_cap,
-            kl_weight=settings.kl_weight,
-            reference_logprobs=self.reference_logprobs,
-        )
+        """Return the loss per token, for a trainer that sums it in its own way."""
+        return token_terms(logprobs, **self._loss_inputs(logprobs, settings))
+
+    def _loss_inputs(self, logprobs: Tensor, settings: LossConfig) -> dict[str, Any]:
+        return {
+            "old_logprobs": logprobs if self.old_logprobs is None else self.old_logprobs,
+            "engine_logprobs": self.engine_logprobs,
+            "reference_logprobs": self.reference_logprobs,
+            "advantages": self.advantages,
+            "mask": self.in_loss,
+            "clip_low": settings.clip_low,
+            "clip_high": settings.clip_high,
+            "importance_cap": settings.importance_cap,
+            "kl_weight": settings.kl_weight,
+        }
+
+
+def loss_metrics(sums: Sequence[LossSums], settings: LossConfig, loss_tokens: int) -> dict[str, float]:
+    """Turn the sums of this rank's micro-batches into means over all ranks' tokens. Every trainer must call it."""
+    totals = all_reduce_sums(sums)
+    computed = max(totals["tokens"], 1)  # `loss_tokens` also counts the skipped samples, whose advantage is 0
+    metrics = {
+        "loss": totals["loss"] / loss_tokens,
+        "clip_fraction": totals["clipped"] / computed,
+        "sampling_kl": totals["sampling_kl"] / computed,
+    }
+    if settings.kl_weight:
+        metrics["kl"] = totals["kl"] / computed
+    return metrics
+
+
+def all_reduce_sums(sums: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
+    """Add up scalars by name, over micro-batches and ranks, with one wait for the device."""
+    table = torch.stack([torch.stack(list(of_batch.values())) for of_batch in sums]).sum(0)
+    dist.all_reduce(table)
+    return dict(zip(sums[0], table.tolist(), strict=True))
 
 
 @dataclass(frozen=True)
 class Gradient:
     norm: float  # of the whole gradient, over all ranks and before clipping
     logprobs: list[Tensor]  # for each micro-batch, as `score` gives them
-    metrics: dict[str, float] = field(default_factory=dict)  # anything else that the log should hold
+    # What the log should hold, for the whole update on all ranks. Give the loss that was differentiated as "loss".
+    # Any metric of `loss_metrics` that is left out is computed from `logprobs`, by the benchmark's own loss.
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Trainer(Protocol):
-    """Its class is called with a `TrainerSetup`.
-
-    It may also have `parallelism`, such as {"tensor_parallelism": 4}, for the log. The default is data parallelism.
-    """
+    """Its class is called with a `TrainerSetup`. The three protocols after this one are optional."""
 
     def score(self, samples: Sequence[Sample], reference: bool = False) -> Tensor:
-        """The log-prob of each completion token under softmax(logits / temperature), end to end and without gradient.
+        """Return each completion token's log-prob under softmax(logits / temperature): (tokens,), without gradient.
 
-        With `reference`, which only a KL term asks for, they are the starting model's.
+        With `reference`, which only a KL term asks for, use the reference policy, which is the initial checkpoint.
         """
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss_tokens: int) -> Gradient:
@@ -87,13 +117,46 @@ class Trainer(Protocol):
         """Free the gradient, whether it was applied or not."""
 
     def weights(self) -> WeightStream:
-        """The present master weights, whole and on every rank, under the names of a Hugging Face checkpoint.
+        """Yield the master weights, whole and on every rank, under the names of a Hugging Face checkpoint.
 
-        In the model's own order, few are held at a time. A head that is tied to the embedding may be left out.
+        Yield them in the model's order, so that few are held at a time. A head that is tied to the embedding may be
+        left out.
         """
 
     def save(self, folder: Path) -> Iterable[Path]:
-        """Write the weights and Adam's state into a folder that all ranks share. Returns this rank's files."""
+        """Write the weights and Adam's state into a folder that all ranks share. Return this rank's files."""
 
     def load(self, folder: Path) -> None:
-        """Go on from what `save` wrote."""
+        """Restore what `save` wrote."""
+
+
+@runtime_checkable
+class ShardedTrainer(Protocol):
+    """With this, the weight sync takes shards in the place of `weights`, and no trainer gathers a whole expert."""
+
+    def sharded_weights(self) -> Mapping[str, Tensor]:
+        """Return this rank's shard of each master weight, as a plain tensor or a DTensor.
+
+        Names and whole shapes are those of `models.weights.stored_tensors`: a Transformers model's state dict, with
+        each layer's experts stacked as (experts, rows, columns). Of each parameter, this rank holds the rows
+        `setup.layout.local_rows(rank, rows)`, which is how FSDP2 shards by default. Under system.expert_ranks, it holds
+        `setup.layout.local_expert_rows(rank, experts, rows)` of stacked experts. Buffers are whole on every rank.
+        """
+
+
+# (logits, rows, targets) → (targets, ...). The logits are fp32, (positions, vocabulary), and may be overwritten.
+# `rows` and `targets` are (targets,): each token's row among the logits, and its id.
+LogitsFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@runtime_checkable
+class LogitsTrainer(Protocol):
+    """With this, `replay` tests the sampling on the trainer's own logits, and needs no second copy of the model."""
+
+    def map_logits(self, samples: Sequence[Sample], function: LogitsFunction) -> Tensor:
+        """Apply the function to the logits that predict the completion tokens, in any chunks. Return (tokens, ...)."""
+
+
+@runtime_checkable
+class ParallelTrainer(Protocol):
+    parallelism: dict[str, int]  # for the log, such as {"tensor_parallelism": 4}. The default is data parallelism.

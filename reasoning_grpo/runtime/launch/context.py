@@ -1,5 +1,7 @@
 """What a task is given on each rank."""
 
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.training.checked import import_trainer
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,17 +27,24 @@ class RankContext:
 
 
 def rank_context(config: Config, folder: RunFolder, model_folder: Path, job: Job) -> RankContext:
-    """The first rank alone chooses the layout, since unlike hosts could disagree and hang."""
+    """Choose the layout on rank 0 alone, since unlike hosts could disagree and hang."""
     layout = None
     if job.is_main:
         if has_weights(model_folder):
             require_whole_model(model_folder)  # before any engine can crash on it
-        layout = layout_with_sleep(config, model_folder)
+        layout = layout_with_sleep(config, model_folder, _offers_shards(config.system.trainer))
     layout = job.everyone.broadcast(layout, range(job.everyone.ranks))
     assert layout
     return RankContext(config, folder, model_folder, job, layout)
 
 
-def perform(call: Call, config: Config, job: Job) -> Any:
+def _offers_shards(trainer: str) -> bool:
+    try:
+        return hasattr(import_trainer(trainer), "sharded_weights")
+    except BadInput:  # it is reported when the trainer starts
+        return False
+
+
+def perform(call: Call, job: Job) -> Any:
     task = pkgutil.resolve_name(call.task)
-    return task(rank_context(config, call.folder, call.model_folder, job), *call.arguments)
+    return task(rank_context(call.config, call.folder, call.model_folder, job), *call.arguments)

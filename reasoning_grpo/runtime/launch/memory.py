@@ -1,4 +1,4 @@
-"""An estimate of the memory that one rank needs, in bytes by part."""
+"""Estimate the memory that one rank needs, in bytes by part, and from that whether its engine must sleep."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -19,28 +19,28 @@ Parts = dict[str, float]
 
 
 def peaks(config: Config, shape: ModelShape, layout: Layout, accelerator: float | None) -> dict[str, Parts]:
-    """What a rank holds while it trains, and while it generates."""
-    on_cpu, shared = accelerator is None, not layout.rollout_ranks
+    """Return what a rank holds while it trains, and while it generates."""
+    on_cpu, colocated = accelerator is None, not layout.rollout_ranks
     width = compute_dtype(config.system, on_cpu).itemsize
     runtime = {"runtime": CPU_RUNTIME if on_cpu else DEVICE_RUNTIME}
-    kept, engine = _kept(config, shape, layout, width), _engine(config, shape, layout, width, accelerator)
-    awake = {"engine's weights": engine["engine's weights"]} if on_cpu and shared else {}  # no sleep on a CPU
-    if shared and not layout.engine.sleeps:
+    kept, engine = _persistent(config, shape, layout, width), _engine(config, shape, layout, width, accelerator)
+    awake = {"engine's weights": engine["engine's weights"]} if on_cpu and colocated else {}  # no sleep on a CPU
+    if colocated and not layout.engine.sleeps:
         awake = engine
     return {
-        "training": runtime | kept | _passing(config, shape, layout, width, on_cpu) | awake,
-        "generating": runtime | (kept if shared else {}) | engine | _reload(shape, layout, width),
+        "training": runtime | kept | _transient(config, shape, layout, width, on_cpu) | awake,
+        "generating": runtime | (kept if colocated else {}) | engine | _reload(shape, layout, width),
     }
 
 
 def _shard(shape: ModelShape, layout: Layout, prefix: str = "") -> int:
-    """Values in the first trainer's shard, to whose size FSDP pads the others."""
+    """Count the values in rank 0's shard, to whose size FSDP pads the others."""
     total = 0
     for name, (rows, length) in shape.parameters.items():
         if name.startswith(prefix) and holds_experts(name):
             height = shape.expert_rows(name)
-            experts, own = layout.local_expert_rows(0, rows, height)
-            total += len(experts) * len(own) * length // height
+            experts, held = layout.local_expert_rows(0, rows, height)
+            total += len(experts) * len(held) * length // height
         elif name.startswith(prefix):
             total += len(layout.local_rows(0, rows)) * length
     return total
@@ -56,7 +56,7 @@ def _is_sharded(layout: Layout, width: int) -> bool:
     return len(layout.trainers) > 1 or width != 4
 
 
-def _kept(config: Config, shape: ModelShape, layout: Layout, width: int) -> Parts:
+def _persistent(config: Config, shape: ModelShape, layout: Layout, width: int) -> Parts:
     shard = _shard(shape, layout)
     parts: Parts = {"weights and Adam's state": 12 * shard}
     if config.loss.kl_weight:
@@ -65,7 +65,7 @@ def _kept(config: Config, shape: ModelShape, layout: Layout, width: int) -> Part
     return parts
 
 
-def _passing(config: Config, shape: ModelShape, layout: Layout, width: int, on_cpu: bool) -> Parts:
+def _transient(config: Config, shape: ModelShape, layout: Layout, width: int, on_cpu: bool) -> Parts:
     system, layers = config.system, shape.config.num_hidden_layers
     tokens = max(system.micro_batch(on_cpu), config.max_sequence_length)
     per_layer = shape.activations_per_token()
@@ -113,9 +113,9 @@ def _reload(shape: ModelShape, layout: Layout, width: int) -> Parts:
 USABLE_SHARE = 0.9  # the rest is for the estimate's error
 
 
-def layout_with_sleep(config: Config, model_folder: Path) -> Layout:
-    """An engine stays awake if the room that training leaves holds a whole cache for each of its sequences."""
-    system, layout = config.system, choose_layout(config.system, model_folder)
+def layout_with_sleep(config: Config, model_folder: Path, offers_shards: bool = False) -> Layout:
+    """Keep an engine awake if training leaves room for its whole cache, since each wake maps that cache anew."""
+    system, layout = config.system, choose_layout(config.system, model_folder, offers_shards)
     if system.engine_sleeps is not None:
         return replace(layout, engine=replace(layout.engine, sleeps=system.engine_sleeps))
     device_bytes = accelerator_bytes(system)

@@ -1,4 +1,4 @@
-"""Reads a node's watts while its ranks run. It lives in the launcher, so no fault of a meter can reach a rank."""
+"""Read a node's watts while its ranks run. It lives in the launcher, so no fault of a meter can reach a rank."""
 
 import os
 import shlex
@@ -14,12 +14,13 @@ from pathlib import Path
 
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.devices import device_type
-from reasoning_grpo.runtime.output.folder import append_rows
+from reasoning_grpo.runtime.output.rows import append_rows
+from reasoning_grpo.runtime.output.energy import Reading, Source
 
 VARIABLE = "REASONING_GRPO_POWER"
-INTERVAL_SECONDS = 0.5  # MLPerf Power asks for a reading a second
+INTERVAL_SECONDS = 0.5  # MLPerf Power asks for one reading per second
 ANSWER_SECONDS = 5
-MOST_WATTS = 1e6
+MAX_WATTS = 1e6
 
 
 @contextmanager
@@ -39,8 +40,8 @@ def metering(system: SystemConfig, path: Path) -> Iterator[None]:
         thread.join()
 
 
-def _choose_meter(system: SystemConfig) -> tuple[str, str, int] | None:
-    """What is measured, the command, and how many numbers it prints."""
+def _choose_meter(system: SystemConfig) -> tuple[Source, str, int] | None:
+    """Return what is measured, the command, and how many numbers it prints."""
     if command := os.environ.get(VARIABLE):
         return "node", command, 1
     if device_type(system) == "cuda" and shutil.which("nvidia-smi") and not system.engine_devices:
@@ -50,12 +51,12 @@ def _choose_meter(system: SystemConfig) -> tuple[str, str, int] | None:
     return None
 
 
-def _keep_reading(source: str, command: str, numbers: int, path: Path, is_over: threading.Event) -> None:
+def _keep_reading(source: Source, command: str, numbers: int, path: Path, is_over: threading.Event) -> None:
     while True:
         is_last, began = is_over.is_set(), time.monotonic()
         try:
             watts = _read_watts(command, numbers)
-            append_rows(path, [{"time_ms": round(time.time() * 1000), "watts": watts, "source": source}])
+            append_rows(path, [Reading(time_ms=round(time.time() * 1000), watts=watts, source=source)])
         except (OSError, ValueError) as error:
             print(f"Warning: the power meter failed ({error}), so it is read no more.", file=sys.stderr, flush=True)
             return
@@ -77,6 +78,6 @@ def _read_watts(command: str, numbers: int) -> float:
         raise ValueError(f"it ended with status {meter.returncode}")
     with suppress(ValueError):
         watts = [float(word) for word in printed.split()]
-        if len(watts) == numbers and all(0 < one < MOST_WATTS for one in watts):
+        if len(watts) == numbers and all(0 < value < MAX_WATTS for value in watts):
             return sum(watts)
     raise ValueError(f"it printed {printed[:80]!r}, and not a number of watts")

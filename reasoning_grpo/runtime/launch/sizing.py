@@ -1,4 +1,4 @@
-"""Chooses the layout: what the keys leave open follows from the sizes of the model and the device."""
+"""Choose the layout: what the keys leave open follows from the sizes of the model and the device."""
 
 import math
 import os
@@ -19,7 +19,8 @@ WEIGHTS_SHARE = 0.75
 GATHERED_SHARE = 0.2
 
 
-def choose_layout(system: SystemConfig, model_folder: Path) -> Layout:
+def choose_layout(system: SystemConfig, model_folder: Path, offers_shards: bool = False) -> Layout:
+    """`offers_shards` says whether a custom trainer has `sharded_weights`."""
     if system.ranks == 1 and not accelerator_bytes(system):
         return Layout(1, keeps_gathered=bool(system.keep_gathered))
     from reasoning_grpo.models.shape import model_shape  # slow to import
@@ -27,12 +28,13 @@ def choose_layout(system: SystemConfig, model_folder: Path) -> Layout:
     shape, accelerator = model_shape(model_folder), accelerator_bytes(system)
     width = compute_dtype(system, on_cpu=not accelerator).itemsize
     engine = _engine_layout(system, shape, width, accelerator)
-    if system.has_custom_trainer:  # each of its ranks gives whole weights, however it stores them
+    if system.has_custom_trainer and not offers_shards:  # each rank gives whole weights, however it stores them
         return Layout(system.ranks, system.rollout_ranks, engine=engine)
     room = GATHERED_SHARE * rank_bytes(system)
     fits = (width + 4) * shape.count() <= room
     keeps_gathered = fits if system.keep_gathered is None else system.keep_gathered
-    crowded = (2 * width + 4) * shape.experts_in_a_layer > room
+    # A custom trainer may lack expert parallelism, so it gets that only if system.expert_ranks asks.
+    crowded = not system.has_custom_trainer and (2 * width + 4) * shape.experts_in_a_layer > room
     return Layout(
         system.ranks,
         system.rollout_ranks,
@@ -44,7 +46,7 @@ def choose_layout(system: SystemConfig, model_folder: Path) -> Layout:
 
 
 def require_possible_layout(system: SystemConfig, model_folder: Path) -> None:
-    """Before any rank starts. Only a division that the keys ask for can be impossible."""
+    """Check before any rank starts. Only a parallelism that the keys ask for can be impossible."""
     if max(system.expert_ranks or 1, system.engine_tensor_parallel or 1) > 1:
         choose_layout(system, model_folder)
 

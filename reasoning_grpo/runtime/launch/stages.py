@@ -1,28 +1,66 @@
-"""Builds a rank's stages, off the clock."""
+"""Build a rank's engine, rollout manager, trainer and learner, off the clock."""
 
+import importlib.util
+import os
+import pkgutil
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
+import torch
+
+from reasoning_grpo.config.secrets import resolve_references
 from reasoning_grpo.distributed.devices import device_name, matmul_rate
-from reasoning_grpo.distributed.phases import PhaseTimer
+from reasoning_grpo.distributed.layout import EngineLayout
+from reasoning_grpo.distributed.transfer_plan import plan_transfers
+from reasoning_grpo.distributed.weight_sync import WeightSync
+from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weight_files import ReadRows, read_rows
-from reasoning_grpo.rollout.engine import EngineSetup, start_engine
+from reasoning_grpo.models.weights import stored_config
+from reasoning_grpo.rollout.engine import Engine, EngineExtras, EngineSetup
 from reasoning_grpo.rollout.environment import Environment
-from reasoning_grpo.rollout.sampler import Sampler
-from reasoning_grpo.rollout.workers import Workers
+from reasoning_grpo.rollout.manager import RolloutManager
+from reasoning_grpo.rollout.worker import RolloutWorker
 from reasoning_grpo.runtime.launch.context import RankContext
 from reasoning_grpo.runtime.output.logger import Platform
 from reasoning_grpo.training.checked import import_trainer
 from reasoning_grpo.training.dither import read_dithered
-from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from reasoning_grpo.training.guard import Guard
-from reasoning_grpo.training.learner import Learner, NoLearner
-from reasoning_grpo.training.protocol import TrainerSetup
+from reasoning_grpo.training.learner import Learner
+from reasoning_grpo.training.protocol import ParallelTrainer, TrainerSetup
 
 
-def start_workers(rank: RankContext, environment: Environment, for_training: bool) -> Workers:
-    config, job, layout = rank.config, rank.job, rank.layout
-    timer, sampler = PhaseTimer(job.device), None
+def start_stages(
+    rank: RankContext, environment: Environment, read: ReadRows = read_rows
+) -> tuple[RolloutManager, Learner | None]:
+    config, job = rank.config, rank.job
+    if job.trains:
+        import_trainer(config.system.trainer)  # so that a fault in it does not wait for the engine's start
+    rollouts = start_rollouts(rank, environment, for_training=True)
+    rollouts.sleep()
+    return rollouts, start_learner(rank, Guard.of(config.rollout, job.precision), read) if job.trains else None
+
+
+def warm_up(rank: RankContext, rollouts: RolloutManager, learner: Learner | None, version: int = 0) -> Platform:
+    """Warm up the trainer and make the first weight sync. Return what the job turned out to run on."""
+    job, worker, parallelism, rate = rank.job, rollouts.worker, rank.layout.parallelism(), 0.0
+    if learner:
+        learner.warm_up()
+        rate = matmul_rate(job.device, job.dtype)
+        if isinstance(learner.trainer, ParallelTrainer):
+            parallelism = {key: learner.trainer.parallelism.get(key, ranks) for key, ranks in parallelism.items()}
+    (rates,) = job.everyone.all_reduce_sum([rate])
+    rollouts.sync_weights(learner.weights() if learner else None, version)  # the engine may have started blank
+    tflops = rates / rank.config.system.training_ranks / 1e12
+    # The last rank always generates.
+    engine, precisions = job.everyone.all_gather((worker.engine.name, worker.extras.precisions) if worker else ("", {}))[-1]
+    return Platform(engine, device_name(job.device), job.precision, precisions, parallelism, tflops)
+
+
+def start_rollouts(rank: RankContext, environment: Environment, for_training: bool) -> RolloutManager:
+    config, job, worker = rank.config, rank.job, None
     if job.generates:
         setup = EngineSetup(
             rank.model_folder,
@@ -30,17 +68,32 @@ def start_workers(rank: RankContext, environment: Environment, for_training: boo
             job.dtype,
             environment.stop_ids,
             config.max_sequence_length,
-            config.system,
-            layout.engine,
+            config.system.model_copy(update={"engine_options": resolve_references(config.system.engine_options)}),
+            rank.layout.engine,
             for_training,
         )
-        sampler = Sampler(config, start_engine(setup), environment, timer)
+        vocabulary = stored_config(rank.model_folder).get_text_config().vocab_size
+        worker = RolloutWorker(config, start_engine(setup), environment, job.dtype, vocabulary)
         if for_training:
-            sampler.warm_up()  # the first weight sync then clears its cache
-    workers = Workers(config, job, layout, environment, sampler, timer)
-    if for_training:
-        workers.plan_sync(rank.model_folder, config.system.sync_bucket_mib)
-    return workers
+            worker.warm_up()  # the first weight sync then clears its cache
+    weight_sync = _start_weight_sync(rank, worker.extras if worker else EngineExtras()) if for_training else None
+    return RolloutManager(config, job, rank.layout, environment, worker, weight_sync)
+
+
+def _start_weight_sync(rank: RankContext, extras: EngineExtras) -> WeightSync:
+    job, layout = rank.job, rank.layout
+    if not job.everyone.all_gather(extras.takes_own_experts)[-1]:
+        layout = replace(layout, engine=EngineLayout())
+    sync = WeightSync(job, plan_transfers(rank.model_folder, layout, job.dtype, rank.config.system.sync_bucket_mib))
+    if layout.rollout_ranks:
+        with extras.shared_connections():
+            sync.connect()
+    return sync
+
+
+def start_learner(rank: RankContext, guard: Guard | None, read: ReadRows = read_rows) -> Learner:
+    trainer = import_trainer(rank.config.system.trainer)(trainer_setup(rank, read))
+    return Learner(rank.config, rank.job, rank.layout, model_shape(rank.model_folder), trainer, guard)
 
 
 def trainer_setup(rank: RankContext, read: ReadRows = read_rows) -> TrainerSetup:
@@ -49,38 +102,40 @@ def trainer_setup(rank: RankContext, read: ReadRows = read_rows) -> TrainerSetup
     if config.optimizer.dither and job.precision == "bfloat16":
         buffers = dict(model_shape(folder).model.named_buffers())
         read_starting_weights = partial(read_dithered, read_starting_weights, config.seed or 0, buffers)
-    return TrainerSetup(config, folder, job.device, job.dtype, read_starting_weights)
+    return TrainerSetup(config, folder, job.device, job.dtype, read_starting_weights, rank.layout)
 
 
-def start_learner(rank: RankContext, guard: Guard | None, read: ReadRows = read_rows) -> Learner:
-    system, setup = rank.config.system, trainer_setup(rank, read)
-    trainer = import_trainer(system.trainer)(setup) if system.has_custom_trainer else FsdpTrainer(setup, rank.layout)
-    return Learner(rank.config, rank.job, model_shape(rank.model_folder), trainer, guard)
+def start_engine(setup: EngineSetup) -> Engine:
+    choice = setup.system.engine
+    _separate_compile_cache(setup.device)
+    if setup.system.engine_batch_invariant and setup.device.type != "cpu":
+        os.environ["VLLM_BATCH_INVARIANT"] = "1"
+    if setup.system.has_custom_engine:
+        return _custom_engine(choice)(setup)
+    if choice != "transformers" and importlib.util.find_spec("vllm"):
+        from reasoning_grpo.rollout.vllm import engine as vllm
+
+        if vllm.supports(setup.device):
+            return vllm.VllmEngine(setup)
+    if choice == "vllm" or setup.layout.ranks > 1:
+        raise BadInput(
+            f"The system keys ask for vLLM, but no vLLM that is installed runs on this {setup.device.type} device. "
+            "Install a build for it, or set system.engine=transformers and system.engine_tensor_parallel=1."
+        )
+    from reasoning_grpo.rollout.transformers.engine import TransformersEngine
+
+    return TransformersEngine(setup)
 
 
-def start_stages(
-    rank: RankContext, environment: Environment, read: ReadRows = read_rows
-) -> tuple[Workers, Learner | NoLearner]:
-    config, job = rank.config, rank.job
-    if job.trains and config.system.has_custom_trainer:
-        import_trainer(config.system.trainer)  # so that its fault does not wait for the engine's start
-    workers = start_workers(rank, environment, for_training=True)
-    workers.sleep()
-    if not job.trains:
-        return workers, NoLearner()
-    return workers, start_learner(rank, Guard.of(config.rollout, job.precision), read)
+def _separate_compile_cache(device: torch.device) -> None:
+    """vLLM keys its compiled code by RANK, which does not identify a device: each role counts from 0."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root, name = Path(os.environ.get("VLLM_CACHE_ROOT") or cache / "vllm"), f"{device.type}-{device.index or 0}"
+    os.environ["VLLM_CACHE_ROOT"] = str(root if root.name == name else root / name)
 
 
-def warm_up(rank: RankContext, workers: Workers, learner: Learner | NoLearner, version: int = 0) -> Platform:
-    """The last things before the first step."""
-    job, parallelism, rate = rank.job, rank.layout.parallelism(), 0.0
-    if isinstance(learner, Learner):
-        learner.warm_up()
-        rate = matmul_rate(job.device, job.dtype)
-        stated = getattr(learner.trainer, "parallelism", {})
-        parallelism = {key: stated.get(key, ranks) for key, ranks in parallelism.items()}
-    (rates,) = job.everyone.all_reduce_sum([rate])
-    workers.publish(learner.weights(), version)  # the engine may have started blank
-    tflops = rates / rank.config.system.training_ranks / 1e12
-    device = device_name(job.device)
-    return Platform(workers.engine_name, device, job.precision, workers.engine_precisions, parallelism, tflops)
+def _custom_engine(name: str) -> Callable[[EngineSetup], Engine]:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise BadInput(f"system.engine: cannot import {name} ({error}). Put its module on PYTHONPATH.") from error

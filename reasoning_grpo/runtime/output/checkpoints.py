@@ -1,5 +1,6 @@
 """Checkpoints on disk. One is either complete or invisible."""
 
+import json
 import os
 import shutil
 import sys
@@ -15,11 +16,11 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.records import Draft, Progress
+from reasoning_grpo.records import Completion, Problem, Progress, Sample, SampleId, Status, Verdict
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
-Checksums = list[tuple[Path, int]]
+FileChecksums = list[tuple[Path, int]]
 
 
 class Manifest(BaseModel, ser_json_inf_nan="constants"):
@@ -48,18 +49,18 @@ class CheckpointFolder:
         return self.path / "unfinished"
 
     def published(self) -> list[Path]:
-        """Oldest first."""
+        """List the checkpoints, oldest first."""
         found = [path for path in self.path.glob("step_*") if path.name.removeprefix("step_").isdecimal()]
         return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
 
     def readable(self) -> Iterator[tuple[Path, Manifest]]:
-        """Newest first: those whose manifest and sizes are right. Their checksums are still to be compared."""
+        """Yield those whose manifest and file sizes are right, newest first, without comparing their checksums."""
         for checkpoint in reversed(self.published()):
             with suppress(DamagedCheckpoint):
                 yield checkpoint, read_manifest(checkpoint)
 
     def set_aside_after(self, whole: Path) -> None:
-        for damaged in takewhile(lambda one: one != whole, reversed(self.published())):
+        for damaged in takewhile(lambda path: path != whole, reversed(self.published())):
             aside = damaged.rename(self.path / f"damaged_{damaged.name}_{time.time_ns()}")
             print(f"So {whole.name} is used, and the damaged one is now {aside}.", file=sys.stderr)
 
@@ -83,41 +84,53 @@ class CheckpointFolder:
         return newest
 
 
-class _Version(BaseModel):
-    format_version: int
-
-
 def read_manifest(checkpoint: Path) -> Manifest:
     try:
-        text = (checkpoint / MANIFEST).read_bytes()
-        if not 1 <= (version := _Version.model_validate_json(text).format_version) <= FORMAT_VERSION:
+        stored = json.loads((checkpoint / MANIFEST).read_bytes())
+        if not 1 <= (version := stored["format_version"]) <= FORMAT_VERSION:
             raise BadInput(
                 f"{checkpoint} has format_version {version}; this release reads up to {FORMAT_VERSION}. Upgrade it."
             )
-        manifest = Manifest.model_validate_json(text)
-        if version == 1:
-            manifest.progress = _with_drafts(manifest.progress)
+        if version < FORMAT_VERSION:
+            stored["progress"] = _migrated(stored["progress"])
+        manifest = Manifest.model_validate(stored)
         if any((checkpoint / name).stat().st_size != size for name, size in manifest.file_bytes.items()):
             raise DamagedCheckpoint.at(checkpoint)
-    except (FileNotFoundError, ValidationError) as error:
+    except (FileNotFoundError, ValueError, TypeError, LookupError) as error:
         raise DamagedCheckpoint.at(checkpoint) from error
     return manifest
 
 
-def _with_drafts(progress: Progress) -> Progress:
-    """Format 1 knew a lag of 1 and no segments, so all that it holds is the next step's finished groups."""
-    for group in progress.next_groups:
-        for candidate in group.candidates:
-            candidate.completion.versions.append((group.weights_version, len(candidate.completion.token_ids)))
-    return Progress(progress.step, drafts=[Draft(progress.step + 1, group) for group in progress.next_groups])
+def _migrated(progress: dict[str, Any]) -> Progress:
+    """Read the progress of format 1, which held the next step's groups, or format 2, which held `drafts` of groups."""
+    step, samples = progress["step"], []
+    next_groups = [{"step": step + 1, "group": group, "answers": []} for group in progress["next_groups"]]
+    for draft in [*next_groups, *progress.get("drafts", [])]:
+        group = draft["group"]
+        for candidate, stored in enumerate([*group["candidates"], *draft["answers"]]):
+            tokens = stored.get("completion", stored)  # only a graded completion was wrapped
+            sample = Sample(
+                group["prompt_ids"],
+                Completion(tokens["token_ids"], tokens["logprobs"], tokens["finished"]),
+                id=SampleId(draft["step"], group["draw"], candidate),
+                problem=Problem(**group["problem"]),
+            )
+            versions = tokens.get("versions") or [(group["weights_version"], len(tokens["token_ids"]))]
+            sample.weight_versions = [(version, length) for version, length in versions]
+            if "verdict" in stored:
+                sample.status, sample.text, sample.verdict = Status.GRADED, stored["text"], Verdict(stored["verdict"])
+                score = stored.get("score")
+                sample.reward = float(sample.verdict is Verdict.CORRECT) if score is None else score
+            samples.append(sample)
+    return Progress(step, samples)
 
 
-def are_intact(files: Checksums) -> bool:
+def are_intact(files: FileChecksums) -> bool:
     return all(_crc32(path) == checksum for path, checksum in files)
 
 
-def newest_whole(checkpoints: list[Path], verify: Callable[[Checksums], bool] = are_intact) -> tuple[Path, Manifest]:
-    """Of those that are given, oldest first."""
+def newest_whole(checkpoints: list[Path], verify: Callable[[FileChecksums], bool] = are_intact) -> tuple[Path, Manifest]:
+    """Return the newest undamaged checkpoint of those given, which are oldest first."""
     for checkpoint in reversed(checkpoints):
         with suppress(DamagedCheckpoint):
             manifest = read_manifest(checkpoint)

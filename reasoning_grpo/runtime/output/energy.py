@@ -16,10 +16,13 @@ SECONDS_FOR_OTHER_NODES = 6  # to take and write their last reading
 SOURCES = {"node": "whole nodes", "board": "the GPUs' board power alone"}
 
 
+Source = Literal["node", "board"]
+
+
 class Reading(BaseModel):
     time_ms: int
     watts: float
-    source: Literal["node", "board"]
+    source: Source
 
 
 @dataclass(frozen=True)
@@ -41,22 +44,22 @@ class Energy:
         return max(later - earlier for readings in self.by_node for earlier, later in self._spans(readings))
 
     def during(self, start_ms: float, stop_ms: float) -> "Energy":
-        """A part of the time."""
+        """Return the energy of a part of the time."""
         return Energy(start_ms, stop_ms, [_between(readings, start_ms, stop_ms) for readings in self.by_node])
 
     def _mean_watts(self, readings: list[Reading]) -> float:
         """A reading stands for the time since the one before."""
         spans = zip(readings, self._spans(readings), strict=True)
-        return sum(one.watts * (later - earlier) for one, (earlier, later) in spans) / (
+        return sum(reading.watts * (later - earlier) for reading, (earlier, later) in spans) / (
             readings[-1].time_ms - self.start_ms
         )
 
     def _spans(self, readings: list[Reading]) -> list[tuple[float, float]]:
-        return list(pairwise([self.start_ms, *(one.time_ms for one in readings)]))
+        return list(pairwise([self.start_ms, *(reading.time_ms for reading in readings)]))
 
 
 def measured_energy(folder: RunFolder, nodes: int, start_ms: float, stop_ms: float) -> Energy | None:
-    """None if no node has readings. Otherwise a figure that is missing comes with a warning."""
+    """Return None if no node has readings, or with a warning if they give no figure."""
     if not any(folder.power(node).exists() for node in range(nodes)):
         return None
     deadline = time.monotonic() + (SECONDS_FOR_OTHER_NODES if nodes > 1 else 0)
@@ -74,15 +77,15 @@ def measured_energy(folder: RunFolder, nodes: int, start_ms: float, stop_ms: flo
 
 def _covering(folder: RunFolder, node: int, start_ms: float, stop_ms: float) -> list[Reading]:
     try:
-        return _between([one for _, one in read_rows(folder.power(node), Reading)], start_ms, stop_ms)
+        return _between([reading for _, reading in read_rows(folder.power(node), Reading)], start_ms, stop_ms)
     except UnreadableRecord:
         return []
 
 
 def _between(readings: list[Reading], start_ms: float, stop_ms: float) -> list[Reading]:
-    """Nothing, if they end too early."""
-    later = [one for one in readings if one.time_ms > start_ms]
-    last = next((place for place, one in enumerate(later) if one.time_ms >= stop_ms), -1)
+    """Return the readings that cover this time, or none if they end too early."""
+    later = [reading for reading in readings if reading.time_ms > start_ms]
+    last = next((place for place, reading in enumerate(later) if reading.time_ms >= stop_ms), -1)
     return later[: last + 1]
 
 

@@ -1,4 +1,4 @@
-"""The layout of a run's folder, and the records in it."""
+"""The layout of a run's folder."""
 
 import fcntl
 import json
@@ -31,7 +31,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, output_dir: str | None, label: str) -> Self:
-        """Without an output_dir, a new folder under results/."""
+        """Create `output_dir`, or without one a new folder under results/."""
         try:
             if output_dir:
                 cls.at(output_dir).path.mkdir(parents=True, exist_ok=True)
@@ -64,11 +64,11 @@ class RunFolder:
         return self.config.exists() and self.data.exists
 
     def require_unused(self, resuming: bool = False) -> None:
-        """To resume, it may hold what a run that was killed while setting up left behind."""
+        """Refuse a folder that has files. To resume, it may hold what a run that was killed while setting up left behind."""
         if self.path.is_dir():
             entries = {path.name for path in self.path.iterdir()}
-            stillborn = self.log.exists() and not self.log.stat().st_size
-            if not entries or (resuming and stillborn and entries <= {"result.txt", "data", ".config.yaml.unfinished"}):
+            never_began = self.log.exists() and not self.log.stat().st_size
+            if not entries or (resuming and never_began and entries <= {"result.txt", "data", ".config.yaml.unfinished"}):
                 return
         if self.path.exists():
             hint = ", or add resume=true to go on with its run" if self.is_set_up else ""
@@ -102,7 +102,7 @@ class RunFolder:
 
     @property
     def heartbeats(self) -> Path:
-        """While a job of several nodes runs, and after one that failed."""
+        """It exists while a job of several nodes runs, and after one that failed."""
         return self.path / ".heartbeats"
 
     @property
@@ -124,7 +124,7 @@ class RunFolder:
                 path.unlink()
 
     def earlier_logs(self) -> list[Path]:
-        """Oldest first."""
+        """Return the logs from before each resume, oldest first."""
         return list(takewhile(Path.exists, map(self.earlier_log, count(1))))
 
     def console(self, node: int = 0) -> Path:
@@ -161,42 +161,3 @@ class RunFolder:
         return self.path / "traces" / f"step_{step:06}.json"
 
 
-def append_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    path.parent.mkdir(exist_ok=True)
-    with path.open("a", encoding="utf-8") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows)
-
-
-def rollout_rows(groups: Sequence[Group]) -> Iterable[dict[str, Any]]:
-    for group in groups:
-        yield _problem_fields(group) | {
-            "draw": group.draw,
-            "completions": [candidate.text for candidate in group.candidates],
-            "lengths": [len(candidate.completion.token_ids) for candidate in group.candidates],
-            "verdicts": [candidate.verdict for candidate in group.candidates],
-            "rewards": group.rewards,
-            "chosen": group.chosen,
-            "advantages": group.advantages,
-            "rescued": group.rescued,
-        }
-
-
-def evaluation_rows(answers: Sequence[Group]) -> Iterable[dict[str, Any]]:
-    for group in answers:
-        for answer in group.candidates:
-            graded = {
-                "completion": answer.text,
-                "verdict": answer.verdict,
-                "correct": answer.verdict is Verdict.CORRECT,
-            }
-            yield _problem_fields(group) | graded | ({} if answer.score is None else {"reward": answer.score})
-
-
-def _problem_fields(group: Group) -> dict[str, Any]:
-    problem = group.problem
-    return {
-        "id": problem.id,
-        "question": problem.question,
-        "answer": problem.answer,
-        "weights_version": group.weights_version,
-    }

@@ -1,4 +1,4 @@
-"""The first rank's journal: MLLOG events, metrics and the records of every answer."""
+"""The logger: MLLOG events, metrics and the records of every completion. Only rank 0's writes."""
 
 import sys
 import time
@@ -7,18 +7,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from reasoning_grpo import records
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.prepared import problems_sha256
-from reasoning_grpo.records import Group, Problem, mean_reward
-from reasoning_grpo.runtime.output.folder import RunFolder, append_rows, evaluation_rows, rollout_rows
+from reasoning_grpo.records import Group, Problem, Sample, accuracy, mean_reward, samples_of
+from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.learning_watch import LearningWatch
-from reasoning_grpo.runtime.output.metrics import speed_metrics, verdict_counts
+from reasoning_grpo.runtime.output.metrics import Metrics, speed_metrics, ungraded_counts
 from reasoning_grpo.runtime.output.mllog import EventLog
+from reasoning_grpo.runtime.output.rows import EvalRow, GroupRow, MetricsRow, append_rows
 from reasoning_grpo.runtime.output.tokens import write_tokens
 from reasoning_grpo.runtime.output.trackers import Trackers
-
-Metrics = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -33,48 +31,8 @@ class Platform:
     matmul_tflops: float
 
 
-class MetricsWriter:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
-        self._config, self._folder = config, folder
-        self._trackers = Trackers(config, folder)
-        self._started = self._matmul_tflops = 0.0
-
-    def introduce(self, platform: Platform) -> None:
-        system, self._matmul_tflops = self._config.system, platform.matmul_tflops
-        roles = f", of which {system.rollout_ranks} only generate" if system.rollout_ranks else ""
-        why = " (chosen by system.engine=auto)" if system.engine == "auto" else ""
-        devices = f"{system.ranks} × {platform.device} in {platform.precision}"
-        roles += f", and {system.engine_devices} more devices of the engine's own" if system.engine_devices else ""
-        print(f"Engine: {platform.engine}{why}, on {devices}{roles}", flush=True)
-        if system.has_custom_trainer:
-            print(f"Trainer: {system.trainer}", flush=True)
-        if system.engine_options and platform.engine == "transformers" and not system.has_custom_engine:
-            print("Warning: the Transformers engine ignores system.engine_options.", file=sys.stderr)
-
-    def start_clock(self) -> None:
-        self._started = time.monotonic()
-
-    def write(self, step: int, measured: Metrics, summary: str) -> Metrics:
-        """Returns what was measured, with the figures that follow from it."""
-        metrics = measured | {"matmul_tflops": self._matmul_tflops}
-        metrics |= speed_metrics(metrics, self._config.system)
-        elapsed = time.monotonic() - self._started
-        row = self.position(step) | metrics | {"elapsed_seconds": elapsed}
-        append_rows(self._folder.metrics, [row])
-        self._trackers.log(step, row)
-        clock = f"{int(elapsed // 60)}:{int(elapsed % 60):02}"
-        print(f"step {step:3}/{self._config.max_steps}  {summary}  time {clock}", flush=True)
-        return metrics
-
-    def position(self, step: int) -> dict[str, int]:
-        return {"step": step, "samples_count": step * self._config.samples_per_step}
-
-    def close(self) -> None:
-        self._trackers.finish()
-
-
-class Journal:
-    """Writes nothing."""
+class Logger:
+    """What the loop reports. This one, for the other ranks, writes nothing."""
 
     def record_start(self, step: int) -> None: ...
     def record_platform(self, platform: Platform) -> None: ...
@@ -84,7 +42,7 @@ class Journal:
     def record_rollouts(self, step: int, groups: Sequence[Group]) -> None: ...
     def record_update(self, step: int) -> None: ...
     def start_evaluation(self, step: int) -> None: ...
-    def record_evaluation(self, step: int, answers: Sequence[Group]) -> None: ...
+    def record_evaluation(self, step: int, samples: Sequence[Sample]) -> None: ...
     def record_step(self, step: int, measured: Metrics) -> None: ...
     def stop_run(self, reached: bool) -> None: ...
 
@@ -92,21 +50,71 @@ class Journal:
         return None
 
 
-NO_JOURNAL = Journal()
+NO_LOGGER = Logger()
 
 
-class RunJournal(Journal):
+class MetricsLogger(Logger):
+    """Writes a line per step to metrics.jsonl, the console and the trackers. `bench` needs no more than that."""
+
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self._config, self._folder = config, folder
-        self._metrics = MetricsWriter(config, folder)
-        self._evaluation: Metrics = {}  # of this step
+        self._trackers = Trackers(config, folder)
+        self._started = self._matmul_tflops = 0.0
+        self.steps: list[Metrics] = []
+
+    def record_platform(self, platform: Platform) -> None:
+        system, self._matmul_tflops = self._config.system, platform.matmul_tflops
+        why = " (chosen by system.engine=auto)" if system.engine == "auto" else ""
+        devices = f"{system.ranks} × {platform.device} in {platform.precision}"
+        if system.rollout_ranks:
+            devices += f", of which {system.rollout_ranks} only generate"
+        if system.engine_devices:
+            devices += f", and {system.engine_devices} more devices for the engine"
+        print(f"Engine: {platform.engine}{why}, on {devices}", flush=True)
+        if system.has_custom_trainer:
+            print(f"Trainer: {system.trainer}", flush=True)
+        if system.engine_options and platform.engine == "transformers" and not system.has_custom_engine:
+            print("Warning: the Transformers engine ignores system.engine_options.", file=sys.stderr)
+
+    def start_run(self) -> None:
+        self._started = time.monotonic()
+
+    def record_step(self, step: int, measured: Metrics) -> None:
+        metrics = measured | {"matmul_tflops": self._matmul_tflops}
+        self.steps.append(metrics | speed_metrics(metrics, self._config.system))
+        elapsed = time.monotonic() - self._started
+        row = self._position(step) | self.steps[-1] | {"elapsed_seconds": elapsed}
+        append_rows(self._folder.metrics, [MetricsRow.model_validate(row)])
+        self._trackers.log(step, row)
+        clock = f"{int(elapsed // 60)}:{int(elapsed % 60):02}"
+        print(f"step {step:3}/{self._config.max_steps}  {self._summary(metrics)}  time {clock}", flush=True)
+
+    def stop_run(self, reached: bool) -> None:
+        self._trackers.finish()
+
+    def trace_path(self, step: int) -> Path | None:
+        return self._folder.trace(step) if step in self._config.system.profile_steps else None
+
+    def _summary(self, metrics: Metrics) -> str:
+        return f"{metrics['generated_tokens']:,} tokens  mismatch {metrics['logprob_gap']:.0e}"
+
+    def _position(self, step: int) -> dict[str, int]:
+        return {"step": step, "samples_count": step * self._config.samples_per_step}
+
+
+
+class RunLogger(MetricsLogger):
+    """Adds the MLLOG events and the records, from which a run is scored, audited and replayed."""
+
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        super().__init__(config, folder)
         self._events = EventLog(folder.log)
         self._writer, self._writing = ThreadPoolExecutor(1), Future[None]()
         self._watch = LearningWatch(config, folder)
+        self._evaluation: Metrics = {}  # of this step
+        self._accuracy = "  -  "  # as the console shows it
         self._step = self._updated_ms = 0
         self._in_block = False
-        self._accuracy = "  -  "  # as the console shows it
-        self._most_micro_batches = 1
 
     def record_start(self, step: int) -> None:
         if self._folder.earlier_logs():
@@ -118,7 +126,7 @@ class RunJournal(Journal):
         print(f"The next evaluation follows step {first}. Until then, the reward shows the progress.", flush=True)
 
     def record_platform(self, platform: Platform) -> None:
-        self._metrics.introduce(platform)
+        super().record_platform(platform)
         events = self._events
         events.point("generation_backend", platform.engine)
         events.point("device", platform.device)
@@ -132,7 +140,7 @@ class RunJournal(Journal):
     def start_run(self) -> None:
         self._events.stop("init")
         self._events.start("run")
-        self._metrics.start_clock()
+        super().start_run()
 
     def record_data(self, train: Sequence[Problem], evaluation: Sequence[Problem]) -> None:
         for split, problems in (("train", train), ("eval", evaluation)):
@@ -142,60 +150,61 @@ class RunJournal(Journal):
     def start_step(self, step: int) -> None:
         self._evaluation = {}
         if not self._in_block:
-            self._events.start("block", **self._metrics.position(step - 1))
+            self._events.start("block", **self._position(step - 1))
         self._in_block = True
 
     def record_rollouts(self, step: int, groups: Sequence[Group]) -> None:
         self._watch.see(step, groups)
         self._writing = self._writer.submit(self._write_rollouts, step, groups)
-        if not self._config.rollout.max_lag:  # under lag it is written while the devices work
+        if not self._config.rollout.max_lag:  # under lag they are written while the devices work
             self.wait_for_records()
 
     def wait_for_records(self) -> None:
         self._writing.result()
 
-    def _write_rollouts(self, step: int, groups: Sequence[Group]) -> None:
-        append_rows(self._folder.rollouts(step), rollout_rows(groups))
-        is_segmented = self._config.rollout.segments > 1
-        write_tokens(self._folder.rollout_tokens(step), groups, with_logprobs=True, with_versions=is_segmented)
-
     def record_update(self, step: int) -> None:
         self._updated_ms = time.time_ns() // 10**6
-        self._events.point_at(self._updated_ms, "weights_update", **self._metrics.position(step))
+        self._events.point_at(self._updated_ms, "weights_update", **self._position(step))
 
     def start_evaluation(self, step: int) -> None:
-        self._events.stop("block", **self._metrics.position(step))
-        self._events.start("eval", **self._metrics.position(step))
+        self._events.stop("block", **self._position(step))
+        self._events.start("eval", **self._position(step))
         self._in_block = False
 
-    def record_evaluation(self, step: int, answers: Sequence[Group]) -> None:
-        append_rows(self._folder.evaluation(step), evaluation_rows(answers))
-        write_tokens(self._folder.evaluation_tokens(step), answers, with_logprobs=bool(self._config.eval.samples))
-        accuracy, counts = records.accuracy(answers), verdict_counts(answers)
-        self._events.point("eval_accuracy", accuracy, **self._metrics.position(step), **counts)
-        self._events.stop("eval", **self._metrics.position(step))
-        self._evaluation = {"eval_accuracy": accuracy} | {f"eval_{name}": count for name, count in counts.items()}
-        if self._config.verifier.reward:
-            self._evaluation["eval_reward"] = mean_reward(answers)
-        self._accuracy = f"{accuracy:.3f}"
+    def record_evaluation(self, step: int, samples: Sequence[Sample]) -> None:
+        has_custom_reward = bool(self._config.verifier.reward)
+        append_rows(self._folder.evaluation(step), (EvalRow.of(sample, has_custom_reward) for sample in samples))
+        write_tokens(self._folder.evaluation_tokens(step), samples, with_logprobs=bool(self._config.eval.samples))
+        score, counts = accuracy(samples), ungraded_counts(sample.verdict for sample in samples)
+        self._events.point("eval_accuracy", score, **self._position(step), **counts)
+        self._events.stop("eval", **self._position(step))
+        self._evaluation = {"eval_accuracy": score} | {f"eval_{name}": count for name, count in counts.items()}
+        if has_custom_reward:
+            self._evaluation["eval_reward"] = mean_reward(samples)
+        self._accuracy = f"{score:.3f}"
 
     def record_step(self, step: int, measured: Metrics) -> None:
         self.wait_for_records()
-        summary = (
-            f"reward {measured['reward']:.2f}  kept {measured['groups_kept']}/{self._config.prompts_per_step}  "
-            f"gap {measured['logprob_gap']:.0e}  accuracy {self._accuracy} (target {self._config.eval.target:g})"
-        )
-        metrics = self._metrics.write(step, measured | self._evaluation, summary)
-        self._events.point("tracked_stats", metrics, **self._metrics.position(step))
+        super().record_step(step, measured | self._evaluation)
+        self._events.point("tracked_stats", self.steps[-1], **self._position(step))
         self._step = step
-        self._most_micro_batches = max(self._most_micro_batches, int(measured["micro_batches"]))
 
     def stop_run(self, reached: bool) -> None:
         # Micro-batches are filled by tokens, so their number differs from step to step.
-        self._events.point("gradient_accumulation_steps", self._most_micro_batches, meaning="most in any step")
+        most = max(int(metrics["micro_batches"]) for metrics in self.steps)
+        self._events.point("gradient_accumulation_steps", most, meaning="most in any step")
         status, time_ms = ("success", self._updated_ms) if reached else ("aborted", None)
-        self._events.stop("run", time_ms, status=status, **self._metrics.position(self._step))
-        self._metrics.close()
+        self._events.stop("run", time_ms, status=status, **self._position(self._step))
+        super().stop_run(reached)
 
-    def trace_path(self, step: int) -> Path | None:
-        return self._folder.trace(step) if step in self._config.system.profile_steps else None
+    def _summary(self, metrics: Metrics) -> str:
+        config = self._config
+        return (
+            f"reward {metrics['reward']:.2f}  kept {metrics['groups_kept']}/{config.prompts_per_step}  "
+            f"mismatch {metrics['logprob_gap']:.0e}  accuracy {self._accuracy} (target {config.eval.target:g})"
+        )
+
+    def _write_rollouts(self, step: int, groups: Sequence[Group]) -> None:
+        append_rows(self._folder.rollouts(step), map(GroupRow.of, groups))
+        has_segments = self._config.rollout.segments > 1
+        write_tokens(self._folder.rollout_tokens(step), samples_of(groups), True, with_versions=has_segments)

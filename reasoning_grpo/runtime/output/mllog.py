@@ -81,7 +81,7 @@ class EventLog:
 
 
 def write_power_log(path: Path, start_ms: float, readings: Sequence[tuple[float, float]]) -> None:
-    """One node's, in MLPerf Power's form. Each reading is a time and the watts at the wall, so nothing is converted."""
+    """Write one node's log for MLPerf Power. Each reading is a time and the watts at the wall, so nothing is converted."""
     path.unlink(missing_ok=True)
     events = EventLog(path)
     events.point_at(start_ms, "conversion_eff", 1.0)

@@ -1,15 +1,16 @@
-"""Reading a run's records, which may have been edited."""
+"""The rows of a run's JSON Lines files. Each is declared once, for writing and for reading back an edited copy."""
+import json
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError, model_validator
 
-from reasoning_grpo.records import Problem, Verdict
+from reasoning_grpo.records import Group, Problem, Sample, Verdict
 
 MAX_BYTES = 2**33
-Row = TypeVar("Row", bound=BaseModel)
+RowT = TypeVar("RowT", bound=BaseModel)
 
 
 class UnreadableRecord(Exception):
@@ -37,26 +38,56 @@ class EvalRow(ProblemRow):
     completion: str
     verdict: Verdict
     correct: bool
-    reward: float | None = None
+    reward: float | None = None  # only under verifier.reward
+
+    @classmethod
+    def of(cls, sample: Sample, with_reward: bool) -> Self:
+        return cls.model_construct(
+            id=sample.problem.id,
+            question=sample.problem.question,
+            answer=sample.problem.answer,
+            weights_version=sample.weight_versions[0][0],
+            completion=sample.text,
+            verdict=sample.verdict,
+            correct=sample.verdict is Verdict.CORRECT,
+            reward=sample.reward if with_reward else None,
+        )
 
 
 class GroupRow(ProblemRow):
-    weights_version: int
-    draw: int
+    weights_version: int  # the oldest that generated any of its tokens
+    draw: int  # the group's number within its step
     completions: list[str] = Field(min_length=1)
     lengths: list[PositiveInt]
     verdicts: list[Verdict]
     rewards: list[FiniteFloat]
-    chosen: list[int]
-    advantages: list[float]
+    chosen: list[int]  # the numbers of the selected candidates
+    advantages: list[float]  # of those
     rescued: bool
+
+    @classmethod
+    def of(cls, group: Group) -> Self:
+        first = group.samples[0]
+        return cls.model_construct(
+            id=group.problem.id,
+            question=group.problem.question,
+            answer=group.problem.answer,
+            weights_version=first.weight_versions[0][0],
+            draw=first.id.group,
+            completions=[sample.text for sample in group.samples],
+            lengths=[len(sample.completion.token_ids) for sample in group.samples],
+            verdicts=[sample.verdict for sample in group.samples],
+            rewards=group.rewards,
+            chosen=[sample.id.candidate for sample in group.selected],
+            advantages=[sample.advantage for sample in group.selected],
+            rescued=group.rescued,
+        )
 
     @model_validator(mode="after")
     def _lists_agree(self) -> Self:
         count = len(self.completions)
-        if {len(self.lengths), len(self.verdicts), len(self.rewards)} != {count} or set(self.chosen) - set(
-            range(count)
-        ):
+        lengths_agree = len(self.lengths) == len(self.verdicts) == len(self.rewards) == count
+        if not (lengths_agree and all(0 <= candidate < count for candidate in self.chosen)):
             raise ValueError("its lists do not describe the same candidates")
         return self
 
@@ -65,8 +96,14 @@ class MetricsRow(BaseModel, extra="allow"):
     step: int
 
 
-def read_rows(path: Path, kind: type[Row]) -> Iterator[tuple[int, Row]]:
-    """Each with its line's number."""
+def append_rows(path: Path, rows: Iterable[BaseModel]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(row.model_dump(exclude_none=True)) + "\n" for row in rows)
+
+
+def read_rows(path: Path, kind: type[RowT]) -> Iterator[tuple[int, RowT]]:
+    """Yield each row with its line number."""
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
         raise UnreadableRecord("This record is missing, or over 8 GiB.", path)
     with path.open(encoding="utf-8-sig", errors="replace", newline="\n") as file:

@@ -1,4 +1,4 @@
-"""When the ranks save and restore, and how they make sure that a checkpoint is whole."""
+"""Save and restore checkpoints on all ranks together."""
 
 import signal
 from collections import deque
@@ -11,9 +11,9 @@ from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.errors import RESUME_ADVICE, BadInput, Interrupted, RunFailed, first_line
 from reasoning_grpo.models.export import PORTABLE_WEIGHTS, write_weights
 from reasoning_grpo.records import Progress
-from reasoning_grpo.runtime.output.checkpoints import Checksums, are_intact, flushed_crc32, newest_whole
+from reasoning_grpo.runtime.output.checkpoints import FileChecksums, are_intact, flushed_crc32, newest_whole
 from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.training.learner import Learner, NoLearner
+from reasoning_grpo.training.learner import Learner
 
 
 class Checkpoints:
@@ -23,7 +23,7 @@ class Checkpoints:
     rate follow from the step.
     """
 
-    def __init__(self, config: Config, folder: RunFolder, job: Job, learner: Learner | NoLearner) -> None:
+    def __init__(self, config: Config, folder: RunFolder, job: Job, learner: Learner | None) -> None:
         self._config = config
         self._folder = folder.checkpoints
         self._job = job
@@ -36,9 +36,9 @@ class Checkpoints:
         if published := self._folder.published():
             activity.phase = activity.LOADING
             checkpoint, progress = self._newest_whole(published)
-            self._learner.version = progress.step
             try:
-                if isinstance(self._learner, Learner):
+                if self._learner:
+                    self._learner.version = progress.step
                     self._learner.trainer.load(checkpoint)
             except Exception as error:  # a trainer's files may be of any kind
                 cause = f"The checkpoint {checkpoint} does not load: {first_line(error)}."
@@ -66,13 +66,13 @@ class Checkpoints:
             self._save(progress, for_export=True)
 
     def _newest_whole(self, published: list[Path]) -> tuple[Path, Progress]:
-        """The ranks share the reading. Only the first reads a manifest, which under lag holds many answers."""
+        """Share the checksumming among the ranks. Only rank 0 reads a manifest, which under lag holds many samples."""
         channel = self._job.everyone
         everyone = range(channel.ranks)
 
-        def are_all_intact(files: Checksums) -> bool:
-            own = channel.scatter({rank: files[rank :: channel.ranks] for rank in everyone}, everyone)
-            return channel.all_reduce_sum([not are_intact(own or [])]) == [0]
+        def are_all_intact(files: FileChecksums) -> bool:
+            mine = channel.scatter({rank: files[rank :: channel.ranks] for rank in everyone}, everyone)
+            return channel.all_reduce_sum([not are_intact(mine or [])]) == [0]
 
         if not self._job.is_main:
             while not are_all_intact([]):
@@ -94,8 +94,8 @@ class Checkpoints:
                 "Check the disk's space. Earlier checkpoints are intact.",
             ) from error
         # Each trainer reads back what it wrote, since a shared file system may not yet show it the others' files.
-        own = {str(path.relative_to(unfinished)): flushed_crc32(path) for path in files}
-        parts = job.everyone.gather(own, range(system.training_ranks))
+        mine = {str(path.relative_to(unfinished)): flushed_crc32(path) for path in files}
+        parts = job.everyone.gather(mine, range(system.training_ranks))
         if job.is_main:
             checksums = {name: checksum for part in parts for name, checksum in part.items()}
             path = self._folder.publish(self._config.values(), progress, checksums, system.checkpoints_kept)
@@ -104,7 +104,7 @@ class Checkpoints:
         activity.phase = "the work after a checkpoint"
 
     def _write(self, folder: Path, for_export: bool) -> list[Path]:
-        if not isinstance(self._learner, Learner):
+        if not self._learner:
             return []
         trainer = self._learner.trainer
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The token ids and the engine's log-probs of a step's answers, for `replay`. A token takes 6 to 12 bytes."""
+"""The token ids and the engine's log-probs of a step's completions, for `replay`. A token takes 6 to 12 bytes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from reasoning_grpo.records import Group
+from reasoning_grpo.records import Sample
 from reasoning_grpo.runtime.output.rows import MAX_BYTES, UnreadableRecord
 
 FORMAT = {"format_version": "1"}
@@ -18,18 +18,19 @@ FORMAT = {"format_version": "1"}
 SEGMENTED_FORMAT = {"format_version": "2"}
 
 
-def write_tokens(path: Path, groups: Sequence[Group], with_logprobs: bool, with_versions: bool = False) -> None:
-    """The answers lie end to end, in the order of the rows."""
-    answers = [candidate.completion for group in groups for candidate in group.candidates]
-    ids = np.fromiter(chain.from_iterable(one.token_ids for one in answers), np.uint32)
+def write_tokens(path: Path, samples: Sequence[Sample], with_logprobs: bool, with_versions: bool = False) -> None:
+    """Store the completions end to end, in the order of their rows."""
+    completions = [sample.completion for sample in samples]
+    ids = np.fromiter(chain.from_iterable(completion.token_ids for completion in completions), np.uint32)
     arrays: dict[str, np.ndarray] = {
-        "lengths": np.array([len(one.token_ids) for one in answers], np.uint32),
+        "lengths": np.array([len(completion.token_ids) for completion in completions], np.uint32),
         "token_ids": ids.astype(np.uint16) if ids.max() < 2**16 else ids,
     }
     if with_logprobs:
-        arrays["logprobs"] = np.fromiter(chain.from_iterable(one.logprobs for one in answers), np.float32)
+        logprobs = chain.from_iterable(completion.logprobs for completion in completions)
+        arrays["logprobs"] = np.fromiter(logprobs, np.float32)
     if with_versions:
-        versions, counts = np.array([segment for one in answers for segment in one.versions]).T
+        versions, counts = np.array([segment for sample in samples for segment in sample.weight_versions]).T
         arrays["versions"] = versions.astype(np.min_scalar_type(versions.max())).repeat(counts)
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(save(arrays, SEGMENTED_FORMAT if with_versions else FORMAT))
@@ -38,20 +39,20 @@ def write_tokens(path: Path, groups: Sequence[Group], with_logprobs: bool, with_
 DTYPES = {"U8", "U16", "U32", "F32"}
 
 
-def read_tokens(path: Path, answers: int, with_logprobs: bool) -> list[tuple[list[int], list[float]]]:
-    """Each answer's ids and log-probs. Without log-probs they are 0."""
+def read_tokens(path: Path, count: int, with_logprobs: bool) -> list[tuple[list[int], list[float]]]:
+    """Return each completion's ids and log-probs. Without `with_logprobs`, the log-probs are 0."""
     with _opened(path) as file:
         lengths, ids = file.get_tensor("lengths"), file.get_tensor("token_ids")
         logprobs = file.get_tensor("logprobs") if with_logprobs else np.zeros(ids.shape)
-    fits = lengths.shape == (answers,) and lengths.all() and ids.shape == logprobs.shape == (sum(lengths.tolist()),)
+    fits = lengths.shape == (count,) and lengths.all() and ids.shape == logprobs.shape == (sum(lengths.tolist()),)
     if not (fits and (lengths.dtype.kind, ids.dtype.kind, logprobs.dtype.kind) == ("u", "u", "f")):
-        raise UnreadableRecord(f"This record does not hold the tokens of {answers} answers.", path)
+        raise UnreadableRecord(f"This record does not hold the tokens of {count} completions.", path)
     ends = lengths.cumsum().tolist()
     return [(ids[a:b].tolist(), logprobs[a:b].tolist()) for a, b in zip([0, *ends], ends, strict=False)]
 
 
 def read_versions(path: Path) -> np.ndarray:
-    """That of the weights which made each token, in a run with segments."""
+    """Return the version of the weights that generated each token, in a run with segments."""
     with _opened(path) as file:
         return file.get_tensor("versions")
 

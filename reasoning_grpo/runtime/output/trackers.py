@@ -1,4 +1,4 @@
-"""Sends each step's metrics to TensorBoard or Weights & Biases, through accelerate's trackers."""
+"""Send each step's metrics to TensorBoard or Weights & Biases, through accelerate's trackers."""
 
 import json
 import os

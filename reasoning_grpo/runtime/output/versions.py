@@ -15,7 +15,7 @@ def write_versions(path: Path) -> None:
     checkout = Path(reasoning_grpo.__file__).parents[1]
     commit = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=12"]
     # Reversed, so that the copy that Python would import comes last and stays.
-    packages = {one.name: one.version for one in reversed(list(distributions())) if one.name}
+    packages = {package.name: package.version for package in reversed(list(distributions())) if package.name}
     versions = {
         "reasoning_grpo": reasoning_grpo.__version__,
         "commit": _first_line(commit) if (checkout / ".git").exists() else None,

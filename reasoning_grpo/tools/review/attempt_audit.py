@@ -220,7 +220,7 @@ class AttemptAudit:
         def choose(count: int, strategy: Any = selection.strategy) -> list[int] | None:
             return select_candidates(group.rewards[:count], selection.group_size, strategy, selection.bounds)
 
-        at_a_time = selection.at_a_time
+        at_a_time = selection.candidates_per_round
         rounds = (count for count in range(at_a_time, min(selection.candidates, len(verdicts) + 1), at_a_time))
         needed = next((count for count in rounds if choose(count)), selection.candidates)
         if len(verdicts) != needed:

@@ -24,11 +24,11 @@ class ParallelExperts(nn.Module):
         super().__init__()
         self._group, self._ranks, self._count = mesh.get_group(), mesh.size(), len(experts.down_proj)
         self._activation = experts.act_fn
-        self.gate_up_proj, self.down_proj = (_own_part(one, mesh) for one in (experts.gate_up_proj, experts.down_proj))
+        self.gate_up_proj, self.down_proj = (_local_part(stacked, mesh) for stacked in (experts.gate_up_proj, experts.down_proj))
 
     @torch.compiler.disable  # its shapes differ in every pack
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """`chosen` and `weights` give each token's experts, and their shares of its result."""
+        """`hidden` is (tokens, width). `chosen` and `weights` are (tokens, top k): each token's experts and their gates."""
         by_expert = chosen.flatten().argsort(stable=True)
         # An all-to-all needs its sizes on the host. A recomputation, inside the backward pass, has the last ones.
         if torch._C._current_graph_task_id() == -1:
@@ -41,7 +41,7 @@ class ParallelExperts(nn.Module):
         return (rows * weights[..., None]).sum(1).to(hidden.dtype)
 
     def counts(self, chosen: Tensor) -> list[list[list[int]]]:
-        """The tokens that go to each rank's each expert, and that come from each rank for each of this one's."""
+        """Count the tokens sent to each (rank, expert), and those received from each rank for each local expert."""
         sent = tokens_by_expert(chosen, self._count).view(self._ranks, -1)
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=self._group)
@@ -49,12 +49,12 @@ class ParallelExperts(nn.Module):
 
     def _compute(self, rows: Tensor, received: list[list[int]]) -> Tensor:
         """An expert with no token is computed too, so that every rank has a gradient to reduce."""
-        own = len(received[0])
+        local_experts = len(received[0])
         parts = list(rows.split([count for of_rank in received for count in of_rank]))
         matrices = zip(local(self.gate_up_proj).unbind(1), local(self.down_proj).unbind(1), strict=True)
         for expert, (gate_up, down) in enumerate(matrices):
-            gate, up = linear(torch.cat(parts[expert::own]), gate_up).chunk(2, -1)
-            parts[expert::own] = linear(self._activation(gate) * up, down).split([one[expert] for one in received])
+            gate, up = linear(torch.cat(parts[expert::local_experts]), gate_up).chunk(2, -1)
+            parts[expert::local_experts] = linear(self._activation(gate) * up, down).split([counts[expert] for counts in received])
         return torch.cat(parts)
 
 
@@ -67,7 +67,7 @@ class ExpertLoad:
             layer.register_forward_pre_hook(partial(_count, counts))
 
     def imbalance(self) -> float:
-        """Since `forget`, and over all trainers: the busiest expert's tokens ÷ the mean of its layer."""
+        """Return the busiest expert's tokens ÷ the mean of its layer, over all trainers since `forget`."""
         dist.all_reduce(self._counts)
         return (self._counts.amax(1) / self._counts.float().mean(1)).max().item()
 
@@ -76,7 +76,7 @@ class ExpertLoad:
 
 
 def tokens_by_expert(chosen: Tensor, experts: int) -> Tensor:
-    """`bincount` would wait for the device."""
+    """Count without `bincount`, which would wait for the device."""
     return chosen.new_zeros(experts).scatter_add_(0, chosen.flatten(), torch.ones_like(chosen).flatten())
 
 
@@ -85,7 +85,7 @@ def _count(counts: Tensor, module: nn.Module, arguments: tuple[Tensor, ...]) -> 
     counts += tokens_by_expert(arguments[1], len(counts))
 
 
-def _own_part(stacked: Tensor, mesh: DeviceMesh) -> nn.Parameter:
+def _local_part(stacked: Tensor, mesh: DeviceMesh) -> nn.Parameter:
     experts, rows, columns = stacked.shape
     return nn.Parameter(DTensor.from_local(stacked.new_empty(rows, experts // mesh.size(), columns), mesh, [Shard(1)]))
 

@@ -9,6 +9,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from reasoning_grpo.distributed.devices import to_device
+from reasoning_grpo.training.fsdp.packing import Pack
+from reasoning_grpo.training.protocol import LogitsFunction
+from torch.nn.functional import linear
 
 # Logits alive at once: 64 MiB of fp32 on a CPU, and 1 GiB elsewhere, where launches cost more.
 CPU_CHUNK_LOGITS = 2**24
@@ -18,7 +21,11 @@ DEVICE_CHUNK_LOGITS = 2**28
 def target_logprobs(
     hidden: Tensor, projection: Tensor, predictors: Tensor, targets: Tensor, temperature: float, compiled: bool
 ) -> Tensor:
-    """log softmax(hidden[predictor] · projectionᵀ / temperature)[target], for sorted predictors."""
+    """Return log softmax(hidden[predictor] · projectionᵀ / temperature)[target]: (tokens,).
+
+    `hidden` is (positions, width), and `projection` (vocabulary, width). `predictors`, which are sorted, and `targets`
+    are (tokens,).
+    """
     device = hidden.device
     chunk_rows = max(1, (CPU_CHUNK_LOGITS if device.type == "cpu" else DEVICE_CHUNK_LOGITS) // len(projection))
     distinct, rows, sizes = plan_chunks(predictors, chunk_rows)
@@ -42,8 +49,19 @@ def target_logprobs(
     return torch.cat([*parts, compute(*last, projection, temperature)])
 
 
+def map_logit_chunks(pack: Pack, function: LogitsFunction, hidden: Tensor, projection: Tensor) -> Tensor:
+    """Apply a function to the logits that predict the pack's targets. Chunks are smaller, to leave it room."""
+    device = hidden.device
+    logits_per_chunk = CPU_CHUNK_LOGITS // 2 if device.type == "cpu" else DEVICE_CHUNK_LOGITS // 4
+    chunk_rows = max(1, logits_per_chunk // len(projection))
+    distinct, rows, sizes = plan_chunks(pack.predictors, chunk_rows)
+    states = hidden[distinct.to(device)].split(chunk_rows)
+    chunks = zip(states, rows.to(device).split(sizes), pack.targets.to(device).split(sizes), strict=True)
+    return torch.cat([function(linear(part, projection).float(), *rest) for part, *rest in chunks])[pack.places]
+
+
 def plan_chunks(predictors: Tensor, chunk_rows: int) -> tuple[Tensor, Tensor, list[int]]:
-    """The distinct predictors, each target's row within its chunk of them, and the targets in each chunk."""
+    """Return the distinct predictors, each target's row within its chunk of them, and the targets in each chunk."""
     distinct, rows = predictors.unique_consecutive(return_inverse=True)
     return distinct, rows % chunk_rows, torch.bincount(rows // chunk_rows).tolist()
 

@@ -69,7 +69,7 @@ def pack_samples(samples: Sequence[Sample]) -> Pack:
 
 
 def padded(pack: Pack) -> Pack:
-    """In two or more whole blocks, since a compiled kernel is built anew for any other length.
+    """Pad to two or more whole blocks, since a compiled kernel is built anew for any other length.
 
     The added tokens see only themselves, and predict nothing.
     """

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from reasoning_grpo.distributed.devices import to_device
 from reasoning_grpo.distributed.layout import Layout, Meshes
-from reasoning_grpo.distributed.shards import local_rows
+from reasoning_grpo.distributed.shards import local, local_rows
 from reasoning_grpo.models.weights import empty_model, holds_experts, stored_tensors
 from reasoning_grpo.training.fsdp.attention import IMPLEMENTATION, packed_attention
 from reasoning_grpo.training.fsdp.experts import ParallelExperts
@@ -21,16 +21,16 @@ from reasoning_grpo.training.protocol import TrainerSetup
 
 
 class Policy(nn.Module):
-    def __init__(self, model: Any, setup: TrainerSetup, layout: Layout) -> None:
+    def __init__(self, model: Any, setup: TrainerSetup) -> None:
         super().__init__()
         self.model = model
         self._device = setup.device
-        self._layout = layout
+        self._layout = setup.layout
         self._temperature = setup.config.rollout.temperature
         self._compiled = setup.config.system.compile
 
     def forward(self, pack: Pack, head: Callable[[Tensor, Tensor], Any] | None = None) -> Any:
-        """The log-probs of the samples' completions, or what `head` makes of the last states and the projection."""
+        """Return the completion tokens' log-probs, (tokens,), or else `head(last hidden states, output projection)`."""
         device = self._device
         if self._compiled or device.type == "cuda":
             pack = padded(pack)
@@ -47,11 +47,11 @@ class Policy(nn.Module):
         return logprobs.index_select(0, to_device(pack.places, device))
 
     def stored(self) -> dict[str, Tensor]:
-        """The live weights. This also makes FSDP drop what it has gathered, which a change would leave stale."""
+        """Return the live weights. This also makes FSDP drop what it has gathered, which a change would leave stale."""
         return {name: self.as_stored(name, tensor) for name, tensor in stored_tensors(self.model).items()}
 
     def as_stored(self, name: str, tensor: Tensor) -> Tensor:
-        """A view of a parameter, or of what has its shape, with the dimensions in a checkpoint's order."""
+        """View a parameter, or a tensor of its shape, with the dimensions in a checkpoint's order."""
         return tensor.detach().transpose(0, 1) if self._layout.expert_ranks > 1 and holds_experts(name) else tensor
 
     def expect_more(self, micro_batches_follow: bool) -> None:
@@ -65,10 +65,11 @@ class Policy(nn.Module):
         return [layer.mlp.experts for layer in self.model.model.layers if _has_experts(layer)]
 
 
-def load_policy(setup: TrainerSetup, layout: Layout, meshes: Meshes | None, frozen: bool = False) -> Policy:
-    """Built on the meta device and loaded by shards, so that no rank holds the whole model."""
+def load_policy(setup: TrainerSetup, meshes: Meshes | None, frozen: bool = False) -> Policy:
+    """Build on the meta device and load by shards, so that no rank holds the whole model."""
     config, model = setup.config, empty_model(setup.model_folder, attn_implementation=IMPLEMENTATION)
-    policy = Policy(model, setup, layout)
+    policy = Policy(model, setup)
+    layout = setup.layout
     if config.system.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
 
@@ -83,8 +84,11 @@ def load_policy(setup: TrainerSetup, layout: Layout, meshes: Meshes | None, froz
     policy.to_empty(device=setup.device)
     model.tie_weights()
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(setup.device)  # no file holds its buffers
-    shards = policy.stored().items()
-    setup.read_starting_weights(rows for name, one in shards for rows in local_rows(name, one, layout, dist.get_rank()))
+    setup.read_starting_weights(
+        rows
+        for name, tensor in policy.stored().items()
+        for rows in local_rows(name, local(tensor), tensor.shape, layout, dist.get_rank())
+    )
     return policy.requires_grad_(not frozen)
 
 

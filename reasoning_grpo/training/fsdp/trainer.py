@@ -18,24 +18,29 @@ from reasoning_grpo.records import Sample
 from reasoning_grpo.training.fsdp.experts import ExpertLoad
 from reasoning_grpo.training.fsdp.packing import pack_samples
 from reasoning_grpo.training.fsdp.policy import load_policy
-from reasoning_grpo.training.protocol import Gradient, MicroBatch, TrainerSetup
+from reasoning_grpo.training.protocol import Gradient, LogitsFunction, MicroBatch, TrainerSetup, loss_metrics
+from functools import partial
+from reasoning_grpo.training.fsdp.logprobs import map_logit_chunks
 
 
 class FsdpTrainer:
-    def __init__(self, setup: TrainerSetup, layout: Layout) -> None:
+    """Implements `Trainer`, `ShardedTrainer` and `LogitsTrainer`."""
+
+    def __init__(self, setup: TrainerSetup) -> None:
+        layout = setup.layout
         self._config, self._device, self._layout = setup.config, setup.device, layout
         # One rank in fp32 has nothing to shard or cast, and FSDP's copies would take a third of its time.
         needs_fsdp = len(layout.trainers) > 1 or setup.dtype != torch.float32
         meshes = layout.meshes(setup.device.type) if needs_fsdp else None
-        self.policy = load_policy(setup, layout, meshes)
-        self.reference = load_policy(setup, layout, meshes, frozen=True) if setup.config.loss.kl_weight else None
+        self.policy = load_policy(setup, meshes)
+        self.reference = load_policy(setup, meshes, frozen=True) if setup.config.loss.kl_weight else None
         experts = model_shape(setup.model_folder).experts
         self._load = ExpertLoad(self.policy.expert_layers(), experts, setup.device) if experts else None
         self._norm = torch.zeros(())
         adamw, named = setup.config.optimizer, list(self.policy.model.named_parameters())
         self.optimizer = torch.optim.AdamW(
             # The fused kernel takes tensors of one mesh at a time.
-            [{"params": [one for name, one in named if holds_experts(name) == kind]} for kind in (False, True)],
+            [{"params": [tensor for name, tensor in named if holds_experts(name) == kind]} for kind in (False, True)],
             betas=(adamw.beta1, adamw.beta2),
             eps=adamw.epsilon,
             weight_decay=adamw.weight_decay,
@@ -51,17 +56,22 @@ class FsdpTrainer:
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss_tokens: int) -> Gradient:
         if self._load:
             self._load.forget()
-        scored = []
+        scored, sums = [], []
         for number, batch in enumerate(micro_batches, 1):
             self.policy.expect_more(number < len(micro_batches))
             logprobs = self.policy(pack_samples(batch.samples))
-            (batch.loss_terms(logprobs, self._config.loss).loss.sum() / loss_tokens).backward()
+            loss, batch_sums = batch.loss(logprobs, self._config.loss, loss_tokens)
+            loss.backward()
+            sums.append(batch_sums)
             scored.append(logprobs.detach())
         # torch's own clipping cannot take tensors of two meshes.
         square = torch.nn.utils.get_total_norm(self._gradient_shards()).square() / self._layout.replicas
         dist.all_reduce(square)
         self._norm = square.sqrt()
-        return Gradient(self._norm.item(), scored, {"expert_imbalance": self._load.imbalance()} if self._load else {})
+        metrics = loss_metrics(sums, self._config.loss, loss_tokens)
+        if self._load:
+            metrics["expert_imbalance"] = self._load.imbalance()
+        return Gradient(self._norm.item(), scored, metrics)
 
     def optimizer_step(self, learning_rate: float) -> None:
         scale = (self._config.optimizer.clip_norm / (self._norm + 1e-6)).clamp(max=1)
@@ -77,6 +87,14 @@ class FsdpTrainer:
         for name, tensor in self.policy.stored().items():
             yield from checkpoint_views(name, whole(tensor))
 
+    def sharded_weights(self) -> dict[str, Tensor]:
+        return self.policy.stored()
+
+    @torch.no_grad()
+    def map_logits(self, samples: Sequence[Sample], function: LogitsFunction) -> Tensor:
+        pack = pack_samples(samples)
+        return self.policy(pack, partial(map_logit_chunks, pack, function))
+
     def save(self, folder: Path) -> list[Path]:
         with _first_failure():
             dcp.save(self.state(), checkpoint_id=folder)
@@ -89,7 +107,7 @@ class FsdpTrainer:
             dcp.load(self.state(), checkpoint_id=folder)
 
     def state(self) -> dict[str, Tensor]:
-        """The live weights and Adam's state, named and shaped alike in any layout. Loading fills them in place."""
+        """Return the live weights and Adam's state, named and shaped alike in any layout. Loading fills them in place."""
         state = {f"weights.{name}": tensor for name, tensor in self.policy.stored().items()}
         for name, parameter in self.policy.model.named_parameters():
             adam = self.optimizer.state[parameter]
@@ -97,8 +115,8 @@ class FsdpTrainer:
                 adam["step"] = torch.zeros((), device=self._device)
                 adam["exp_avg"], adam["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
             state |= {
-                f"adam.{name}.{part}": self.policy.as_stored(name, one) if one.ndim else one
-                for part, one in adam.items()
+                f"adam.{name}.{part}": self.policy.as_stored(name, tensor) if tensor.ndim else tensor
+                for part, tensor in adam.items()
             }
         return state
 
@@ -108,7 +126,7 @@ class FsdpTrainer:
 
 @contextmanager
 def _first_failure() -> Iterator[None]:
-    """torch's own error holds every rank's traceback, and is no Exception."""
+    """Raise one rank's failure alone. torch's error holds every rank's traceback, and is no Exception."""
     try:
         yield
     except dcp.CheckpointException as error:
