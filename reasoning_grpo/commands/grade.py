@@ -7,7 +7,7 @@ from typing import get_args
 
 from reasoning_grpo.data import columns
 from reasoning_grpo.data.golds import final_answer
-from reasoning_grpo.data.sources import read_rows
+from reasoning_grpo.data.sources import open_table
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Verdict
 from reasoning_grpo.verifier import CONTRACT_VERSION
@@ -37,7 +37,7 @@ def grade(source: str, extraction: Extraction | None) -> int:
 
 
 def _read_cases(source: str, extraction: Extraction | None) -> list[tuple[str, str, tuple[str, str]]]:
-    names, rows = read_rows(source)
+    names, rows = open_table(source)
     answer, completion = (
         columns.find_column(names, columns.matching_columns(names, usual[:1]) or usual, source, FIX)
         for usual in (columns.ANSWER_NAMES, COMPLETION_NAMES)

@@ -1,4 +1,4 @@
-"""Finding a column by name, and reading its values as text."""
+"""Find a column by name, and read its values as text."""
 
 import math
 import unicodedata
@@ -38,7 +38,7 @@ def find_column(columns: Collection[str], names: Sequence[str], source: str, fix
 
 
 def column_names(row: dict[str, Any]) -> Iterator[str]:
-    """With dotted names for the fields of a column that has any."""
+    """Yield a row's column names, with dotted names for nested fields."""
     for name, value in row.items():
         yield name
         if isinstance(value, dict):
@@ -53,7 +53,7 @@ def cell(row: Any, column: str) -> Any:
 
 
 def agreed_text(texts: dict[str, str], place: str, fix: str) -> str:
-    """The one value of several columns that could each be meant."""
+    """Return the value of several candidate columns, and fail if they disagree."""
     if len(distinct := set(texts.values()) - {""}) > 1:
         raise BadInput(
             f"{place}: the columns {' and '.join(map(repr, texts))} differ, and either could be meant. {fix}"
@@ -62,7 +62,7 @@ def agreed_text(texts: dict[str, str], place: str, fix: str) -> str:
 
 
 def question_text(row: dict[str, Any], place: str, column: str, system: str | None) -> str:
-    """A chat is one user turn, perhaps after the system turn that the config gives too."""
+    """Return the question. A chat must be one user turn, optionally after a system turn equal to prompt.system."""
     value = cell(row, column)
     if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
         turns = [(turn["role"], cell_text(turn.get("content"), place, f"{column}'s content")) for turn in value]
@@ -93,7 +93,7 @@ def answer_text(row: dict[str, Any], place: str, column: str) -> str:
 
 
 def cell_text(value: Any, place: str, column: str) -> str:
-    """The value as text; empty if it is missing. Only Parquet and the hub hold typed numbers."""
+    """Return a value as text, which is empty if the value is missing. Only Parquet and the hub hold typed numbers."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, float):

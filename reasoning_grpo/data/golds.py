@@ -1,4 +1,4 @@
-"""Finding the gold answer in a cell, which may hold a whole solution."""
+"""Find the reference (gold) answer in a cell, which may hold a whole solution."""
 
 import ast
 import re
@@ -21,26 +21,26 @@ _CONTROL = re.compile(r"[\x00-\t\v\f]")
 
 
 def listed_answers(value: Any) -> list[Any]:
-    """A cell's answers: those of a list, even one that was saved as text. A lost backslash becomes a NUL."""
+    """Return a cell's answers, unpacking a list even if it was saved as text. A lost backslash becomes a NUL."""
     answers = value if isinstance(value, list) else [value]
     if len(answers) == 1 and isinstance(text := answers[0], str):
         if _QUOTED_LIST.fullmatch(text.strip()):
             answers = list(map(_unquoted, _QUOTED.findall(text)))
         elif number := _ONE_NUMBER.fullmatch(text.strip()):
             answers = [number[1]]
-    return [_EATEN_COMMAND.sub("\0", one) if isinstance(one, str) else one for one in answers]
+    return [_EATEN_COMMAND.sub("\0", answer) if isinstance(answer, str) else answer for answer in answers]
 
 
 def _unquoted(literal: str) -> str:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of the \s in \sqrt, which is no escape
+        with warnings.catch_warnings(action="ignore"):  # Python warns that the \s of \sqrt is not an escape
             return ast.literal_eval(literal)
     except (SyntaxError, ValueError):
         return literal[1:-1]
 
 
 def find_gold(cell: str, is_solution: bool) -> tuple[str, str | None]:
-    """The gold, or else why the row has none."""
+    """Return (reference answer, None), or else an empty answer and the reason to drop the row."""
     text = _BARE_BOX.sub(r"\\boxed{\1}", _OTHER_BOXES.sub(r"\\boxed", cell)) if "box" in cell else cell
     boxes = list(dict.fromkeys(text[span].strip() for span in box_spans(text)))
     if len(boxes) > 1:
@@ -56,5 +56,5 @@ def find_gold(cell: str, is_solution: bool) -> tuple[str, str | None]:
 
 
 def final_answer(text: str) -> str:
-    """GSM8K puts the worked solution first, and the answer after ####."""
+    """Return the text after ####, where GSM8K puts the answer, or else the whole text."""
     return text.rpartition("####")[2].strip()

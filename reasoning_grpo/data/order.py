@@ -1,4 +1,4 @@
-"""Which problems a step draws. It depends on the seed and the step alone."""
+"""Choose the problems of each step, from the seed and the step number alone."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -8,7 +8,7 @@ from reasoning_grpo.records import Problem
 
 
 class ProblemOrder:
-    """Passes over the problems, each in its own shuffled order, cut into steps of equal size."""
+    """Shuffle the problems anew for each epoch, and cut the sequence into steps of equal size."""
 
     def __init__(self, problems: Sequence[Problem], seed: int, per_step: int) -> None:
         self._count = len(problems)
@@ -18,7 +18,7 @@ class ProblemOrder:
         )
 
     def problems(self, step: int) -> list[Problem]:
-        if not self._count:  # a rank that was given none
+        if not self._count:  # this rank was given no problems
             return []
-        draws = range((step - 1) * self._per_step, step * self._per_step)
-        return [self._epoch(draw // self._count)[draw % self._count] for draw in draws]
+        indices = range((step - 1) * self._per_step, step * self._per_step)
+        return [self._epoch(index // self._count)[index % self._count] for index in indices]

@@ -1,4 +1,4 @@
-"""The one-off, untimed work that turns sources into prepared problems."""
+"""Turn sources into prepared problems. This runs once, and is not timed."""
 
 import hashlib
 import json
@@ -16,16 +16,15 @@ from tqdm import tqdm
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import DataConfig
-from reasoning_grpo.data.files import data_files
 from reasoning_grpo.data.prepared import FILES, FORMAT_VERSION, PreparedData, bare_answer, problem_id
-from reasoning_grpo.data.sources import GENERATED, local_file, read_problems
+from reasoning_grpo.data.sources import GENERATED, data_files, local_file, read_problems
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import file_sha256
 from reasoning_grpo.records import Problem
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from reasoning_grpo.verifier.golds import gold_fault
 
-PROBLEMS_AT_A_TIME = 1000
+TOKENIZER_BATCH = 1000
 FORMAT_INSTRUCTION = re.compile(
     r"Answer:(?=\s*\S)|\\boxed|####|<answer>|(?:last|final) line of your|(?:put|give|output) (?:your|the) final answer"
 )
@@ -33,7 +32,7 @@ NO_COLUMNS: dict[str, object] = {}  # shared, since a million empty ones would t
 
 
 def locate_data(config: Config, model_folder: Path) -> PreparedData:
-    """The folder is named after all that decides its contents, so it cannot be stale."""
+    """Return the cache folder. Its name is a hash of everything that decides its contents, so it is never stale."""
     data = config.data
     sources = [_identity(source, data) for source in (data.train, data.eval) if source]
     tokenizer = [
@@ -76,7 +75,7 @@ def prepare_data(config: Config, model_folder: Path, destination: PreparedData) 
     else:
         raise BadInput(f"data.holdout={data.holdout} leaves none of {len(training)} problems to train on. Lower it.")
 
-    _warn_of_own_instructions(training)
+    _warn_of_format_instructions(training)
     destination.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.folder) as scratch:
         counts = {split: dict(reasons) for split, reasons in dropped.items()}
@@ -88,7 +87,7 @@ def prepare_data(config: Config, model_folder: Path, destination: PreparedData) 
 def _distinct_problems(source: str, config: Config, dropped: Counter[str]) -> dict[str, Problem]:
     problems: dict[str, Problem] = {}
     conflicting = set()
-    rows = read_problems(source, config.data, config.prompt.system, own_reward=bool(config.verifier.reward))
+    rows = read_problems(source, config.data, config.prompt.system, custom_reward=bool(config.verifier.reward))
     for question, answer, fault, others in _progress(rows, "Reading rows"):
         if fault:
             dropped[fault] += 1
@@ -98,9 +97,8 @@ def _distinct_problems(source: str, config: Config, dropped: Counter[str]) -> di
             dropped["duplicate"] += 1
             if bare_answer(known.answer).split() != bare_answer(answer).split():
                 conflicting.add(problem.id)
-            problem = min(
-                known, problem, key=lambda one: (one.question, one.answer, repr(one.columns))
-            )  # whatever the row order
+            # Keep the same duplicate whatever the order of the rows.
+            problem = min(known, problem, key=lambda kept: (kept.question, kept.answer, repr(kept.columns)))
         problems[problem.id] = problem
     for key in conflicting:
         dropped["conflicting answers"] += 1
@@ -115,11 +113,11 @@ def _usable(
     lengths: Callable[[list[str]], list[int]],
     dropped: Counter[str],
 ) -> list[Problem]:
-    """Those that fit and can be graded, in the order of their ids: a shuffle that needs no seed."""
+    """Return the problems that fit and can be graded, sorted by id, which is a shuffle that needs no seed."""
     remaining = iter(_progress(sorted(problems, key=lambda problem: problem.id), "Checking problems"))
     fault_of = lru_cache(2**16)(partial(gold_fault, extraction=config.verifier.extract))
     usable = []
-    while batch := list(islice(remaining, PROBLEMS_AT_A_TIME)):
+    while batch := list(islice(remaining, TOKENIZER_BATCH)):
         for problem, length in zip(batch, lengths([problem.question for problem in batch]), strict=True):
             if length > config.data.max_prompt_tokens:
                 dropped["over-long prompt"] += 1
@@ -132,12 +130,12 @@ def _usable(
     return usable
 
 
-def _warn_of_own_instructions(problems: list[Problem]) -> None:
+def _warn_of_format_instructions(problems: list[Problem]) -> None:
     found = [match[0] for problem in problems if (match := FORMAT_INSTRUCTION.search(problem.question))]
     if len(found) > len(problems) / 2:
         print(
             f"Warning: {len(found):,} of {len(problems):,} questions carry a format instruction of their own, such as "
-            f"{found[0]!r}. An answer that follows it may not be found. Remove it from them, or make "
+            f"{found[0]!r}. The verifier may find no answer in a completion that follows it. Remove it, or make "
             "prompt.template and verifier.extract agree with it.",
             file=sys.stderr,
         )

@@ -22,12 +22,12 @@ _SPREADSHEET_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?")
 
 
 def problem_id(question: str) -> str:
-    """The same for two questions that differ only in case or spacing."""
+    """Hash a question, ignoring case and spacing."""
     return hashlib.sha256(" ".join(question.casefold().split()).encode()).hexdigest()[:20]
 
 
 def bare_answer(answer: str) -> str:
-    """Without what a spreadsheet may add to a number: 1,250 and 1250.0 identify the same problem as 1250."""
+    """Remove what a spreadsheet may add to a number, so that 1,250 and 1250.0 hash like 1250."""
     return answer.replace(",", "").removesuffix(".0") if _SPREADSHEET_NUMBER.fullmatch(answer) else answer
 
 

@@ -1,7 +1,8 @@
-"""Where problems come from: the generator, the Hugging Face hub, or local files."""
+"""Read problems from the generator, the Hugging Face hub, or local files."""
 
 import glob
 import json
+import re
 from collections.abc import Callable, Iterator
 from itertools import chain, islice, starmap
 from pathlib import Path
@@ -9,9 +10,8 @@ from typing import Any, NamedTuple
 
 from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data import columns, text_tables
-from reasoning_grpo.data.files import data_files, file_kind
 from reasoning_grpo.data.golds import find_gold, listed_answers
-from reasoning_grpo.data.text_tables import Row
+from reasoning_grpo.data.text_tables import SourceRow
 from reasoning_grpo.data.word_problems import word_problems
 from reasoning_grpo.errors import BadInput, first_line
 from reasoning_grpo.files import user_path
@@ -20,6 +20,9 @@ GENERATED = ("word_problems:train", "word_problems:eval")
 SET_QUESTION, SET_ANSWER = "Set data.question_column.", "Set data.answer_column."
 MAX_ROWS = 20_000_000
 ROWS_TO_FIND_COLUMNS = 100  # a JSON row may leave a key out
+KINDS = (*text_tables.SUFFIXES, ".parquet", ".arrow")
+NOT_DATA = re.compile(r"\..*|_.*|cache-.*|(?:state|dataset_infos?|dataset_dict)\.json")
+SPLIT = re.compile(r"(?<![a-z])(?:train|test|validation|valid|val|dev|eval)(?![a-z])")
 
 
 class RawProblem(NamedTuple):
@@ -30,7 +33,7 @@ class RawProblem(NamedTuple):
 
 
 def local_file(source: str) -> Path | None:
-    """The file or folder that a source names, or None for one that is generated or on the hub."""
+    """Return the file or folder that a source names, or None if the source is generated or on the hub."""
     if source in GENERATED or source.startswith("hub:"):
         return None
     path = user_path(source)
@@ -38,8 +41,39 @@ def local_file(source: str) -> Path | None:
     return path.absolute()
 
 
-def read_rows(source: str) -> tuple[list[str], Iterator[Row]]:
-    """The column names, and a stream of the rows."""
+def file_kind(path: Path) -> str:
+    """Return a file's suffix, or for compressed text the suffix before .gz."""
+    inner = Path(path.stem).suffix.lower()
+    return inner if path.suffix.lower() == ".gz" and inner in text_tables.SUFFIXES else path.suffix.lower()
+
+
+def data_files(path: Path) -> list[Path]:
+    """Return the files of a local source: the file itself, or the shards in a folder."""
+    if path.is_file():
+        if file_kind(path) not in KINDS:
+            raise BadInput(f"{path}: unknown file type. Save it as one of {', '.join(KINDS)}; text may be in .gz.")
+        return [path]
+    if not path.is_dir():
+        raise BadInput(f"{path} is not a file or a folder. Check the path, which is relative to {Path.cwd()}.")
+    inside = [file.relative_to(path) for depth in ("*", "*/*") for file in sorted(path.glob(depth))]
+    found = [file for file in inside if file_kind(file) in KINDS and not any(map(NOT_DATA.fullmatch, file.parts))]
+    if not found:
+        raise BadInput(f"{path} holds no data file. Give a folder of {', '.join(KINDS)} files.")
+    # Reading all of them would mix a test set into training, or read the same rows twice.
+    for what, kinds in (
+        ("splits", {split for file in found for split in SPLIT.findall(str(file).lower())}),
+        ("folders", {str(file.parent) for file in found}),
+        ("formats", set(map(file_kind, found))),
+    ):
+        if len(kinds) > 1:
+            raise BadInput(
+                f"{path} holds several {what} ({', '.join(sorted(kinds))[:200]}). Give one file, or a folder with one."
+            )
+    return [path / file for file in found]
+
+
+def open_table(source: str) -> tuple[list[str], Iterator[SourceRow]]:
+    """Return a source's column names and a stream of its rows."""
     rows = _stream(source)
     head = list(islice(rows, ROWS_TO_FIND_COLUMNS))
     if not head:
@@ -48,15 +82,15 @@ def read_rows(source: str) -> tuple[list[str], Iterator[Row]]:
 
 
 def read_problems(
-    source: str, data: DataConfig, system: str | None = None, own_reward: bool = False
+    source: str, data: DataConfig, system: str | None = None, custom_reward: bool = False
 ) -> Iterator[RawProblem]:
-    """A reward of the user's own gets the other columns too, and needs no gold."""
+    """Yield a problem for each row. A custom reward needs no reference answer, and gets the other columns too."""
     if source in GENERATED:
         yield from starmap(RawProblem, word_problems(source.partition(":")[2]))
         return
-    names, rows = read_rows(source)
+    names, rows = open_table(source)
     questions = _question_columns(source, names, data)
-    answers = _answer_columns(source, names, data, own_reward)
+    answers = _answer_columns(source, names, data, custom_reward)
     is_solution = any("solution" in columns.plain_name(name) for name in answers)
     # SVAMP and its like keep the story apart from the question.
     stories = [] if data.question_column else columns.matching_columns(names, ["body"])
@@ -68,7 +102,7 @@ def read_problems(
             question = " ".join(
                 [*(columns.cell_text(row.get(name), place, name) for name in stories), question]
             ).strip()
-        if own_reward:
+        if custom_reward:
             yield _with_columns(question, row, place, questions, answers)
             continue
         gold, fault = _gold(row, place, answers, is_solution)
@@ -112,7 +146,7 @@ def _with_columns(
     return RawProblem(question, answer, None if question else "missing question", others)
 
 
-def _stream(source: str) -> Iterator[Row]:
+def _stream(source: str) -> Iterator[SourceRow]:
     path = user_path(source) if local_file(source) else None
     try:
         rows = chain.from_iterable(map(_file_rows, data_files(path))) if path else _hub_rows(source)
@@ -123,7 +157,7 @@ def _stream(source: str) -> Iterator[Row]:
         raise BadInput(f"Cannot read {source}: {error.strerror}.") from error
 
 
-def _file_rows(path: Path) -> Iterator[Row]:
+def _file_rows(path: Path) -> Iterator[SourceRow]:
     if (kind := file_kind(path)) in text_tables.SUFFIXES:
         return text_tables.text_rows(path, kind)
     if kind == ".arrow":
@@ -136,7 +170,7 @@ def _file_rows(path: Path) -> Iterator[Row]:
     )
 
 
-def _hub_rows(source: str) -> Iterator[Row]:
+def _hub_rows(source: str) -> Iterator[SourceRow]:
     *repository, split = source.split(":")[1:] or [""]
     if len(repository) not in (1, 2):
         raise BadInput(f"{source}: write hub:REPOSITORY:SPLIT or hub:REPOSITORY:CONFIG:SPLIT.")
@@ -144,14 +178,14 @@ def _hub_rows(source: str) -> Iterator[Row]:
     return _dataset_rows(source, lambda datasets: datasets.load_dataset(*repository, split=split, streaming=True), fix)
 
 
-def _dataset_rows(source: str | Path, stream: Callable[[Any], Any], fix: str) -> Iterator[Row]:
-    """Streamed, so that one split is fetched and little of it is held."""
+def _dataset_rows(source: str | Path, stream: Callable[[Any], Any], fix: str) -> Iterator[SourceRow]:
+    """Stream rows through `datasets`, so that only one split is fetched and little of it is in memory."""
     import datasets  # slow to import
 
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs errors that it also raises
     try:
         for number, row in enumerate(stream(datasets), 1):
-            yield f"{source}, row {number}", row
+            yield SourceRow(f"{source}, row {number}", row)
     except Exception as error:  # the hub's client, fsspec and Arrow each raise their own
         reason = first_line(error)
         raise BadInput(f"Cannot load {source}: {reason}\n{fix}.") from error

@@ -1,4 +1,4 @@
-"""The one-step word problems of the `tiny` benchmark, generated the same way every time."""
+"""Generate the one-step word problems of the `tiny` benchmark, deterministically."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -23,7 +23,7 @@ Fact = tuple[str, int, int]
 
 
 def word_problems(split: str) -> Iterator[tuple[str, str]]:
-    """(question, answer) for `train` or `eval`. No fact is in both."""
+    """Yield (question, answer) for `train` or `eval`. No fact is in both."""
     by_fact = problems_by_fact()
     shuffled = sorted(by_fact, key=lambda fact: derive_seed("held out", *fact))
     for fact in shuffled[:HELD_OUT] if split == "eval" else shuffled[HELD_OUT:]:
@@ -36,7 +36,7 @@ def word_problems(split: str) -> Iterator[tuple[str, str]]:
 
 
 def problems_by_fact() -> dict[Fact, list[tuple[int, int, int]]]:
-    """The (first number, second number, answer) forms of each fact."""
+    """Return the (first number, second number, answer) forms of each fact."""
     facts: dict[Fact, list[tuple[int, int, int]]] = {}
     for kind, x, y in product(KINDS, OPERANDS, OPERANDS):
         a, b, answer = {

@@ -23,8 +23,9 @@ FILES = Path(__file__).parents[1] / "cases" / "files"
 SUMS = [(f"What is {number} + 2?", str(number + 2)) for number in (1, 2, 3)]
 
 
-def problems(source, system=None, **settings):
-    return [row[:2] for row in sources.read_problems(str(source), DataConfig(train="", **settings), system)]
+def problems(source, system=None, custom_reward=False, **settings):
+    rows = sources.read_problems(str(source), DataConfig(train="", **settings), system, custom_reward)
+    return [row[:2] for row in rows]
 
 
 @pytest.fixture
@@ -63,6 +64,39 @@ def read(tmp_path):
 )
 def test_the_same_problems_however_saved(read, name, text, saved):
     assert read(name, saved(text)) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "question"),
+    [
+        ("a.tsv", "question\tanswer\tsource, year, page, line\nOne, two, three?\t4\tx\n", "One, two, three?"),
+        ("a.csv", "question;answer;source, year\nOne, two?;4;x\n", "One, two?"),
+        ("a.csv", 'question;answer;"a, b, c, d"\nOne, two?;4;x\n', "One, two?"),
+        ("a.csv", "question,answer,source; year\nOne; two; three?,4,x\n", "One; two; three?"),
+        ("a.csv", "question\tanswer\nOne, two?\t4\n", "One, two?"),
+        ("a.csv", '"question";"answer"\r\n"One, two?";"4"\r\n', "One, two?"),
+        ("a.csv", "question,answer\rOne?,4\r", "One?"),
+    ],
+)
+def test_the_delimiter_comes_from_the_header(read, name, text, question):
+    assert read(name, text) == [(question, "4")]
+
+
+def test_a_tsv_file_is_never_split_on_commas(read):
+    assert read("a.tsv", "question\nOne, two?\n", custom_reward=True) == [("One, two?", "")]
+    with pytest.raises(BadInput, match=r"no column named question.*it has 'question,answer'"):
+        read("a.tsv", "question,answer\nq,4\n")
+
+
+def test_concatenated_files_may_each_have_a_byte_order_mark(read):
+    assert read("a.jsonl", f"\ufeff{JSONL}\ufeff{JSONL}") == CLEAN * 2
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
+def test_a_bad_byte_far_into_a_file_is_reported_with_its_line(read, name):
+    content = ("question,answer\n" + "Café?,1\n" * 5000).encode() + "Café?,1\n".encode("cp1252")
+    with pytest.raises(BadInput, match="line 5002: not UTF-8"):
+        read(name, gzip.compress(content) if name.endswith(".gz") else content)
 
 
 def test_numbers_stay_as_written(read):
@@ -197,7 +231,7 @@ def test_limits_of_size(read, monkeypatch):
     monkeypatch.setattr(sources, "MAX_ROWS", 4)
     with pytest.raises(BadInput, match="over 4 rows"):
         read("a.jsonl", JSONL)
-    monkeypatch.setattr(text_tables, "MAX_LINE_BYTES", 50)
+    monkeypatch.setattr(text_tables, "MAX_LINE_CHARACTERS", 50)
     with pytest.raises(BadInput, match="line 1: over"):
         read("a.json", json.dumps(ROWS))
     with pytest.raises(BadInput, match="JSON array of over"):
