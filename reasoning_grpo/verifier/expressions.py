@@ -1,4 +1,4 @@
-"""Single expressions, through math-verify. This can hang or exhaust memory, so only workers run it."""
+"""Compare single expressions with math-verify. This can hang or exhaust memory, so only workers run it."""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ GREEK = "alpha beta gamma delta epsilon eta theta kappa lambda mu nu xi rho sigm
 _TRIGONOMETRIC = "sin cos tan cot sec csc"
 _FUNCTIONS = f"{_TRIGONOMETRIC} arcsin arccos arctan sinh cosh tanh log ln exp"
 _OPERATORS = "frac sqrt binom cdot div pi infty lfloor rfloor lceil rceil"
-# All the notation that is given to the algebra. The parser would evaluate or drop much else without a word.
+# All the notation that is given to the algebra. The parser would silently evaluate or drop much else.
 _TOKEN = re.compile(
     rf"""(?P<known>\\log_|\\(?:{"|".join([*_FUNCTIONS.split(), *_OPERATORS.split()])})(?![A-Za-z])|[-+*/^!()\[\]{{}}| ])
     | (?P<number>(?:\d++(?:\.\d++)?|\.\d++)(?!\.|\ [\d.]))
@@ -36,7 +36,7 @@ _MIXED_NUMBER = re.compile(r"(?<![\w.^])(\d+) ?(\\frac\{\d+\}\{\d+\})")
 
 
 class _Parser(_Latex2Sympy):
-    """math-verify's parser reads any two numbers side by side as a mixed number, so that 2(3) is 5."""
+    """Fix math-verify's parser, which reads any two adjacent numbers as a mixed number, so that 2(3) is 5."""
 
     def convert_postfix_list(self, arr: list[Any], i: int = 0) -> Any:
         if i + 1 < len(arr) and isinstance(factor := self.convert_postfix(arr[i]), sympy.Integer):
@@ -57,7 +57,7 @@ def same_expression(gold: str, answer: str) -> bool:
 
 
 def same_equation(gold_sides: Sequence[str], sides: Sequence[str], solved: bool) -> bool:
-    """Whether one equation is a multiple of the other. 2x = 10 is no answer for a solved x = 5."""
+    """Check that one equation is a multiple of the other. 2x = 10 does not match the solved form x = 5."""
     gold_left, gold_right, left, right = parsed = [_parse(side) for side in (*gold_sides, *sides)]
     if any(side is None for side in parsed) or len((gold_left - gold_right).free_symbols) < 1 + solved:
         return False
@@ -66,7 +66,7 @@ def same_equation(gold_sides: Sequence[str], sides: Sequence[str], solved: bool)
 
 
 def _parse(text: str) -> Any:
-    """The exact value, or None for anything that is not one defined expression."""
+    """Return the exact value, or None for anything that is not one defined expression."""
     if (number := exact_number(text)) is not None:
         return sympy.Rational(number)
     text = re.sub(r"\\text\{ ?([ei]) ?\}", r"\1", text)
@@ -89,7 +89,10 @@ def _parse(text: str) -> Any:
 
 
 def _in_known_notation(text: str) -> str | None:
-    """Decimals become fractions, which are exact. Variables get numbers, since the parser has its own ideas of some."""
+    """Rewrite an expression for the parser, or return None if it has notation that the parser would misread.
+
+    Decimals become exact fractions. Variables are renamed, since the parser gives some letters a special meaning.
+    """
     tokens = list(_TOKEN.finditer(text))
     if "".join(token[0] for token in tokens) != text or _NOT_ALGEBRA.search(text) or not balanced(text, "([{", ")]}"):
         return None
@@ -107,7 +110,7 @@ def _in_known_notation(text: str) -> str | None:
 
 
 def _is_odd_root_of_a_negative(part: Any) -> bool:
-    """The algebra would take its complex root."""
+    """Detect a root such as (-8)^(1/3), for which SymPy would take the complex value."""
     return bool(
         part.is_Pow
         and part.base.doit().is_negative

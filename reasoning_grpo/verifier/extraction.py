@@ -1,4 +1,4 @@
-"""Finding the one answer in a completion, in time linear in its length."""
+"""Extract the answer from a completion, in time linear in its length."""
 
 import re
 from collections import deque
@@ -13,7 +13,7 @@ _BRACES = re.compile(r"\\boxed\s*+\{|\\[{}]|\\\\(?!boxed)|[{}]")
 _DIGITS = r"(?:\d{1,3}(?:(?:,(?:\\!)?|\{,\}|\\,|[\u2009\u202f])\d{3})+(?!\d)|\d++)(?:\.\d++)?|(?<![\w.])\.\d++"
 _NUMBER = re.compile(
     rf"""
-    (?<=[A-Za-z}}])[_^](?:\{{[^{{}}]{{1,40}}+\}}|-?\d++)  # the 2 of cm^2 or x_2 is no number of its own
+    (?<=[A-Za-z}}])[_^](?:\{{[^{{}}]{{1,40}}+\}}|-?\d++)  # the 2 of cm^2 or x_2 is not a number by itself
     | (?P<number>
         (?:(?<![\w)\]}}%-])[-{MINUS_SIGNS}](?:\\?[$€£¥])?)?     # a sign, unless it subtracts or joins
         (?: (?:\d++\ ?)?\\[dt]?frac(?:\{{(?:[^{{}}]|\{{[^{{}}]{{0,40}}+\}}){{1,40}}+\}}|\d){{2}}
@@ -34,13 +34,13 @@ def extract_answer(completion: str, extraction: Extraction) -> str | None:
 
 
 def last_box(text: str) -> str | None:
-    """The contents of the box that closes last."""
+    """Return the contents of the box that closes last."""
     span = deque(box_spans(text), maxlen=1)
     return text[span[0]] if span else None
 
 
 def box_spans(text: str) -> Iterator[slice]:
-    """Where the contents of each complete box are, in the order in which they close."""
+    """Yield the span of each complete box's contents, in the order in which the boxes close."""
     open_braces: list[int | None] = []  # where each box's contents start; None for other braces
     first_box = text.find("\\boxed")
     for match in _BRACES.finditer(text, first_box if first_box >= 0 else len(text)):

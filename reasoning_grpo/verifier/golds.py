@@ -1,4 +1,4 @@
-"""Which gold answers are fit to train on. It needs no algebra, so it is quick and the same on any machine."""
+"""Decide which reference answers are fit to train on. This uses no algebra, so every machine decides alike."""
 
 import re
 
@@ -6,7 +6,7 @@ from reasoning_grpo.records import Verdict
 from reasoning_grpo.verifier.extraction import Extraction
 from reasoning_grpo.verifier.grading import grade_plain
 
-MOST_WORDS = 4
+MAX_WORDS = 4
 _NOT_PROSE = re.compile(r"\\(?:begin|end|operatorname)\{[^{}]*\}(?:\{[lcr|]+\})?|\\[A-Za-z]+|\b(?:and|or)\b")
 # Letters beside an operator, an index or a bracket are variables. Two Chinese characters count as a word.
 _WORD = re.compile(r"[\u3400-\u9fff]{2}|(?<![\w^_+=*/-])(?<![+=*/-] )[^\W\d_]{2,}+(?![\w^_(]| ?[+=*/-])")
@@ -14,12 +14,13 @@ _PLACEHOLDER = re.compile(r"\W*(?:\\text\{)?(?:proof|notfound|n/a)\W*", re.IGNOR
 
 
 def count_words(text: str) -> int:
-    """Different ones, so that a unit on every member of a list counts once."""
+    """Count distinct words, so that a unit on every member of a list counts once."""
     return len(set(_WORD.findall(_NOT_PROSE.sub(" ", text))))
 
 
 def gold_fault(gold: str, extraction: Extraction) -> str | None:
-    if _PLACEHOLDER.fullmatch(gold) or count_words(gold) > MOST_WORDS:
+    """Return the reason to drop a problem with this reference answer, or None to keep it."""
+    if _PLACEHOLDER.fullmatch(gold) or count_words(gold) > MAX_WORDS:
         return "gold answer is a sentence or a proof"
     value = gold if extraction == "boxed" else gold.rpartition("=")[2]
     written = f"\\boxed{{{value}}}" if extraction == "boxed" else value

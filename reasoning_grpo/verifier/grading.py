@@ -1,10 +1,10 @@
-"""The verifier: plain answers are graded at once, and the rest in workers that can be killed."""
+"""Grade completions: numbers and words in this process, and algebra in workers that can be killed."""
 
 from collections.abc import Sequence
 from functools import partial
 
 from reasoning_grpo.records import Verdict
-from reasoning_grpo.verifier import CONTRACT_VERSION, worker
+from reasoning_grpo.verifier import CONTRACT_VERSION, resolve_contract, worker
 from reasoning_grpo.verifier.extraction import Extraction, extract_answer
 from reasoning_grpo.verifier.notation import normalise
 from reasoning_grpo.verifier.plain import compare_plain
@@ -14,12 +14,12 @@ from reasoning_grpo.verifier.spelling import respell_numbers
 MAX_COMPLETION_CHARACTERS = 2_000_000
 MAX_ANSWER_CHARACTERS = 1_000
 TIME_LIMIT_SECONDS = 5.0
-WALL_TIME_FACTOR = 60  # only for a worker that gets no processor at all
+WALL_TIME_FACTOR = 60  # the wall-clock limit only catches a worker that gets no CPU time at all
 Pair = tuple[str, str]
 
 
 class Verifier(KillablePool):
-    """`seconds` is of the processor's time, so that a busy machine gives the verdicts of a quiet one."""
+    """Grade batches of completions. `seconds` is CPU time, so that load on the machine changes no verdict."""
 
     def __init__(
         self, workers: int = 2, seconds: float = TIME_LIMIT_SECONDS, memory_bytes: int = MEMORY_LIMIT_BYTES
@@ -28,7 +28,7 @@ class Verifier(KillablePool):
         self._seconds = seconds
 
     def grade(self, cases: Sequence[Pair], extraction: Extraction, contract: int = CONTRACT_VERSION) -> list[Verdict]:
-        """A verdict for each (gold answer, completion). An earlier contract knows fewer spellings."""
+        """Return a verdict for each (reference answer, completion), under a version of the grading contract."""
         results = [grade_plain(gold, completion, extraction, contract) for gold, completion in cases]
         pairs = [pair for pair in dict.fromkeys(results) if isinstance(pair, tuple)]
         compared = self.results(worker.compare, [(*pair, self._seconds) for pair in pairs])
@@ -36,12 +36,19 @@ class Verifier(KillablePool):
         return [verdicts[result] if isinstance(result, tuple) else result for result in results]
 
     def grade_within(self, pairs: Sequence[Pair], seconds: float) -> list[Verdict]:
-        """For normalised answers: a timeout for each whose algebra takes longer, with no worker killed for a little."""
+        """Compare normalised answers, and report a timeout for those that took over `seconds`.
+
+        The workers keep the full time limit, so a short limit kills none of them.
+        """
         results = self.results(worker.timed_compare, [(*pair, TIME_LIMIT_SECONDS) for pair in pairs])
-        return [
-            _verdict(one) if isinstance(one, Exception) else _verdict(one[0] if one[1] <= seconds else TimeoutError())
-            for one in results
-        ]
+        return [_timed_verdict(result, seconds) for result in results]
+
+
+def _timed_verdict(result: tuple[bool, float] | Exception, limit: float) -> Verdict:
+    if isinstance(result, Exception):
+        return _verdict(result)
+    agree, seconds = result
+    return _verdict(agree) if seconds <= limit else Verdict.TIMEOUT
 
 
 def _verdict(result: bool | Exception) -> Verdict:
@@ -51,15 +58,16 @@ def _verdict(result: bool | Exception) -> Verdict:
 
 
 def grade_plain(gold: str, completion: str, extraction: Extraction, contract: int = CONTRACT_VERSION) -> Verdict | Pair:
-    """The verdict, or the normalised answers if it takes algebra."""
+    """Return the verdict, or the two normalised answers if comparing them takes algebra."""
+    rules = resolve_contract(contract)
     if len(completion) > MAX_COMPLETION_CHARACTERS:
         return Verdict.WRONG
-    if extraction == "last_number" and contract >= 3:
+    if extraction == "last_number" and rules.respells:
         completion = respell_numbers(completion)
     answer = extract_answer(completion, extraction)
     if answer is None or max(len(gold), len(answer)) > MAX_ANSWER_CHARACTERS:
         return Verdict.WRONG
-    pair = normalise(gold, contract), normalise(answer, contract)
+    pair = normalise(gold, rules), normalise(answer, rules)
     agree = compare_plain(*pair)
     if agree is None:
         return pair

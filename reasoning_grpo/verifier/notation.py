@@ -1,9 +1,9 @@
-"""Bringing the many ways to typeset an answer to one, without changing what it says."""
+"""Normalise how an answer is typeset, without changing its meaning."""
 
 import re
 import unicodedata
 
-from reasoning_grpo.verifier import CONTRACT_VERSION
+from reasoning_grpo.verifier import Contract
 from reasoning_grpo.verifier.spelling import respell
 
 MINUS_SIGNS = "\u2010\u2011\u2012\u2013\u2212\ufe63\uff0d"
@@ -64,10 +64,8 @@ _REWRITES = [
         (r"\^\{?\\prime\}?", "'"),
         (r"(?<=\d)\.(?=/)", ""),  # as Python writes a float
         (r"(?<![\\$])\$([^$]*[^$\\\d ][^$\\]*|[\d.,]+)\$(?![\d$])", r" \1 "),  # mathematics among words
-        (
-            r"(?<=\d) \(((?:[ckm]m|kg|ft|ml|lb|oz|\w[aeiou]\w|[a-z]{4,})(?: [a-z]+){0,3})\)$",
-            r" \\text{\1}",
-        ),  # a unit in brackets
+        # A unit in brackets.
+        (r"(?<=\d) \(((?:[ckm]m|kg|ft|ml|lb|oz|\w[aeiou]\w|[a-z]{4,})(?: [a-z]+){0,3})\)$", r" \\text{\1}"),
         (r"\^(\d) (?=\d)", r"^{\1} "),
         (r"\\log_(\d)", r"\\log_{\1}"),
         (r"\s+", " "),
@@ -81,10 +79,11 @@ _IDLE_SPACE = re.compile(r"(?<![\d.,]) | (?![\d.])")
 _WRAPPER = re.compile(r"(?:\\boxed ?|\\text)?\{(.*)\}|\$+([^$]*)\$+|\\[(\[](.*)\\[)\]]|\*\*(.*)\*\*|(.*[^.])\.")
 
 
-def normalise(text: str, contract: int = CONTRACT_VERSION) -> str:
-    if _PLAIN_NUMBER.fullmatch(text):  # as most answers are, and no rewrite would change what it says
+def normalise(text: str, contract: Contract) -> str:
+    """Rewrite an answer in canonical LaTeX."""
+    if _PLAIN_NUMBER.fullmatch(text):  # the common case, which needs no rewrite
         return text
-    if contract >= 3:
+    if contract.respells:
         text = respell(text)
     text = unicodedata.normalize("NFC", text).translate(_SYMBOLS)
     for pattern, replacement in _REWRITES:
@@ -99,7 +98,7 @@ def _braced(argument: str) -> str:
 
 
 def as_written(text: str) -> str:
-    """A normalised answer without the spaces, the braces and the case of words, which carry no meaning."""
+    """Prepare a normalised answer for literal comparison: drop idle spaces and braces, and lower-case its words."""
     text = _TEXT.sub(lambda match: re.sub(r"[A-Za-z]{2,}", lambda word: word[0].casefold(), f" {match[1]} "), text)
     text = " ".join(text.split())
     return _IDLE_SPACE.sub("", _SINGLE_INDEX.sub(r"\1", text))

@@ -1,4 +1,4 @@
-"""The comparisons that need no algebra: numbers as exact rationals, and words as words."""
+"""Compare answers without algebra: numbers as exact rationals, and words as words."""
 
 import re
 from fractions import Fraction
@@ -50,7 +50,7 @@ def exact_number(text: str) -> Fraction | None:
 
 
 def compare_plain(gold: str, answer: str) -> bool | None:
-    """Whether two normalised answers agree, or None if it takes algebra to tell."""
+    """Return whether two normalised answers agree, or None if it takes algebra to tell."""
     if not gold.strip("?. ") or not answer:
         return False
     if not (gold.isdecimal() and answer.isdecimal()) and (agree := _compare_as_written(gold, answer)) is not None:

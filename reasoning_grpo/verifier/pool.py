@@ -1,4 +1,4 @@
-"""Workers that can be killed, for work that may hang or exhaust memory."""
+"""Run work that may hang or exhaust memory in processes that can be killed."""
 
 import multiprocessing
 import signal
@@ -13,7 +13,7 @@ MEMORY_LIMIT_BYTES = 2**30
 
 
 class KillablePool:
-    """Safe to call from any thread. Workers start at the first call and last until `close`."""
+    """A thread-safe process pool. Workers start at the first call and last until `close`."""
 
     def __init__(self, workers: int, start: Callable[[], None], wall_seconds: float) -> None:
         self._workers, self._start, self._wall_seconds = workers, start, wall_seconds
@@ -21,7 +21,7 @@ class KillablePool:
         self._lock = threading.Lock()
 
     def results(self, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Each call's value, or else the exception that ended it: TimeoutError if it ran out of time."""
+        """Return each call's value, or else the exception that ended it: TimeoutError if it ran out of time."""
         futures = [self._submit(function, arguments) for arguments in calls]
         return [self._await(future, function, arguments) for future, arguments in zip(futures, calls, strict=True)]
 

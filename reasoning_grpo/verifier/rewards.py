@@ -1,4 +1,4 @@
-"""A reward function of the user's own, run in workers that can be killed."""
+"""Run a custom reward function in workers that can be killed."""
 
 import inspect
 import math
@@ -41,13 +41,13 @@ class Reward(KillablePool):
         timed_out = isinstance(result, TimeoutError)
         if not self._has_warned:
             self._has_warned = True
-            cause = "It passed verifier.reward_seconds." if timed_out else result
+            cause = "It exceeded verifier.reward_seconds." if timed_out else result
             print(f"Warning: {self._name} failed, and further failures are only counted. {cause}", file=sys.stderr)
         return Verdict.TIMEOUT if timed_out else Verdict.FAULT, self._failure_reward
 
 
 def import_reward(name: str) -> Callable[[str, dict[str, Any]], Any]:
-    """From PYTHONPATH or the working folder."""
+    """Import `module:function` from PYTHONPATH or the working folder, and check its signature."""
     if "" not in sys.path:
         sys.path.append("")
     try:
@@ -64,15 +64,15 @@ def import_reward(name: str) -> Callable[[str, dict[str, Any]], Any]:
 
 
 def _start(name: str) -> None:
-    with suppress(BadInput):  # each call then says so
+    with suppress(BadInput):  # each call then reports the error
         import_reward(name)
     worker.confine(MEMORY_LIMIT_BYTES)
 
 
 def _call(name: str, completion: str, problem: dict[str, Any], seconds: float) -> float | str:
-    """The reward, or what went wrong."""
+    """Return the reward, or a message that says what went wrong."""
     try:
-        with worker.processor_time_limit(seconds * (os.cpu_count() or 1)):  # for when the pool's owner is gone
+        with worker.processor_time_limit(seconds * (os.cpu_count() or 1)):  # in case the parent process has died
             value = import_reward(name)(completion, problem)
         if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
             return f"It returned {value!r:.80}, and must return a finite number."

@@ -1,4 +1,4 @@
-"""What grading contract 3 adds before notation.py: other ways to spell the same mathematics."""
+"""Rewrite equivalent spellings of the same mathematics. Grading contract 3 runs this before notation.py."""
 
 import re
 import unicodedata
@@ -49,13 +49,13 @@ def respell(text: str) -> str:
 
 
 def respell_numbers(text: str) -> str:
-    """The part that decides where a number ends, so that `last_number` needs it first."""
+    """Rewrite scripts, fractions and exponents. They decide where a number ends, so `last_number` needs this first."""
     text = scripts_and_fractions(text)
     return _ROUND_EXPONENT.sub(r"^{\1}", text) if "^" in text else text
 
 
 def _without_font(match: re.Match[str]) -> str:
-    """Words and units keep theirs, which tells them from a product of variables."""
+    """Drop a font command, except from words and units, where it tells them from a product of variables."""
     inside, before = match[1], match.string[: match.start()]
     if not inside or _HOLDS_A_WORD.search(inside) or (_BEFORE_A_UNIT.search(before) and _UNIT_LETTER.match(inside)):
         return match[0]
@@ -78,7 +78,7 @@ def _as_prefix(text: str) -> str:
 
 
 def _reach(text: str, opener: str, closer: str) -> int:
-    """How many characters come before the first brace that closes nothing of theirs."""
+    """Count the characters before the first unmatched closing brace."""
     depth = 0
     for place, character in enumerate(text):
         depth += (character == opener) - (character == closer)

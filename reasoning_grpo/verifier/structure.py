@@ -1,4 +1,4 @@
-"""Comparing answers that have parts: lists, tuples, intervals, matrices and equations.
+"""Compare answers that have parts: lists, tuples, intervals, matrices and equations.
 
 math-verify alone is lenient here. It takes the right side of any equation, reads tuples as sets,
 and drops what it cannot parse. So it sees only the single expressions at the leaves.
@@ -32,7 +32,7 @@ def equivalent(gold: str, answer: str) -> bool:
         return verdict
     (gold_kind, gold_parts), (kind, parts) = _parts(gold), _parts(answer)
     for named, (listed_kind, listed), other in ((gold, (kind, parts), answer), (answer, (gold_kind, gold_parts), gold)):
-        if listed_kind == "set" and all(map(_is_named, listed)) and (spread := _one_by_one(named)):
+        if listed_kind == "set" and all(map(_is_named, listed)) and (spread := _as_separate_equations(named)):
             return equivalent(spread, other)
     if gold_kind == kind == "single":
         return _same_statement(gold, answer)
@@ -49,7 +49,7 @@ def equivalent(gold: str, answer: str) -> bool:
 
 
 def _parts(text: str) -> tuple[str, list[str]]:
-    """The kind of the outermost structure, and its parts."""
+    """Return the kind of the outermost structure, and its parts."""
     if exact_number(split_unit(text)[0]) is not None:  # its commas group thousands
         return "single", [text]
     if matrix := _MATRIX.fullmatch(text):
@@ -73,7 +73,7 @@ def _parts(text: str) -> tuple[str, list[str]]:
 
 
 def _same_statement(gold: str, answer: str) -> bool:
-    """Single values, which may be named (x = 3), worked out (3 · 4 = 12) or related (x + y < 1)."""
+    """Compare single values, which may be named (x = 3), worked out (3 · 4 = 12) or related (x + y < 1)."""
     gold_sides, sides = _split(gold, r"=|\\in\b"), _split(answer, r"=|\\in\b")
     if len(gold_sides) == len(sides) == 1:
         return _same_inequality(gold, answer) if re.search(_ORDER, gold + answer) else _same_value(gold, answer)
@@ -130,7 +130,7 @@ def _name_first(text: str) -> str:
     return "=".join(sides[::-1]) if turns else text
 
 
-def _one_by_one(text: str) -> str | None:
+def _as_separate_equations(text: str) -> str | None:
     """Rewrite (x, y) = (2, 1) as x = 2, y = 1."""
     sides = _split(text, "=")
     if (

@@ -1,4 +1,4 @@
-"""One spelling for each symbol, from the tables of Unicode and of latex2mathml."""
+"""Give each symbol one spelling, from the tables of Unicode and of latex2mathml."""
 
 import re
 import unicodedata
@@ -44,7 +44,7 @@ def one_spelling(text: str) -> str:
 
 
 def scripts_and_fractions(text: str) -> str:
-    """Unicode's raised and lowered characters and its fractions, as LaTeX."""
+    """Rewrite Unicode superscripts, subscripts and fractions as LaTeX."""
     if text.isascii():
         return text
     parts = []
@@ -54,7 +54,7 @@ def scripts_and_fractions(text: str) -> str:
             plain = unicodedata.normalize("NFKC", part).replace("\N{MINUS SIGN}", "-")
             part = f"{'^' if tag == '<super>' else '_'}{{{plain}}}"
         elif tag == "<fraction>":
-            halves = (unicodedata.normalize("NFKC", one).split("\N{FRACTION SLASH}") for one in part)
+            halves = (unicodedata.normalize("NFKC", fraction).split("\N{FRACTION SLASH}") for fraction in part)
             part = "".join(rf"\frac{{{top}}}{{{bottom}}}" for top, bottom in halves)
         parts.append(part)
     return "".join(parts)

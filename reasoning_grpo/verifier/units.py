@@ -1,4 +1,4 @@
-"""Telling a value from its unit."""
+"""Split an answer into its value and its unit."""
 
 import re
 import string
@@ -63,7 +63,7 @@ MAX_UNIT_WORDS = 4
 
 
 def split_unit(text: str) -> tuple[str, str | None]:
-    """A normalised answer's value, and the one name for its unit if it has one."""
+    """Return a normalised answer's value, and the canonical name of its unit if it has one."""
     unit = None
     if match := _CURRENCY.fullmatch(text):
         text, unit = match[1] + match[3], _NAMES[match[2]]

@@ -1,4 +1,4 @@
-"""What runs in a verifier's worker process."""
+"""The functions that run in a verifier's worker process."""
 
 import logging
 import resource
@@ -28,8 +28,8 @@ def timed_compare(gold: str, answer: str, seconds: float) -> tuple[bool, float]:
 
 
 def confine(memory_bytes: int) -> None:
-    """From here on the worker may add only so much memory."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the owner ends its workers
+    """Limit the memory that this worker may allocate from now on."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent process ends its workers
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":  # macOS refuses this limit
         with open("/proc/self/statm") as sizes:  # noqa: PTH123
@@ -40,7 +40,7 @@ def confine(memory_bytes: int) -> None:
 
 @contextmanager
 def processor_time_limit(seconds: float) -> Iterator[None]:
-    """SIGPROF ends the process even inside native code, and even if its owner was killed."""
+    """Limit CPU time with SIGPROF, which ends the process even in native code or after its parent was killed."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         yield

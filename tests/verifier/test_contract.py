@@ -1,4 +1,4 @@
-"""The grading contract of docs/grading.md, on hard cases and on public data."""
+"""The grading contract of docs/data.md, on hard cases and on public data."""
 
 import re
 from fractions import Fraction
@@ -363,7 +363,9 @@ def test_the_model_labelled_hard_cases(name):
     with Verifier(seconds=3) as verifier:
         verdicts = [verifier.grade([(case["answer"], case["completion"])], case["extract"])[0] for case in cases]
     assert [
-        str(case)[:300] for case, one in zip(cases, verdicts, strict=True) if (one == "correct") != case["correct"]
+        str(case)[:300]
+        for case, verdict in zip(cases, verdicts, strict=True)
+        if (verdict == "correct") != case["correct"]
     ] == []
 
 
@@ -421,9 +423,12 @@ def test_no_math500_answer_matches_its_neighbours(verifier, shared_data):
 def one_change_away(gold):
     """Each way to change one digit, sign or variable, or to add a prime. Commands and words stay as they are."""
     for token in re.finditer(r"\\(?:text|mbox|begin|end)\{[^}]*\}|\\[A-Za-z]+|[A-Za-z]{2,}|(.)", gold):
-        one = token[1] or ""
-        changes = [str((int(one) + 1) % 10)] if one.isdigit() else {"+": ["-"], "-": ["+"]}.get(one, [])
-        changes += ["w" if one != "w" else "v", one + "'"] * one.isalpha()
+        character = token[1] or ""
+        changes = (
+            [str((int(character) + 1) % 10)] if character.isdigit() else {"+": ["-"], "-": ["+"]}.get(character, [])
+        )
+        if character.isalpha():
+            changes += ["w" if character != "w" else "v", character + "'"]
         yield from (gold[: token.start()] + change + gold[token.end() :] for change in changes)
     yield f"-{gold}"
 

@@ -1,4 +1,4 @@
-"""A task of the user's own, from its file to its audit."""
+"""A custom task, from its file to its audit."""
 
 import statistics
 
@@ -26,10 +26,10 @@ def graded_run(quick_cli, benchmark_file, tmp_path):
 def test_a_graded_reward_is_learned_recorded_and_audited(cli, graded_run, monkeypatch):
     groups = [row for path in sorted(graded_run.glob("rollouts/*")) for row in read_rows(path)]
     assert len({reward for group in groups for reward in group["rewards"]}) > 4
-    for group in (one for one in groups if one["chosen"]):
+    for group in (group for group in groups if group["chosen"]):
         rewards = [group["rewards"][index] for index in group["chosen"]]
         assert -0.9 < statistics.mean(rewards) < 1.9
-        expected = [(one - statistics.mean(rewards)) / max(statistics.stdev(rewards), 1e-6) for one in rewards]
+        expected = [(reward - statistics.mean(rewards)) / max(statistics.stdev(rewards), 1e-6) for reward in rewards]
         assert group["advantages"] == pytest.approx(expected)
     assert read_rows(graded_run / "metrics.jsonl")[-1]["eval_reward"] > 0.5
     assert cli("check", graded_run)[0] == cli("report", graded_run)[0] == 0
