@@ -4,7 +4,7 @@ import json
 import pytest
 from scipy.stats import binomtest
 
-from reasoning_grpo.commands.evaluate import wilson_interval
+from reasoning_grpo.tools.evaluate import wilson_interval
 from tests.miniature import read_rows, write_rows
 from tests.processes import command
 
@@ -84,14 +84,14 @@ def test_evaluate_scores_the_model_that_it_is_given(benchmark_file, models, tmp_
 def test_evaluate_can_sample(quick_cli, benchmark_file, tmp_path):
     status, out, err = quick_cli("evaluate", benchmark_file, "--samples=48", "--json", f"output_dir={tmp_path}")
     assert status == 0, err
-    result, rights = json.loads(out), {}
+    result, by_problem = json.loads(out), {}
     for row in read_rows(tmp_path / "evals/step_000000.jsonl"):
-        rights.setdefault(row["id"], []).append(row["correct"])
-    assert list(map(len, rights.values())) == [48] * 13
+        by_problem.setdefault(row["id"], []).append(row["correct"])
+    assert list(map(len, by_problem.values())) == [48] * 13
     assert list(result["pass_at_k"]) == ["1", "2", "4", "8", "16", "32", "48"]
-    assert 0 < result["avg_at_k"] == pytest.approx(sum(map(sum, rights.values())) / 13 / 48)
+    assert 0 < result["avg_at_k"] == pytest.approx(sum(map(sum, by_problem.values())) / 13 / 48)
     assert result["pass_at_k"]["1"] == pytest.approx(result["avg_at_k"])
-    assert result["pass_at_k"]["48"] == pytest.approx(sum(map(any, rights.values())) / 13)
-    pairs = [any(pair) for one in rights.values() for pair in itertools.combinations(one, 2)]
+    assert result["pass_at_k"]["48"] == pytest.approx(sum(map(any, by_problem.values())) / 13)
+    pairs = [any(pair) for correct in by_problem.values() for pair in itertools.combinations(correct, 2)]
     assert result["pass_at_k"]["2"] == pytest.approx(sum(pairs) / len(pairs))
     assert "pass@2 " in quick_cli("evaluate", benchmark_file, "--samples=2")[1]

@@ -9,8 +9,8 @@ from reasoning_grpo.config.loading import shipped
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.models.files import fetch_model_config
-from reasoning_grpo.tools.plan.generation import Segment, _Engine
 from reasoning_grpo.tools.plan.plan import make_plan
+from reasoning_grpo.tools.plan.step_time import Segment, _Engine
 from tests.processes import DEADLINE, ROOT
 from tests.training.parity import make_learner
 
@@ -25,13 +25,12 @@ def plan(cli, *arguments):
 
 @pytest.mark.parametrize("system", shipped("systems"))
 def test_a_system_file_is_free_and_combines_with_any_benchmark(system, monkeypatch):
-    monkeypatch.setattr(
-        "os.sysconf", {"SC_PHYS_PAGES": 8, "SC_PAGE_SIZE": 2**30}.get
-    )  # the host that the README asks for
+    # The host that the README asks for.
+    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 8, "SC_PAGE_SIZE": 2**30}.get)
     assert {KEYS[key].kind for key in read_yaml_values(shipped("systems")[system])} == {"free"}
     for benchmark in shipped("benchmarks"):
-        assert load_config(benchmark, [f"system={system}"]).division == "closed"
         config = load_config(benchmark, [f"system={system}"])
+        assert config.division == "closed"
         fits = not make_plan(config, fetch_model_config(config.model)).shortfall
         if system == "cpu":
             assert fits == (benchmark == "tiny")
@@ -44,16 +43,16 @@ def test_deepseek_v3_fits_512_gpus(cli):
     assert result["fits"]
     assert (round(result["parameters"] / 1e9), result["engine_ranks"], result["expert_ranks"]) == (671, 32, 128)
     assert 1 < result["gib"]["generating"]["weights being reloaded"] < 4  # its own experts, and not all 21 GiB
-    own_experts, dense = 58 * 8 * 3 * 2048 * 7168 * 2, (result["parameters"] - 58 * 256 * 3 * 2048 * 7168) * 2
-    assert result["sync_gb"]["most_received"] == pytest.approx((own_experts + dense) / 1e9)
+    local_experts, dense = 58 * 8 * 3 * 2048 * 7168 * 2, (result["parameters"] - 58 * 256 * 3 * 2048 * 7168) * 2
+    assert result["sync_gb"]["most_received"] == pytest.approx((local_experts + dense) / 1e9)
     assert max(result["sync_gb"].values()) < 100
     out = cli("plan", "deepseek_v3", "system=64x8xh100", "--network-gb=10")[1]
-    assert "4 × 32 (engines × ranks), on ranks of their own, with expert parallelism" in out
+    assert "4 × 32 (engines × ranks), disaggregated, with expert parallelism" in out
     assert f"weight sync {max(result['sync_gb'].values()) / 10:.3g}" in out
     assert "estimates, not measurements" in out
 
 
-def test_without_expert_parallelism_it_does_not(cli):
+def test_deepseek_v3_needs_expert_parallelism(cli):
     assert plan(cli, "deepseek_v3", "system=64x8xh100", "system.expert_ranks=1")["change"] == {
         "system.expert_ranks": None
     }
@@ -98,28 +97,28 @@ def seconds(cli, nodes, *settings):
     return plan(cli, *LONG_TAIL, f"system.nodes={nodes}", f"system.ranks={8 * nodes}", *settings)["estimated_seconds"]
 
 
-def test_no_number_of_gpus_is_faster_than_the_longest_answer(cli):
-    """Each of its tokens reads the weights and the answer so far. Nearly every step has one of 32,768 tokens."""
+def test_no_number_of_gpus_is_faster_than_the_longest_completion(cli):
+    """Each of its tokens reads the weights and the completion so far. Nearly every step has one of 32,768 tokens."""
     alone = 32768 * (2 * 8.19e9 + 147456 * 32768 / 2) / 2500e9
     assert 0.9 * alone < seconds(cli, 32)["generation"] < 1.2 * alone
 
 
-def test_segments_hide_the_tail_and_separate_workers_overlap_only_with_a_spare_version(cli):
+def test_segments_hide_the_tail_and_disaggregated_workers_overlap_only_with_spare_staleness(cli):
     whole, segmented = seconds(cli, 4), seconds(cli, 4, "rollout.segments=8", "rollout.max_lag=7")
     assert (whole["training"], whole["step"] > 2.3 * segmented["step"]) == (segmented["training"], True)
     for lag, combined in ((1, sum), (2, max)):
-        own = seconds(cli, 4, "system.rollout_ranks=16", "rollout.segments=2", f"rollout.max_lag={lag}")
-        assert own["step"] == pytest.approx(combined([own["generation"], own["training"]]) + own["weight_sync"])
+        split = seconds(cli, 4, "system.rollout_ranks=16", "rollout.segments=2", f"rollout.max_lag={lag}")
+        assert split["step"] == pytest.approx(combined([split["generation"], split["training"]]) + split["weight_sync"])
 
 
-def test_an_engine_by_hand():
-    """Reading a token costs 1, and a pass 100 and 1 for each token in the cache."""
+def test_the_simulated_engine_matches_a_worked_example():
+    """A prefill costs 1 per token. A decode pass costs 100, plus 1 per cached token."""
     engine = object.__new__(_Engine)
-    engine._reading, engine._one_pass = lambda context: context, lambda count, cached: 100 + cached
+    engine._prefill, engine._decode_pass = lambda context: context, lambda count, cached: 100 + cached
     engine._slots, engine._cache_tokens = 2, 99
     # The third begins when the second ends, after 2 passes.
     assert engine.seconds([Segment(10, 4), Segment(10, 2), Segment(10, 2)]) == 30 + 4 * 100 + (4 * 12 + 2 * 2 * 11)
-    # After 2 passes the cache is full, and the second is read again once the first has ended.
+    # After 2 passes the cache is full, and the second is prefilled again once the first has ended.
     engine._cache_tokens = 24
     assert engine.seconds([Segment(10, 4), Segment(10, 4)]) == 32 + 6 * 100 + 2 * 4 * 12
 
@@ -133,7 +132,7 @@ def test_only_a_job_on_several_nodes_pays_for_the_network(cli):
     assert sync(2, "--network-gb=1") == pytest.approx(sync(2) * 350 / 8)
 
 
-def test_answers_that_the_model_cannot_hold_are_refused(cli):
+def test_completions_that_the_model_cannot_hold_are_refused(cli):
     status, _, err = cli("plan", "gsm8k", "system=1xh100", "rollout.max_new_tokens=32768")
     assert (status, "the model holds 32768 tokens" in err) == (2, True)
 
@@ -142,7 +141,7 @@ def test_no_second_node_is_advised_where_one_fits(cli):
     job = ["openmath", "system=8xh100", "model.name=Qwen/Qwen3-30B-A3B", "rollout.max_new_tokens=3584"]
     change = plan(cli, *job, "loss.kl_weight=0")["change"]
     assert change and not change.keys() & {"system.ranks", "system.nodes"}
-    change = plan(cli, *job)["change"]  # the KL term's model is too much for one
+    change = plan(cli, *job)["change"]  # the reference policy does not fit on one node
     assert (change["system.ranks"], change["system.nodes"]) == (16, 2)
 
 

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reasoning_grpo.commands.data import ready_data
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.loading import closed_division_violations
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.word_problems import word_problems
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Problem
+from reasoning_grpo.runtime.launch.inputs import ready_data
 from reasoning_grpo.verifier.pool import KillablePool
 from tests.miniature import write_rows
 
@@ -50,7 +50,7 @@ def test_dropped_rows_are_counted_by_cause(prepare):
 def test_preparing_needs_no_algebra(prepare, monkeypatch):
     monkeypatch.setattr(KillablePool, "results", lambda *_: 1 / 0)
     golds = [r"9^{9^{9^9}}", r"\frac{dy}{dx}=2x", r"\{x | x<1\}", "3 (apples)"]
-    assert sorted(one.answer for one in prepare(zip("abc1", golds, strict=True)).load("train")) == sorted(golds)
+    assert sorted(problem.answer for problem in prepare(zip("abc1", golds, strict=True)).load("train")) == sorted(golds)
 
 
 def test_the_split_is_by_problem_whatever_the_seed_or_row_order(prepare):
@@ -174,7 +174,7 @@ def test_word_problems_are_right_and_held_out_by_kind_and_operands():
 
 
 @given(st.integers(1, 20), st.integers(1, 30), st.integers(0, 99))
-def test_each_pass_draws_every_problem_once(count, per_step, seed):
+def test_each_epoch_draws_every_problem_once(count, per_step, seed):
     problems = [Problem(str(number), "", "") for number in range(count)]
     order = ProblemOrder(problems, seed, per_step)
     drawn = [problem for step in range(1, count + 1) for problem in order.problems(step)]
@@ -182,6 +182,6 @@ def test_each_pass_draws_every_problem_once(count, per_step, seed):
     assert ProblemOrder(problems, seed, per_step).problems(count) == drawn[-per_step:]
 
 
-def test_seeds_and_passes_have_their_own_order():
+def test_each_seed_and_epoch_has_a_different_order():
     problems = [Problem(str(number), "", "") for number in range(20)]
     assert len({tuple(ProblemOrder(problems, seed, 20).problems(step)) for seed in (1, 2) for step in (1, 2)}) == 4

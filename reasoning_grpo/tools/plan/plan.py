@@ -1,4 +1,4 @@
-"""Whether a benchmark fits a system, and which free keys would make it fit."""
+"""Decide whether a benchmark fits a system's memory, and find free keys that would make it fit."""
 
 import math
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Plan:
 
     @property
     def shortfall(self) -> float:
-        """Bytes that are missing, on the device and within the engine's share of it."""
+        """The bytes that are missing, on the device and within the engine's memory fraction."""
         missing = [sum(parts.values()) - self.capacity for parts in self.peaks.values()]
         if self.accelerator:
             engine = sum(size for part, size in self.peaks["generating"].items() if part.startswith("engine"))
@@ -51,7 +51,7 @@ def make_plan(config: Config, folder: Path) -> Plan:
 
 
 def remedies(asked: Plan, folder: Path) -> tuple[dict[str, Any], Plan]:
-    """Changes of free keys that make it fit on the fewest ranks. If none do, those that come nearest."""
+    """Find changes of free keys that make a plan fit on the fewest ranks, or else those that come closest."""
     if not asked.shortfall:
         return {}, asked
     system, best = asked.config.system, asked
@@ -71,7 +71,7 @@ def remedies(asked: Plan, folder: Path) -> tuple[dict[str, Any], Plan]:
 
 
 def _smallest(current: Plan, folder: Path) -> Plan:
-    """Changes on the same ranks, cheapest first, each kept only if it helps."""
+    """Try changes that need no more ranks, cheapest first, and keep each change that reduces the shortfall."""
     system = current.config.system
     options: list[dict[str, Any]] = [
         {"system.engine_tensor_parallel": None},
@@ -85,9 +85,9 @@ def _smallest(current: Plan, folder: Path) -> Plan:
         {"system.activation_checkpointing": True},
         {"system.micro_batch_tokens": current.config.max_sequence_length},
         *(
-            {"system.engine_memory": share, "system.engine_tensor_parallel": ranks}
+            {"system.engine_memory": fraction, "system.engine_tensor_parallel": ranks}
             for ranks in (system.engine_tensor_parallel, None)
-            for share in (0.6, 0.8, 0.9, 0.4, 0.3, 0.2, 0.15)
+            for fraction in (0.6, 0.8, 0.9, 0.4, 0.3, 0.2, 0.15)
         ),
     ]
     for option in options:
