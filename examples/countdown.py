@@ -1,4 +1,4 @@
-"""Countdown: reach a target from given numbers. Many expressions are right, so no gold answer could check one.
+"""Countdown: reach a target from given numbers. Many expressions are right, so it needs a custom reward.
 
 python -m examples.countdown > countdown.jsonl
 ./run_and_time.sh examples/countdown.yaml
@@ -17,7 +17,7 @@ OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 
 
 def reward(completion: str, problem: dict[str, Any]) -> float:
-    """1 for reaching the target with each number once, 0.1 for any other arithmetic in a box, and otherwise 0."""
+    """Return 1 for reaching the target with each number used once, 0.1 for other boxed arithmetic, or else 0."""
     text = (last_box(completion) or "").partition("=")[0].replace("\\times", "*").replace("\\div", "/")
     used: list[int] = []
     try:
@@ -28,7 +28,7 @@ def reward(completion: str, problem: dict[str, Any]) -> float:
 
 
 def _value(node: ast.expr, used: list[int]) -> Fraction:
-    """A model's text is never given to `eval`."""
+    """Evaluate an arithmetic syntax tree, and list its numbers in `used`. Never pass a model's text to `eval`."""
     if isinstance(node, ast.Constant) and type(node.value) is int:
         used.append(node.value)
         return Fraction(node.value)
@@ -38,9 +38,9 @@ def _value(node: ast.expr, used: list[int]) -> Fraction:
 
 
 def make_problem(seed: int) -> dict[str, Any]:
-    noise = random.Random(seed)
-    a, b, c = noise.sample(range(1, 25), 3)
-    numbers, target = sorted([a, b, c]), noise.choice([a + b + c, a * b + c, abs(a * b - c), abs(a + b - c)])
+    generator = random.Random(seed)
+    a, b, c = generator.sample(range(1, 25), 3)
+    numbers, target = sorted([a, b, c]), generator.choice([a + b + c, a * b + c, abs(a * b - c), abs(a + b - c)])
     return {"question": f"Make {target} from {numbers}.", "numbers": numbers, "target": target}
 
 

@@ -1,4 +1,4 @@
-# Qwen3-30B-A3B, a model with experts, on OpenMathInstruct-2, for system=4x8xh100.
+# Qwen3-30B-A3B, a mixture-of-experts model, on OpenMathInstruct-2, for system=4x8xh100.
 # It follows NeMo-RL; docs/recipes.md has the differences.
 format_version: 1
 benchmark: qwen3_30b

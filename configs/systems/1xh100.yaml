@@ -1,4 +1,4 @@
-# One H100 of 80 GB, shared by the trainer and vLLM. Not yet run or tuned on that hardware.
+# One H100 of 80 GB, with the trainer and vLLM colocated. Not yet run or tuned on that hardware.
 format_version: 1
 submission:
   platform: 1xh100

@@ -1,4 +1,4 @@
-# 4 nodes of 8 H100s, each a trainer and part of an engine. Not yet run or tuned on that hardware.
+# 4 nodes of 8 H100s, with training and rollout colocated. Not yet run or tuned on that hardware.
 format_version: 1
 submission:
   platform: 4x8xh100

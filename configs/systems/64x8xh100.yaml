@@ -1,4 +1,4 @@
-# 64 nodes of 8 H100s, of which the last 16 nodes generate. Not yet run or tuned on that hardware.
+# 64 nodes of 8 H100s, disaggregated: the last 16 nodes only generate. Not yet run or tuned on that hardware.
 format_version: 1
 submission:
   platform: 64x8xh100

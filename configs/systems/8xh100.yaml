@@ -1,4 +1,4 @@
-# One node of 8 H100s, each a trainer and an engine. Not yet run or tuned on that hardware.
+# One node of 8 H100s, with training and rollout colocated. Not yet run or tuned on that hardware.
 format_version: 1
 submission:
   platform: 8xh100

@@ -1,4 +1,4 @@
-"""A checkpoint's model as a Hugging Face folder, written a file at a time."""
+"""Write a checkpoint's model as a Hugging Face folder, one file at a time."""
 
 import json
 import shutil
@@ -16,23 +16,24 @@ from reasoning_grpo.models.files import STORAGE_SETTINGS, weight_files
 from reasoning_grpo.models.weight_files import open_weights
 from reasoning_grpo.models.weights import WeightStream, buckets, checkpoint_views
 
-PORTABLE_WEIGHTS = "portable_weights"  # in the last checkpoint of a trainer that is not ours
+PORTABLE_WEIGHTS = "portable_weights"  # in the last checkpoint of a custom trainer
 FILE_BYTES = 4 * 2**30
 COPIED = ["*token*.json", "*.jinja", "*.model", "vocab.*", "merges.txt", "generation_config.json"]
 
 
-def export_model(checkpoint: Path, starting_model: Path, destination: Path, dtype: str) -> None:
-    write_weights(((name, one.to(getattr(torch, dtype))) for name, one in saved_weights(checkpoint)), destination)
-    for path in (path for pattern in COPIED for path in starting_model.glob(pattern)):
+def export_model(checkpoint: Path, initial_model: Path, destination: Path, dtype: str) -> None:
+    converted = ((name, tensor.to(getattr(torch, dtype))) for name, tensor in saved_weights(checkpoint))
+    write_weights(converted, destination)
+    for path in (path for pattern in COPIED for path in initial_model.glob(pattern)):
         shutil.copyfile(path, destination / path.name)
-    settings = json.loads((starting_model / "config.json").read_bytes())
+    settings = json.loads((initial_model / "config.json").read_bytes())
     for key in (*STORAGE_SETTINGS, "torch_dtype"):
         settings.pop(key, None)
     (destination / "config.json").write_text(json.dumps(settings | {"dtype": dtype}, indent=2))
 
 
 def write_weights(weights: WeightStream, folder: Path) -> list[Path]:
-    """Returns the files."""
+    """Write weights as safetensors shards with an index, and return the paths of all these files."""
     folder.mkdir(exist_ok=True)
     file_of: dict[str, str] = {}
     size = 0

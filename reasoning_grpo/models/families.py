@@ -13,9 +13,9 @@ Settings = dict[str, Any]  # a model's config.json
 
 @dataclass(frozen=True)
 class Experts:
-    count_keys: tuple[str, ...]  # the config's names for the number in a layer
+    count_keys: tuple[str, ...]  # the config's names for the number of experts per layer
     width_key: str = "moe_intermediate_size"
-    shared_count_key: str | None = None  # for those that every token passes through
+    shared_count_key: str | None = None  # for shared experts, which every token passes through
     # A checkpoint's names for what Transformers calls `mlp`, and for an expert's gate, up and down projections.
     block: str = "mlp"
     matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
@@ -57,5 +57,5 @@ FAMILIES = {
 
 
 def family_of(model_type: str) -> Family:
-    """Any other model can still be evaluated, and is taken for a plain dense one."""
+    """Look up a family. An unknown model can still be evaluated, and is treated as a plain dense model."""
     return FAMILIES.get(model_type, Family())

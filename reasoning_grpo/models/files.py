@@ -1,4 +1,4 @@
-"""Finding a model's files, and refusing early a model that cannot be used."""
+"""Find a model's files, and refuse an unusable model early."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ from reasoning_grpo.models.families import FAMILIES
 
 PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
 OPTIONAL = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
-# These tell of the model's files. They no longer hold once it has been loaded, and saved again by us.
+# These describe how the model was stored, and no longer hold after we load and save it.
 STORAGE_SETTINGS = ("quantization_config", "auto_map", "num_nextn_predict_layers")
 # These only say how the model was last run.
 RUNNING_SETTINGS = (
@@ -25,7 +25,7 @@ RUNNING_SETTINGS = (
 
 
 def fetch_model(model: ModelConfig) -> Path:
-    """The folder that holds the model. The network is used only if the hub's cache lacks it."""
+    """Return the model's folder. The network is used only if the hub's cache lacks it."""
     folder = user_path(model.name)
     if not folder.is_dir():
         cached = _cached(model)
@@ -43,7 +43,7 @@ def is_downloaded(model: ModelConfig) -> bool:
 
 
 def local_model_config(model: ModelConfig) -> Path | None:
-    """A folder on this host with the model's config.json. Those of the shipped benchmarks' models are in configs/."""
+    """Find the model's config.json without the network. configs/models/ has it for the shipped benchmarks."""
     folder, shipped = user_path(model.name), CONFIGS / "models" / model.name
     found = folder if folder.is_dir() else _cached(model) or (shipped if shipped.is_dir() else None)
     return found and _with_config(found)
@@ -65,7 +65,7 @@ def model_settings(folder: Path) -> dict[str, Any]:
 
 
 def declares_bos(folder: Path) -> bool:
-    """Transformers 5 ignores add_bos_token where there is a tokenizer.json, as DeepSeek-V3 has."""
+    """Read add_bos_token, which Transformers 5 ignores beside a tokenizer.json such as DeepSeek-V3's."""
     path = folder / "tokenizer_config.json"
     if not path.exists():
         return False
@@ -82,7 +82,7 @@ def is_quantised(folder: Path) -> bool:
 
 
 def fp8_block(folder: Path) -> list[int] | None:
-    """The rows and columns that share a scale, if weights are stored in FP8 as DeepSeek-V3's are."""
+    """Return the rows and columns that share a scale, if weights are stored in FP8 as DeepSeek-V3's are."""
     quantisation = model_settings(folder).get("quantization_config") or {}
     return quantisation.get("weight_block_size") if quantisation.get("quant_method") == "fp8" else None
 
@@ -104,7 +104,7 @@ def require_trainable(folder: Path, length: int) -> None:
 
 
 def context_length(folder: Path) -> int | None:
-    """YaRN and its like may lengthen it, and leave max_position_embeddings alone."""
+    """Return the context length, which RoPE scaling such as YaRN may extend past max_position_embeddings."""
     settings = model_settings(folder)
     stated = settings.get("max_position_embeddings") or settings.get("n_positions")
     rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
@@ -133,7 +133,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def defining_files(folder: Path) -> list[Path]:
-    """All that decides the model's weights, prompts and stop tokens."""
+    """Return every file that decides the model's weights, prompts and stop tokens."""
     optional = (folder / name for name in (*OPTIONAL, "chat_template.jinja", "model.safetensors.index.json"))
     return [*_needed_files(folder), *filter(Path.exists, optional)]
 
@@ -150,7 +150,7 @@ def _require_readable(path: Path) -> None:
     try:
         json.loads(path.read_bytes()).keys() if path.suffix == ".json" else safe_open(path, "numpy")
     except (ValueError, AttributeError, SafetensorError) as error:
-        raise BadInput(f"model.name: {path} is damaged or cut off ({error}). Download it again.") from error
+        raise BadInput(f"model.name: {path} is damaged or truncated ({error}). Download it again.") from error
 
 
 def _cached(model: ModelConfig) -> Path | None:

@@ -1,4 +1,4 @@
-"""Telling a model by its files, whatever its name or folder."""
+"""Identify a model by its files, whatever its name or folder."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,7 @@ from reasoning_grpo.models.files import defining_files
 
 
 def model_sha256(folder: Path) -> str:
-    """The hash of what `sha256sum` prints for the model's files, in the order of their names."""
+    """Hash the output that `sha256sum` would print for the model's files, sorted by name."""
     files = sorted(defining_files(folder))
     with ThreadPoolExecutor() as threads:
         digests = threads.map(lambda path: _remembered_sha256(path, path.stat().st_ctime_ns), files)
@@ -21,7 +21,7 @@ def model_sha256(folder: Path) -> str:
 
 
 def require_named_model(model: ModelConfig, folder: Path) -> None:
-    """No other model may stand in. Without a pinned hash, only the hub vouches for a hub's name."""
+    """Refuse any model but the benchmark's. Without a pinned hash, a hub name must not resolve to a local folder."""
     if model.sha256:
         if (found := model_sha256(folder)) != model.sha256:
             raise BadInput(

@@ -1,4 +1,4 @@
-"""A model's sizes, from its config alone."""
+"""Compute a model's sizes from its config alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from reasoning_grpo.models.weights import empty_model, holds_experts
 
 @dataclass(frozen=True)
 class ModelShape:
-    model: Any  # on the meta device, and shared by all who ask
+    model: Any  # on the meta device, and shared by all callers
     config: Any
     family: Family
-    parameters: dict[str, tuple[int, int]]  # the first dimension of each, and the values under one of its entries
+    parameters: dict[str, tuple[int, int]]  # by name: (first dimension, product of the other dimensions)
 
     def count(self, prefix: str = "") -> int:
-        """Values in the parameters whose names start so."""
+        """Count the elements of the parameters whose names start with `prefix`."""
         return sum(rows * length for name, (rows, length) in self.parameters.items() if name.startswith(prefix))
 
     def expert_rows(self, name: str) -> int:
@@ -26,17 +26,17 @@ class ModelShape:
 
     @property
     def experts(self) -> int:
-        """In a layer that has any."""
+        """The number of routed experts per MoE layer, or 0 for a dense model."""
         return next((rows for name, (rows, _) in self.parameters.items() if holds_experts(name)), 0)
 
     @property
     def experts_in_a_layer(self) -> int:
-        """Their values."""
+        """The number of elements in the routed experts of one layer."""
         return sum(self.count(name) for name in self.parameters if holds_experts(name) and self.last_layer in name)
 
     @property
     def last_layer(self) -> str:
-        """The prefix of the largest layer: dense ones come before those with experts."""
+        """The prefix of the largest layer: dense layers come before MoE layers."""
         return f"model.layers.{self.config.num_hidden_layers - 1}."
 
     @property
@@ -48,17 +48,17 @@ class ModelShape:
 
     @cached_property
     def active_weights(self) -> int:
-        """Those of the layers' matrices that one token passes through."""
+        """The number of matrix elements in the layers that one token passes through."""
         total = 0
         for name, (rows, length) in self.parameters.items():
             if name.startswith("model.layers.") and length > 1:
                 total += length * (self.config.num_experts_per_tok if holds_experts(name) else rows)
         return total
 
-    def training_flops(self, prompt: int, answers: Sequence[int]) -> int:
-        """The matrix products that a group's gradient needs: its prompt once, and no padding or recomputation."""
+    def training_flops(self, prompt: int, completions: Sequence[int]) -> int:
+        """Count the matmul FLOPs of a group's gradient, from token counts: the prompt once, and no recomputation."""
         config = self.config
-        inputs = [length - 1 for length in answers]  # the last token is only predicted
+        inputs = [length - 1 for length in completions]  # the last token is only predicted
         seen = prompt * (prompt + 1) // 2 + sum(count * prompt + count * (count + 1) // 2 for count in inputs)
         value_size = config.v_head_dim if self.family.has_latent_attention else self.head_size
         pair = config.num_attention_heads * (self.head_size + value_size)
@@ -67,14 +67,14 @@ class ModelShape:
         return 6 * (forward + head * (1 + sum(inputs)))
 
     def cache_per_token(self, engine_ranks: int) -> int:
-        """Values that one of an engine's ranks keeps for a token. Latent attention's are not divided."""
+        """Count the KV cache elements per token on one engine rank. Latent attention's cache is not sharded."""
         config = self.config
         if self.family.has_latent_attention:
             return config.num_hidden_layers * (config.kv_lora_rank + config.qk_rope_head_dim)
         return config.num_hidden_layers * 2 * max(1, config.num_key_value_heads // engine_ranks) * self.head_size
 
     def activations_per_token(self) -> int:
-        """Values that one layer keeps for the backward pass."""
+        """Count the elements per token that one layer keeps for the backward pass."""
         config = self.config
         inner = config.intermediate_size
         if experts := self.family.experts:
@@ -89,5 +89,5 @@ class ModelShape:
 @cache
 def model_shape(folder: Path) -> ModelShape:
     model = empty_model(folder)
-    sizes = {name: (one.shape[:1].numel(), one.shape[1:].numel()) for name, one in model.named_parameters()}
+    sizes = {name: (weight.shape[:1].numel(), weight.shape[1:].numel()) for name, weight in model.named_parameters()}
     return ModelShape(model, model.config, family_of(model.config.model_type), sizes)

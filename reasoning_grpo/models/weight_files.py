@@ -1,4 +1,4 @@
-"""Reading a model's safetensors files."""
+"""Read a model's safetensors files."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,7 +21,7 @@ ReadRows = Callable[[Path, Iterable[Rows]], None]
 
 @contextmanager
 def open_weights(folder: Path) -> Iterator[dict[str, Any]]:
-    """The file that holds each tensor."""
+    """Open all of a model's files, and map each tensor's name to the file that holds it."""
     with ExitStack() as stack:
         files = [stack.enter_context(safe_open(path, "pt")) for path in weight_files(folder)]
         yield {name: file for file in files for name in file.keys()}  # noqa: SIM118 - not a dict
@@ -41,9 +41,9 @@ def read_rows(folder: Path, parts: Iterable[Rows]) -> None:
 
 
 def require_whole_model(folder: Path) -> None:
-    """The files must hold the model that the config describes, so that every command loads the same one."""
+    """Check that the files hold the model that the config describes, so that every command loads the same model."""
     if model_settings(folder).get("model_type") not in FAMILIES or (is_quantised(folder) and not fp8_block(folder)):
-        return  # these name their tensors in many ways, so their engine judges them
+        return  # these name their tensors in many ways, so their engine checks them
     model = model_shape(folder).model
     with open_weights(folder) as file_of:
         for name, expected in checkpoint_tensors(model).items():

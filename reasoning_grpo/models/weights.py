@@ -17,7 +17,7 @@ WeightStream = Iterable[tuple[str, Tensor]]
 Checksums = dict[str, Tensor]
 Bucket = list[tuple[str, Tensor]]
 # An expert's matrices, by the name of the block that holds it.
-_EXPERT_MATRICES = {one.experts.block: one.experts.matrices for one in FAMILIES.values() if one.experts}
+_EXPERT_MATRICES = {family.experts.block: family.experts.matrices for family in FAMILIES.values() if family.experts}
 
 
 class Rows(NamedTuple):
@@ -29,7 +29,7 @@ class Rows(NamedTuple):
 
 
 def empty_model(folder: Path, **options: Any) -> Any:
-    """The model with its tensors on the meta device, where they take no memory."""
+    """Build the model on the meta device, where its tensors take no memory."""
     with init_empty_weights(include_buffers=True):  # or each tensor would be made on the host first
         model = blank_model(folder, torch.float32, **options)
     model.tie_weights()
@@ -37,7 +37,7 @@ def empty_model(folder: Path, **options: Any) -> Any:
 
 
 def blank_model(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
-    """The model without its weights, and unquantised however they are stored."""
+    """Build the model without loading its weights, and unquantised however they are stored."""
     return AutoModelForCausalLM.from_config(plain_config(folder), dtype=dtype, **options)
 
 
@@ -55,7 +55,7 @@ def plain_config(folder: Path) -> Any:
 
 
 def stored_tensors(model: Any) -> dict[str, Tensor]:
-    """Parameters and persistent buffers. A tied output projection is stored as the embedding."""
+    """Return the parameters and persistent buffers. A tied output projection is stored as the embedding."""
     tensors = model.state_dict()
     if model.config.tie_word_embeddings:
         tensors.pop("lm_head.weight", None)
@@ -72,7 +72,7 @@ def holds_experts(name: str) -> bool:
 
 
 def checkpoint_views(name: str, tensor: Tensor, first_expert: int = 0) -> Iterator[tuple[str, Tensor]]:
-    """Transformers stacks a layer's experts in one tensor; checkpoints hold each matrix apart."""
+    """Yield views under checkpoint names. Transformers stacks a layer's experts, and checkpoints keep them apart."""
     if not holds_experts(name):
         yield name, tensor
         return
@@ -82,23 +82,25 @@ def checkpoint_views(name: str, tensor: Tensor, first_expert: int = 0) -> Iterat
 
 
 def expert_matrices(name: str, expert: int) -> list[str]:
-    """The checkpoint's names for one expert's part of a stacked tensor, from its first rows to its last."""
+    """Return the checkpoint's names for one expert's part of a stacked tensor, from its first rows to its last."""
     layer, _, stacked = name.rpartition(".")
     gate, up, down = _EXPERT_MATRICES.get(layer.split(".")[-2], _EXPERT_MATRICES["mlp"])
     matrices = (gate, up) if stacked == "gate_up_proj" else (down,)
     return [f"{layer}.{expert}.{matrix}.weight" for matrix in matrices]
 
 
-def checkpoint_tensors(model: Any, own_experts: Callable[[int], range] = range) -> dict[str, Tensor]:
-    """`own_experts` picks from a layer's count of experts."""
+def checkpoint_tensors(model: Any, local_experts: Callable[[int], range] = range) -> dict[str, Tensor]:
+    """Return the model's tensors under their checkpoint names.
+
+    `local_experts` maps a layer's number of experts to the range of experts to include.
+    """
     views: dict[str, Tensor] = {}
     for name, tensor in stored_tensors(model).items():
-        own = own_experts(len(tensor)) if holds_experts(name) else None
-        views.update(
-            checkpoint_views(name, tensor)
-            if own is None
-            else checkpoint_views(name, tensor[own.start : own.stop], own.start)
-        )
+        if holds_experts(name):
+            local = local_experts(len(tensor))
+            views.update(checkpoint_views(name, tensor[local.start : local.stop], local.start))
+        else:
+            views[name] = tensor
     return views
 
 
@@ -119,14 +121,14 @@ def as_bits(tensor: Tensor) -> Tensor:
 
 
 def checksum(rows: Tensor, first_row: int = 0) -> Tensor:
-    """The sum of each row's bits, weighted by the row's number. Those of a tensor's shards add up to its own."""
+    """Sum each row's bits, weighted by the row's number, so that the shards' checksums add up to the tensor's."""
     bits = as_bits(rows if rows.ndim > 1 else rows[:, None])
     numbers = torch.arange(first_row + 1, first_row + 1 + len(rows), device=rows.device)
     return (bits.sum(1, dtype=bits.dtype) * numbers).sum()
 
 
 def checksummed(weights: WeightStream, checksums: Checksums) -> Iterator[tuple[str, Tensor]]:
-    """Pass a stream on, and leave in `checksums` those of what was taken from it."""
+    """Pass a stream on, and record in `checksums` the checksum of each tensor that is consumed."""
     checksums.clear()
     for name, tensor in weights:
         checksums[name] = checksum(tensor)
@@ -134,7 +136,7 @@ def checksummed(weights: WeightStream, checksums: Checksums) -> Iterator[tuple[s
 
 
 def buckets(weights: WeightStream, limit: int) -> Iterator[Bucket]:
-    """Runs of tensors of one dtype. Only a single tensor can exceed `limit` bytes."""
+    """Group consecutive tensors of one dtype. Only a bucket with a single tensor can exceed `limit` bytes."""
     bucket: Bucket = []
     size = 0
     for name, tensor in weights:

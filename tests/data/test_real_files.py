@@ -20,7 +20,7 @@ EATEN = "gold answer has a control character, as from a lost backslash"
 
 
 def golds(path):
-    return [one.fault or one.answer for one in read_problems(str(path), DataConfig(train="any"))]
+    return [problem.fault or problem.answer for problem in read_problems(str(path), DataConfig(train="any"))]
 
 
 def test_a_gold_that_is_a_list_in_text_is_its_member():
@@ -72,7 +72,8 @@ def test_endless_blank_lines_are_refused(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("instructed", "warns"), [(15, True), (5, False)])
 def test_prepare_warns_of_a_format_instruction_in_most_questions(cli, benchmark_file, tmp_path, instructed, warns):
-    rows = [{"question": f"{n}?" + " End with Answer: 5" * (n < instructed), "answer": "7"} for n in range(20)]
+    questions = [f"{n}? End with Answer: 5" if n < instructed else f"{n}?" for n in range(20)]
+    rows = [{"question": question, "answer": "7"} for question in questions]
     status, _, err = cli("prepare", benchmark_file, f"data.train={write_rows(tmp_path / 'a.jsonl', rows)}")
     assert (status, "15 of 20 questions carry a format instruction" in err) == (0, warns), err
 

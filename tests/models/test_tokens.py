@@ -61,7 +61,7 @@ def test_a_model_without_a_chat_template_is_explained(copy):
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:99])])
-def test_a_missing_or_cut_off_file_is_named(copy, name, damage):
+def test_a_missing_or_truncated_file_is_named(copy, name, damage):
     damage(copy / name)
     with pytest.raises(BadInput, match=name):
         fetch_model(ModelConfig(name=str(copy)))
@@ -103,7 +103,7 @@ def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(copy):
 def test_lengths_in_a_batch_are_those_of_the_prompts(models):
     tokens, questions = tokens_of(models()), ["1<end_turn>", "ab ab", "", "1+1?<eos>"]
     for _ in range(2):
-        assert tokens.prompt_lengths(questions) == [len(tokens.prompt_ids(one)) for one in questions]
+        assert tokens.prompt_lengths(questions) == [len(tokens.prompt_ids(question)) for question in questions]
 
 
 def test_a_system_turn_the_templates_options_and_a_date_that_never_changes(copy):
@@ -142,7 +142,7 @@ def test_a_prompt_setting_that_would_do_nothing_is_refused(copy, settings, messa
         ("chat_template.jinja", ""),
     ],
 )
-def test_prepare_names_a_file_that_is_cut_off(cli, benchmark_file, copy, name, text):
+def test_prepare_names_a_file_that_is_truncated(cli, benchmark_file, copy, name, text):
     (copy / name).write_text(text)
     status, _, err = cli("prepare", benchmark_file, f"model.name={copy}")
     assert (status, name in err) == (2, True), err
@@ -187,6 +187,8 @@ def test_a_tied_head_may_be_stored_twice(cli, benchmark_file, models, tmp_path):
 def edited(model, tmp_path, change):
     folder, tensors = shutil.copytree(model, tmp_path / "model"), load_file(model / "model.safetensors") | change
     save_file(
-        {name: one for name, one in tensors.items() if one is not None}, folder / "model.safetensors", {"format": "pt"}
+        {name: tensor for name, tensor in tensors.items() if tensor is not None},
+        folder / "model.safetensors",
+        {"format": "pt"},
     )
     return folder
