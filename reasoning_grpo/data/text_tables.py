@@ -110,6 +110,8 @@ def _csv_rows(path: Path, delimiters: str) -> Iterator[SourceRow]:
     first = next((line for line in _lines(path, newline="") if line.strip()), "")
     declared = re.match(r'"?sep=([^\r\n])"?[,;]*[\r\n]', first, re.IGNORECASE)  # Excel's own first line
     delimiter = declared[1] if declared else _sniff_delimiter(first, delimiters)
+    if "," not in delimiters and "," in first and delimiter not in first:
+        raise BadInput(f"{path} has commas and no tabs in its header. If it is comma-separated, rename it to .csv.")
     reader = csv.reader(_lines(path, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
     try:

@@ -84,7 +84,7 @@ def test_the_delimiter_comes_from_the_header(read, name, text, question):
 
 def test_a_tsv_file_is_never_split_on_commas(read):
     assert read("a.tsv", "question\nOne, two?\n", custom_reward=True) == [("One, two?", "")]
-    with pytest.raises(BadInput, match=r"no column named question.*it has 'question,answer'"):
+    with pytest.raises(BadInput, match=r"commas and no tabs.*rename it to \.csv"):
         read("a.tsv", "question,answer\nq,4\n")
 
 

@@ -119,7 +119,7 @@ def test_a_system_turn_the_templates_options_and_a_date_that_never_changes(copy)
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["prompt.chat_options.enable_thinkng=false"], "enable_thinkng is no option"),
+        (["prompt.chat_options.enable_thinkng=false"], "enable_thinkng is not an option"),
         (["prompt.system=abc", "prompt.chat=false"], "need prompt.chat=true"),
         (["prompt.system=abc"], "drops a system turn"),
     ],
