@@ -49,23 +49,26 @@ class PlainTrainer:
         return self.logprobs(self.reference if reference else self.model, samples)
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss_tokens: int) -> Gradient:
-        scored = []
+        scored, loss = [], torch.zeros((), device=self.setup.device)
         for batch in micro_batches:
-            now = self.logprobs(self.model, batch.samples)
-            old = now.detach() if batch.old_logprobs is None else batch.old_logprobs
+            logprobs = self.logprobs(self.model, batch.samples)
+            old = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs
             losses = plain.token_losses(
-                now, old, batch.engine_logprobs, batch.reference_logprobs, batch.advantages, self.config.loss
+                logprobs, old, batch.engine_logprobs, batch.reference_logprobs, batch.advantages, self.config.loss
             )
-            # The whole step's count, so that it does not matter how the samples were divided.
-            (losses[batch.in_loss].sum() / loss_tokens).backward()
-            scored.append(now.detach())
+            # The whole update's count, so that it does not matter how the samples were divided.
+            share = losses[batch.in_loss].sum() / loss_tokens
+            share.backward()
+            loss += share.detach()
+            scored.append(logprobs.detach())
 
         for parameter in self.model.parameters():
             if parameter.grad is None:  # no token of this rank reached it
                 parameter.grad = torch.zeros_like(parameter)
             dist.all_reduce(parameter.grad)  # a sum, and not a mean
         norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in self.model.parameters()])
-        return Gradient(norm.item(), scored)
+        dist.all_reduce(loss)
+        return Gradient(norm.item(), scored, metrics={"loss": loss.item()})
 
     def optimizer_step(self, learning_rate: float) -> None:
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.optimizer.clip_norm)

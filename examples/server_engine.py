@@ -5,6 +5,7 @@ VLLM_SERVER_DEV_MODE=1 vllm serve MODEL --host 127.0.0.1 --logprobs-mode process
     system.engine_options.url=http://127.0.0.1:8000 system.engine_options.folder=/shared/weights
 
 In that mode anyone who reaches the server can control it, so keep it on loopback or on a private network.
+If it needs a key, add system.engine_options.api_key=env:VLLM_API_KEY. The run then records only the variable's name.
 """
 
 import json
@@ -20,7 +21,7 @@ from urllib.request import Request as HttpRequest
 from urllib.request import urlopen
 
 import torch.distributed as dist
-from pydantic import BaseModel, HttpUrl, PositiveFloat, ValidationError
+from pydantic import BaseModel, HttpUrl, PositiveFloat, SecretStr, ValidationError
 from safetensors.torch import save_file
 
 from reasoning_grpo.errors import BadInput, RunFailed
@@ -34,11 +35,12 @@ FILE_BYTES = 2**30
 class Options(BaseModel, extra="forbid"):
     url: HttpUrl
     folder: Path
-    seconds: PositiveFloat = 1200  # for the answer to one request
+    seconds: PositiveFloat = 1200  # for the reply to one request
+    api_key: SecretStr | None = None
 
 
 class ServerEngine:
-    """Each generating rank sends its own requests. The first also sends the weights."""
+    """Each rollout worker sends its own requests. Rank 0 also sends the weights."""
 
     name = "vllm server"
 
@@ -48,7 +50,7 @@ class ServerEngine:
         except ValidationError as error:
             first = error.errors()[0]
             cause = f"system.engine_options.{first['loc'][0]}: {first['msg']}."
-            raise BadInput(cause, "This engine takes url, folder and seconds.") from error
+            raise BadInput(cause, "This engine takes url, folder, seconds and api_key.") from error
         if not setup.system.engine_devices:
             raise BadInput("The server's devices must be counted.", "Give their number in system.engine_devices.")
         self._setup = setup
@@ -65,7 +67,7 @@ class ServerEngine:
                 "temperature": request.temperature,
                 "max_tokens": request.max_new_tokens,
                 "stop_token_ids": self._setup.stop_ids,
-                "ignore_eos": True,  # only our stop ids end an answer
+                "ignore_eos": True,  # only our stop ids end a completion
                 "logprobs": 0,
                 "return_token_ids": True,
                 "return_tokens_as_token_ids": True,
@@ -75,8 +77,8 @@ class ServerEngine:
         replies = self._post_all("v1/completions", bodies)
         try:
             return [
-                Completion(one["token_ids"], one["logprobs"]["token_logprobs"], one["finish_reason"] == "stop")
-                for one in (reply["choices"][0] for reply in replies)
+                Completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"] == "stop")
+                for choice in (reply["choices"][0] for reply in replies)
             ]
         except (LookupError, TypeError) as error:
             raise RunFailed(f"The server at {self._options.url} gave no token ids or no log-probs.") from error
@@ -120,9 +122,11 @@ class ServerEngine:
         return [future.result() for future in futures]
 
     def _post(self, path: str, body: dict[str, Any]) -> Any:
-        """Once. A second try would hide a fault, and its time would be measured as the engine's."""
+        """Send one request. A retry would hide a fault, and its time would be measured as the engine's."""
         url, seconds = f"{str(self._options.url).rstrip('/')}/{path}", self._options.seconds
         request = HttpRequest(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        if key := self._options.api_key:
+            request.add_unredirected_header("Authorization", f"Bearer {key.get_secret_value()}")
         try:
             with urlopen(request, timeout=seconds) as reply:
                 return json.loads(reply.read() or "null")
@@ -130,8 +134,6 @@ class ServerEngine:
             fix = "Start it with VLLM_SERVER_DEV_MODE=1." if error.code == 404 else "Its own log says more."
             raise RunFailed(f"{url} answered with status {error.code}: {error.read(300)!r}.", fix) from error
         except TimeoutError as error:
-            raise RunFailed(
-                f"{url} gave no answer in {seconds:g} s.", "Raise system.engine_options.seconds."
-            ) from error
+            raise RunFailed(f"{url} gave no reply in {seconds:g} s.", "Raise system.engine_options.seconds.") from error
         except (OSError, HTTPException, ValueError) as error:
             raise RunFailed(f"{url} failed: {error}.", "Check that the server is up, and its address.") from error

@@ -18,6 +18,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from reasoning_grpo.rollout.dealing import Dealer
+from reasoning_grpo.rollout.rounds import Rounds
+from reasoning_grpo.rollout.sampler import Sampler
 
 from reasoning_grpo.config import Config, changed, load_config
 from reasoning_grpo.distributed.channel import SIZE, Channel
@@ -25,10 +28,7 @@ from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.models.files import fetch_model_config
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.records import Candidate, Completion, Request
-from reasoning_grpo.rollout.dealing import Dealer
 from reasoning_grpo.rollout.environment import Attempt
-from reasoning_grpo.rollout.rounds import Rounds
-from reasoning_grpo.rollout.sampler import Sampler
 from reasoning_grpo.runtime.launch.sizing import choose_layout
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.logger import RunJournal

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from reasoning_grpo.rollout.probe import SIZES
 from rehearsal_meter import Meter
 from rehearsal_stand_ins import Stage
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -20,7 +21,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from reasoning_grpo.config import Config, load_config
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model_config, model_settings
-from reasoning_grpo.rollout.probe import SIZES
 from reasoning_grpo.tools.plan.plan import make_plan
 from reasoning_grpo.training.batching import synthetic_samples
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer

@@ -150,13 +150,12 @@ def hide_packages(monkeypatch):
 @contextmanager
 def ranks_in_this_process(job):
     """Saves the 15 seconds that a rank takes to start, for tests that are not about processes."""
-    from reasoning_grpo.config import load_config
     from reasoning_grpo.runtime.launch.context import perform
     from reasoning_grpo.runtime.launch.power_meter import metering
 
-    def run_ranks(system, node, call):
-        with metering(system, call.folder.power(0)) if call.is_metered else nullcontext():
-            return perform(call, load_config(str(call.folder.config)), job)
+    def run_ranks(call, node):
+        with metering(call.config.system, call.folder.power(0)) if call.is_metered else nullcontext():
+            return perform(call, job)
 
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     with pytest.MonkeyPatch.context() as patch:
@@ -173,7 +172,7 @@ def quick_cli(cli, job, monkeypatch):
 
     def run(*arguments):
         with ranks_in_this_process(job), monkeypatch.context() as patch:
-            patch.setattr("reasoning_grpo.commands.run._write_report", lambda log, folder: None)
+            patch.setattr("reasoning_grpo.tools.submit.conclusion.write_run_report", lambda log, folder: None)
             return cli(*arguments)
 
     return run
@@ -182,8 +181,8 @@ def quick_cli(cli, job, monkeypatch):
 @pytest.fixture(scope="session")
 def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
     """Three real closed runs. Returns the submission's root, and the configs/ that ships their benchmark."""
-    from reasoning_grpo.commands import run
-    from reasoning_grpo.config import changed, load_config, loading, save_config
+    from reasoning_grpo.config import changed, definitions, load_config, save_config
+    from reasoning_grpo.runtime.launch import run
     from reasoning_grpo.runtime.launch.nodes import Node
     from reasoning_grpo.runtime.output.log import read_log
     from reasoning_grpo.tools.submit import submission as submit
@@ -197,7 +196,7 @@ def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
     (configs / "benchmarks").mkdir()
     save_config(config, configs / "benchmarks" / "sevens.yaml")
     with pytest.MonkeyPatch.context() as patch, ranks_in_this_process(job):
-        patch.setattr(loading, "CONFIGS", configs)
+        patch.setattr(definitions, "CONFIGS", configs)
         patch.setattr(run, "_clear_caches", lambda config: True)  # a test must not flush the host's
         patch.setattr(submit.secrets, "token_hex", lambda size: "0" * 2 * size)
         assert submit.submit(changed(config, {"output_dir": str(root)}), "sevens", Node(), runs=3) == 0
@@ -208,7 +207,7 @@ def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
 def submission(made_submission, tmp_path, monkeypatch):
     """A copy to tamper with. Returns the folder of its results."""
     root, configs = made_submission
-    monkeypatch.setattr("reasoning_grpo.config.loading.CONFIGS", configs)
+    monkeypatch.setattr("reasoning_grpo.config.definitions.CONFIGS", configs)
     return shutil.copytree(root, tmp_path / "submission") / "results" / "unnamed" / "sevens"
 
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from safetensors.numpy import load_file
 
-from reasoning_grpo.config import load_config, loading
+from reasoning_grpo.config import definitions, load_config
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import KEYS, OPEN_KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
@@ -58,10 +58,10 @@ def test_an_earlier_run_is_checked_audited_and_drawn(cli, tmp_path):
 
 
 def test_a_later_change_of_the_benchmark_or_its_references_spares_earlier_runs(cli, tmp_path, monkeypatch):
-    configs = shutil.copytree(loading.CONFIGS, tmp_path / "configs")
+    configs = shutil.copytree(definitions.CONFIGS, tmp_path / "configs")
     tiny, current = configs / "benchmarks/tiny.yaml", configs / "earlier_rules/2/tiny.json"
     tiny.write_text(tiny.read_text().replace("target: 0.6", "target: 0.7"))
-    monkeypatch.setattr(loading, "CONFIGS", configs)
+    monkeypatch.setattr(definitions, "CONFIGS", configs)
     status, out, _ = cli("score", REFERENCES)
     assert (status, "under rules version 1" in out, "RCP test: Passed" in out) == (0, True, True), out
     assert shipped_references(read_log(REFERENCES / "result_0.txt")).rules_version == 1
@@ -81,7 +81,7 @@ def test_an_earlier_submission_needs_no_seed_draw_no_ranges_and_no_named_submitt
     (tmp_path / "earlier/systems").mkdir()
     (tmp_path / "earlier/systems/cpu.json").write_text(json.dumps(fields | {"submitter": "Acme"}))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "CONFIGS", ROOT / "configs")
+        patch.setattr(definitions, "CONFIGS", ROOT / "configs")
         status, out, _ = cli("score", results)
     assert (status, "RCP test: Passed" in out) == (0, True), out
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.config.loading import shipped
+from reasoning_grpo.config.definitions import shipped
 from reasoning_grpo.models.files import fetch_model_config
 from reasoning_grpo.tools.plan.plan import Plan, make_plan
 

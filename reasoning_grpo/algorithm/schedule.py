@@ -35,7 +35,7 @@ class Schedule:
 
     @property
     def overlaps_training(self) -> bool:
-        """Whether a step needs nothing from the newest round, which disaggregated workers can then run during its update."""
+        """Whether a step needs nothing from the newest round, so that this round can run during its update."""
         return self.segments <= self.max_lag
 
     def version(self, step: int, segment: int = 0) -> int:

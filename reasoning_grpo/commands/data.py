@@ -3,22 +3,10 @@
 import sys
 
 from reasoning_grpo.config import Config
-from reasoning_grpo.data.preparation import describe_dropped
-from reasoning_grpo.data.prepared import SPLITS, PreparedData
+from reasoning_grpo.data.preparation import describe_data
+from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.runtime.launch.inputs import ready_data
 from reasoning_grpo.tools.prepare import prepare_model, verify_data
-
-
-def describe_data(data: PreparedData, hashes: bool) -> str:
-    manifest = data.manifest()
-    lines = []
-    for split in SPLITS:
-        dropped = describe_dropped(manifest["dropped"][split])
-        line = f"{split}: {manifest[split]['problems']:,} problems; rows dropped: {dropped}"
-        if hashes:
-            line += f"; SHA-256 {manifest[split]['sha256']}"
-        lines.append(line)
-    return "\n".join(lines)
 
 
 def prepare(config: Config, model_only: bool) -> int:

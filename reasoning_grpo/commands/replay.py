@@ -113,7 +113,7 @@ def _retrain(config: Config, log: Log, claims: Claims, to_stderr: bool) -> Outco
     model_folder = ready_model(config, for_training=True)
     if not user_path(config.model.name).is_absolute():  # a run logs a folder of its own by its whole path
         require_named_model(config.model, model_folder)
-    with job_folder(config, node) as folder, kept_console(folder, node.number, all_to_stderr=to_stderr):
+    with job_folder(config, node) as folder, kept_console(config, folder, node.number, all_to_stderr=to_stderr):
         outcome = run_job(RETRAIN, config, folder, model_folder, node, claims)
     logged = _first_attempt(log).value("model_sha256")
     if outcome and logged not in (None, found := model_sha256(model_folder)):

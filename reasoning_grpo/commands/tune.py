@@ -5,10 +5,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import yaml
-
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.schema import FORMAT_VERSION
+from reasoning_grpo.config.yaml_values import yaml_text
 from reasoning_grpo.distributed.devices import accelerator_bytes
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.launch.inputs import ready_model
@@ -49,7 +48,7 @@ def tune(
             print("No change beats the noise, so the starting settings stay.")
 
     values = changed(config, best.changes).model_dump(mode="json", include={"submission", "system"})
-    output.write_text(yaml.safe_dump({"format_version": FORMAT_VERSION} | values, sort_keys=False), encoding="utf-8")
+    output.write_text(yaml_text({"format_version": FORMAT_VERSION} | values), encoding="utf-8")
     print(f"Wrote {output}. Use it with system={output}")
     return 0
 

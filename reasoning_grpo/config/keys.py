@@ -62,3 +62,13 @@ def declared_keys(section: type[Section], prefix: str = "") -> Iterator[Key]:
         else:
             extra: Any = field.json_schema_extra
             yield Key(prefix + name, field, **extra)
+
+
+def named_values(key: str, values: Any) -> dict[str, Any]:
+    """Validate a key that holds options with names of the user's choice, such as system.engine_options.block_size."""
+    if not isinstance(values, dict):
+        raise ValueError(f"{key} holds names with values. Set one with {key}.NAME=VALUE")
+    for name in values:
+        if not str(name).isidentifier():
+            raise ValueError(f"{key}.{name} is not an argument's name. Write it as Python does, with underscores")
+    return values

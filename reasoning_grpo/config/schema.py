@@ -5,20 +5,20 @@ import re
 from functools import partial, reduce
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, field_validator, model_validator
 
 from reasoning_grpo.algorithm.advantages import Baseline
 from reasoning_grpo.algorithm.schedule import Schedule
 from reasoning_grpo.algorithm.selection import Strategy
 from reasoning_grpo.config.engine_options import require_allowed_options
-from reasoning_grpo.config.keys import Conflict, Section, declared_keys, fixed, free, tunable
-from reasoning_grpo.config.open_values import named_values
+from reasoning_grpo.config.keys import Conflict, Section, declared_keys, fixed, free, named_values, tunable
 from reasoning_grpo.verifier.extraction import Extraction
 
 FORMAT_VERSION = 1
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
 IMPORT_PATH = r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$"
 SHA256 = r"^[0-9a-f]{64}$"
+SHORT_NAMES = {"VllmEngine": "vllm", "TransformersEngine": "transformers", "FsdpTrainer": "fsdp"}
 
 
 class ModelConfig(Section):
@@ -300,6 +300,12 @@ class SystemConfig(Section):
         3600, "The same limit for a job that is saving or loading a checkpoint.", ge=5, le=7000, since=3
     )
     checkpoints_kept: int = free(2, "The newest checkpoints to keep.", ge=1)
+
+    @field_validator("engine", "trainer")
+    @classmethod
+    def _short_name(cls, name: str) -> str:
+        """Give our own classes one name each, so that the same rules apply however the user names them."""
+        return SHORT_NAMES.get(name.partition(":")[2], name) if name.startswith("reasoning_grpo.") else name
 
     @model_validator(mode="after")
     def _engine_and_trainer_are_known(self) -> Self:

@@ -6,7 +6,7 @@ instead, as `env:NAME`. Only the engine gets the variable's value, and `redact` 
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -98,6 +98,18 @@ def redact(text: str, secrets: list[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, REDACTED)
     return _URL_CREDENTIALS.sub(REDACTED, text)
+
+
+def redacted_stream(chunks: Iterable[bytes], secrets: list[str]) -> Iterator[bytes]:
+    """Redact output as it arrives. An ending that could be the start of a secret waits for the next chunk."""
+    secrets = [os.fsencode(secret).decode("latin-1") for secret in secrets]  # one character per byte
+    starts = {secret[:length] for secret in secrets for length in range(1, len(secret))}
+    held = ""
+    for chunk in chunks:
+        text = redact(held + chunk.decode("latin-1"), secrets)
+        held = max(filter(text.endswith, starts), key=len, default="")
+        yield text.removesuffix(held).encode("latin-1")
+    yield held.encode("latin-1")
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import DataConfig
-from reasoning_grpo.data.prepared import FILES, FORMAT_VERSION, PreparedData, bare_answer, problem_id
+from reasoning_grpo.data.prepared import FILES, FORMAT_VERSION, SPLITS, PreparedData, bare_answer, problem_id
 from reasoning_grpo.data.sources import GENERATED, data_files, local_file, read_problems
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import file_sha256
@@ -139,6 +139,18 @@ def _warn_of_format_instructions(problems: list[Problem]) -> None:
             "prompt.template and verifier.extract agree with it.",
             file=sys.stderr,
         )
+
+
+def describe_data(data: PreparedData, hashes: bool) -> str:
+    manifest = data.manifest()
+    lines = []
+    for split in SPLITS:
+        dropped = describe_dropped(manifest["dropped"][split])
+        line = f"{split}: {manifest[split]['problems']:,} problems; rows dropped: {dropped}"
+        if hashes:
+            line += f"; SHA-256 {manifest[split]['sha256']}"
+        lines.append(line)
+    return "\n".join(lines)
 
 
 def describe_dropped(dropped: dict[str, int]) -> str:

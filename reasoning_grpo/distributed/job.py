@@ -106,7 +106,9 @@ def use_routed_interface(store: dist.Store, place: int, everyone: int) -> None:
 
 
 def _source_address(peer: str) -> str:
-    family, kind, _, _, destination = min(socket.getaddrinfo(peer, 1, type=socket.SOCK_DGRAM), key=lambda entry: entry[0])
+    family, kind, _, _, destination = min(
+        socket.getaddrinfo(peer, 1, type=socket.SOCK_DGRAM), key=lambda entry: entry[0]
+    )
     with socket.socket(family, kind) as probe:
         probe.connect(destination)  # only asks the kernel for a route; nothing is sent
         return probe.getsockname()[0]

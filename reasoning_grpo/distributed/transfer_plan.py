@@ -17,7 +17,6 @@ from reasoning_grpo.models.weights import (
     buckets,
     expert_matrices,
     holds_experts,
-    stored_name,
     stored_tensors,
 )
 
@@ -80,9 +79,7 @@ class TransferPlan:
                 if trainer == generator:
                     continue
                 experts, rows = self.piece(trainer, generator, alike[kind])
-                size = (
-                    times * len(experts) * len(rows) * kind[0][2] * alike[kind].like.itemsize
-                )
+                size = times * len(experts) * len(rows) * kind[0][2] * alike[kind].like.itemsize
                 sent[trainer] += size
                 received[generator] += size
         return sent, received

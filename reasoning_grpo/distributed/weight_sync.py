@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.shards import ShardedWeights, all_gather_rows, local_rows
@@ -76,7 +75,7 @@ class WeightSync:
                 yield from bucket
 
     def _local_shard(self, weights: ShardedWeights | None, sent: Checksums, name: str) -> Tensor:
-        """Return this rank's shard in the transfer dtype. The first replica notes its checksums, before any transfer."""
+        """Return this rank's shard in the transfer dtype. The first replica notes its checksums before it is sent."""
         assert weights
         like = self._plan.tensors[name]
         shard = weights.shard(name).to(like.dtype)
@@ -151,7 +150,9 @@ class WeightSync:
         if isinstance(transfer, list):
             return [name for name, _ in transfer]
         return [
-            name for expert in self._plan.wanted(self._rank, transfer) for name in expert_matrices(transfer.name, expert)
+            name
+            for expert in self._plan.wanted(self._rank, transfer)
+            for name in expert_matrices(transfer.name, expert)
         ]
 
 

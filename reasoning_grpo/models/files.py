@@ -7,7 +7,7 @@ from typing import Any
 import huggingface_hub
 from safetensors import SafetensorError, safe_open
 
-from reasoning_grpo.config.loading import CONFIGS
+from reasoning_grpo.config.definitions import CONFIGS
 from reasoning_grpo.config.schema import ModelConfig
 from reasoning_grpo.errors import BadInput, first_line
 from reasoning_grpo.files import user_path

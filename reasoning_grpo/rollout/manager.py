@@ -155,7 +155,7 @@ class RolloutManager:
         return samples
 
     def _add_candidates(self, groups: set[tuple[int, int]]) -> list[Sample]:
-        """Begin more candidates for each of these (step, group) that has no acceptable subset yet (dynamic sampling)."""
+        """Begin more candidates for each (step, group) that has no acceptable subset yet (dynamic sampling)."""
         selection, extra = self._config.selection, []
         for group in group_samples(sample for key, sample in self.samples.items() if (key.step, key.group) in groups):
             if not select_candidates(group.rewards, selection.group_size, selection.strategy, selection.bounds):

@@ -18,6 +18,7 @@ Z_95 = 1.959964
 def evaluate_model(config: Config, node: Node) -> dict[str, Any] | None:
     """Run an evaluation job. Return the summary that `evaluate --json` prints, or None on a node other than 0."""
     require_new_folder(config, node)
+    config = changed(config, {"system.trainer": "fsdp"})  # none is needed, so a stored config's is never imported
     if config.system.nodes == 1:  # nothing trains, so the trainers need no devices
         only_workers = {"system.ranks": config.system.generating_ranks, "system.rollout_ranks": 0}
         config = changed(config, only_workers | {"system.shard_ranks": None, "system.expert_ranks": 1})

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from reasoning_grpo.config.loading import build_config
+from reasoning_grpo.config.definitions import build_config
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model
 from reasoning_grpo.runtime.output.checkpoints import MANIFEST, newest_whole

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.config.loading import CONFIGS
+from reasoning_grpo.config.definitions import CONFIGS
 from reasoning_grpo.errors import BadInput, Interrupted
 from reasoning_grpo.models.pins import model_sha256
 from reasoning_grpo.runtime.launch.inputs import Inputs

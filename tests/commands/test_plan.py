@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.config.loading import shipped
+from reasoning_grpo.config.definitions import shipped
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.models.files import fetch_model_config

@@ -10,7 +10,7 @@ import torch
 
 from reasoning_grpo.commands import run
 from reasoning_grpo.config import load_config
-from reasoning_grpo.config.loading import shipped
+from reasoning_grpo.config.definitions import shipped
 from reasoning_grpo.runtime.launch import inputs as launching
 from reasoning_grpo.runtime.output.log import read_log
 from tests import miniature

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from reasoning_grpo.config import loading
+from reasoning_grpo.config import definitions
 from reasoning_grpo.runtime.output.log import MARK, read_log
 from reasoning_grpo.tools.review import run_rules
 from reasoning_grpo.tools.review.check import check_log
@@ -28,7 +28,7 @@ def events(finished_run, tmp_path, monkeypatch):
     monkeypatch.setattr(run_rules, "PROBLEM_COUNTS", tmp_path / "counts.yaml")
     (tmp_path / "benchmarks").mkdir()
     (tmp_path / "benchmarks" / "sevens.yaml").write_text(settings)
-    monkeypatch.setattr(loading, "CONFIGS", tmp_path)
+    monkeypatch.setattr(definitions, "CONFIGS", tmp_path)
     return lines
 
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.config.loading import CONFIGS, shipped
+from reasoning_grpo.config.definitions import CONFIGS, shipped
 from reasoning_grpo.tools.calibrate.references import build_references
 from reasoning_grpo.tools.review.references import References
 from reasoning_grpo.tools.review.run_rules import PROBLEM_COUNTS

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.config.loading import CONFIGS, as_begun, shipped, shipped_benchmark
+from reasoning_grpo.config.closed import as_begun
+from reasoning_grpo.config.definitions import CONFIGS, shipped, shipped_benchmark
 from reasoning_grpo.config.schema import RECIPE_KEYS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import read_log

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reasoning_grpo.config import load_config, save_config
-from reasoning_grpo.config.loading import shipped
+from reasoning_grpo.config.definitions import shipped
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
 from tests.processes import ROOT

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.config.loading import closed_division_violations
+from reasoning_grpo.config.closed import closed_division_violations
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.word_problems import word_problems
 from reasoning_grpo.errors import BadInput
@@ -125,12 +125,12 @@ def test_tiny_has_its_pinned_hashes_and_other_data_is_refused(models, tmp_path):
 
 
 def test_without_a_pin_the_source_is_fixed(monkeypatch, tmp_path):
-    from reasoning_grpo.config import loading
+    from reasoning_grpo.config import definitions
 
     (tmp_path / "benchmarks").mkdir()
-    text = loading.shipped("benchmarks")["tiny"].read_text()
+    text = definitions.shipped("benchmarks")["tiny"].read_text()
     (tmp_path / "benchmarks" / "tiny.yaml").write_text(re.sub(r".*sha256.*\n", "", text))
-    monkeypatch.setattr(loading, "CONFIGS", tmp_path)
+    monkeypatch.setattr(definitions, "CONFIGS", tmp_path)
     assert list(closed_division_violations(load_config("tiny", ["division=open", "data.train=a.csv"]))) == [
         "data.train"
     ]

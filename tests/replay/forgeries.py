@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from reasoning_grpo.rollout.workers import Workers
 from safetensors.numpy import load_file, save_file
 
 from reasoning_grpo.algorithm.schedule import Schedule
 from reasoning_grpo.records import Completion
 from reasoning_grpo.rollout.transformers import engine as decoding
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
-from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.tokens import SEGMENTED_FORMAT
 from reasoning_grpo.training.learner import Learner

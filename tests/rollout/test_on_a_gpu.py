@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from reasoning_grpo.rollout.workers import Workers
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.config.loading import CONFIGS
+from reasoning_grpo.config.definitions import CONFIGS
 from reasoning_grpo.distributed.devices import PeakMemory
 from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.errors import BadInput
@@ -17,7 +18,6 @@ from reasoning_grpo.models.files import fetch_model_config
 from reasoning_grpo.records import Problem
 from reasoning_grpo.rollout.engine import EngineSetup
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
-from reasoning_grpo.rollout.workers import Workers
 from reasoning_grpo.tools.plan.plan import make_plan
 from reasoning_grpo.training.learner import Learner
 

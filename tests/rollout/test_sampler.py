@@ -7,6 +7,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from reasoning_grpo.rollout.dealing import Dealer
+from reasoning_grpo.rollout.judging import open_judge
+from reasoning_grpo.rollout.rounds import Rounds
+from reasoning_grpo.rollout.sampler import Sampler
 
 from reasoning_grpo.algorithm.seeds import derive_seed
 from reasoning_grpo.config import load_config
@@ -15,11 +19,7 @@ from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Completion, Problem, Verdict
-from reasoning_grpo.rollout.dealing import Dealer
 from reasoning_grpo.rollout.environment import VerifiedEnvironment
-from reasoning_grpo.rollout.judging import open_judge
-from reasoning_grpo.rollout.rounds import Rounds
-from reasoning_grpo.rollout.sampler import Sampler
 from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment
 from reasoning_grpo.training.batching import step_samples
 from reasoning_grpo.training.fsdp.packing import pack_samples

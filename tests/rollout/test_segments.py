@@ -6,13 +6,13 @@ import signal
 import numpy as np
 import pytest
 import torch
+from reasoning_grpo.rollout.sampler import Reply
+from reasoning_grpo.rollout.tail import Tail
 from safetensors.numpy import load_file
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.records import Completion
 from reasoning_grpo.rollout import probe
-from reasoning_grpo.rollout.sampler import Reply
-from reasoning_grpo.rollout.tail import Tail
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
 from reasoning_grpo.runtime.output.checkpoints import read_manifest
 from reasoning_grpo.runtime.output.folder import RunFolder

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from reasoning_grpo.training.metrics import update_metrics
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
@@ -21,7 +22,6 @@ from reasoning_grpo.runtime.launch.context import rank_context
 from reasoning_grpo.runtime.launch.stages import start_learner
 from reasoning_grpo.training.dither import dither
 from reasoning_grpo.training.guard import Guard
-from reasoning_grpo.training.metrics import update_metrics
 from tests import plain
 from tests.distributed.traffic import note_traffic
 

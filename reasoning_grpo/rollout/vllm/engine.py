@@ -13,7 +13,8 @@ from vllm import LLM, EngineArgs, SamplingParams
 from vllm.platforms import current_platform
 from vllm.utils.nccl import unpinned_nccl_env
 
-from reasoning_grpo.config.engine_options import lowered_precisions, names_attention_backend
+from reasoning_grpo.config.engine_options import lowered_precisions, names_attention_backend, require_allowed_options
+from reasoning_grpo.config.keys import Conflict
 from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.families import Family
 from reasoning_grpo.models.files import context_length, model_settings
@@ -99,6 +100,10 @@ class VllmEngine:
 
     def __init__(self, setup: EngineSetup) -> None:
         system = setup.system
+        try:
+            require_allowed_options(system.engine_options)  # a config that names a subclass has not been checked
+        except Conflict as conflict:
+            raise BadInput(f"{conflict}.", key=conflict.key) from conflict
         self._on_cpu = setup.device.type == "cpu"
         self._stop_ids = setup.stop_ids
         model, rank = model_shape(setup.model_folder).model, torch.distributed.get_rank()

@@ -1,4 +1,4 @@
-"""Copies all that a launcher and its ranks print into the run's folder."""
+"""Remove secrets from all that a launcher and its ranks print, and copy it into the run's folder."""
 
 import os
 import sys
@@ -6,8 +6,11 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TextIO
 
+from reasoning_grpo.config import Config
+from reasoning_grpo.config.secrets import redact, redacted_stream, secret_texts
 from reasoning_grpo.errors import BenchmarkError
 from reasoning_grpo.runtime.output.folder import RunFolder
 
@@ -15,13 +18,13 @@ _keeping = threading.Lock()
 
 
 class _Copy:
-    def __init__(self, folder: RunFolder, node: int) -> None:
-        self._folder, self._path = folder, folder.console(node)
+    def __init__(self, folder: RunFolder, node: int, secrets: list[str]) -> None:
+        self._folder, self._path, self._secrets = folder, folder.console(node), secrets
         self._waiting = b""
         self._lock = threading.Lock()
 
     def keep(self, text: bytes) -> None:
-        """Other nodes start before the first has claimed the folder, which must be empty until then."""
+        """Append to the copy. Hold the text until node 0 has claimed the folder, which must be empty until then."""
         with self._lock, suppress(OSError):
             self._waiting += text
             if self._folder.config.exists():
@@ -30,7 +33,7 @@ class _Copy:
                     file.write(text)
 
     def relay(self, pipe: int, terminal: int) -> None:
-        while text := os.read(pipe, 2**16):
+        for text in redacted_stream(iter(partial(os.read, pipe, 2**16), b""), self._secrets):
             self.keep(text)
             with suppress(OSError):  # the run outlives a reader that has gone
                 while text:
@@ -40,12 +43,13 @@ class _Copy:
 
 
 @contextmanager
-def kept_console(folder: RunFolder, node: int = 0, all_to_stderr: bool = False) -> Iterator[None]:
-    """It works on file descriptors, so that it also gets what native libraries print. The outermost call decides."""
+def kept_console(config: Config, folder: RunFolder, node: int = 0, all_to_stderr: bool = False) -> Iterator[None]:
+    """Redirect the file descriptors, so as to get what native libraries print too. The outermost call decides."""
     if not _keeping.acquire(blocking=False):
         yield
         return
-    copy = _Copy(folder, node)
+    secrets = secret_texts(config.system.engine_options)
+    copy = _Copy(folder, node, secrets)
     _flush()
     saved, relays = {number: os.dup(number) for number in (1, 2)}, []
     for number in saved:
@@ -68,7 +72,7 @@ def kept_console(folder: RunFolder, node: int = 0, all_to_stderr: bool = False) 
             os.close(original)
         for relay in relays:
             relay.join(timeout=2)  # a helper process may still hold the pipe
-        copy.keep(last_words.encode(errors="replace"))
+        copy.keep(redact(last_words, secrets).encode(errors="replace"))
         _keeping.release()
 
 
@@ -94,7 +98,7 @@ class _Forgiving:
 
 
 def outlive_the_terminal() -> None:
-    """From here on, output that no one reads any more is dropped, where it would have been an error."""
+    """Drop output once its reader has gone, in place of raising an error."""
     for name, number in (("stdout", 1), ("stderr", 2)):
         stream = getattr(sys, name)
         if stream is None:  # it was closed from the start

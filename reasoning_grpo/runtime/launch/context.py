@@ -1,7 +1,5 @@
 """What a task is given on each rank."""
 
-from reasoning_grpo.errors import BadInput
-from reasoning_grpo.training.checked import import_trainer
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +8,13 @@ from typing import Any
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.layout import Layout
+from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import has_weights
 from reasoning_grpo.models.weight_files import require_whole_model
 from reasoning_grpo.runtime.launch.jobs import Call
 from reasoning_grpo.runtime.launch.memory import layout_with_sleep
 from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.training.checked import import_trainer
 
 
 @dataclass(frozen=True)

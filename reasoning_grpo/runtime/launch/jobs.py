@@ -1,4 +1,4 @@
-"""Running a task as a job. Every command that starts ranks does it through `run_job`, on each of the job's nodes."""
+"""Run a task as a job. Every command that starts ranks does it through `run_job`, on each of the job's nodes."""
 
 import tempfile
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ class Call:
     """What a launcher tells its ranks."""
 
     task: str
+    config: Config
     folder: RunFolder
     model_folder: Path
     arguments: tuple[Any, ...]
@@ -37,27 +38,27 @@ def run_job(
 ) -> Any:
     """Have every rank call the task, a module:function, with its `RankContext` and these arguments.
 
-    The first node gets what the first rank returned, and the others None. What the ranks print goes to stderr, unless
-    the caller already keeps the console.
+    Return rank 0's result on node 0, and None on the other nodes. What the ranks print goes to stderr, unless the
+    caller already keeps the console.
     """
     from reasoning_grpo.runtime.launch.torchrun import run_ranks  # imports torch
 
     if node.is_main:  # it meets the other nodes only after this
         save_config(config, folder.config)
         write_versions(folder.versions)
-    with kept_console(folder, node.number, all_to_stderr=True):
-        return run_ranks(config.system, node, Call(task, folder, model_folder, arguments, is_metered))
+    with kept_console(config, folder, node.number, all_to_stderr=True):
+        return run_ranks(Call(task, config, folder, model_folder, arguments, is_metered), node)
 
 
 def require_new_folder(config: Config, node: Node) -> None:
-    """Before any download."""
+    """Refuse a used output_dir, before any download."""
     if config.output_dir and node.is_main:
         RunFolder.at(config.output_dir).require_unused()
 
 
 @contextmanager
 def job_folder(config: Config, node: Node, label: str | None = None) -> Iterator[RunFolder]:
-    """A new folder: `output_dir`, or else one under results/ with this label, or else a temporary one."""
+    """Create the job's folder: `output_dir`, or else one under results/ with this label, or else a temporary one."""
     if not node.is_main:
         yield RunFolder.at(config.output_dir or "")
     elif config.output_dir or label:

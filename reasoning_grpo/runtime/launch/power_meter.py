@@ -14,8 +14,8 @@ from pathlib import Path
 
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.devices import device_type
-from reasoning_grpo.runtime.output.rows import append_rows
 from reasoning_grpo.runtime.output.energy import Reading, Source
+from reasoning_grpo.runtime.output.rows import append_rows
 
 VARIABLE = "REASONING_GRPO_POWER"
 INTERVAL_SECONDS = 0.5  # MLPerf Power asks for one reading per second

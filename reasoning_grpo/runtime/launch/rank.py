@@ -13,7 +13,9 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from reasoning_grpo.errors import (
@@ -39,38 +41,38 @@ def main(scratch: Path, heartbeats: str, beat_seconds: str, launcher: str) -> No
     threading.Thread(target=_end_with_parent, args=[int(launcher)], daemon=True).start()
     name = f"Rank {os.environ['RANK']}"
     tracebacks = Path(os.devnull)
+    redacted: Callable[[str], str] = str  # until the config says which secrets there are
     try:
         beating = heartbeat.start_heartbeat(
             heartbeat.heartbeat_file(Path(heartbeats), int(os.environ["RANK"])), float(beat_seconds)
         )
         gc.disable()  # imports make a million lasting objects, which it would search again and again
-        from reasoning_grpo.config import load_config
+        from reasoning_grpo.config.secrets import redact, secret_texts
         from reasoning_grpo.distributed.job import join_job
         from reasoning_grpo.runtime.launch.context import perform
 
         call = pickle.loads((scratch / CALL).read_bytes())
-        tracebacks = call.folder.tracebacks
+        tracebacks, system = call.folder.tracebacks, call.config.system
+        redacted = partial(redact, secrets=secret_texts(system.engine_options))
         pkgutil.resolve_name(call.task)  # for its imports
         gc.freeze()
         gc.enable()
-        config = load_config(str(call.folder.config))
-        name = config.system.rank_name(int(os.environ["RANK"]))
-        with join_job(config.system) as job:
-            result = perform(call, config, job)
+        name = system.rank_name(int(os.environ["RANK"]))
+        with join_job(system) as job:
+            result = perform(call, job)
             job.barrier()
         if job.is_main:
             (scratch / RESULT).write_bytes(pickle.dumps(result))
         heartbeat.end_heartbeat(beating)
         gc.freeze()  # for a quick exit
     except Exception as error:
-        _keep_traceback(name, error, tracebacks)
-        _report(_explained(name, error), scratch / REPORTS)
-
-
-def _keep_traceback(name: str, error: Exception, path: Path) -> None:
-    if not isinstance(error, Interrupted):
-        with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
-            file.write(f"{name} on {socket.gethostname()}:\n{''.join(traceback.format_exception(error))}\n")
+        if not isinstance(error, Interrupted):
+            with suppress(OSError), tracebacks.open("a", encoding="utf-8", errors="replace") as file:
+                file.write(redacted(f"{name} on {socket.gethostname()}:\n{traceback.format_exc()}\n"))
+        explained = _explained(name, error)
+        for part in ("cause", "fix", "details"):
+            setattr(explained, part, redacted(getattr(explained, part)))
+        _report(explained, scratch / REPORTS)
 
 
 def _report(error: BenchmarkError, reports: Path) -> None:
@@ -97,7 +99,7 @@ def _explained(name: str, error: Exception) -> BenchmarkError:
 
 
 def _end_with_parent(parent: int) -> None:
-    """torchrun puts ranks in sessions of their own, so they would outlive it if it were killed."""
+    """Kill this rank once torchrun is gone. It starts ranks in sessions of their own, so they would outlive it."""
     while os.getppid() == parent:
         time.sleep(0.1)
     os.killpg(0, signal.SIGKILL)

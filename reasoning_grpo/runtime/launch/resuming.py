@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from reasoning_grpo.config import Config
-from reasoning_grpo.config.loading import build_config
+from reasoning_grpo.config.definitions import build_config
 from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.config.schema import RECIPE_KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values

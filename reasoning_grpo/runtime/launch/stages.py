@@ -55,7 +55,9 @@ def warm_up(rank: RankContext, rollouts: RolloutManager, learner: Learner | None
     rollouts.sync_weights(learner.weights() if learner else None, version)  # the engine may have started blank
     tflops = rates / rank.config.system.training_ranks / 1e12
     # The last rank always generates.
-    engine, precisions = job.everyone.all_gather((worker.engine.name, worker.extras.precisions) if worker else ("", {}))[-1]
+    engine, precisions = job.everyone.all_gather(
+        (worker.engine.name, worker.extras.precisions) if worker else ("", {})
+    )[-1]
     return Platform(engine, device_name(job.device), job.precision, precisions, parallelism, tflops)
 
 

@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.loop import train_to_target
 from reasoning_grpo.models.tokens import Tokens
-from reasoning_grpo.rollout.environment import VerifiedEnvironment
-from reasoning_grpo.rollout.environment import open_reward_function, shared_among
+from reasoning_grpo.rollout.environment import VerifiedEnvironment, open_reward_function, shared_among
 from reasoning_grpo.runtime.launch.context import RankContext
-from reasoning_grpo.runtime.launch.stages import start_stages, start_rollouts, warm_up
-from reasoning_grpo.runtime.output.rows import EvalRow, append_rows
+from reasoning_grpo.runtime.launch.stages import start_rollouts, start_stages, warm_up
 from reasoning_grpo.runtime.output.logger import Logger, RunLogger
+from reasoning_grpo.runtime.output.rows import EvalRow, append_rows
 from reasoning_grpo.runtime.output.saving import Checkpoints
 
 

@@ -1,4 +1,4 @@
-"""Starting this host's ranks, and turning the way they end into one message."""
+"""Start this host's ranks, and turn the way they end into one message."""
 
 import logging
 import os
@@ -9,6 +9,7 @@ import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.distributed import DistError
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.config.schema import Config, SystemConfig
 from reasoning_grpo.distributed.job import STORE_VARIABLE
 from reasoning_grpo.errors import (
     BenchmarkError,
@@ -26,6 +27,7 @@ from reasoning_grpo.errors import (
     error_from_json,
     first_line,
 )
+from reasoning_grpo.runtime.launch.jobs import Call
 from reasoning_grpo.runtime.launch.launchers import SECONDS_TO_MEET
 from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.runtime.launch.power_meter import metering
@@ -46,7 +48,7 @@ LEFT_TO_TORCHRUN = signal.SIGUSR2  # it insists on handling one; `Supervision` t
 
 
 def rank_environment(ranks: int, alone: bool = True) -> dict[str, str]:
-    """Defaults for the ranks of one host. Whatever the user has set wins."""
+    """Return the environment of one host's ranks. Whatever the user has set wins."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     defaults = {
         "OMP_NUM_THREADS": str(max(1, cores // ranks)),
@@ -71,11 +73,12 @@ def rank_environment(ranks: int, alone: bool = True) -> dict[str, str]:
             "VLLM_HOST_IP": "127.0.0.1",
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # that store would listen on every interface
         }
-    return defaults | ALLOCATOR_SETTINGS | dict(os.environ)
+    # W&B would upload a rank's output before the launcher has removed secrets from it.
+    return defaults | ALLOCATOR_SETTINGS | dict(os.environ) | {"WANDB_CONSOLE": "off"}
 
 
 def one_host_options(ranks: int, scratch: str) -> list[str]:
-    """torchrun's options. It meets through a file, so two jobs at once cannot collide on a port."""
+    """Return torchrun's options. The rendezvous is a file, so two jobs at once cannot collide on a port."""
     return [
         "--nnodes=1",
         f"--nproc-per-node={ranks}",
@@ -99,8 +102,9 @@ def _cluster_options(system: SystemConfig, node: Node, scratch: str) -> list[str
     ]
 
 
-def run_ranks(system: SystemConfig, node: Node, call: Any) -> Any:
+def run_ranks(call: Call, node: Node) -> Any:
     """Run `reasoning_grpo.runtime.launch.rank` under torchrun, until all ranks finish or one fails. See `run_job`."""
+    system = call.config.system
     # Each of torchrun's loggers sets its own level, and would tell of a failure again, at length.
     for name in logging.root.manager.loggerDict:
         if name.startswith("torch.distributed.elastic"):
@@ -108,7 +112,6 @@ def run_ranks(system: SystemConfig, node: Node, call: Any) -> Any:
     with tempfile.TemporaryDirectory(prefix="reasoning-grpo-") as scratch, _process_restored():
         folder, reports, result = call.folder, Path(scratch) / REPORTS, Path(scratch) / RESULT
         reports.mkdir()
-        (Path(scratch) / CALL).write_bytes(pickle.dumps(call))
         for name in [name for name in os.environ if name.startswith("PET_")]:
             del os.environ[name]  # torchrun would take it for an option, such as to restart a run that failed
         os.environ.update(rank_environment(system.ranks_per_node, alone=system.nodes == 1))
@@ -127,6 +130,10 @@ def run_ranks(system: SystemConfig, node: Node, call: Any) -> Any:
             with supervision:
                 if system.nodes > 1:
                     node.launchers.require_shared(folder.path)
+                    # Only node 0 has drawn the seed, and has read what a resumed run began with.
+                    configs = node.launchers.all_gather(call.config.model_dump() if node.is_main else None)
+                    call = replace(call, config=Config.model_validate(configs[0]))
+                (Path(scratch) / CALL).write_bytes(pickle.dumps(call))
                 if call.is_metered:
                     supervision.enter_context(metering(system, folder.power(node.number)))
                 torchrun.run(torchrun.parse_args([*options, *program, *map(str, (heartbeats, beat, os.getpid()))]))
@@ -155,7 +162,7 @@ def run_ranks(system: SystemConfig, node: Node, call: Any) -> Any:
 
 @contextmanager
 def _process_restored() -> Iterator[None]:
-    """torchrun leaves its signal handler behind, and the next job may need another environment."""
+    """Restore the environment and the signal handler that torchrun leaves behind, for the next job."""
     environment, handler = dict(os.environ), signal.getsignal(LEFT_TO_TORCHRUN)
     try:
         yield
@@ -166,7 +173,7 @@ def _process_restored() -> Iterator[None]:
 
 
 def _reported(reports: Path) -> list[BenchmarkError]:
-    """What the ranks said as they ended, earliest first."""
+    """Return the errors that the ranks reported, earliest first."""
     return [error_from_json(report.read_bytes()) for report in sorted(reports.iterdir()) if report.stat().st_size]
 
 

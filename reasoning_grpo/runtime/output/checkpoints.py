@@ -13,7 +13,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Completion, Problem, Progress, Sample, SampleId, Status, Verdict
@@ -129,7 +129,9 @@ def are_intact(files: FileChecksums) -> bool:
     return all(_crc32(path) == checksum for path, checksum in files)
 
 
-def newest_whole(checkpoints: list[Path], verify: Callable[[FileChecksums], bool] = are_intact) -> tuple[Path, Manifest]:
+def newest_whole(
+    checkpoints: list[Path], verify: Callable[[FileChecksums], bool] = are_intact
+) -> tuple[Path, Manifest]:
     """Return the newest undamaged checkpoint of those given, which are oldest first."""
     for checkpoint in reversed(checkpoints):
         with suppress(DamagedCheckpoint):

@@ -1,21 +1,19 @@
 """The layout of a run's folder."""
 
 import fcntl
-import json
 import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count, islice, takewhile
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import user_path, write_whole
-from reasoning_grpo.records import Group, Verdict
 from reasoning_grpo.runtime.output.checkpoints import CheckpointFolder
 
 FORMAT_VERSION = 1
@@ -64,11 +62,13 @@ class RunFolder:
         return self.config.exists() and self.data.exists
 
     def require_unused(self, resuming: bool = False) -> None:
-        """Refuse a folder that has files. To resume, it may hold what a run that was killed while setting up left behind."""
+        """Refuse a folder that has files. To resume, it may hold the remains of a run that never began."""
         if self.path.is_dir():
             entries = {path.name for path in self.path.iterdir()}
             never_began = self.log.exists() and not self.log.stat().st_size
-            if not entries or (resuming and never_began and entries <= {"result.txt", "data", ".config.yaml.unfinished"}):
+            if not entries or (
+                resuming and never_began and entries <= {"result.txt", "data", ".config.yaml.unfinished"}
+            ):
                 return
         if self.path.exists():
             hint = ", or add resume=true to go on with its run" if self.is_set_up else ""
@@ -159,5 +159,3 @@ class RunFolder:
 
     def trace(self, step: int) -> Path:
         return self.path / "traces" / f"step_{step:06}.json"
-
-

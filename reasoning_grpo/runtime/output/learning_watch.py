@@ -7,7 +7,6 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Group, Sample, Verdict, mean_reward, samples_of
 from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.metrics import verdict_counts
 
 IDLE_STEPS = 5
 SIGNATURE = (

@@ -102,7 +102,6 @@ class MetricsLogger(Logger):
         return {"step": step, "samples_count": step * self._config.samples_per_step}
 
 
-
 class RunLogger(MetricsLogger):
     """Adds the MLLOG events and the records, from which a run is scored, audited and replayed."""
 

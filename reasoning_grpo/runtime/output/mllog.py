@@ -9,7 +9,7 @@ from typing import Any
 from mlperf_logging.mllog.mllog import MLLogger
 
 from reasoning_grpo.algorithm.seeds import SeedDraw
-from reasoning_grpo.config.consortium import definition_sha256
+from reasoning_grpo.config.definitions import definition_sha256
 from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.config.schema import KEYS, UNLOGGED, Config
 from reasoning_grpo.runtime.output import folder as run_folder
@@ -81,7 +81,7 @@ class EventLog:
 
 
 def write_power_log(path: Path, start_ms: float, readings: Sequence[tuple[float, float]]) -> None:
-    """Write one node's log for MLPerf Power. Each reading is a time and the watts at the wall, so nothing is converted."""
+    """Write one node's log for MLPerf Power. A reading is a time and the watts at the wall, so none is converted."""
     path.unlink(missing_ok=True)
     events = EventLog(path)
     events.point_at(start_ms, "conversion_eff", 1.0)

@@ -1,6 +1,6 @@
 """The rows of a run's JSON Lines files. Each is declared once, for writing and for reading back an edited copy."""
-import json
 
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar

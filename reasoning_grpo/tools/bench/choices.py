@@ -5,9 +5,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from reasoning_grpo.config.open_values import typed
 from reasoning_grpo.config.schema import KEYS, SystemConfig
-from reasoning_grpo.config.yaml_values import parse_override
+from reasoning_grpo.config.yaml_values import parse_option, parse_override
 from reasoning_grpo.errors import BadInput
 
 Choices = dict[str, list[Any]]
@@ -20,7 +19,7 @@ def split_choices(overrides: Sequence[str]) -> tuple[list[str], Choices]:
     for override in overrides:
         key, _, text = override.partition("=")
         if key.startswith("system.engine_options.") and "," in text and text[0] not in "[{":
-            choices[key] = [typed(part.strip()) for part in text.split(",")]
+            choices[key] = [parse_option(part.strip()) for part in text.split(",")]
             continue
         annotation: Any = KEYS[key].field.annotation if key in KEYS else str
         takes_commas = "tuple" in str(annotation) or (

@@ -8,8 +8,7 @@ import yaml
 
 from reasoning_grpo.commands.checks import write_references
 from reasoning_grpo.config import Config, changed
-from reasoning_grpo.config.consortium import BENCHMARKS_VARIABLE
-from reasoning_grpo.config.loading import shipped
+from reasoning_grpo.config.definitions import BENCHMARKS_VARIABLE, shipped
 from reasoning_grpo.data.prepared import SPLITS
 from reasoning_grpo.files import user_path, write_whole
 from reasoning_grpo.models.pins import model_sha256

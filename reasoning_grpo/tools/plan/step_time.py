@@ -145,7 +145,7 @@ def _generation_seconds(plan: Plan, rates: Rates, steps: Sequence[Lengths]) -> l
             for length in group
             if length > done
         ]
-        seconds.append(max(map(engine.seconds, plan.layout.deal(work))))
+        seconds.append(max(map(engine.seconds, plan.layout.split_among_engines(work))))
     return seconds
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from reasoning_grpo.config import Config
-from reasoning_grpo.config.loading import build_config
+from reasoning_grpo.config.definitions import build_config
 from reasoning_grpo.config.schema import KEYS, OPEN_KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.data.prepared import FORMAT_VERSION, SPLITS

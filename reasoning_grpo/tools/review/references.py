@@ -8,8 +8,8 @@ from typing import Annotated, Any, Self
 import mlperf_logging
 from pydantic import BaseModel, Field, ValidationError
 
-from reasoning_grpo.config import loading
-from reasoning_grpo.config.consortium import consortium_benchmarks
+from reasoning_grpo.config import closed, definitions
+from reasoning_grpo.config.definitions import consortium_benchmarks
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Log
@@ -71,8 +71,8 @@ class References(BaseModel):
         """The keys by which the log's recipe differs from that of the reference runs."""
         if is_official(log):
             return [] if log.benchmark == self.benchmark else ["benchmark"]
-        config, reference = logged_config(log), loading.build_config(self.points[0].config)
-        fixed = [name for name in loading.fixed_differences(config, reference) if name not in LABELS]
+        config, reference = logged_config(log), definitions.build_config(self.points[0].config)
+        fixed = [name for name in closed.fixed_differences(config, reference) if name not in LABELS]
         differing = fixed + [key for key, value in self.identity.items() if log.value(key) != value]
         if self.rules_version < (log.rules_version or 0):  # they serve until there are newer ones, with a warning
             return [key for key in differing if key != "verifier_version"]
@@ -88,7 +88,7 @@ def shipped_references(log: Log) -> References | None:
         return None
     if is_official(log):
         return official_references(log.benchmark, rulesets_of(log.benchmark)[0])
-    files = [*loading.CONFIGS.glob("rcps/*.json"), *loading.CONFIGS.glob("earlier_rules/*/*.json")]
+    files = [*definitions.CONFIGS.glob("rcps/*.json"), *definitions.CONFIGS.glob("earlier_rules/*/*.json")]
     further = [path.with_suffix(".json") for path in consortium_benchmarks().values()]
     files += filter(Path.exists, further)
     own = [References.read(path) for path in files if path.stem == log.benchmark]

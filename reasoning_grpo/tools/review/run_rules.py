@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import yaml
 
-from reasoning_grpo.config import Config, closed_division_violations, loading
+from reasoning_grpo.config import Config, closed_division_violations, definitions
 from reasoning_grpo.config.closed import range_violations
-from reasoning_grpo.config.consortium import BENCHMARKS_VARIABLE, definition_sha256
+from reasoning_grpo.config.definitions import BENCHMARKS_VARIABLE, definition_sha256
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import KEYS, UNLOGGED
 from reasoning_grpo.errors import InvalidConfig
@@ -17,11 +17,11 @@ from reasoning_grpo.tools.review.clock_rules import clock_findings
 from reasoning_grpo.tools.review.metric_rules import figure_findings
 from reasoning_grpo.tools.review.platform_rules import platform_findings
 
-PROBLEM_COUNTS = loading.CONFIGS / "problem_counts.yaml"
+PROBLEM_COUNTS = definitions.CONFIGS / "problem_counts.yaml"
 
 
 def logged_config(log: Log) -> Config:
-    return loading.build_config(
+    return definitions.build_config(
         {name: log.value(key.log_name) for name, key in KEYS.items() if log.first(key.log_name)}
     )
 

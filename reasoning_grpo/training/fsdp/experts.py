@@ -24,11 +24,13 @@ class ParallelExperts(nn.Module):
         super().__init__()
         self._group, self._ranks, self._count = mesh.get_group(), mesh.size(), len(experts.down_proj)
         self._activation = experts.act_fn
-        self.gate_up_proj, self.down_proj = (_local_part(stacked, mesh) for stacked in (experts.gate_up_proj, experts.down_proj))
+        self.gate_up_proj, self.down_proj = (
+            _local_part(stacked, mesh) for stacked in (experts.gate_up_proj, experts.down_proj)
+        )
 
     @torch.compiler.disable  # its shapes differ in every pack
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """`hidden` is (tokens, width). `chosen` and `weights` are (tokens, top k): each token's experts and their gates."""
+        """`hidden` is (tokens, width). `chosen` and `weights` are (tokens, top k): a token's experts and gates."""
         by_expert = chosen.flatten().argsort(stable=True)
         # An all-to-all needs its sizes on the host. A recomputation, inside the backward pass, has the last ones.
         if torch._C._current_graph_task_id() == -1:
@@ -54,7 +56,9 @@ class ParallelExperts(nn.Module):
         matrices = zip(local(self.gate_up_proj).unbind(1), local(self.down_proj).unbind(1), strict=True)
         for expert, (gate_up, down) in enumerate(matrices):
             gate, up = linear(torch.cat(parts[expert::local_experts]), gate_up).chunk(2, -1)
-            parts[expert::local_experts] = linear(self._activation(gate) * up, down).split([counts[expert] for counts in received])
+            parts[expert::local_experts] = linear(self._activation(gate) * up, down).split(
+                [counts[expert] for counts in received]
+            )
         return torch.cat(parts)
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from reasoning_grpo.distributed.devices import to_device
 from reasoning_grpo.training.fsdp.packing import Pack
 from reasoning_grpo.training.protocol import LogitsFunction
-from torch.nn.functional import linear
 
 # Logits alive at once: 64 MiB of fp32 on a CPU, and 1 GiB elsewhere, where launches cost more.
 CPU_CHUNK_LOGITS = 2**24

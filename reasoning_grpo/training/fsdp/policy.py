@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from reasoning_grpo.distributed.devices import to_device
-from reasoning_grpo.distributed.layout import Layout, Meshes
+from reasoning_grpo.distributed.layout import Meshes
 from reasoning_grpo.distributed.shards import local, local_rows
 from reasoning_grpo.models.weights import empty_model, holds_experts, stored_tensors
 from reasoning_grpo.training.fsdp.attention import IMPLEMENTATION, packed_attention

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,18 +10,16 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.distributed.shards import local, whole
 from reasoning_grpo.errors import first_line
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weights import WeightStream, checkpoint_views, holds_experts
 from reasoning_grpo.records import Sample
 from reasoning_grpo.training.fsdp.experts import ExpertLoad
+from reasoning_grpo.training.fsdp.logprobs import map_logit_chunks
 from reasoning_grpo.training.fsdp.packing import pack_samples
 from reasoning_grpo.training.fsdp.policy import load_policy
 from reasoning_grpo.training.protocol import Gradient, LogitsFunction, MicroBatch, TrainerSetup, loss_metrics
-from functools import partial
-from reasoning_grpo.training.fsdp.logprobs import map_logit_chunks
 
 
 class FsdpTrainer:
@@ -107,7 +106,7 @@ class FsdpTrainer:
             dcp.load(self.state(), checkpoint_id=folder)
 
     def state(self) -> dict[str, Tensor]:
-        """Return the live weights and Adam's state, named and shaped alike in any layout. Loading fills them in place."""
+        """Return the live weights and Adam's state, named and shaped alike in any layout, for loading in place too."""
         state = {f"weights.{name}": tensor for name, tensor in self.policy.stored().items()}
         for name, parameter in self.policy.model.named_parameters():
             adam = self.optimizer.state[parameter]

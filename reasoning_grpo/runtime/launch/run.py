@@ -1,0 +1,194 @@
+"""Make one run: get everything ready off the clock, and start or resume the ranks."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from reasoning_grpo.algorithm.seeds import SeedDraw
+from reasoning_grpo.config import Config, changed, save_config
+from reasoning_grpo.config.closed import as_begun, require_closed_ranges
+from reasoning_grpo.data.preparation import describe_data
+from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted
+from reasoning_grpo.models.files import fetch_model
+from reasoning_grpo.models.pins import model_sha256, require_named_model
+from reasoning_grpo.runtime.launch import resuming
+from reasoning_grpo.runtime.launch.console import kept_console
+from reasoning_grpo.runtime.launch.inputs import RUN, ready_inputs, resolved
+from reasoning_grpo.runtime.launch.jobs import named_in_errors, run_job
+from reasoning_grpo.runtime.launch.nodes import Node
+from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.runtime.output.log import Log, read_log
+from reasoning_grpo.runtime.output.mllog import EventLog
+
+DROP_CACHES = Path("/proc/sys/vm/drop_caches")
+
+
+Conclude = Callable[[Log, RunFolder], None]  # called on node 0 once the log has ended, even if a fault ended it
+
+
+@dataclass(frozen=True)
+class InSeries:
+    """What a run of a submission or a calibration logs about its place in that series."""
+
+    interrupted_attempts: int = 0
+    draw: SeedDraw | None = None
+
+
+ALONE = InSeries()
+
+
+def run(config: Config, config_filename: str, node: Node, conclude: Conclude, series: InSeries = ALONE) -> Log | None:
+    """Return the run's log on node 0, and None on the other nodes."""
+    if not node.is_main:
+        _join_run(config, node)
+        return None
+    if config.output_dir:
+        existing = RunFolder.at(config.output_dir)
+        if config.resume and existing.is_set_up:
+            with existing.claimed():
+                return _resume(config, config_filename, existing, node, conclude)
+        existing.require_unused(config.resume)
+
+    require_closed_ranges(config)
+    inputs = ready_inputs(config, for_training=True)
+    folder = RunFolder.create(config.output_dir, config.benchmark)
+    with folder.claimed():
+        folder.require_unused(config.resume)  # another run may have taken it meanwhile
+        if config.resume:
+            print(f"There is no run to resume in {folder.path}, so a new one starts.")
+        folder.log.touch()
+        # With its own copy of the problems, a run can be audited and resumed anywhere.
+        inputs.data.copy_to(folder.data)
+        return _train(resolved(config), config_filename, folder, inputs.model_folder, node, conclude, series)
+
+
+def _join_run(config: Config, node: Node) -> None:
+    """Start the ranks of a node other than 0. Node 0 sets up the folder before it meets them."""
+    from reasoning_grpo.runtime.launch.host import require_host  # imports torch
+
+    folder = RunFolder.at(config.output_dir or "")
+    log = resuming.finished_log(config, folder) if config.resume else None
+    if log and not resuming.lacks_last_checkpoint(config, log, folder):
+        return
+    require_host(config.system)
+    model_folder = fetch_model(config.model)
+    if config.division == "closed":
+        require_named_model(config.model, model_folder)
+    with kept_console(config, folder, node.number), _sparing_the_result(folder):
+        _clear_caches(config)
+        run_job(RUN, config, resuming.rerun_folder(folder) if log else folder, model_folder, node, is_metered=not log)
+
+
+def _resume(config: Config, config_filename: str, folder: RunFolder, node: Node, conclude: Conclude) -> Log:
+    earlier = resuming.earlier_config(folder)
+    config = as_begun(config, earlier, resuming.first_rules(folder))
+    repeated = resolved(changed(config, {"seed": earlier.seed}) if config.seed is None else config)
+    resuming.require_same_recipe(repeated, earlier, folder)
+    resuming.require_same_trainer(config, folder)
+    inputs = ready_inputs(config, for_training=True)
+    resuming.require_same_data(inputs.data, folder)
+    folder.data.require_intact()
+    if not (log := resuming.finished_log(config, folder)):
+        resuming.set_log_aside(config, folder)
+        return _train(repeated, config_filename, folder, inputs.model_folder, node, conclude)
+    print("The run has already finished.", flush=True)
+    if resuming.lacks_last_checkpoint(config, log, folder):
+        print("Its last checkpoint is missing, so the steps before it are made again. The log stays.", flush=True)
+        again = changed(repeated, {"max_steps": resuming.last_step(log), "system.trackers": ()})
+        with kept_console(config, folder), _sparing_the_result(folder), resuming.rerun(folder) as scratch:
+            run_job(RUN, again, scratch, inputs.model_folder, node)
+    conclude(log, folder)
+    return log
+
+
+def _train(
+    config: Config,
+    filename: str,
+    folder: RunFolder,
+    model_folder: Path,
+    node: Node,
+    conclude: Conclude,
+    series: InSeries = ALONE,
+) -> Log:
+    folder.energy.unlink(missing_ok=True)  # that of an earlier attempt
+    save_config(config, folder.config)  # from here on the folder holds a run, and can be resumed
+    with kept_console(config, folder), named_in_errors(folder):
+        _introduce(config, folder)
+        events = EventLog(folder.log)
+        events.point("cache_clear", _clear_caches(config))
+        events.start("init")
+        if series.draw:
+            events.seed_draw(series.draw)
+        events.describe_run(config, filename)
+        events.point("model_sha256", model_sha256(model_folder))
+        events.point("dropped_rows", folder.data.manifest()["dropped"])
+        if series.interrupted_attempts:
+            events.point("interrupted_attempts", series.interrupted_attempts)
+        try:
+            with _sparing_the_result(folder):
+                run_job(RUN, config, folder, model_folder, node, is_metered=True)
+        except BenchmarkError as error:
+            # With the disk full the log stays without an end, which no check accepts.
+            with suppress(OSError):
+                _log_abort(folder, events, error)
+                conclude(read_log(folder.log), folder)
+            raise
+        log = read_log(folder.log)
+        conclude(log, folder)
+        return log
+
+
+def _introduce(config: Config, folder: RunFolder) -> None:
+    target = f"target {config.eval.target:g}{' (provisional)' if config.eval.provisional else ''}"
+    print(f"{config.benchmark}, {config.division} division, seed {config.seed}, {target}")
+    print(describe_data(folder.data, hashes=False), flush=True)
+    if not config.system.keeps_weights:
+        print("No weights will be kept. To `export` the trained model, add system.checkpoint_last=true.", flush=True)
+
+
+@contextmanager
+def _sparing_the_result(folder: RunFolder) -> Iterator[None]:
+    """Turn a failure after run_stop, such as in the last save, into a warning."""
+    try:
+        yield
+    except (BenchmarkError, OSError) as error:
+        if isinstance(error, Interrupted) or not resuming.has_finished(folder):
+            raise
+        print(
+            f"Warning: the run had finished, and its result stands. But then: {error}\n"
+            "If its last checkpoint is missing, resume=true makes it and keeps the log.",
+            file=sys.stderr,
+        )
+
+
+def _clear_caches(config: Config) -> bool:
+    if os.environ.get("CLEAR_CACHES") != "1":
+        return False
+    flushed = flush_caches()
+    if not flushed and config.system.nodes > 1:  # node 0 logs one value for them all
+        raise BadInput("On several nodes, CLEAR_CACHES=1 must succeed on each. Run as root, or leave it out.")
+    return flushed
+
+
+def flush_caches() -> bool:
+    try:
+        with DROP_CACHES.open("w") as control:
+            os.sync()
+            control.write("3")
+    except OSError as error:
+        print(
+            f"CLEAR_CACHES=1, but the caches could not be flushed ({error.strerror}), so the log says "
+            "cache_clear=false. Flushing needs root and, in a container, --privileged.",
+            file=sys.stderr,
+        )
+        return False
+    return True
+
+
+def _log_abort(folder: RunFolder, events: EventLog, error: BenchmarkError) -> None:
+    log = read_log(folder.log)
+    if log.first("run_start") and not log.first("run_stop"):
+        events.stop("run", status="aborted", reason=error.cause)
