@@ -6,8 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from reasoning_grpo.algorithm import plain
-from reasoning_grpo.records import Candidate, Completion, Group, Problem, Sample, Verdict
-from reasoning_grpo.tools.doctor.plain_model import chosen_samples
+from reasoning_grpo.records import Completion, Group, Problem, Sample, SampleId
 from tests.miniature import EOS, VOCABULARY
 
 
@@ -21,9 +20,13 @@ def logprobs(model, pairs, temperature):
     return plain.logprobs(model, samples, temperature).split([len(ids) for _, ids in pairs])
 
 
+def selected_samples(groups):
+    return [sample for group in groups for sample in group.selected]
+
+
 def loss(model, groups, config, start=None, old=None):
     """`start` is the model of the KL term, and `old` the one that the step began with."""
-    samples, temperature = chosen_samples(groups), config.rollout.temperature
+    samples, temperature = selected_samples(groups), config.rollout.temperature
 
     def scored(scorer):  # one at a time, since padding would be most of the work
         return torch.cat([plain.logprobs(scorer, [sample], temperature) for sample in samples])
@@ -32,16 +35,22 @@ def loss(model, groups, config, start=None, old=None):
     with torch.no_grad():
         before = scored(old) if old else now.detach()
         first = scored(start or model) if config.loss.kl_weight else None
-    engine = torch.tensor([value for one in samples for value in one.completion.logprobs])
-    advantages = torch.tensor([one.advantage for one in samples for _ in one.completion.token_ids])
+    engine = torch.tensor([value for sample in samples for value in sample.completion.logprobs])
+    advantages = torch.tensor([sample.advantage for sample in samples for _ in sample.completion.token_ids])
     return plain.token_losses(now, before, engine, first, advantages, config.loss).mean()
 
 
-def group(draw, prompt, completions, advantages):
-    """A group of (token ids, engine log-probs). It is dropped if there are no advantages."""
-    candidates = [Candidate(Completion(ids, values, True), "", Verdict.WRONG) for ids, values in completions]
-    problem = Problem(str(draw), "", "")
-    return Group(draw, problem, prompt, 0, candidates, list(range(len(advantages))), advantages)
+def group(number, prompt, completions, advantages):
+    """Make a group of (token ids, engine log-probs). It is filtered out if there are no advantages."""
+    samples = [
+        Sample(
+            prompt, Completion(ids, values, True), id=SampleId(1, number, index), problem=Problem(str(number), "", "")
+        )
+        for index, (ids, values) in enumerate(completions)
+    ]
+    for sample, advantage in zip(samples, advantages, strict=False):
+        sample.advantage, sample.in_loss = advantage, True
+    return Group(samples, selected=samples[: len(advantages)])
 
 
 def ragged_groups():

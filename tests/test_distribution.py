@@ -17,7 +17,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, benchmark_file):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "text": True}
-    program = "from reasoning_grpo.config.loading import shipped; print(shipped('benchmarks')['tiny'])"
+    program = "from reasoning_grpo.config.definitions import shipped; print(shipped('benchmarks')['tiny'])"
     assert subprocess.check_output([sys.executable, "-c", program], **options).startswith(str(tmp_path))
     run = [sys.executable, "-m", "reasoning_grpo", "run", benchmark_file]
     assert "Check: PASSED" in subprocess.check_output(run, timeout=DEADLINE, **options)

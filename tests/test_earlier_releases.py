@@ -23,6 +23,7 @@ from tests.tampering import rewrite, set_event
 
 STORED = ROOT / "tests/stored/release_1"
 SECOND = ROOT / "tests/stored/release_2"
+THIRD = ROOT / "tests/stored/release_3"
 REFERENCES = STORED / "rcp_logs/gbs32"
 
 
@@ -145,9 +146,8 @@ def test_earlier_rules_allow_no_longer_lag(cli, tmp_path):
     assert (status, "allow 1 at most" in out) == (1, True)
 
 
-def assert_as_stored(run, lag):
+def assert_as_stored(run, stored):
     """Figures that are sums of floats may differ from one processor to another."""
-    stored = SECOND / f"unbroken/lag_{lag}"
     assert comparing.records(stored).items() <= comparing.records(run).items()
     for path in stored.glob("rollout_tokens/*"):
         ours, theirs = load_file(run / "rollout_tokens" / path.name), load_file(path)
@@ -161,7 +161,7 @@ def assert_as_stored(run, lag):
 def test_one_segment_repeats_the_second_releases_run(quick_cli, cache, tmp_path, lag):
     settings = ["max_steps=4", f"rollout.max_lag={lag}", f"output_dir={tmp_path / 'run'}"]
     assert quick_cli("run", SECOND / "sevens.yaml", *settings)[0] == 1
-    assert_as_stored(tmp_path / "run", lag)
+    assert_as_stored(tmp_path / "run", SECOND / f"unbroken/lag_{lag}")
 
 
 def test_the_second_releases_run_is_replayed_exported_and_resumed(quick_cli, cache, tmp_path):
@@ -169,14 +169,32 @@ def test_the_second_releases_run_is_replayed_exported_and_resumed(quick_cli, cac
     assert quick_cli("replay", run)[0] == quick_cli("export", run, tmp_path / "model")[0] == 0
     status, out, err = quick_cli("run", SECOND / "sevens.yaml", "max_steps=4", "resume=true", f"output_dir={run}")
     assert (status, "Resuming after step 2" in out) == (1, True), err
-    assert_as_stored(run, lag=1)
+    assert_as_stored(run, SECOND / "unbroken/lag_1")
     assert "CONFIRMED, 4 of" in quick_cli("replay", run)[1]
 
 
-def test_bench_does_the_second_releases_tokens(quick_cli, cache, tmp_path):
+def test_the_third_releases_partial_rollouts_are_resumed_replayed_and_exported(quick_cli, cache, tmp_path):
+    run = shutil.copytree(THIRD / "run", tmp_path / "run")
+    assert [quick_cli(name, run)[0] for name in ("audit", "replay", "report")] == [0, 0, 0]
+    assert quick_cli("export", run, tmp_path / "model")[0] == 0
+    status, out, err = quick_cli("run", THIRD / "sevens.yaml", "max_steps=4", "resume=true", f"output_dir={run}")
+    assert (status, "Resuming after step 2" in out) == (1, True), err
+    assert_as_stored(run, THIRD / "unbroken")
+    assert "CONFIRMED, 4 of" in quick_cli("replay", run)[1]
+
+
+def test_the_third_releases_package_passes_review(cli, tmp_path):
+    shutil.unpack_archive(THIRD / "package.tar.gz", tmp_path, filter="data")
+    status, out, _ = cli("review", tmp_path / "submission")
+    assert status == 0, out
+    assert References.read(THIRD / "rcp.json").rules_version == 3
+
+
+@pytest.mark.parametrize("release", [SECOND, THIRD], ids=lambda path: path.name)
+def test_bench_does_an_earlier_releases_tokens(quick_cli, cache, tmp_path, release):
     work = ["model.name=example/miniature", "--steps=2", "system.engine=transformers", f"output_dir={tmp_path / 'b'}"]
     assert quick_cli("bench", "tiny", *work)[0] == 0
-    ours, theirs = (json.loads((folder / "bench.json").read_text()) for folder in (tmp_path / "b", SECOND))
+    ours, theirs = (json.loads((folder / "bench.json").read_text()) for folder in (tmp_path / "b", release))
     assert theirs.keys() <= ours.keys()
     for name in ("format_version", "generated_tokens", "trained_tokens"):
         assert ours[name] == theirs[name]

@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from reasoning_grpo.commands import run
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.definitions import shipped
 from reasoning_grpo.runtime.launch import inputs as launching
+from reasoning_grpo.runtime.launch import run
 from reasoning_grpo.runtime.output.log import read_log
 from tests import miniature
 from tests.conftest import ranks_in_this_process

@@ -76,6 +76,26 @@ def test_an_earlier_closed_run_repeats_and_resumes_with_its_own_recipe():
         load_config("tiny", ["optimizer.dither=false"])
 
 
+def test_a_changed_fixed_key_is_refused_even_if_an_earlier_release_shipped_that_value(tmp_path):
+    assert shipped_benchmark("gsm8k", 2).loss.clip_high == 0.28 != load_config("gsm8k").loss.clip_high
+    (tmp_path / "mine.yaml").write_text("benchmark: gsm8k\nloss: {clip_high: 0.28}")
+    earlier = str(CONFIGS / "earlier_rules/2/gsm8k.yaml")
+    for source, overrides in (
+        ("gsm8k", ["loss.clip_high=0.28"]),
+        (str(tmp_path / "mine.yaml"), []),
+        (earlier, ["loss.clip_high=0.3"]),
+    ):
+        with pytest.raises(BadInput, match=r"clip_high is fixed(.|\n)*Add division=open"):
+            load_config(source, overrides)
+
+
+@pytest.mark.parametrize("resume", ["false", "true"])
+def test_a_closed_run_with_a_key_out_of_range_never_starts(cli, tmp_path, resume):
+    status, _, err = cli("run", "optimizer.learning_rate=0.1", f"resume={resume}", f"output_dir={tmp_path / 'run'}")
+    assert (status, "outside the closed division's" in err, "Add division=open" in err) == (2, True, True), err
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_recipe_without_an_importance_weight_takes_one_only_under_lag():
     assert load_config("deepscaler", ["rollout.max_lag=1", "loss.importance_cap=2"]).division == "closed"
     for settings in (["loss.importance_cap=2"], ["rollout.max_lag=1", "loss.importance_cap=3"]):

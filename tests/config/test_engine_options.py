@@ -1,6 +1,8 @@
 import json
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from reasoning_grpo.config import changed, load_config, save_config
 from reasoning_grpo.errors import BadInput
@@ -12,8 +14,8 @@ KEY = "system.engine_options"
 def test_options_are_typed_merged_and_saved(tmp_path):
     system = tmp_path / "system.yaml"
     system.write_text("system:\n  engine_options:\n    block_size: 16\n    compilation_config:\n      sizes: [1, 2]\n")
-    given = ["enforce_eager=True", "block_size=64", "attention_backend=FLASH_ATTN", 'kernel_config={"a": 0.5}']
-    config = load_config("tiny", [f"system={system}", *(f"{KEY}.{one}" for one in given)])
+    options = ["enforce_eager=True", "block_size=64", "attention_backend=FLASH_ATTN", 'kernel_config={"a": 0.5}']
+    config = load_config("tiny", [f"system={system}", *(f"{KEY}.{option}" for option in options)])
     expected = {
         "block_size": 64,
         "compilation_config": {"sizes": [1, 2]},
@@ -26,6 +28,43 @@ def test_options_are_typed_merged_and_saved(tmp_path):
     assert load_config(str(tmp_path / "saved.yaml")) == config
     assert changed(config, {f"{KEY}.block_size": 8}).system.engine_options == expected | {"block_size": 8}
     assert config.system.engine_options == expected
+
+
+EXACT = {"text": "1", "dotted.name": 1, "empty": {}, "nested": [[1, 2], "3"], "none": "null", "small": 1e-06}
+JSON_VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text("1e.-:~ \"'[nul\né"),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("a.1", max_size=3), inner, max_size=3),
+)
+
+
+@given(JSON_VALUES)
+@example(EXACT)
+def test_an_option_keeps_its_exact_value_through_changes_and_saving(tmp_path_factory, value):
+    path = tmp_path_factory.getbasetemp() / "exact.yaml"
+    config = changed(load_config("tiny", [f"{KEY}.option={json.dumps(value)}"]), {"max_steps": 3})
+    save_config(config, path)
+    for loaded in (config, load_config(str(path))):
+        assert json.dumps(loaded.system.engine_options["option"]) == json.dumps(value)
+
+
+def test_json_in_a_file_is_taken_as_it_is(tmp_path):
+    system = tmp_path / "system.yaml"
+    system.write_text(f"system:\n  engine_options:\n    option: {json.dumps(EXACT)}\n")
+    assert load_config("tiny", [f"system={system}"]).system.engine_options == {"option": EXACT}
+    system.write_text("system:\n  engine_options:\n    option: &loop [*loop]\n")
+    with pytest.raises(BadInput, match="too large or too deep"):
+        load_config("tiny", [f"system={system}"])
+
+
+@pytest.mark.parametrize("name", ["vllm", "reasoning_grpo.rollout.vllm.engine:VllmEngine"])
+def test_our_engine_has_one_rule_under_any_name(name):
+    assert load_config("tiny", [f"system.engine={name}"]).system.engine == "vllm"
+    with pytest.raises(BadInput, match="logprobs_mode is refused"):
+        load_config("tiny", [f"system.engine={name}", f"{KEY}.logprobs_mode=raw_logprobs"])
 
 
 @pytest.mark.parametrize(

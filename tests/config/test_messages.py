@@ -44,5 +44,5 @@ def test_an_honest_run_in_bfloat16_passes_the_guard_at_a_low_temperature(
     status, out, err = quick_cli("run", benchmark_file, *settings, f"output_dir={tmp_path}")
     assert (status, "No weights will be kept" in out) == (1, True), err
     assert [
-        Guard.of(RolloutConfig(temperature=temperature), "bfloat16").gap_limit for temperature in (1, 0.5, 0.02)
+        Guard.of(RolloutConfig(temperature=temperature), "bfloat16").mismatch_limit for temperature in (1, 0.5, 0.02)
     ] == [0.1, 0.1, 2.5]

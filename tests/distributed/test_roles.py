@@ -74,7 +74,7 @@ def test_deepseek_v3_over_two_nodes_is_killed_and_resumes_to_the_same_bits(
         for checkpoint in RunFolder(folder).checkpoints.published()[step:]:
             shutil.rmtree(checkpoint)
     with nodes(2, *run, "max_steps=3", "resume=true", f"output_dir={resumed}") as launchers:
-        finish_all([1, 0], launchers)
+        finish_all([1, 1], launchers)
     assert read_log(resumed).value("resumed_from_step") == 1
     for ours, theirs in zip(comparing.metrics(resumed), rows, strict=True):
         assert theirs.items() <= ours.items()  # the last step also has an evaluation

@@ -6,9 +6,11 @@ import subprocess
 
 import pytest
 
-from reasoning_grpo.commands import run
+from reasoning_grpo.runtime.launch import run
+from reasoning_grpo.runtime.output.log import read_log
 from tests import comparing
 from tests.hosts import two_hosts
+from tests.miniature import read_rows
 from tests.processes import DEADLINE, ROOT, nodes
 
 
@@ -19,6 +21,23 @@ def test_a_trainer_and_two_workers_on_three_nodes(benchmark_file, finished_run, 
     assert [launcher.returncode for launcher in launchers] == [0, 0, 0], outputs
     comparing.assert_equal_up_to_rounding(tmp_path, finished_run[0])
     assert (tmp_path / "console_node_2.txt").exists()
+
+
+def test_every_node_runs_the_config_of_node_0_and_exits_with_its_status(quick_cli, benchmark_file, tmp_path):
+    settings = [benchmark_file, "system.nodes=2", "system.ranks=2", "max_steps=1", "seed=null"]
+    for status, more in ((1, []), (1, ["resume=true"]), (2, [])):
+        with nodes(2, "run", *settings, *more, f"output_dir={tmp_path / 'two'}") as launchers:
+            outputs = [launcher.communicate(timeout=DEADLINE) for launcher in launchers]
+        assert [launcher.returncode for launcher in launchers] == [status, status], outputs
+    assert all("never overwritten" in err for _, err in outputs)
+
+    drawn = f"seed={read_log(tmp_path / 'two').value('seed')}"
+    quick_cli("run", benchmark_file, "max_steps=1", drawn, f"output_dir={tmp_path / 'one'}")
+    lengths = [
+        [row["lengths"][:16] for row in read_rows(tmp_path / name / "rollouts/step_000001.jsonl")]
+        for name in ("one", "two")
+    ]
+    assert lengths[0] == lengths[1]
 
 
 def test_evaluate_on_two_nodes(benchmark_file, quick_cli, tmp_path):
@@ -53,6 +72,7 @@ def test_hosts_whose_names_resolve_to_loopback(benchmark_file, tmp_path):
 )
 def test_a_node_says_what_it_lacks(cli, benchmark_file, tmp_path, monkeypatch, environment, folder, message):
     monkeypatch.setattr(run, "DROP_CACHES", tmp_path)
+    monkeypatch.setattr("reasoning_grpo.runtime.launch.launchers.SECONDS_TO_REPORT", 0)  # no other node will come
     monkeypatch.delenv("SLURM_NODEID", raising=False)
     for name, value in (environment | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}).items():
         monkeypatch.setenv(name, value)

@@ -169,8 +169,8 @@ def test_a_damaged_or_newer_checkpoint_is_named(quick_cli, stopped):
     assert "does not load" in refusal("max_steps=9")
     metadata.write_bytes(b"")
     assert "damaged or incomplete" in refusal("max_steps=9")
-    (checkpoint / "checkpoint.json").write_text(json.dumps({"format_version": 3}))
-    assert "format_version 3" in refusal("max_steps=9")
+    (checkpoint / "checkpoint.json").write_text(json.dumps({"format_version": 4}))
+    assert "format_version 4" in refusal("max_steps=9")
 
 
 def test_resume_needs_a_folder_of_ours(cli, benchmark_file, tmp_path):

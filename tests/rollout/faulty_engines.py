@@ -1,6 +1,7 @@
 """Engines that a test plugs in with system.engine=module:Class."""
 
 import errno
+import json
 import os
 import re
 import subprocess
@@ -9,6 +10,7 @@ import threading
 import time
 from collections import deque
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -185,3 +187,24 @@ class Forgetful(TransformersEngine):
 
     def sleep(self):
         self.model.model.rotary_emb.inv_freq.zero_()
+
+
+class Talkative(TransformersEngine):
+    """It prints its options in every way, and after the first step fails with them in its message."""
+
+    calls = 0
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.options = setup.system.engine_options
+        Path(self.options["report_to"]).write_text(json.dumps(self.options))
+        print(self.options, flush=True)
+        for character in self.options["api_key"]:  # as native code might
+            os.write(2, character.encode())
+            time.sleep(0.005)
+
+    def load_weights(self, weights):
+        self.calls += 1
+        if self.calls > 2:
+            raise ConnectionError(f"{self.options['url']} refused {self.options['api_key']}")
+        super().load_weights(weights)

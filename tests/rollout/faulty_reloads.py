@@ -10,7 +10,7 @@ from reasoning_grpo.distributed.job import join_job
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.loop import train_step
 from reasoning_grpo.runtime.launch.context import rank_context
-from reasoning_grpo.runtime.launch.stages import start_learner, start_workers
+from reasoning_grpo.runtime.launch.stages import start_learner, start_rollouts
 from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, synthetic_order
 from reasoning_grpo.training.guard import Guard
 
@@ -39,28 +39,28 @@ def reloading_with(fault, reload):
     return faulty
 
 
-def make_steps(rank, workers, learner):
-    workers.publish(learner.weights(), version=0)
+def make_steps(rank, rollouts, learner):
+    rollouts.sync_weights(learner.weights(), version=0)
     for step in range(1, 9):
-        train_step(step, synthetic_order(rank.config), workers, learner)
+        train_step(rank.config, step, synthetic_order(rank.config), rollouts, learner)
 
 
 if __name__ == "__main__":
     model, config = Path(sys.argv[1]), load_config("tiny", KEYS)
     with join_job(config.system) as job:
         rank = rank_context(config, None, model, job)
-        workers = start_workers(rank, FixedEnvironment(config, model), for_training=True)
-        llm = workers.engine.llm
+        rollouts = start_rollouts(rank, FixedEnvironment(config, model), for_training=True)
+        llm = rollouts.worker.engine.llm
         for name, fault in FAULTS.items():
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(llm, "collective_rpc", reloading_with(fault, llm.collective_rpc))
-                learner, workers.rounds.drafts = start_learner(rank, Guard.of(config.rollout, "bfloat16")), []
+                learner, rollouts.samples = start_learner(rank, Guard.of(config.rollout, "bfloat16")), {}
                 if name == "none":
-                    make_steps(rank, workers, learner)
+                    make_steps(rank, rollouts, learner)
                     assert learner.version == 8
                     continue
                 with pytest.raises(RunFailed, match="vLLM holds other values") as failure:
-                    make_steps(rank, workers, learner)
+                    make_steps(rank, rollouts, learner)
                 assert learner.version == 2, name  # no update follows the sync that failed
                 assert (f"1 tensors, such as {LOST}" in str(failure.value)) == ("tensor" in name), failure.value
-        workers.close()
+        rollouts.close()

@@ -12,13 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.weights import require_complete
 from reasoning_grpo.records import Request
-from reasoning_grpo.rollout import engine
+from reasoning_grpo.rollout.engine import EngineSetup
 from reasoning_grpo.rollout.transformers import engine as decoding
 from reasoning_grpo.rollout.transformers.row_cache import assign_rows
 from reasoning_grpo.rollout.transformers.shared_starts import SharedStarts
+from reasoning_grpo.runtime.launch import stages
 from tests import miniature, plain
 from tests.processes import DEADLINE, ROOT, on_ranks
 from tests.rollout import contract
@@ -52,7 +54,7 @@ def test_latent_attention_runs_in_fp32_on_a_cpu_with_amx(models, monkeypatch, op
 
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
     system = SystemConfig(engine_options=options)
-    setup = engine.EngineSetup(models("deepseek_v3"), torch.device("cpu"), torch.float32, [0], 64, system)
+    setup = EngineSetup(models("deepseek_v3"), torch.device("cpu"), torch.float32, [0], 64, system)
     assert has_fp32(AttentionBackendEnum[engine_arguments(setup)["attention_backend"]])
     assert not has_fp32(None)  # vLLM's own choice
 
@@ -172,7 +174,7 @@ def test_each_device_has_a_compile_cache_of_its_own(monkeypatch, tmp_path):
     for index in (0, 1, 1):
         monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
         for _ in range(2):  # a second engine in the process finds the same
-            engine._separate_compile_cache(torch.device("cuda", index))
+            stages._separate_compile_cache(torch.device("cuda", index))
             roots.add(os.environ["VLLM_CACHE_ROOT"])
     assert roots == {str(tmp_path / "cuda-0"), str(tmp_path / "cuda-1")}
 
@@ -181,7 +183,7 @@ def test_each_device_has_a_compile_cache_of_its_own(monkeypatch, tmp_path):
 def test_batch_invariance_is_on_before_a_gpu_engine_starts(monkeypatch, asked):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     system = SystemConfig(engine="builtins:id", engine_batch_invariant=asked)
-    engine.start_engine(engine.EngineSetup(None, torch.device("cuda", 0), torch.bfloat16, [], 8, system))
+    stages.start_engine(EngineSetup(None, torch.device("cuda", 0), torch.bfloat16, [], 8, system))
     assert ("VLLM_BATCH_INVARIANT" in os.environ) == asked
 
 
@@ -192,12 +194,19 @@ def test_own_experts_are_those_that_vllm_gives_a_rank(experts, ranks):
 
     for rank in range(2 * ranks):
         local = determine_expert_map(ranks, rank % ranks, experts)[1]
-        assert (
-            list(engine.EngineLayout(ranks, True).own_experts(rank, experts)) == (local >= 0).nonzero()[:, 0].tolist()
-        )
+        assert list(EngineLayout(ranks, True).own_experts(rank, experts)) == (local >= 0).nonzero()[:, 0].tolist()
 
 
 def test_vllm_is_never_silently_replaced(models, job, monkeypatch):
-    monkeypatch.setattr(engine.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(stages.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(BadInput, match="no vLLM"):
         contract.Rig(models(), job, "vllm")
+
+
+@pytest.mark.vllm
+def test_a_subclass_of_our_vllm_engine_refuses_the_same_options(models):
+    from reasoning_grpo.rollout.vllm.engine import VllmEngine
+
+    system = SystemConfig(engine="vendor:Tuned", engine_options={"logprobs_mode": "raw_logprobs"})
+    with pytest.raises(BadInput, match="logprobs_mode is refused"):
+        type("Tuned", (VllmEngine,), {})(EngineSetup(models(), torch.device("cpu"), torch.float32, [0], 64, system))

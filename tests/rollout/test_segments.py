@@ -6,14 +6,13 @@ import signal
 import numpy as np
 import pytest
 import torch
-from reasoning_grpo.rollout.sampler import Reply
-from reasoning_grpo.rollout.tail import Tail
 from safetensors.numpy import load_file
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.records import Completion
-from reasoning_grpo.rollout import probe
+from reasoning_grpo.records import Status, samples_of
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
+from reasoning_grpo.rollout.utilization import EngineUtilization
+from reasoning_grpo.rollout.worker import PROBE_SIZES
 from reasoning_grpo.runtime.output.checkpoints import read_manifest
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import read_log
@@ -74,11 +73,11 @@ def test_the_loss_weighs_each_token_by_the_log_prob_of_its_own_version(run, mode
     monkeypatch.setattr(Learner, "update", remembering)
     run("run", *settings)
     groups, metrics = seen
-    for group in groups:
-        for answer in (one.completion for one in group.candidates):
-            by_version = [plain.logprobs(one, [(group.prompt_ids, answer.token_ids)], 1)[0] for one in versions[2:]]
-            expected = [by_version[place // 2][place].item() for place in range(len(answer.token_ids))]
-            assert answer.logprobs == pytest.approx(expected, abs=1e-4)
+    for sample in samples_of(groups):
+        pair = sample.prompt_ids, sample.completion.token_ids
+        by_version = [plain.logprobs(model, [pair], 1)[0] for model in versions[2:]]
+        expected = [by_version[place // 2][place].item() for place in range(len(sample.completion.token_ids))]
+        assert sample.completion.logprobs == pytest.approx(expected, abs=1e-4)
     loss = plain.loss(versions[4], groups, load_config(str(benchmark_file), settings))
     loss.backward()
     assert metrics["lag_gap"] > 0.05
@@ -97,9 +96,7 @@ def test_steps_past_max_steps_are_begun_only_if_the_run_could_go_on(run):
     assert generated[1] > 5 * generated[0]
 
 
-def test_a_run_that_is_killed_with_answers_unfinished_resumes_to_the_same_bits(
-    quick_cli, run, benchmark_file, tmp_path
-):
+def test_a_run_that_is_killed_with_partial_rollouts_resumes_to_the_same_bits(quick_cli, run, benchmark_file, tmp_path):
     """Separate workers make a round during each update. One rank then repeats their run."""
     settings = [*SEGMENTED, "rollout.max_lag=4", "system.checkpoint_every=3", "max_steps=12", "eval.target=1"]
     settings += ["optimizer.learning_rate=0.0001"]
@@ -107,9 +104,9 @@ def test_a_run_that_is_killed_with_answers_unfinished_resumes_to_the_same_bits(
     with running("run", benchmark_file, *apart, f"output_dir={killed}", until="Checkpoint") as (launcher, ranks):
         for pid in (*ranks, launcher.pid):
             os.kill(pid, signal.SIGKILL)
-    drafts = read_manifest(RunFolder(killed).checkpoints.published()[-1]).progress.drafts
-    begun = {len(one.token_ids) for draft in drafts for one in draft.answers if isinstance(one, Completion)}
-    assert (begun, len({draft.step for draft in drafts}), read_log(killed).first("run_stop")) == ({2, 4}, 4, None)
+    samples = read_manifest(RunFolder(killed).checkpoints.published()[-1]).progress.samples
+    begun = {len(sample.completion.token_ids) for sample in samples if sample.status is Status.UNFINISHED}
+    assert (begun, len({sample.id.step for sample in samples}), read_log(killed).first("run_stop")) == ({2, 4}, 4, None)
     for folder in (killed, tmp_path / "unbroken"):
         process = command("run", benchmark_file, *apart, "resume=true", f"output_dir={folder}")
         assert process.returncode == 1, process.stderr
@@ -132,17 +129,22 @@ def test_shared_ranks_repeat_one_rank_even_when_an_engine_has_no_work(run, bench
 def test_the_large_probe_fits_the_model_and_changes_no_sample(run, requests, monkeypatch):
     settings = [*SEGMENTED, "rollout.max_lag=2", "max_steps=3", "system.checkpoint_last=true"]
     small = run("small", *settings)
-    monkeypatch.setitem(probe.SIZES, "fp32", probe.SIZES["bfloat16"])
+    monkeypatch.setitem(PROBE_SIZES, torch.float32, PROBE_SIZES[torch.bfloat16])
     large = run("large", *settings)
     assert {(len(call[0].prompt_ids), call[0].max_new_tokens) for call in requests if len(call) == 16} == {(64, 6)}
     assert comparing.records(small) == comparing.records(large)
     torch.testing.assert_close(comparing.last_weights(small), comparing.last_weights(large), atol=0, rtol=0)
 
 
-def test_the_tails_figures_by_hand():
-    tail = Tail(engine_sequences=2)
-    tail.add([Reply([], [10, 2, 3], 5.0), Reply([], [1, 1], 1.0)])  # 10 passes of 2 slots on each engine
-    tail.add([Reply([], [3], 2.0), Reply([], [], 0.0)])  # 3 passes of 1 slot
-    assert tail.figures() == {"generated_tokens": 20, "slot_use": 20 / 46, "engine_seconds": 4, "straggler_seconds": 3}
+def test_the_utilization_of_two_rounds():
+    utilization = EngineUtilization(engine_sequences=2)
+    utilization.add_round([[10, 2, 3], [1, 1]], [5.0, 1.0])  # 10 passes of 2 slots on each engine
+    utilization.add_round([[3], []], [2.0, 0.0])  # 3 passes of 1 slot
+    assert utilization.metrics() == {
+        "generated_tokens": 20,
+        "slot_use": 20 / 46,
+        "engine_seconds": 4,
+        "straggler_seconds": 3,
+    }
     assert list(length_metrics(range(200, 0, -1)).values()) == [100, 180, 198, 200]
     assert set(length_metrics([7]).values()) == {7}

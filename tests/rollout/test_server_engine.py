@@ -92,6 +92,9 @@ def test_a_real_server_keeps_the_contract_and_its_bench_is_compared(quick_cli, b
     assert (status, "vllm server" in out, "cannot be compared" in out) == (0, True, False)
 
 
+ABORTED = b'{"choices": [{"token_ids": [5], "logprobs": {"token_logprobs": [-1]}, "finish_reason": "abort"}]}'
+
+
 class Failing(BaseHTTPRequestHandler):
     """It takes new weights, and then fails to generate in the way that its server's `fault` says."""
 
@@ -114,10 +117,11 @@ class Failing(BaseHTTPRequestHandler):
     ("fault", "message"),
     [
         (None, "Connection refused"),
-        ((0, b""), "gave no answer in 2 s"),
+        ((0, b""), "gave no reply in 2 s"),
         ((500, b"out of memory"), "status 500: b'out of memory'"),
         ((200, b"<html>"), "v1/completions failed"),
         ((200, b'{"choices": [{"text": "7"}]}'), "gave no token ids"),
+        ((200, ABORTED), "as an aborted request does"),
     ],
 )
 def test_a_server_that_fails_ends_the_run_with_its_cause(quick_cli, benchmark_file, tmp_path, fault, message):
@@ -144,7 +148,7 @@ def test_a_server_that_fails_ends_the_run_with_its_cause(quick_cli, benchmark_fi
         ),
         (
             [f"system.engine={ENGINE}", *keys(1, "/nowhere"), "system.engine_options.model=a"],
-            "takes url, folder and seconds",
+            "takes url, folder, seconds and api_key",
         ),
     ],
 )

@@ -6,6 +6,7 @@ import torch
 
 from examples.plain_trainer import PlainTrainer
 from reasoning_grpo.config import changed
+from reasoning_grpo.models.weights import holds_experts, stored_tensors
 
 
 class AveragingMicroBatches(PlainTrainer):
@@ -60,6 +61,38 @@ class Unordered(PlainTrainer):
 
     def weights(self):
         return reversed(list(super().weights()))
+
+
+class Sharded(PlainTrainer):
+    """This one is sound too. It holds every weight, but offers only its own rows of each."""
+
+    def sharded_weights(self):
+        shards, layout, rank = {}, self.setup.layout, torch.distributed.get_rank()
+        for name, tensor in stored_tensors(self.model).items():
+            if holds_experts(name):
+                experts, rows = layout.local_expert_rows(rank, *tensor.shape[:2])
+                shards[name] = tensor[experts][:, rows]
+            else:
+                shards[name] = tensor[layout.local_rows(rank, len(tensor))]
+        return shards
+
+    def weights(self):
+        raise AssertionError("the sync must not ask for whole tensors")
+
+
+class ShardedWithAGap(Sharded):
+    def sharded_weights(self):
+        return {name: shard[1:] for name, shard in super().sharded_weights().items()}
+
+
+class OwnLoss(PlainTrainer):
+    def forward_backward(self, micro_batches, loss_tokens):
+        return replace(super().forward_backward(micro_batches, loss_tokens), metrics={"loss": 7.5})
+
+
+class WithoutMetrics(PlainTrainer):
+    def forward_backward(self, micro_batches, loss_tokens):
+        return replace(super().forward_backward(micro_batches, loss_tokens), metrics={})
 
 
 class Unsaved(PlainTrainer):

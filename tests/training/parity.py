@@ -2,11 +2,11 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from reasoning_grpo.training.metrics import update_metrics
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
@@ -17,7 +17,7 @@ from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.distributed.weight_sync import WeightSync
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.models.weights import Rows, checkpoint_tensors, checksummed
-from reasoning_grpo.records import Completion, Probe
+from reasoning_grpo.records import Completion, Sample
 from reasoning_grpo.runtime.launch.context import rank_context
 from reasoning_grpo.runtime.launch.stages import start_learner
 from reasoning_grpo.training.dither import dither
@@ -34,15 +34,15 @@ def make_learner(folder, job, *overrides):
 
 def raw_gradient(learner, groups):
     """Leaves it in the parameters. Returns the metrics."""
-    batches, counts = learner.deal(groups)
+    batches, counts = learner.dispatch(groups)
     gradient = learner.forward_backward(batches, counts["loss_tokens"])
-    return update_metrics(batches, gradient, learner._config.loss, counts["loss_tokens"])
+    return learner.metrics(batches, gradient, counts["loss_tokens"])
 
 
 def synced(folder, job, learner, load=None, engine=EngineLayout(), bucket_mib=0.04):  # noqa: B008
     """What the real sync hands to this rank's engine. `load` stands for the engine."""
     received, checksums = {}, {}
-    plan = plan_transfers(folder, replace(learner.trainer._layout, engine=engine), job.dtype, bucket_mib)
+    plan = plan_transfers(folder, replace(learner._layout, engine=engine), job.dtype, bucket_mib)
 
     def receive(stream):
         if load:
@@ -107,8 +107,8 @@ def assert_same_mini_batches(folder, job, *overrides):
     config, learner = make_learner(folder, job, *settings, *overrides)
     ragged = plain.ragged_groups()
     first, last, dropped = ragged[1], ragged[4], ragged[3]
-    start = replace(last, chosen=[0], advantages=last.advantages[:1])
-    rest = replace(last, chosen=[1, 2], advantages=last.advantages[1:])
+    start = replace(last, selected=last.selected[:1])
+    rest = replace(last, selected=last.selected[1:])
     model, old = plain.load(folder), plain.load(folder)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, weight_decay=0, eps=1e-4)
     for part in ([first, start], [rest]) * 2:
@@ -139,9 +139,9 @@ def assert_dither_follows_the_element(folder, job, *overrides):
         assert torch.equal(master.bfloat16(), published[name]), name
 
 
-def probe_of(model, answers=([8, 9, 10], [11, 12], [13], [9, 9])):
-    values = plain.logprobs(model, [([1, 5], ids) for ids in answers], 0.7)
-    return Probe([1, 5], [Completion(ids, one.tolist(), False) for ids, one in zip(answers, values, strict=True)])
+def probe_of(model, completions=([8, 9, 10], [11, 12], [13], [9, 9])):
+    values = plain.logprobs(model, [([1, 5], ids) for ids in completions], 0.7)
+    return [Sample([1, 5], Completion(ids, own.tolist(), False)) for ids, own in zip(completions, values, strict=True)]
 
 
 def assert_lag_is_judged_by_the_probes(folder, job, *overrides, tolerance=1e-5):
@@ -149,7 +149,7 @@ def assert_lag_is_judged_by_the_probes(folder, job, *overrides, tolerance=1e-5):
     settings = ["rollout.max_lag=3", "optimizer.learning_rate=0.01"]
     _, learner = make_learner(folder, job, *settings, *overrides)
     engine, probes = plain.load(folder), []
-    sampled = [(one.token_ids, one.logprobs) for one in probe_of(engine).completions]
+    sampled = [(sample.completion.token_ids, sample.completion.logprobs) for sample in probe_of(engine)]
     groups = [plain.group(0, [1, 5], sampled, [1.0, -1.0, 0.5, -0.5])]
     for step in (1, 2, 3, 4):
         published = checkpoint_tensors(engine)
@@ -169,7 +169,7 @@ def assert_lag_is_judged_by_the_probes(folder, job, *overrides, tolerance=1e-5):
 def assert_a_small_model_is_reduced_once(folder, job):
     def collectives(*settings):
         _, learner = make_learner(folder, job, *settings)
-        batches, _ = learner.deal(plain.ragged_groups())
+        batches, _ = learner.dispatch(plain.ragged_groups())
         with torch.profiler.profile() as profile:
             learner.forward_backward(batches, 1)
         return sum(event.name.startswith("c10d::") for event in profile.events())
@@ -178,6 +178,15 @@ def assert_a_small_model_is_reduced_once(folder, job):
     assert collectives(many) == collectives(one) < collectives(many, "system.keep_gathered=false") / 2
     copies = ["system.shard_ranks=1", "system.keep_gathered=false"]
     assert collectives(many, *copies) == collectives(one, *copies)
+
+
+def assert_a_custom_trainer_can_sync_shards(folder, job):
+    """Its `weights` fails if it is called, and each rank's engine gets its own experts only."""
+    _, learner = make_learner(folder, job, "system.trainer=tests.training.faulty_trainers:Sharded")
+    assert learner._layout.shards == job.ranks
+    engine = EngineLayout(job.ranks, expert_parallel=True)
+    expected = checkpoint_tensors(plain.load(folder), partial(engine.own_experts, job.rank))
+    torch.testing.assert_close(synced(folder, job, learner, engine=engine), expected, atol=0, rtol=0)
 
 
 def main(traffic, *folders):
@@ -205,6 +214,7 @@ def main(traffic, *folders):
             )
         assert_same_updates(Path(folders[1]), job, "system.keep_gathered=false")
         assert_a_small_model_is_reduced_once(first, job)
+        assert_a_custom_trainer_can_sync_shards(Path(folders[1]), job)
         note_traffic(first, job, Path(traffic))
 
 

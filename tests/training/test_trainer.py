@@ -76,7 +76,7 @@ def test_skipping_is_exact_even_when_every_sample_is_skipped(models, job):
 def test_a_gap_stops_the_update(models, job, advantages, error):
     _, learner = make_learner(models(), job)
     group, before = honest_group(models(), advantages), snapshot(learner)
-    group.candidates[0].completion.logprobs[0] += error
+    group.samples[0].completion.logprobs[0] += error
     with pytest.raises(RunFailed, match=r"Step 3: .* not running the trainer's model"):
         learner.update(3, [group])
     assert torch.equal(snapshot(learner), before)
@@ -127,7 +127,7 @@ def test_after_warming_up_no_pack_compiles(models, job):
     timer = PhaseTimer(job.device)
     learner.warm_up()
     assert timer.compilations > 0
-    timer.start_lap()
+    timer.start_step()
     for length in (1, 2, 64, 127, 128, 129, 256, 300, 600):
         answers = [([5] * length, [-3.0] * length), ([6], [-3.0])]
         learner.update(1, [plain.group(0, [1], answers, [1.0, -1.0])], [probe_of(plain.load(models()))])
@@ -161,15 +161,10 @@ def test_the_kl_and_the_clipped_share_are_those_of_the_plain_model(models, job):
     _, once = make_learner(models(), job, *settings)
     first = once.update(1, groups)
     moved.load_state_dict(synced(models(), job, once), strict=False)
-    chosen = [(group, index) for group in groups for index in group.chosen]
-    pairs = [(group.prompt_ids, group.candidates[index].completion.token_ids) for group, index in chosen]
+    samples = plain.selected_samples(groups)
+    pairs = [(sample.prompt_ids, sample.completion.token_ids) for sample in samples]
     before, after = (torch.cat(plain.logprobs(model, pairs, 0.7)).detach() for model in (start, moved))
-    signs = torch.cat(
-        [
-            torch.full([len(ids)], group.advantages[index])
-            for (group, index), (_, ids) in zip(chosen, pairs, strict=True)
-        ]
-    )
+    signs = torch.tensor([sample.advantage for sample in samples for _ in sample.completion.token_ids])
     ratio = (after - before).exp()
     clipped = (((ratio > 1.28) & (signs > 0)) | ((ratio < 0.8) & (signs < 0))).float().mean().item()
 
@@ -191,7 +186,7 @@ def test_a_missing_weight_is_refused(models, job, tmp_path):
 @pytest.mark.gpu
 def test_the_micro_batch_loop_never_waits_for_the_device(models, job):
     _, learner = make_learner(models(), replace(job, dtype=torch.bfloat16), "system.micro_batch_tokens=40")
-    batches, _ = learner.deal(plain.ragged_groups())
+    batches, _ = learner.dispatch(plain.ragged_groups())
     learner.forward_backward(batches, 1)  # compiles
     torch.cuda.set_sync_debug_mode("warn")
     try:

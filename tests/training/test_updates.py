@@ -28,10 +28,7 @@ def test_the_split_is_fixed_even_and_loses_no_sample(kept, size, data):
         groups = [plain.group(draw, [1], [([2], [0.0])] * size, [*range(size)] * one) for draw, one in enumerate(kept)]
         pieces = split_step(groups, size, parts)
         assert all(pieces)  # even a dropped part gives the guard something to compare
-        return [
-            [(one.draw, *pair) for one in part for pair in zip(one.chosen, one.advantages, strict=True)]
-            for part in pieces
-        ]
+        return [[(*sample.id[1:], sample.advantage) for sample in plain.selected_samples(part)] for part in pieces]
 
     whole = split([True] * len(kept))
     assert [one for part in whole for one in part] == [(draw, n, n) for draw in range(len(kept)) for n in range(size)]

@@ -69,6 +69,16 @@ def test_weights_may_come_in_any_order_and_the_log_takes_its_parallelism(run):
     assert (log.value("tensor_parallelism"), len(log.all("tracked_stats"))) == (4, 2)
 
 
+def test_the_logged_loss_is_the_trainers_own_if_it_gives_one(run):
+    losses = {
+        name: [row["loss"] for row in comparing.metrics(run(name, trainer, "max_steps=2"))]
+        for name, trainer in (("own", f"{FAULTY}:OwnLoss"), ("none", f"{FAULTY}:WithoutMetrics"), ("example", PLAIN))
+    }
+    assert losses["own"] == [7.5, 7.5]
+    assert losses["none"] == pytest.approx(losses["example"], abs=1e-6)
+    assert any(abs(loss) > 1e-3 for loss in losses["none"])
+
+
 def test_replay_judges_a_trainer_that_the_reviewer_names(quick_cli, run):
     def first_false(folder, trainer):
         reply = json.loads(quick_cli("replay", folder, trainer, "--json")[1].splitlines()[-1])
@@ -113,6 +123,7 @@ def test_no_log_and_no_stored_config_gets_a_trainer_imported(quick_cli, run, tmp
     for name in ("run", "bench", "doctor", "tune", "calibrate"):
         status, _, err = quick_cli(name, folder / "config.yaml")
         assert (status, "If you trust it, add system.trainer=their_code:Trainer" in err) == (2, True), err
+    assert quick_cli("evaluate", folder / "config.yaml")[0] == 0
     assert not (tmp_path / "imported").exists()
     quick_cli("run", folder / "config.yaml", "system.trainer=their_code:Trainer")
     assert (tmp_path / "imported").exists()
@@ -128,6 +139,7 @@ def test_no_log_and_no_stored_config_gets_a_trainer_imported(quick_cli, run, tmp
         (f"{FAULTY}:Padded", "the result of `score` has the shape [1, "),
         (f"{FAULTY}:Untyped", "must return a Gradient"),
         (f"{FAULTY}:Transposed", "down_proj.weight has the shape [96, 64], where [64, 96] is needed"),
+        (f"{FAULTY}:ShardedWithAGap", "rank 0's shard of model.embed_tokens.weight has the shape [31, 64]"),
         (f"{FAULTY}:Incomplete", "gives no model.norm.weight"),
     ],
 )

@@ -15,12 +15,12 @@ from tests.processes import DEADLINE, ROOT, command
 @given(st.integers(1, 9), st.integers(1, 3), st.integers(0, 2), st.lists(st.integers(1, 20), max_size=9))
 def test_each_problem_and_the_whole_are_spread_evenly_over_the_engines(engines, size, trainers, counts):
     layout = Layout(trainers + engines * size, engines * size if trainers else 0, engine=EngineLayout(size))
-    answers = [(problem, number) for problem, count in enumerate(counts) for number in range(count)]
-    shares = layout.deal(answers)
-    assert (len(shares), layout.undeal(shares)) == (engines, answers)
-    assert all(share == sorted(share) for share in shares)  # so an engine's answers to one prompt stay together
+    samples = [(problem, number) for problem, count in enumerate(counts) for number in range(count)]
+    shards = layout.split_among_engines(samples)
+    assert (len(shards), sorted(sample for shard in shards for sample in shard)) == (engines, samples)
+    assert all(shard == sorted(shard) for shard in shards)  # so an engine's samples to one prompt stay together
     for problems in [range(len(counts)), *([one] for one in range(len(counts)))]:
-        loads = [sum(problem in problems for problem, _ in share) for share in shares]
+        loads = [sum(problem in problems for problem, _ in shard) for shard in shards]
         assert max(loads) - min(loads) <= 1
     assert [rank for first in layout.engines for rank in layout.engine_peers(first + size - 1)] == [*layout.generators]
 
@@ -36,6 +36,6 @@ def test_more_engines_than_prompts_change_no_sample(quick_cli, benchmark_file, t
     )  # so some groups were topped up
 
 
-def test_the_first_ranks_benchmark_runs():
+def test_the_benchmark_of_rank_0_runs():
     program = [sys.executable, ROOT / "perf/bench_first_rank.py", "--tokens=4"]
     assert json.loads(subprocess.check_output(program, timeout=DEADLINE))["answers"] == 4096
