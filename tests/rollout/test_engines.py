@@ -19,9 +19,8 @@ from reasoning_grpo.records import Request
 from reasoning_grpo.rollout.engine import EngineSetup
 from reasoning_grpo.rollout.transformers import engine as decoding
 from reasoning_grpo.rollout.transformers.row_cache import assign_rows
-from reasoning_grpo.rollout.transformers.shared_starts import SharedStarts
 from reasoning_grpo.runtime.launch import stages
-from tests import miniature, plain
+from tests import miniature
 from tests.processes import DEADLINE, ROOT, on_ranks
 from tests.rollout import contract
 
@@ -107,30 +106,6 @@ def test_prompts_in_several_passes_give_the_same_log_probs(models, job, monkeypa
     for limit in ("CPU_PREFILL_TOKENS", "DEVICE_PREFILL_TOKENS"):
         monkeypatch.setattr(decoding, limit, 8)
     contract.logprobs_are_of_the_tempered_whole_vocabulary(contract.Rig(models(), job, "transformers"))
-
-
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3_untied"])
-def test_prompts_that_start_alike_are_computed_once_and_keep_their_log_probs(models, job, kind):
-    rig, rows = contract.Rig(models(kind), job, "transformers"), []
-    rig.engine.model.model.layers[0].mlp.up_proj.register_forward_hook(
-        lambda _, x, out: rows.append(out.shape[:-1].numel())
-    )
-    prompts = [[1, 5, 6, 7], [1, 5, 6, 8], [1, 5, 6], [1, 4, 6, 7], [5, 6]]
-    answers = rig.engine.generate([Request(prompt, 0, 1.0, 3) for prompt in prompts])
-    assert rows[0] == 4 + 1 + 0 + 3 + 2
-    pairs = [(prompt, one.token_ids) for prompt, one in zip(prompts, answers, strict=True)]
-    for one, expected in zip(answers, plain.logprobs(plain.load(models(kind)), pairs, 1.0), strict=True):
-        assert one.logprobs == pytest.approx(expected.tolist(), abs=1e-5)
-
-
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5).map(tuple), min_size=1, max_size=8))
-def test_a_token_gets_the_state_of_one_with_the_same_start(prompts):
-    width = max(map(len, prompts))
-    starts = [prompt[: max(0, end - width + len(prompt))] for prompt in prompts for end in range(1, width + 1)]
-    shared = SharedStarts(prompts, torch.device("cpu"))
-    computed = shared.once(torch.arange(len(starts)))
-    assert all(starts[source] == start for source, start in zip(shared.spread(computed), starts, strict=True) if start)
-    assert len({starts[place] for place in computed}) == len(computed)
 
 
 def test_greedy_and_sampled_requests_share_a_batch(models, job):

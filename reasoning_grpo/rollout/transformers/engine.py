@@ -1,12 +1,11 @@
 """A small engine for machines without vLLM.
 
 Requests that have the same tokens so far share one row of the batch. So a prompt runs once for
-its whole group, a row splits when its answers part, and a finished answer leaves the batch.
+its whole group, a row splits when its completions diverge, and a finished one leaves the batch.
 """
 
 import random
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +28,11 @@ from reasoning_grpo.records import Completion, Request
 from reasoning_grpo.rollout.engine import EngineSetup
 from reasoning_grpo.rollout.transformers.kernels import GROUPED_ATTENTION, PackedLinear, pack_linear_layers
 from reasoning_grpo.rollout.transformers.row_cache import RowCache, assign_rows
-from reasoning_grpo.rollout.transformers.shared_starts import SharedStarts
 
 # Prompt tokens in one pass. On a CPU, few enough for the activations to stay in its caches.
 CPU_PREFILL_TOKENS = 600
 DEVICE_PREFILL_TOKENS = 8192
+LAYER_TYPES = {"full_attention", "sliding_attention"}
 Prompt = tuple[int, ...]
 
 
@@ -47,20 +46,15 @@ class TransformersEngine:
         self._prefill_tokens = CPU_PREFILL_TOKENS if setup.device.type == "cpu" else DEVICE_PREFILL_TOKENS
         load = blank_model if setup.starts_blank else _load_whole
         self.model = load(setup.model_folder, dtype=setup.dtype).eval()
-        if kinds := set(getattr(self.model.config, "layer_types", None) or ()) - {
-            "full_attention",
-            "sliding_attention",
-        }:
+        if kinds := set(getattr(self.model.config, "layer_types", None) or ()) - LAYER_TYPES:
             raise BadInput(f"model.name: the Transformers engine cannot run {min(kinds)} layers. Use vLLM.")
         self.model.to(setup.device)
         self._weight_names = list(checkpoint_tensors(self.model))
         self.checksums = Checksums()
         self._packed: dict[str, PackedLinear] = {}
-        self._shares_starts = False
-        if family := FAMILIES.get(self.model.config.model_type):  # any other model can still be evaluated, as it is
+        if self.model.config.model_type in FAMILIES:  # any other model can still be evaluated, as it is
             self.model.set_attn_implementation(GROUPED_ATTENTION)
             self._packed = pack_linear_layers(self.model)
-            self._shares_starts = setup.device.type == "cpu" and not (family.experts or family.has_latent_attention)
         if self._packed and self.model.config.tie_word_embeddings:
             self._packed["model.embed_tokens.weight"] = self._packed.pop("lm_head.weight")
 
@@ -85,13 +79,11 @@ class TransformersEngine:
             layer.packed = None  # the next sync packs them anew
 
     def close(self) -> None:
-        """It holds nothing but memory."""
+        """Do nothing, since the engine holds only memory."""
 
     @torch.inference_mode()
     def _generate_batch(self, requests: list[Request]) -> list[Completion]:
         prompts = list(dict.fromkeys(tuple(request.prompt_ids) for request in requests))
-        if self._shares_starts:
-            prompts.sort()  # so that those which start alike are in one pass
         width = max(map(len, prompts))
         cache = RowCache(len(requests), width, width + max(request.max_new_tokens for request in requests))
         logits, visible = self._prefill(prompts, cache), self._padded(prompts)[1]
@@ -131,8 +123,7 @@ class TransformersEngine:
         logits, at_a_time = [], max(1, self._prefill_tokens // max(map(len, prompts)))
         for row in range(0, len(prompts), at_a_time):
             part, part_cache = prompts[row : row + at_a_time], DynamicCache()
-            with SharedStarts(part, self._device).applied(self.model) if self._shares_starts else nullcontext():
-                logits.append(self._next_logits(*self._padded(part), part_cache))
+            logits.append(self._next_logits(*self._padded(part), part_cache))
             cache.add_prompts(row, part_cache)
         return torch.cat(logits)
 
@@ -147,7 +138,7 @@ class TransformersEngine:
         ).logits[:, -1]
 
     def _padded(self, prompts: list[Prompt]) -> tuple[Tensor, Tensor]:
-        """Ids padded on the left, and which of them are real."""
+        """Return the ids, padded on the left, and the attention mask. Both are (prompts, width)."""
         width = max(map(len, prompts))
         return (
             self._tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts]),
