@@ -8,7 +8,7 @@ _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 class BenchmarkError(Exception):
-    """It prints as its cause and its fix, and then its details on lines of their own."""
+    """An error that prints its cause and its fix, and then its details on lines of their own."""
 
     exit_status: int = 3
     cause = fix = details = ""
@@ -55,24 +55,24 @@ class LostPeer(RunFailed):
 
 
 def error_to_json(error: BenchmarkError) -> str:
-    """For another process, which need not know a subclass."""
-    kind = next((one for one in (BadInput, Interrupted, LostPeer) if isinstance(error, one)), RunFailed)
+    """Serialize an error for another process, which need not know its subclass."""
+    kind = next((kind for kind in (BadInput, Interrupted, LostPeer) if isinstance(error, kind)), RunFailed)
     fields = {"cause": error.cause or str(error), "fix": error.fix, "key": error.key, "details": error.details}
     return json.dumps([kind.__name__, fields])
 
 
 def error_from_json(text: str | bytes) -> BenchmarkError:
     kind, fields = json.loads(text)
-    return {one.__name__: one for one in (BadInput, Interrupted, LostPeer, RunFailed)}[kind](**fields)
+    return {known.__name__: known for known in (BadInput, Interrupted, LostPeer, RunFailed)}[kind](**fields)
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's message."""
+    """Return the first line of a library's message."""
     return str(error).strip().partition("\n")[0]
 
 
 def disk_advice(error: BaseException) -> str | None:
-    """For an error that is the disk's doing. Many others are an OSError too, such as a refused connection."""
+    """Return advice if the disk caused the error. Other causes raise OSError too, such as a refused connection."""
     if isinstance(error, OSError) and error.errno in _DISK:
         return "Check that the disk has space and can be written."
     if isinstance(error, OSError) and error.filename:

@@ -42,7 +42,7 @@ LOWERING = {
 
 
 def require_allowed_options(options: dict[str, Any]) -> None:
-    """For our vLLM engine. An engine of your own decides what its options mean."""
+    """Refuse what our vLLM engine must not be given. A custom engine decides what its options mean."""
     for name, value in options.items():
         for reason, patterns in REFUSED.items():
             if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
@@ -63,7 +63,7 @@ def lowered_precisions(options: dict[str, Any]) -> dict[str, str]:
 
 
 def names_attention_backend(options: dict[str, Any]) -> bool:
-    """vLLM refuses `attention_backend` beside a backend in `attention_config`."""
+    """Test for a backend in `attention_config`, beside which vLLM refuses `attention_backend`."""
     return "backend" in _attention_config(options)
 
 

@@ -41,17 +41,17 @@ def _declare(
 
 
 def fixed(default: Any, description: str, **options: Any) -> Any:
-    """Part of the benchmark: the closed division keeps the shipped value."""
+    """Declare a key that is part of the benchmark: the closed division keeps the shipped value."""
     return _declare("fixed", default, description, **options)
 
 
 def tunable(default: Any, description: str, **options: Any) -> Any:
-    """The submitter's choice, within the rule that the description states."""
+    """Declare a key that is the submitter's choice, within the rule that the description states."""
     return _declare("tunable", default, description, **options)
 
 
 def free(default: Any, description: str, **options: Any) -> Any:
-    """Never changes the mathematics."""
+    """Declare a key that never changes the mathematics."""
     return _declare("free", default, description, **options)
 
 

@@ -1,4 +1,4 @@
-"""From a benchmark's name or file, a system file and key=value overrides to a checked Config."""
+"""Build a validated Config from a benchmark's name or file, a system file and key=value overrides."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from reasoning_grpo.files import user_path, write_whole
 
 
 def load_config(benchmark: str, overrides: Sequence[str] = ()) -> Config:
-    """Later layers win: the shipped benchmark, the given file, the `system=` file, the overrides."""
+    """Merge the layers, of which later ones win: the shipped benchmark, the given file, the `system=` file, the overrides."""
     closed = closed_benchmarks()
     given = {} if benchmark in closed else read_layer(_find("benchmarks", closed, benchmark))
     base = closed.get(str(given.get("benchmark")) if given else benchmark)

@@ -1,4 +1,4 @@
-"""Saying what is wrong with a key or a value, and what may have been meant."""
+"""Say what is wrong with a key or a value, and what may have been meant."""
 
 import difflib
 from collections.abc import Iterable

@@ -1,13 +1,13 @@
-"""What rounding may explain, in each precision. docs/replay.md has the measurements."""
+"""What rounding may explain, in each precision. docs/reviewing.md has the measurements."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Rounding:
-    guard_gap: float  # mean distance between log-probs, in nats a token, past which a run stops
-    step_gap: float  # the same over all of a step's answers, which `replay` holds to
-    answer_gap: float  # the same within one answer
+    guard_gap: float  # mean trainer–engine log-prob mismatch, in nats per token, past which a run stops
+    step_gap: float  # the same over all of a step's completions, which `replay` holds to
+    answer_gap: float  # the same within one completion
     gradient: float  # between gradients at the same weights, as a share of their norm
     grad_norm: float  # the same once both sides have made updates of their own
     near_tie: float  # nats by which a greedy token may trail the best

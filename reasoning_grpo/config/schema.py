@@ -33,7 +33,7 @@ class DataConfig(Section):
     question_column: str | None = tunable(
         None, "Column of questions. null looks for the usual names. Closed: must give the hash."
     )
-    answer_column: str | None = tunable(None, "Column of gold answers, by the same rules.")
+    answer_column: str | None = tunable(None, "Column of reference answers, by the same rules.")
     holdout: int = fixed(1000, "Problems to split off when data.eval is null.", ge=1)
     eval_limit: int | None = fixed(None, "Evaluate on this many problems at most.", ge=1)
     max_prompt_tokens: int = fixed(512, "Problems with longer prompts are dropped.", ge=1, le=2**17)
@@ -59,20 +59,28 @@ class PromptConfig(Section):
 
 
 class RolloutConfig(Section):
-    max_new_tokens: int = fixed(512, "Longest answer. One that is cut off is wrong.", ge=1, le=2**17)
+    max_new_tokens: int = fixed(512, "Longest completion. A truncated one counts as wrong.", ge=1, le=2**17)
     temperature: float = fixed(
         1.0, "Sampling temperature in training.", ge=0.01, le=2, mlperf="generation_training_rollout_temperature"
     )
-    stop_at_newline: bool = fixed(False, "End an answer at the first token that holds a newline.")
+    stop_at_newline: bool = fixed(False, "End a completion at the first token that holds a newline.")
     max_lag: int = tunable(
-        0, "Updates by which the weights that begin an answer trail the trainer's: 0 to 15.", ge=0, le=15
+        0,
+        "Off-policy lag: steps by which the weights that begin a completion trail the trainer's, 0 to 15.",
+        ge=0,
+        le=15,
     )
     segments: int = tunable(
-        1, "Parts of the longest answer, each made by the next weights: 1 to rollout.max_lag + 1.", ge=1, le=16, since=3
+        1,
+        "Partial rollouts: parts of the longest completion, each from newer weights. 1 to max_lag + 1.",
+        ge=1,
+        le=16,
+        since=3,
     )
     max_logprob_gap: float | None = fixed(
         None,
-        "The guard's limit, in nats a token. null is 0.001 in fp32, 0.1 in bfloat16, and more at low temperature.",
+        "Limit on the trainer–engine log-prob mismatch, in nats per token. null is 0.001 in fp32 and 0.1 in bfloat16,"
+        " and more at low temperature.",
         gt=0,
     )
 
@@ -94,21 +102,21 @@ class RolloutConfig(Section):
 class VerifierConfig(Section):
     extract: Extraction = fixed("boxed", "Where the answer is: the last complete box, or the last number.")
     reward: str | None = fixed(
-        None, "Your own module:function, in place of the verifier.", pattern=IMPORT_PATH, since=2
+        None, "A custom reward function as module:function, in place of the verifier.", pattern=IMPORT_PATH, since=2
     )
     reward_seconds: float = fixed(10.0, "Time limit of one call of that function.", gt=0, le=3600, since=2)
-    failure_reward: float = fixed(0.0, "With that function, the reward if it fails or the answer is cut off.", since=2)
+    failure_reward: float = fixed(0.0, "With that function, the reward if it fails or on truncation.", since=2)
     solved_at: float = fixed(1.0, "With that function, the least reward that counts toward accuracy.", since=2)
 
 
 class SelectionConfig(Section):
     strategy: Strategy = fixed("balanced", "How a group is chosen from the candidates.")
     group_size: int = fixed(
-        8, "Completions trained on for each problem.", ge=2, le=1024, mlperf="num_generations_per_prompt"
+        8, "Completions trained on per problem.", ge=2, le=1024, mlperf="num_generations_per_prompt"
     )
-    candidates: int = fixed(8, "Most completions generated for each problem.", ge=2, le=4096)
+    candidates: int = fixed(8, "Most completions generated per problem.", ge=2, le=4096)
     min_candidates: int | None = fixed(
-        None, "Generate this many at a time, until a group can be chosen. null generates all at once.", ge=2
+        None, "Dynamic sampling: generate this many at a time, until a group can be chosen. null is all at once.", ge=2
     )
     bounds: tuple[float, float] | None = fixed(
         None, "[low, high]: a group's mean reward must lie strictly between. null keeps every group."
@@ -135,20 +143,22 @@ class SelectionConfig(Section):
 
 
 class LossConfig(Section):
-    baseline: Baseline = fixed("group", "Compare a reward with the mean of its group, or of the others.")
+    baseline: Baseline = fixed("group", "The advantage's baseline: the group's mean reward, or the leave-one-out mean.")
     normalize: bool = fixed(True, "Divide advantages by the group's standard deviation.")
     clip_low: float = fixed(0.2, "The policy ratio is clipped below 1 - clip_low.", gt=0, lt=1)
     clip_high: float = fixed(0.28, "The policy ratio is clipped above 1 + clip_high.", gt=0)
     importance_cap: float | None = fixed(
-        2.0, "Cap on the trainer-to-engine importance weight. null applies no weight.", ge=1
+        2.0, "Truncated importance sampling: the cap on the trainer-to-engine ratio. null applies no weight.", ge=1
     )
-    kl_weight: float = fixed(0.0, "Weight of the KL term to the starting model.", ge=0)
+    kl_weight: float = fixed(
+        0.0, "Weight of the KL term to the reference policy, which is the initial checkpoint.", ge=0
+    )
 
 
 class OptimizerConfig(Section):
     learning_rate: float = tunable(
         1e-6,
-        "AdamW's rate, constant after warm-up. Closed: ½ to 2 times the benchmark's × √(batch ÷ its batch).",
+        "AdamW's learning rate, constant after warm-up. Closed: ½ to 2 times the benchmark's × √(batch ÷ its batch).",
         gt=0,
         le=1,
         mlperf="opt_base_learning_rate",
@@ -159,17 +169,17 @@ class OptimizerConfig(Section):
         ge=0,
         mlperf="opt_learning_rate_warmup_steps",
     )
-    beta1: float = fixed(0.9, "AdamW's first decay rate.", ge=0, lt=1, mlperf="opt_adamw_beta_1")
-    beta2: float = fixed(0.999, "AdamW's second decay rate.", ge=0, lt=1, mlperf="opt_adamw_beta_2")
+    beta1: float = fixed(0.9, "AdamW's β₁.", ge=0, lt=1, mlperf="opt_adamw_beta_1")
+    beta2: float = fixed(0.999, "AdamW's β₂.", ge=0, lt=1, mlperf="opt_adamw_beta_2")
     epsilon: float = fixed(1e-8, "AdamW's epsilon.", gt=0, mlperf="opt_adamw_epsilon")
     weight_decay: float = fixed(0.0, "AdamW's weight decay.", ge=0, mlperf="opt_adamw_weight_decay")
     clip_norm: float = fixed(1.0, "Largest gradient norm.", gt=0, mlperf="opt_gradient_clip_norm")
-    updates_per_step: int = fixed(1, "Passes over each step's samples. Clipping acts from the second update.", ge=1)
+    updates_per_step: int = fixed(1, "Epochs over each step's samples. Clipping acts from the second update.", ge=1)
     mini_batches: int = fixed(
         1, "Equal parts of a step's samples, each with an update of its own.", ge=1, le=1024, since=3
     )
     dither: bool = fixed(
-        False, "In bfloat16, start each master weight at a random point that rounds to the published one.", since=3
+        False, "In bfloat16, add under half a ULP of noise to the fp32 master weights, so small updates show.", since=3
     )
 
     def rate_at(self, step: int) -> float:
@@ -182,7 +192,7 @@ class EvalConfig(Section):
     first_samples: int = fixed(0, "No evaluation before this many samples.", ge=0)
     every_samples: int = fixed(..., "Evaluate whenever the sample count passes a multiple of this.", ge=1)
     samples: int | None = fixed(
-        None, "Answers to sample for each problem, at rollout.temperature. null is greedy.", ge=1, le=4096, since=3
+        None, "Completions to sample per problem, at rollout.temperature. null is greedy.", ge=1, le=4096, since=3
     )
 
 
@@ -198,25 +208,25 @@ class BenchConfig(Section):
     """The fixed work of `bench` and `tune`. A run ignores it."""
 
     median_tokens: int | None = free(
-        None, "bench: the median length of an answer. null is half of rollout.max_new_tokens.", ge=1, le=2**17, since=2
+        None, "bench: the median completion length. null is half of rollout.max_new_tokens.", ge=1, le=2**17, since=2
     )
-    spread: float = free(0.5, "bench: the deviation of a length's logarithm. 0 makes all alike.", ge=0, le=4, since=2)
+    spread: float = free(0.5, "bench: the standard deviation of log length. 0 makes all alike.", ge=0, le=4, since=2)
     problem_spread: float = free(
-        0.0, "bench: a further deviation, which all the answers to a problem share.", ge=0, le=4, since=3
+        0.0, "bench: an additional deviation, shared by all completions of a problem.", ge=0, le=4, since=3
     )
     min_tokens: int = free(
-        1, "bench: the shortest answer. The longest is rollout.max_new_tokens.", ge=1, le=2**17, since=2
+        1, "bench: the shortest completion. The longest is rollout.max_new_tokens.", ge=1, le=2**17, since=2
     )
     prompt_tokens: int = free(
         128, "bench: the length of a prompt, up to data.max_prompt_tokens.", ge=1, le=2**17, since=2
     )
-    accuracy: float = free(0.5, "bench: the chance that an answer is rewarded.", gt=0, lt=1, since=2)
+    accuracy: float = free(0.5, "bench: the chance that a completion is rewarded.", gt=0, lt=1, since=2)
 
 
 class EvaluateConfig(Section):
     samples: int | None = free(
         None,
-        "evaluate: answers to sample for each problem, for pass@k and avg@k. null is eval.samples.",
+        "evaluate: completions to sample per problem, for pass@k and avg@k. null is eval.samples.",
         ge=1,
         le=4096,
         since=2,
@@ -230,25 +240,29 @@ class SystemConfig(Section):
         pattern=r"^[a-z]+$",
         since=2,
     )
-    ranks: int = free(1, "Processes in the whole job, one for each device.", ge=1, le=4096)
+    ranks: int = free(1, "Processes in the whole job, one per device.", ge=1, le=4096)
     nodes: int = free(1, "Hosts, among which the ranks are divided evenly.", ge=1, le=4096)
-    rollout_ranks: int = free(0, "The last ranks, which only generate. With 0, every rank trains and generates.", ge=0)
-    shard_ranks: int | None = free(None, "Trainers that share one copy of the model. null is all of them.", ge=1)
+    rollout_ranks: int = free(
+        0, "Disaggregated ranks, which only generate. With 0, training and generation are colocated.", ge=0
+    )
+    shard_ranks: int | None = free(
+        None, "Trainers over which FSDP shards one data-parallel replica. null is all of them.", ge=1
+    )
     expert_ranks: int | None = free(
         None,
-        "Trainers that divide a layer's experts. null is 1 if a layer is small, and else the most possible.",
+        "The trainer's expert parallelism. null is 1 if an MoE layer is small, and else the most possible.",
         ge=1,
         since=2,
     )
     keep_gathered: bool | None = free(
         None,
-        "Gather the model and reduce its gradient once a step, not once a micro-batch. null is true if it is small.",
+        "Gather the model and reduce its gradient once per step, not per micro-batch. null is true if it is small.",
         since=2,
     )
     engine: str = free(
-        "auto", "vllm, transformers or your own module:Class. auto is vLLM where it is installed for the device."
+        "auto", "vllm, transformers or a custom module:Class. auto is vLLM where it is installed for the device."
     )
-    trainer: str = free("fsdp", "fsdp, or your own module:Class.", since=3)
+    trainer: str = free("fsdp", "fsdp, or a custom module:Class.", since=3)
     precision: Literal["auto", "fp32", "bfloat16"] = free(
         "auto", "Precision of computation. auto is bfloat16 on a GPU and fp32 on a CPU."
     )
@@ -259,14 +273,14 @@ class SystemConfig(Section):
     activation_checkpointing: bool = free(False, "Recompute each layer in the backward pass to save memory.")
     compile: bool = free(False, "torch.compile the trainer's layers and log-probs.")
     engine_tensor_parallel: int | None = free(
-        None, "Ranks that make one vLLM engine. null is the fewest that hold the model, and 1 on a CPU.", ge=1
+        None, "The vLLM engine's tensor parallelism. null is the fewest that hold the model, and 1 on a CPU.", ge=1
     )
-    engine_expert_parallel: bool = free(False, "Give each of an engine's ranks whole experts.")
+    engine_expert_parallel: bool = free(False, "Use expert parallelism within an engine.")
     engine_sleeps: bool | None = free(
-        None, "Free a shared GPU of the engine for each update. null does so unless both fit on it.", since=3
+        None, "Free a colocated engine's GPU memory during updates. null does so unless both fit.", since=3
     )
     engine_devices: int = free(
-        0, "Devices outside our ranks on which an engine of your own runs, such as a server's.", ge=0, le=2**20, since=3
+        0, "Devices outside our ranks on which a custom engine runs, such as a server's.", ge=0, le=2**20, since=3
     )
     engine_sequences: int = free(256, "Most sequences that an engine generates at once.", ge=1)
     engine_memory: float = free(0.4, "Share of a GPU's memory that vLLM takes.", gt=0, lt=1)
@@ -277,12 +291,12 @@ class SystemConfig(Section):
     engine_options: Annotated[dict[str, Any], BeforeValidator(partial(named_values, "system.engine_options"))] = free(
         {}, "More arguments for the engine, each as system.engine_options.NAME=VALUE.", since=2
     )
-    verifier_workers: int = free(2, "Processes in each rank for symbolic answers.", ge=1, le=256)
+    verifier_workers: int = free(2, "Verifier processes per rank, for symbolic answers.", ge=1, le=256)
     profile_steps: tuple[int, ...] = free((), "Steps that get a torch.profiler trace, such as [2, 3].")
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = free(
         (), "Where to send the metrics live: tensorboard, wandb or both.", since=2
     )
-    peak_tflops: float | None = free(None, "A device's stated peak, for a second figure of MFU.", gt=0, le=1e9, since=2)
+    peak_tflops: float | None = free(None, "A device's peak TFLOP/s, for MFU against that peak.", gt=0, le=1e9, since=2)
     sync_bucket_mib: float = free(
         64, "Weights that a rank receives at once in a sync. A larger tensor goes alone.", gt=0
     )
@@ -321,9 +335,7 @@ class SystemConfig(Section):
         if not self.has_custom_engine:
             require_allowed_options(self.engine_options)
         if self.engine_devices and not self.has_custom_engine:
-            raise Conflict(
-                "system.engine_devices", "system.engine_devices needs an engine of your own in system.engine"
-            )
+            raise Conflict("system.engine_devices", "system.engine_devices needs a custom engine in system.engine")
         if self.engine_devices and (self.engine_tensor_parallel or 1) > 1:
             raise Conflict(
                 "system.engine_tensor_parallel",
@@ -426,7 +438,7 @@ class Config(Section):
         mlperf="num_prompts_per_step",
     )
     output_dir: str | None = free(None, "The run's folder, new or empty. null makes one under results/.")
-    resume: bool = free(False, "Go on from the newest checkpoint in output_dir.")
+    resume: bool = free(False, "Continue from the newest checkpoint in output_dir.")
     model: ModelConfig
     data: DataConfig
     prompt: PromptConfig = PromptConfig()
@@ -478,7 +490,7 @@ class Config(Section):
                 f"{self.samples_per_step} samples. Lower it, or raise prompts_per_step",
             )
         if self.resume and not self.output_dir:
-            raise Conflict("resume", "resume=true needs output_dir, the folder of the run to go on with")
+            raise Conflict("resume", "resume=true needs output_dir, the folder of the run to continue")
         return self
 
     @property
@@ -490,7 +502,7 @@ class Config(Section):
         return self.data.max_prompt_tokens + self.rollout.max_new_tokens
 
     def next_evaluation(self, after: int) -> int:
-        """The first step past `after` whose samples reach a new multiple of eval.every_samples."""
+        """Return the first step past `after` whose samples reach a new multiple of eval.every_samples."""
         earliest = max(after * self.samples_per_step + 1, self.eval.first_samples)
         milestone = earliest + -earliest % self.eval.every_samples
         return -(-milestone // self.samples_per_step)

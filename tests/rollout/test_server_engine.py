@@ -139,7 +139,7 @@ def test_a_server_that_fails_ends_the_run_with_its_cause(quick_cli, benchmark_fi
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["system.engine_devices=1"], "needs an engine of your own"),
+        (["system.engine_devices=1"], "needs a custom engine"),
         ([f"system.engine={ENGINE}", "system.engine_devices=1"], "system.engine_options.url: Field required"),
         ([f"system.engine={ENGINE}", *keys(1, "/nowhere")[:2]], "must be counted"),
         (

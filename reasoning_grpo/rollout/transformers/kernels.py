@@ -33,7 +33,7 @@ class PackedLinear(nn.Module):
 
 
 def pack_linear_layers(model: Any) -> dict[str, PackedLinear]:
-    """Swap them in where they apply. Returns each under the name of its weight."""
+    """Replace the linear layers by packed ones where oneDNN suits. Return each by the name of its weight."""
     layers: dict[str, PackedLinear] = {}
     if suits_onednn(model.device, model.dtype):
         for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
@@ -45,7 +45,7 @@ def pack_linear_layers(model: Any) -> dict[str, PackedLinear]:
 def grouped_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """Heads that share a key head attend as its rows, so that the cache is not copied for each."""
+    """Decode with the query heads of one key head as its rows, so that the cache is not copied for each."""
     rows, heads, length, size = query.shape
     if length > 1:
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)

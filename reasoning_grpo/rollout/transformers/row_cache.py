@@ -11,7 +11,9 @@ class _Layer(DynamicLayer):
     def __init__(self, like: DynamicLayer, rows: int, used: int, length: int) -> None:
         super().__init__()
         self.used = used
-        self.stores = [one.new_empty(rows, one.shape[1], length, one.shape[3]) for one in (like.keys, like.values)]
+        self.stores = [
+            tensor.new_empty(rows, tensor.shape[1], length, tensor.shape[3]) for tensor in (like.keys, like.values)
+        ]
         if like.keys.is_cpu:  # stored as the product with the queries reads them
             self.stores[0] = self.stores[0].view(*self.stores[0].shape[:2], -1, length).mT
 
@@ -42,7 +44,7 @@ class RowCache(Cache):
                 rows[:, :, -new.shape[2] :] = new
 
     def inherit(self, parents: Sequence[int]) -> None:
-        """Row i continues what was in row parents[i]."""
+        """Make row i continue what was in row parents[i]."""
         if moved := [row for row, parent in enumerate(parents) if row != parent]:
             sources = [parents[row] for row in moved]
             for layer in self.layers:

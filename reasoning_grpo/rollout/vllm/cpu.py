@@ -25,7 +25,7 @@ class Worker(CPUWorker):
 
 
 class _OwnExperts:
-    """Stands before the CPU's kernel for experts, which takes a rank to hold them all."""
+    """A wrapper that adds expert parallelism to the CPU's MoE kernel, which assumes that a rank holds all experts."""
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
@@ -49,7 +49,7 @@ def _use_own_experts(model: Any) -> None:
 
 
 def repack_weights(model: Any) -> None:
-    """CPU kernels keep packed copies of a tied head and of experts, which a reload leaves stale."""
+    """Refresh the CPU kernels' packed copies of a tied head and of experts, which a reload leaves stale."""
     if model.config.tie_word_embeddings:
         model.lm_head.cpu_linear = model.model.embed_tokens.cpu_linear  # the same matrix, freshly packed
     for layer in model.modules():

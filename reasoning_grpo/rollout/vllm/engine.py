@@ -36,7 +36,7 @@ def supports(device: torch.device) -> bool:
 
 
 def engine_arguments(setup: EngineSetup) -> dict[str, Any]:
-    """For `vllm.LLM`. system.engine_options go on top."""
+    """Return the arguments of `vllm.LLM`, before system.engine_options are applied."""
     system, family = setup.system, model_shape(setup.model_folder).family
     overrides = dict(family.for_vllm)
     if setup.max_length > model_settings(setup.model_folder).get("max_position_embeddings", setup.max_length):
@@ -117,20 +117,20 @@ class VllmEngine:
         self.llm = _start(engine_arguments(setup), given=system.engine_options)
 
     def shared_connections(self) -> AbstractContextManager[None]:
-        """Batch invariance pins NCCL's settings in this process alone, and ranks whose settings differ hang."""
+        """Unpin NCCL's settings. Batch invariance pins them in this process alone, and ranks that differ hang."""
         return unpinned_nccl_env()
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         if self._asleep:
             raise RunFailed("vLLM was asked to generate after it slept and before it got new weights.")
-        # One request for each candidate: with n > 1, vLLM would count seeds up from the first.
+        # One request per candidate: with n > 1, vLLM would count seeds up from the first.
         sampling = [
             SamplingParams(
                 seed=request.seed,
                 temperature=request.temperature,
                 max_tokens=request.max_new_tokens,
                 stop_token_ids=self._stop_ids,
-                ignore_eos=True,  # only our stop ids end an answer
+                ignore_eos=True,  # only our stop ids end a completion
                 logprobs=0,
                 detokenize=False,
             )
@@ -188,7 +188,7 @@ def _start(arguments: dict[str, Any], given: dict[str, Any]) -> Any:
     except ValidationError as error:
         if not given:
             raise
-        reasons = "; ".join(f"{'.'.join(map(str, one['loc']))} {one['msg']}".strip() for one in error.errors())
+        reasons = "; ".join(f"{'.'.join(map(str, fault['loc']))} {fault['msg']}".strip() for fault in error.errors())
         raise BadInput(f"vLLM refused its arguments: {reasons}. Check system.engine_options.") from error
 
 
@@ -196,7 +196,7 @@ def _known(options: dict[str, Any]) -> dict[str, Any]:
     arguments = [field.name for field in dataclasses.fields(EngineArgs)]
     for name in options.keys() - arguments:
         (nearest,) = difflib.get_close_matches(name, arguments, n=1, cutoff=0)
-        raise BadInput(f"system.engine_options.{name} is no argument of this vLLM. Did you mean {nearest}?")
+        raise BadInput(f"system.engine_options.{name} is not an argument of this vLLM. Did you mean {nearest}?")
     return options
 
 

@@ -1,4 +1,4 @@
-"""Reads the weights back from vLLM's own model after a reload, which only warns of a tensor that it did not load.
+"""Read the weights back from vLLM's own model after a reload, which only warns of a tensor that it did not load.
 
 A sample of each tensor is kept as the stream passes, and then compared with what the model holds.
 """
@@ -40,7 +40,7 @@ class Readback:
 
     @property
     def unread(self) -> list[str]:
-        """Those that vLLM holds quantised, or in a place that is not known here."""
+        """The tensors that vLLM holds quantized, or in a place that is not known here."""
         return [name for name, readers in self._readers_of.items() if not readers]
 
     def sampled(self, weights: WeightStream) -> Iterator[tuple[str, Tensor]]:
@@ -53,7 +53,7 @@ class Readback:
 
     def require_loaded(self) -> None:
         with torch.inference_mode():
-            names, agreements = zip(*(one for reader in self._readers for one in reader.compare()), strict=True)
+            names, agreements = zip(*(pair for reader in self._readers for pair in reader.compare()), strict=True)
         agreeing = torch.stack(agreements).tolist()  # with one wait for the device
         if wrong := sorted({name for name, agrees in zip(names, agreeing, strict=True) if not agrees}):
             raise RunFailed(
@@ -64,7 +64,7 @@ class Readback:
     def _make_readers(self, model: Any) -> Iterator["_Columns | _ExpertSums"]:
         for path, layer in model.named_modules():
             for attribute, held in layer.named_parameters(recurse=False):
-                if not held.is_floating_point() or held.itemsize == 1:  # quantised
+                if not held.is_floating_point() or held.itemsize == 1:  # quantized
                     continue
                 if attribute in STACKED:
                     yield self._expert_reader(path, layer, attribute)
@@ -97,7 +97,7 @@ class Readback:
         return _ExpertSums(layer, attribute, experts, (slice(None), inner) if inner_dimension else (inner,))
 
     def _own(self, whole: int, size: int) -> slice:
-        """This rank's part of a dimension. If there are fewer parts than ranks, neighbours hold the same."""
+        """Return this rank's part of a dimension. If there are fewer parts than ranks, neighbours hold the same."""
         start = size * (self._rank * (whole // size) // self._layout.ranks)
         return slice(start, start + size)
 

@@ -23,7 +23,7 @@ BUSY = 0.05  # of one core
 @dataclass
 class Heartbeat:
     beats: int = 0  # stops when the process is frozen
-    moves: int = 0  # stops when it is alive but gets nowhere
+    moves: int = 0  # stops when it is alive but makes no progress
     host: str = ""
     phase: str = "start-up"
     stack: str = ""
@@ -73,28 +73,30 @@ def _beat(path: Path, seconds: float) -> None:
 
 
 def _collectives() -> str:
-    """For each process group, the numbers of the last that was begun and the last that ended."""
+    """Return, per process group, the numbers of the last collective that began and the last that ended."""
     c10d = sys.modules.get("torch._C._distributed_c10d")
     dumps = [getattr(c10d, name, None) for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json")]
     return json.dumps([json.loads(dump(includeCollectives=False)).get("pg_status", {}) for dump in dumps if dump])
 
 
 def _look_at_frames() -> list[tuple[int, int]]:
-    """For the main thread and autograd's: the instruction that each is at, and whether this call was seen before."""
+    """Return the instruction of the main thread and of autograd's, each with whether its call was seen before."""
     main, frames = threading.main_thread().ident or 0, sys._current_frames()
-    helpers = {one.ident for one in threading.enumerate() if not isinstance(one, threading._DummyThread)} - {main}
+    helpers = {thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)} - {
+        main
+    }
     own.stack = "".join(traceback.format_stack(frames[main])) if main in frames else ""
     return [(frame.f_lasti, _mark(frame)) for thread, frame in frames.items() if thread not in helpers]
 
 
 def _mark(frame: FrameType) -> bool:
-    """Keeping the frame to compare it would keep its tensors alive. This flag matters only to a debugger."""
+    """Mark a frame as seen, in a flag that only debuggers use. A reference to it would keep its tensors alive."""
     seen, frame.f_trace_lines = not frame.f_trace_lines, False
     return seen
 
 
 def _processor_seconds() -> float:
-    """With that of helper processes, such as compilers."""
+    """Return the CPU time used, including that of child processes such as compilers."""
     times = os.times()
     seconds = times.children_user + times.children_system
     for child in psutil.Process().children(recursive=True):

@@ -79,7 +79,7 @@ def outdated_driver() -> BadInput | None:
 
 
 def require_compiler(system: SystemConfig) -> str | None:
-    """Triton builds its launchers in C, and torch.compile its CPU kernels in C++. Returns the compiler, if needed."""
+    """Return the compiler, if one is needed: Triton builds launchers in C, and torch.compile CPU kernels in C++."""
     on_cpu = device_type(system) == "cpu"
     if on_cpu and not system.compile:
         return None

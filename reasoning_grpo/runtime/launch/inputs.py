@@ -1,4 +1,4 @@
-"""Checking what a job needs before its ranks start, cheapest first."""
+"""Check what a job needs before its ranks start, cheapest first."""
 
 import secrets
 from dataclasses import dataclass
@@ -66,7 +66,7 @@ def ready_model(config: Config, for_training: bool, needs_weights: bool = True) 
 
 
 def resolved(config: Config) -> Config:
-    """With its seed drawn and its paths absolute, so that it repeats the run from any folder."""
+    """Draw the seed and make the paths absolute, so that the config repeats the run from any folder."""
     values = config.model_dump()
     values["output_dir"], values["resume"] = None, False
     if config.seed is None:

@@ -47,7 +47,7 @@ def _shard(shape: ModelShape, layout: Layout, prefix: str = "") -> int:
 
 
 def _gathered(shape: ModelShape, layout: Layout, prefix: str = "") -> float:
-    """Parallel experts are gathered only by the ranks that compute them."""
+    """Count the values that a rank gathers. Under expert parallelism, it gathers only its local experts."""
     experts = sum(shape.count(name) for name in shape.parameters if name.startswith(prefix) and holds_experts(name))
     return shape.count(prefix) - experts + experts / layout.expert_ranks
 
@@ -61,7 +61,7 @@ def _persistent(config: Config, shape: ModelShape, layout: Layout, width: int) -
     parts: Parts = {"weights and Adam's state": 12 * shard}
     if config.loss.kl_weight:
         stays = layout.keeps_gathered and _is_sharded(layout, width)
-        parts["reference model"] = 4 * shard + stays * width * _gathered(shape, layout)
+        parts["reference model"] = 4 * shard + (width * _gathered(shape, layout) if stays else 0)
     return parts
 
 
@@ -105,7 +105,7 @@ def _engine(config: Config, shape: ModelShape, layout: Layout, width: int, accel
 
 
 def _reload(shape: ModelShape, layout: Layout, width: int) -> Parts:
-    """vLLM holds a module's incoming tensors whole until the last has come, and then builds the module anew."""
+    """Size a reload. vLLM holds a module's incoming tensors until the last has come, and then rebuilds it."""
     experts = shape.experts_in_a_layer / (layout.engine.ranks if layout.engine.expert_parallel else 1)
     return {"weights being reloaded": 2 * width * max(experts, shape.count("model.embed_tokens."))}
 

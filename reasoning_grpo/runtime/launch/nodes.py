@@ -45,7 +45,7 @@ def job_exit_status(status: int, error: BenchmarkError | None) -> int:
 
 
 def launcher_settings(overrides: Sequence[str]) -> list[str]:
-    """The job's size as Kubeflow's variables give it, where the command line does not."""
+    """Return overrides for the job's size from Kubeflow's variables, where the command line gives none."""
     if "PET_NNODES" not in os.environ:
         return []
     stated, per_node = os.environ["PET_NNODES"], os.environ.get("PET_NPROC_PER_NODE", "auto")

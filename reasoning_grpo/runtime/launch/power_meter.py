@@ -19,7 +19,7 @@ from reasoning_grpo.runtime.output.rows import append_rows
 
 VARIABLE = "REASONING_GRPO_POWER"
 INTERVAL_SECONDS = 0.5  # MLPerf Power asks for one reading per second
-ANSWER_SECONDS = 5
+REPLY_SECONDS = 5
 MAX_WATTS = 1e6
 
 
@@ -69,11 +69,11 @@ def _read_watts(command: str, numbers: int) -> float:
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, shell=True, stdin=quiet, stdout=subprocess.PIPE, start_new_session=True) as meter:
         try:
-            printed, _ = meter.communicate(timeout=ANSWER_SECONDS)
+            printed, _ = meter.communicate(timeout=REPLY_SECONDS)
         except subprocess.TimeoutExpired as error:
             with suppress(ProcessLookupError):
                 os.killpg(meter.pid, signal.SIGKILL)
-            raise ValueError(f"it gave no answer in {ANSWER_SECONDS} s") from error
+            raise ValueError(f"it gave no answer in {REPLY_SECONDS} s") from error
     if meter.returncode:
         raise ValueError(f"it ended with status {meter.returncode}")
     with suppress(ValueError):

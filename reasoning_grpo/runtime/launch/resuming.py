@@ -1,4 +1,4 @@
-"""Deciding whether a run's folder may be resumed, and getting it ready."""
+"""Decide whether a run's folder may be resumed, and get it ready."""
 
 import shutil
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def earlier_config(folder: RunFolder) -> Config:
 
 
 def first_rules(folder: RunFolder) -> int:
-    """The version under which the run was begun."""
+    """Return the version of the rules under which the run was begun."""
     logs = (read_log(path) for path in (*folder.earlier_logs(), folder.log) if path.exists())
     return next((log.rules_version for log in logs if log.is_ours), None) or RULES_VERSION
 
@@ -43,7 +43,7 @@ def require_same_recipe(config: Config, earlier: Config, folder: RunFolder) -> N
 
 
 def require_same_trainer(config: Config, folder: RunFolder) -> None:
-    """A checkpoint is in its trainer's own form."""
+    """Refuse another trainer, since a checkpoint is in its trainer's own format."""
     if newest_manifest(folder) and (earlier := earlier_config(folder).system.trainer) != config.system.trainer:
         raise _refusal(folder, "trainer", [f"system.trainer was {earlier!r}, and is now {config.system.trainer!r}."])
 
@@ -62,7 +62,7 @@ def require_same_data(data: PreparedData, folder: RunFolder) -> None:
 
 
 def last_step(log: Log) -> int | None:
-    """That of a run which came to its end. A fault logs none."""
+    """Return the step at which the run ended, or None if a fault ended it."""
     stop = log.first("run_stop")
     return stop.metadata.get("step") if stop else None
 
@@ -72,7 +72,7 @@ def has_finished(folder: RunFolder) -> bool:
 
 
 def finished_log(config: Config, folder: RunFolder) -> Log | None:
-    """The run's log, if no step is left to do."""
+    """Return the run's log, if no step is left to do."""
     if not folder.log.exists():
         return None
     log = read_log(folder.log)
@@ -86,7 +86,7 @@ def lacks_last_checkpoint(config: Config, log: Log, folder: RunFolder) -> bool:
 
 
 def set_log_aside(config: Config, folder: RunFolder) -> None:
-    """The first rank later drops the records that it will write again, once it knows which checkpoint is whole."""
+    """Keep the log as attempt_N.txt. Rank 0 drops the records to be rewritten once it has loaded a checkpoint."""
     manifest = newest_manifest(folder)
     if not manifest and (published := folder.checkpoints.published()):
         raise DamagedCheckpoint.at(published[-1])
@@ -103,7 +103,7 @@ def rerun_folder(folder: RunFolder) -> RunFolder:
 
 @contextmanager
 def rerun(folder: RunFolder) -> Iterator[RunFolder]:
-    """A folder in which a finished run's last steps are made again, for their checkpoint alone."""
+    """Create a folder in which a finished run's last steps are repeated, for their checkpoint alone."""
     again = rerun_folder(folder)
     shutil.rmtree(again.path, ignore_errors=True)
     again.path.mkdir()

@@ -66,7 +66,7 @@ class Supervision(ExitStack):
                 self._kill_ranks()
 
     def _enforce(self, numbers: set[int]) -> None:
-        """Python runs no handler while torchrun waits for other nodes in native code."""
+        """Exit if a signal goes unanswered: Python runs no handler while torchrun waits in native code."""
         must_end = numbers & set(AT_ONCE) or (numbers and not self._groups and not self._live_ranks())
         if must_end and not self._is_over.wait(SECONDS_TO_OBEY):
             self._kill_ranks()
@@ -84,7 +84,7 @@ class Supervision(ExitStack):
         return ranks
 
     def _kill_ranks(self) -> None:
-        """SIGKILL, since a frozen process answers no other signal."""
+        """Send SIGKILL, since a frozen process answers no other signal."""
         self._live_ranks()
         for group in list(self._groups):
             with suppress(ProcessLookupError):

@@ -1,6 +1,6 @@
-"""Tells a job that hangs from one that is slow, by its ranks' heartbeats, and names the rank to blame.
+"""Tell a hung job from a slow one by its ranks' heartbeats, and name the rank to blame.
 
-A rank that waits for a slow one gets nowhere either, so no deadline for one rank would do, as torch's timers set it.
+A rank that waits for a slow peer makes no progress either, so torch's per-rank timeouts cannot tell the two apart.
 """
 
 import json
@@ -36,7 +36,7 @@ class Watchdog:
         self._has_warned = False
 
     def look(self, seconds_passed: float) -> RunFailed | None:
-        """Why the job must end, if it must."""
+        """Read the heartbeats, and return an error if the job must end."""
         for rank, watched in enumerate(self._ranks):
             before = watched.heartbeat
             with suppress(OSError, ValueError):
@@ -46,7 +46,7 @@ class Watchdog:
             watched.still = 0 if watched.heartbeat.moves != before.moves else watched.still + seconds_passed
 
         suspect, seconds, is_frozen = self._suspect(seconds_passed)
-        is_at_the_disk = any(one.heartbeat.phase in (activity.SAVING, activity.LOADING) for one in self._ranks)
+        is_at_the_disk = any(watched.heartbeat.phase in (activity.SAVING, activity.LOADING) for watched in self._ranks)
         key = "checkpoint_seconds" if is_at_the_disk and not is_frozen else "stall_seconds"
         limit, heartbeat = getattr(self._system, key), self._ranks[suspect or 0].heartbeat
         if suspect is None:
@@ -67,23 +67,22 @@ class Watchdog:
         return None
 
     def all_stacks(self) -> str:
-        name = self._system.rank_name
         return "".join(
-            f"{name(rank, with_role=True)} on {one.heartbeat.host}, in {one.heartbeat.phase}:\n{one.heartbeat.stack}"
-            f"Its collectives: {one.heartbeat.collectives}\n\n"
-            for rank, one in enumerate(self._ranks)
+            f"{self._system.rank_name(rank, with_role=True)} on {beat.host}, in {beat.phase}:\n{beat.stack}"
+            f"Its collectives: {beat.collectives}\n\n"
+            for rank, beat in enumerate(watched.heartbeat for watched in self._ranks)
         )
 
     def _suspect(self, beat_seconds: float) -> tuple[int | None, float, bool]:
-        """The rank to blame if one stands out, the seconds of the hang, and whether that rank is frozen."""
+        """Return the rank to blame if one stands out, the seconds of the hang, and whether that rank is frozen."""
         ranks = self._ranks
-        stalled = min(one.still for one in ranks)
+        stalled = min(watched.still for watched in ranks)
         frozen = max(range(len(ranks)), key=lambda rank: ranks[rank].silent)
         if ranks[frozen].silent > stalled / 2:
             return frozen, max(ranks[frozen].silent, stalled), True
 
         def suspicion(rank: int) -> tuple[bool, bool]:
-            """The others come to a stop later, in a collective. But under NCCL they wait in any call after it."""
+            """Rank those last that wait in a collective. Under NCCL, though, they can wait in any call after it."""
             heartbeat = ranks[rank].heartbeat
             innermost = "".join(re.findall(r'  File ".*\n', heartbeat.stack)[-1:])
             return not heartbeat.has_ended, not WAITS_FOR_OTHERS.search(innermost)
