@@ -15,7 +15,7 @@ from reasoning_grpo.files import user_path, write_whole
 
 
 def load_config(benchmark: str, overrides: Sequence[str] = ()) -> Config:
-    """Merge the layers, of which later ones win: the shipped benchmark, the given file, the `system=` file, the overrides."""
+    """Merge these, where later ones win: the shipped benchmark, the given file, the `system=` file, the overrides."""
     closed = closed_benchmarks()
     given = {} if benchmark in closed else read_layer(_find("benchmarks", closed, benchmark))
     base = closed.get(str(given.get("benchmark")) if given else benchmark)

@@ -22,7 +22,8 @@ _SECRET_NAME = re.compile(
 )
 _VOCABULARY_TOKEN = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|stop|start|end|first|last|think|image|per)_token$")
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/?#\s]+(?=@)")
-_NAMED_VALUE = re.compile(r"""(?<![\w-])([\w-]+)(?:=|["']?: *)["']?([^\s&;,"']+)""")  # as in a query or a header
+# As in a URL's query or in a header.
+_NAMED_VALUE = re.compile(r"""(?<![\w-])([\w-]+)(?:=|["']?: *)["']?([^\s&;,?"']+)""")
 _KNOWN_FORMS = re.compile(r"\bBearer +\S+|\b(hf_|ghp_|github_pat_|sk-)[\w-]{20,}|\bAKIA[A-Z0-9]{16}|PRIVATE KEY---")
 
 

@@ -29,7 +29,9 @@ def test_a_saved_config_loads_as_it_was(name, tmp_path):
 
 
 def test_the_schema_decides_types(from_file):
-    config = from_file("benchmark: tiny\nseed: 010\noutput_dir: 007\noptimizer: {learning_rate: 1e-6}\nloss:\n")
+    config = from_file(
+        "benchmark: tiny\nseed: 010\noutput_dir: 007\noptimizer: {learning_rate: 1e-6}\nloss:\n", "division=open"
+    )
     assert (config.seed, config.output_dir, config.optimizer.learning_rate) == (10, "007", 1e-6)
     config = load_config("tiny", ["division=open", "optimizer.learning_rate=1e-6", "prompt.template={question}: [x]"])
     assert (config.optimizer.learning_rate, config.prompt.template) == (1e-6, "{question}: [x]")
