@@ -8,9 +8,15 @@ from typing import Any
 
 
 def table_text(
-    rows: Iterable[Sequence[object]], header: Sequence[str] | None = None, right_aligned: Collection[int] = ()
+    rows: Iterable[Sequence[object]],
+    header: Sequence[str] | None = None,
+    right_aligned: Collection[int] = (),
+    min_widths: Sequence[int] = (),
 ) -> str:
-    """Align cells in plain columns, whatever the terminal's width. `right_aligned` holds column indices."""
+    """Align cells in plain columns, whatever the terminal's width. `right_aligned` holds column indices.
+
+    `min_widths`, of the first columns, align a table that is printed a few rows at a time.
+    """
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -20,6 +26,8 @@ def table_text(
         table.add_row(*(Text(str(cell)) for cell in row))  # Text is never read as markup
     for index, column in enumerate(table.columns):
         column.justify = "right" if index in right_aligned else "left"
+    for column, width in zip(table.columns, min_widths, strict=False):
+        column.min_width = width
     output = io.StringIO()
     Console(file=output, width=sys.maxsize, height=1, color_system=None, force_jupyter=False).print(table)
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
