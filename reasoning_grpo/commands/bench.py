@@ -1,96 +1,46 @@
-"""`bench`: the speed of the real loop on fixed work."""
+"""`bench`: measure the speed of the real loop on fixed work."""
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, replace
-from itertools import pairwise
 from typing import Any
 
-from reasoning_grpo import __version__
 from reasoning_grpo.config import Config
-from reasoning_grpo.runtime.launch.inputs import ready_model
-from reasoning_grpo.runtime.launch.jobs import job_folder, require_new_folder, run_job
 from reasoning_grpo.runtime.launch.nodes import Node
-from reasoning_grpo.runtime.output.energy import SOURCES, measured_energy
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.metrics import speed_metrics
-from reasoning_grpo.tools.bench.fixed_work import fixed_config
-from reasoning_grpo.tools.bench.lengths import prompt_length
-from reasoning_grpo.tools.bench.measurement import MEASURE, Measurement
-from reasoning_grpo.tools.bench.random_weights import initial_weights
-from reasoning_grpo.tools.bench.result import FORMAT_VERSION, ROWS
-
-NOTE = "Speed on made-up work. This is not a time to target."
+from reasoning_grpo.runtime.output.energy import SOURCES
+from reasoning_grpo.tools.bench.result import ROWS
+from reasoning_grpo.tools.bench.run import run_bench
+from reasoning_grpo.tools.tables import table_text
 
 
 def bench(config: Config, steps: int, random_weights: bool, node: Node, as_json: bool) -> int:
-    work = fixed_config(config, steps)
-    require_new_folder(config, node)
-    source = ready_model(work, for_training=True, needs_weights=not random_weights)
-    with (
-        job_folder(config, node, f"bench-{config.benchmark}") as folder,
-        initial_weights(source, random_weights) as (model_folder, read),
-    ):
-        measured = run_job(MEASURE, work, folder, model_folder, node, read, is_metered=True)
-    if not node.is_main:
-        return 0
-    measured, energy_source = _with_derived_figures(measured, work, folder)
-    result = _result(work, measured, random_weights) | {"energy_source": energy_source}
-    (folder.path / "bench.json").write_text(json.dumps(result, indent=2) + "\n")
-    print(json.dumps(result) if as_json else "\n".join([*_table(result), f"Folder: {folder.path}"]))
+    if finished := run_bench(config, steps, random_weights, node):
+        result, folder = finished
+        if as_json:
+            print(json.dumps(result))
+        else:
+            print(*_heading(result), "", _table(result), f"Folder: {folder}", sep="\n")
     return 0
 
 
-def _with_derived_figures(measured: Measurement, config: Config, folder: RunFolder) -> tuple[Measurement, str | None]:
-    """Also returns what the energy covers, if there is any."""
-    ends = measured.ends_ms
-    steps = [step | {"prompt_tokens": step["candidates"] * prompt_length(config)} for step in measured.steps]
-    if energy := measured_energy(folder, config.system.nodes, ends[0], ends[-1]):
-        for step, span in zip(steps, pairwise(ends), strict=True):
-            step["joules_per_step"] = energy.during(*span).joules
-    steps = [step | speed_metrics(step, config.system) for step in steps]
-    return replace(measured, steps=steps), energy.source if energy else None
-
-
-def _result(config: Config, measured: Measurement, random_weights: bool) -> dict[str, Any]:
-    means, platform = measured.means(), asdict(measured.platform)
-    figures = [name for name in ROWS if name in means]
-    return {
-        "format_version": FORMAT_VERSION,
-        "note": NOTE,
-        "version": __version__,
-        "benchmark": config.benchmark,
-        "model": config.model.name,
-        "random_weights": random_weights,
-        "seed": config.seed,
-        "steps": len(measured.steps),
-        "devices": config.system.devices,
-        "max_lag": config.rollout.max_lag,
-        "segments": config.rollout.segments,
-        **{name: platform[name] for name in ("device", "engine", "precision", "engine_precisions", "matmul_tflops")},
-        "trainer": config.system.trainer,
-        "peak_tflops": config.system.peak_tflops,
-        **{name: means[name] for name in figures},
-        "spread": {name: measured.spread(name) for name in figures},
-        "config": config.values(),
-    }
-
-
-def _table(result: dict[str, Any]) -> Iterator[str]:
-    lowered = "".join(f", {part} in {name}" for part, name in result["engine_precisions"].items())
-    yield NOTE
+def _heading(result: dict[str, Any]) -> Iterator[str]:
+    yield result["note"]
     weights = " with random weights" if result["random_weights"] else ""
     schedule = f"lag {result['max_lag']}, segments {result['segments']}"
     yield f"{result['benchmark']}: {result['model']}{weights}, seed {result['seed']}, {schedule}"
+    lowered = "".join(f", {part} in {name}" for part, name in result["engine_precisions"].items())
     yield (
         f"{result['devices']} × {result['device']} in {result['precision']}{lowered}; engine {result['engine']}; "
-        f"trainer {result['trainer']}; matrix products at {result['matmul_tflops']:.3g} TFLOP/s a device"
+        f"trainer {result['trainer']}; matmul at {result['matmul_tflops']:.3g} TFLOP/s per device"
     )
     if result["energy_source"]:
         yield f"Energy is from {SOURCES[result['energy_source']]}."
-    steps = f"Over {result['steps']} steps"
-    yield f"\n{steps:36}" + "".join(f"{name:>12}" for name in ("mean", "deviation", "min", "max"))
+
+
+def _table(result: dict[str, Any]) -> str:
+    rows = []
     for name, spread in result["spread"].items():
         label, form = ROWS[name]
         values = [result[name], spread["deviation"], spread["min"], spread["max"]]
-        yield f"{label:36}" + "".join(f"{'-' if value is None else format(value, form):>12}" for value in values)
+        rows.append([label, *("-" if value is None else format(value, form) for value in values)])
+    header = [f"Over {result['steps']} steps", "mean", "std dev", "min", "max"]
+    return table_text(rows, header, right_aligned=range(1, len(header)))

@@ -1,4 +1,4 @@
-"""Which values the tuner tries."""
+"""The values that `tune` tries."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,20 +6,22 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from reasoning_grpo.config.schema import KEYS, SystemConfig
+from reasoning_grpo.config.secrets import require_no_secrets
 from reasoning_grpo.config.yaml_values import parse_option, parse_override
 from reasoning_grpo.errors import BadInput
 
 Choices = dict[str, list[Any]]
-OF_OUR_TRAINER = ("system.activation_checkpointing", "system.keep_gathered", "system.compile")
+FSDP_TRAINER_KEYS = ("system.activation_checkpointing", "system.keep_gathered", "system.compile")
 
 
 def split_choices(overrides: Sequence[str]) -> tuple[list[str], Choices]:
-    """Tell plain settings from lists to try, such as system.compile=false,true."""
+    """Separate plain overrides from lists of values to try, such as system.compile=false,true."""
     settings, choices = [], {}
     for override in overrides:
         key, _, text = override.partition("=")
         if key.startswith("system.engine_options.") and "," in text and text[0] not in "[{":
             choices[key] = [parse_option(part.strip()) for part in text.split(",")]
+            _require_no_secrets(key, choices[key])
             continue
         annotation: Any = KEYS[key].field.annotation if key in KEYS else str
         takes_commas = "tuple" in str(annotation) or (
@@ -31,6 +33,7 @@ def split_choices(overrides: Sequence[str]) -> tuple[list[str], Choices]:
             raise BadInput(f"{key} is not a free system.* key, so it cannot be tuned. Give it one value.")
         else:
             parsed = [parse_override(key, part.strip(), False) for part in text.strip("[]").split(",")]
+            _require_no_secrets(key, parsed)  # before validation, whose messages show values
             try:
                 choices[key] = TypeAdapter(list[annotation]).validate_python(parsed)
             except ValidationError as error:
@@ -39,8 +42,13 @@ def split_choices(overrides: Sequence[str]) -> tuple[list[str], Choices]:
     return settings, choices
 
 
+def _require_no_secrets(key: str, values: list[Any]) -> None:
+    for value in values:
+        require_no_secrets({key: value})
+
+
 def default_choices(system: SystemConfig, on_cpu: bool) -> Choices:
-    """Likeliest gains first, in case the time runs out."""
+    """List the likeliest gains first, in case the time runs out."""
     tokens = system.micro_batch(on_cpu)
     choices: Choices = {
         "system.micro_batch_tokens": [2 * tokens, 4 * tokens, max(1, tokens // 2)],
@@ -55,4 +63,6 @@ def default_choices(system: SystemConfig, on_cpu: bool) -> Choices:
     if system.ranks % 2 == 0 and system.engine != "transformers":
         choices["system.engine_tensor_parallel"] = [2]
     choices["system.compile"] = [False, True]
-    return {key: values for key, values in choices.items() if not (system.has_custom_trainer and key in OF_OUR_TRAINER)}
+    if system.has_custom_trainer:
+        return {key: values for key, values in choices.items() if key not in FSDP_TRAINER_KEYS}
+    return choices

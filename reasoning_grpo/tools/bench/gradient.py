@@ -1,4 +1,4 @@
-"""Reading the gradient of any trainer, although the protocol shows only its weights."""
+"""Read the gradient of any trainer, although the protocol shows only its weights."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -16,37 +16,38 @@ from reasoning_grpo.training.learner import Learner
 
 SKETCH = "reasoning_grpo.tools.bench.gradient:sketch_gradient"
 # If epsilon is far above the gradient, Adam's first update is the gradient × the rate ÷ epsilon.
-# At a huge rate, the starting weights vanish beside that.
+# At a huge rate, the initial weights vanish beside that.
 EPSILON, RATE = 1e8, 1e20
 LINEAR_ADAM = {"optimizer.epsilon": EPSILON, "optimizer.weight_decay": 0, "optimizer.clip_norm": 1e9}
 
 
 def applied_gradient(learner: Learner) -> Iterator[tuple[str, Tensor]]:
-    """That of the first `forward_backward` of a trainer that was started with LINEAR_ADAM. It ruins the weights."""
+    """Yield the gradient of a trainer that was started with LINEAR_ADAM and has made no update. This ruins it."""
     learner.trainer.optimizer_step(RATE)
     for name, weight in learner.trainer.weights():
         yield name, weight.float() * (-EPSILON / RATE)
 
 
 def sketch_gradient(rank: RankContext, read: ReadRows) -> tuple[dict[str, Tensor], str]:
-    """A rank's task. Returns a random sum of the rows of each tensor of one batch's gradient, and the precision.
+    """Return a random projection of each tensor of one batch's gradient, and the precision. Every rank runs this.
 
-    Two such sums lie about as far apart as the gradients do, and take no room.
+    Two such projections lie about as far apart as the gradients do, and are far smaller.
     """
     if not rank.job.trains:
         return {}, rank.job.precision
-    config, sums = changed(rank.config, LINEAR_ADAM), {}
+    config, projections = changed(rank.config, LINEAR_ADAM), {}
     learner = start_learner(replace(rank, config=config), guard=None, read=read)
-    batches, counts = learner.deal(synthetic_groups(config, rank.model_folder))
+    batches, counts = learner.dispatch(synthetic_groups(config, rank.model_folder))
     learner.forward_backward(batches, counts["loss_tokens"])
     for name, gradient in applied_gradient(learner):
         factors = torch.randn(len(gradient), generator=torch.Generator().manual_seed(0))
-        sums[name] = factors @ gradient.cpu() if gradient.ndim > 1 else gradient.cpu()
-    return sums, rank.job.precision
+        projections[name] = factors @ gradient.cpu() if gradient.ndim > 1 else gradient.cpu()
+    return projections, rank.job.precision
 
 
-def relative_error(ours: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
-    return total_norm({name: ours[name].cpu() - one for name, one in expected.items()}) / total_norm(expected)
+def relative_error(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
+    differences = {name: actual[name].cpu() - tensor for name, tensor in expected.items()}
+    return total_norm(differences) / total_norm(expected)
 
 
 def total_norm(tensors: Mapping[str, Tensor]) -> float:

@@ -1,4 +1,4 @@
-"""The lengths of the prompts and answers that `bench` makes, and that `plan` prices."""
+"""The lengths of the prompts and completions that `bench` generates, and whose cost `plan` estimates."""
 
 import math
 import random
@@ -13,7 +13,7 @@ def prompt_length(config: Config) -> int:
 
 
 def completion_length(config: Config, problem_id: str, seed: int) -> int:
-    """Log-normal, around a median that is the problem's own."""
+    """Draw a log-normal length. Under bench.problem_spread, each problem has its own median."""
     bench, longest = config.bench, config.rollout.max_new_tokens
     centre = math.log(bench.median_tokens or longest / 2)
     if bench.problem_spread:

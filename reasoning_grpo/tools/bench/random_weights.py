@@ -1,4 +1,4 @@
-"""A model of which only the config exists, so that nothing is downloaded."""
+"""Random weights for a model of which only the config exists, so that nothing is downloaded."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ from reasoning_grpo.models.weights import Rows, checkpoint_tensors, plain_config
 
 @contextmanager
 def initial_weights(model_folder: Path, are_random: bool) -> Iterator[tuple[Path, ReadRows]]:
-    """The folder to give the ranks, and what fills the trainer. Random weights get a folder with the config alone."""
+    """Yield the ranks' model folder and the reader of its weights. With random ones, it holds only the config."""
     if not are_random:
         yield model_folder, read_rows
         return
@@ -28,7 +28,7 @@ def initial_weights(model_folder: Path, are_random: bool) -> Iterator[tuple[Path
 
 
 def draw_rows(folder: Path, parts: Iterable[Rows]) -> None:
-    """In the place of `read_rows`. The whole matrix is drawn, so that the weights do not depend on the sharding."""
+    """Fill rows as `read_rows` does. Each matrix is drawn whole, so the weights do not depend on the sharding."""
     shape = model_shape(folder)
     wholes = checkpoint_tensors(shape.model)
     for name, view, first_row in parts:

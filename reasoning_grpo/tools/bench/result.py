@@ -1,4 +1,4 @@
-"""bench.json: its figures, and reading one of any release."""
+"""The metrics in bench.json, and a reader for that file as any release wrote it."""
 
 import json
 from pathlib import Path
@@ -12,43 +12,43 @@ from reasoning_grpo.errors import BadInput
 FORMAT_VERSION = 1
 FILE = "bench.json"
 MAX_BYTES = 2**20
-# Each figure's label and format.
+# Each metric's label and format.
 ROWS = {
-    "step_seconds": ("Seconds a step", ",.3f"),
+    "step_seconds": ("Step time (s)", ",.3f"),
     "generation_seconds": ("  generation", ",.3f"),
     "verification_seconds": ("  verification", ",.3f"),
     "selection_seconds": ("  selection", ",.3f"),
     "training_seconds": ("  training", ",.3f"),
     "weight_sync_seconds": ("  weight sync", ",.3f"),
-    "waiting_seconds": ("  waiting for workers", ",.3f"),
-    "generated_tokens": ("Tokens generated a step", ",.0f"),
-    "trained_tokens": ("Tokens trained a step", ",.0f"),
-    "length_median": ("Tokens in the median answer", ",.0f"),
+    "waiting_seconds": ("  waiting for rollout workers", ",.3f"),
+    "generated_tokens": ("Generated tokens per step", ",.0f"),
+    "trained_tokens": ("Trained tokens per step", ",.0f"),
+    "length_median": ("Completion length, median", ",.0f"),
     "length_p90": ("  90th percentile", ",.0f"),
     "length_p99": ("  99th percentile", ",.0f"),
-    "length_max": ("  longest", ",.0f"),
-    "tokens_per_second_per_device": ("Tokens/s a device", ",.1f"),
+    "length_max": ("  maximum", ",.0f"),
+    "tokens_per_second_per_device": ("Tokens/s per device", ",.1f"),
     "generation_tokens_per_second_per_device": ("  in generation", ",.1f"),
     "training_tokens_per_second_per_device": ("  in training", ",.1f"),
     "tokens_with_prompts_per_second_per_device": ("  with prompts counted", ",.1f"),
     "training_mfu": ("Training MFU, of the measured rate", ".1%"),
     "training_mfu_of_peak": ("Training MFU, of the stated peak", ".1%"),
     "slot_use": ("Decoding slots in use", ".1%"),
-    "straggler_seconds": ("Seconds waiting for the slowest", ",.3f"),
+    "straggler_seconds": ("Waiting for stragglers (s)", ",.3f"),
     "engine_idle": ("Engines idle", ".1%"),
     "trainer_idle": ("Trainers idle", ".1%"),
-    "peak_memory_gib": ("Peak GiB on a rank", ",.2f"),
-    "joules_per_step": ("Joules a step", ",.1f"),
-    "joules_per_token": ("Joules a generated token", ".3g"),
-    "compilations": ("Compilations a step", ".1f"),
+    "peak_memory_gib": ("Peak memory per rank (GiB)", ",.2f"),
+    "joules_per_step": ("Energy per step (J)", ",.1f"),
+    "joules_per_token": ("Energy per generated token (J)", ".3g"),
+    "compilations": ("Compilations per step", ".1f"),
 }
-Figure = Annotated[float, Field(ge=0, lt=1e30)]
+NonNegative = Annotated[float, Field(ge=0, lt=1e30)]
 
 
 class Spread(BaseModel):
-    min: Figure
-    max: Figure
-    deviation: Figure | None
+    min: NonNegative
+    max: NonNegative
+    deviation: NonNegative | None
 
 
 class BenchResult(BaseModel):
@@ -62,10 +62,10 @@ class BenchResult(BaseModel):
     engine: str
     trainer: str = "fsdp"
     precision: str
-    step_seconds: Figure = Field(gt=1e-9)
-    tokens_per_second_per_device: Figure = Field(gt=1e-9)
+    step_seconds: NonNegative = Field(gt=1e-9)
+    tokens_per_second_per_device: NonNegative = Field(gt=1e-9)
     energy_source: Literal["node", "board"] | None = None
-    figures: dict[str, Figure]
+    figures: dict[str, NonNegative]
     spread: dict[str, Spread]
     config: dict[str, Any]  # by dotted key. Empty for a result of release 0.2 that came without its folder.
 

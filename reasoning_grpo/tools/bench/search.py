@@ -1,4 +1,4 @@
-"""The tuner's search: one key at a time, keeping only what beats the noise."""
+"""The tuner's search: one key at a time, keeping only a gain that exceeds the noise."""
 
 import json
 import math
@@ -13,6 +13,9 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.tools.bench.choices import Choices
 from reasoning_grpo.tools.bench.trials import Changes, Trial, Trials
 
+LEAST_NOISE = 0.03
+CONFIDENCE = 0.95  # one-sided
+
 
 class Search:
     def __init__(self, config: Config, trials: Trials, deadline: float) -> None:
@@ -21,14 +24,15 @@ class Search:
         self.best = self._run({})
         self.results = [self.best]
         if not self.best.failure and not (again := self._run({}, "again, to measure the noise")).failure:
-            self.noise = launch_noise(self.best.by_step, again.by_step)
-            self.best = self.results[0] = min(self.best, again, key=lambda trial: sum(trial.by_step))
+            self.noise = launch_noise(self.best.step_seconds, again.step_seconds)
+            self.best = self.results[0] = min(self.best, again, key=lambda trial: sum(trial.step_seconds))
 
     def best_of(self, choices: Choices) -> Trial:
+        given = self._config.values()
         for key, values in choices.items():
             for value in values:
                 wanted = self.best.changes | {key: value}
-                changes = {name: one for name, one in wanted.items() if one != self._config.values().get(name)}
+                changes = {name: setting for name, setting in wanted.items() if setting != given.get(name)}
                 if all(changes != result.changes for result in self.results):
                     self._challenge(changes)
         return self.best
@@ -43,7 +47,7 @@ class Search:
             self.best = trial
 
     def _wins(self, trial: Trial) -> bool:
-        return not trial.failure and is_faster(trial.by_step, self.best.by_step, self.noise)
+        return not trial.failure and is_faster(trial.step_seconds, self.best.step_seconds, self.noise)
 
     def _run(self, changes: Changes, why: str = "") -> Trial:
         print(f"Trying {describe(changes)} {why}".rstrip(), file=sys.stderr, flush=True)
@@ -51,22 +55,19 @@ class Search:
 
 
 def describe(changes: Changes) -> str:
-    return " ".join(f"{key}={json.dumps(value).strip(chr(34))}" for key, value in changes.items()) or "as given"
-
-
-LEAST_NOISE = 0.03
-CONFIDENCE = 0.95  # on one side
+    texts = {key: json.dumps(value).strip('"') for key, value in changes.items()}
+    return " ".join(f"{key}={text}" for key, text in texts.items()) or "as given"
 
 
 def launch_noise(first: Sequence[float], again: Sequence[float]) -> float:
-    """How far two launches of the same settings lie apart, as the logarithm of a ratio."""
+    """Return the difference between two launches of the same settings, as a log ratio of their times."""
     return max(LEAST_NOISE, abs(math.log(sum(first) / sum(again))))
 
 
-def is_faster(challenger: Sequence[float], holder: Sequence[float], noise: float) -> bool:
-    """Both are seconds by step. Step n is the same work in both, so the steps are compared in pairs."""
-    gains = [math.log(theirs / ours) for ours, theirs in zip(challenger, holder, strict=True)]
-    doubt = 0.0
+def is_faster(challenger: Sequence[float], incumbent: Sequence[float], noise: float) -> bool:
+    """Compare two trials' step times with a paired t test, since step n is the same work in both."""
+    gains = [math.log(old / new) for new, old in zip(challenger, incumbent, strict=True)]
+    margin = 0.0
     if len(gains) > 1:
-        doubt = stdtrit(len(gains) - 1, CONFIDENCE) * stdev(gains) / math.sqrt(len(gains))
-    return fmean(gains) - doubt > noise
+        margin = stdtrit(len(gains) - 1, CONFIDENCE) * stdev(gains) / math.sqrt(len(gains))
+    return fmean(gains) - margin > noise

@@ -1,4 +1,4 @@
-"""Trying system keys on a few steps of fixed work each, in ranks of their own."""
+"""Try system keys on a few steps of fixed work. Each trial starts new ranks."""
 
 import signal
 from collections.abc import Iterator
@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from reasoning_grpo import activity
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.rounding import ROUNDING
 from reasoning_grpo.errors import BenchmarkError, Interrupted, RunFailed
@@ -15,19 +14,18 @@ from reasoning_grpo.models.weight_files import ReadRows
 from reasoning_grpo.runtime.launch.host import require_host
 from reasoning_grpo.runtime.launch.jobs import job_folder, run_job
 from reasoning_grpo.runtime.launch.nodes import Node
-from reasoning_grpo.runtime.output.logger import Metrics
+from reasoning_grpo.runtime.output.metrics import Metrics
 from reasoning_grpo.tools.bench.fixed_work import fixed_config
 from reasoning_grpo.tools.bench.gradient import SKETCH, relative_error
 from reasoning_grpo.tools.bench.measurement import MEASURE
 
 Changes = dict[str, Any]
-PHASES = [phase for phase in activity.PHASES if phase != "evaluation"]
 
 
 @dataclass(frozen=True)
 class Trial:
     changes: Changes
-    by_step: list[float] = field(default_factory=list)  # seconds
+    step_seconds: list[float] = field(default_factory=list)
     means: Metrics = field(default_factory=dict)
     failure: str | None = None
 
@@ -48,9 +46,9 @@ class Trials:
         return Trial(changes, [step["step_seconds"] for step in measured.steps], measured.means())
 
     def gradient_difference(self, reference: Changes, candidate: Changes) -> tuple[float, float]:
-        """How far the two gradients of one batch lie apart, and how far rounding could put them."""
-        (expected, first), (ours, second) = (self._run_job(SKETCH, changes) for changes in (reference, candidate))
-        return relative_error(ours, expected), max(ROUNDING[first].gradient, ROUNDING[second].gradient)
+        """Return the relative difference between one batch's two gradients, and the most that rounding explains."""
+        (expected, first), (actual, second) = (self._run_job(SKETCH, changes) for changes in (reference, candidate))
+        return relative_error(actual, expected), max(ROUNDING[first].gradient, ROUNDING[second].gradient)
 
     def _run_job(self, task: str, changes: Changes) -> Any:
         config = changed(self._config, changes)

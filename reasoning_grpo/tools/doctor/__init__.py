@@ -1,1 +1,1 @@
-"""Whether a benchmark will run here: checks of each host, and then of a miniature model on the real ranks."""
+"""Check whether a benchmark will run here: first each host, and then a miniature model on the real ranks."""

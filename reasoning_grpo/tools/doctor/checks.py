@@ -1,12 +1,12 @@
 """The checks that run on the ranks, in their order."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar, get_args
+from typing import Literal, NamedTuple
+
+from reasoning_grpo.tools.findings import Finding, Status
 
 
 class Check(NamedTuple):
-    of: Literal["job", "engine", "trainer"]
+    subject: Literal["job", "engine", "trainer"]
     fix: str
     needs: tuple[str, ...] = ()  # if one of these failed, this one could only fail for the same reason
 
@@ -23,20 +23,24 @@ CHECKS = {
     "sampling": Check(
         "engine", "Sample from the whole vocabulary at the request's temperature, with no top-k or top-p."
     ),
-    "seeds": Check("engine", "Give each request a generator of its own, from its seed alone."),
-    "stop tokens": Check("engine", "End an answer with any of EngineSetup.stop_ids, or else at max_new_tokens."),
+    "seeds": Check("engine", "Give each request its own random generator, seeded by its seed alone."),
+    "stop tokens": Check("engine", "End a completion with any of EngineSetup.stop_ids, or else at max_new_tokens."),
     "greedy": Check("engine", "Take the likeliest token at temperature 0."),
     "new weights": Check("engine", "In load_weights, take every tensor and clear every cache.", ("engine",)),
     "sleep and wake": Check(
         "engine",
-        "Check the engine's sleep and load_weights, or give it ranks of its own: system.rollout_ranks.",
+        "Check the engine's sleep and load_weights, or disaggregate it with system.rollout_ranks.",
         ("engine",),
     ),
-    "scores": Check("trainer", "Check the forward pass, the temperature and the loading of the starting weights."),
-    "weights": Check("trainer", "`weights` must give the fp32 weights as they are after the last update.", ("scores",)),
+    "scores": Check("trainer", "Check the forward pass, the temperature and the loading of the initial weights."),
+    "weights": Check(
+        "trainer",
+        "`weights`, and `sharded_weights` if there is one, must give the fp32 weights after the last update.",
+        ("scores",),
+    ),
     "gradients": Check(
         "trainer",
-        "Sum the token losses of all micro-batches and ranks, and divide by loss_tokens. With our trainer, try "
+        "Sum the token losses of all micro-batches and ranks, and divide by loss_tokens. With the FSDP trainer, try "
         "system.compile=false or system.precision=fp32, and the torch of requirements.txt.",
         ("weights",),
     ),
@@ -54,35 +58,15 @@ CHECKS = {
 }
 
 
-Status = Literal["ok", "warning", "skipped", "failed"]
+def found(status: Status, message: str, fix: str = "") -> Finding:
+    """Return what a check found. Whoever runs the check fills in its name as the finding's `rule`."""
+    return Finding("", message, status=status, fix=fix)
 
 
-@dataclass(frozen=True)
-class Result:
-    status: Status
-    detail: str
-    fix: str = ""
+def passed_if(holds: bool, message: str) -> Finding:
+    return found("passed" if holds else "failed", message)
 
 
-@dataclass(frozen=True)
-class Row:
-    name: str
-    status: Status
-    detail: str
-    fix: str = ""
-
-
-Judged = TypeVar("Judged", Result, Row)
-
-
-def worst(results: Iterable[Judged]) -> Judged:
-    return max(results, key=lambda one: get_args(Status).index(one.status))
-
-
-def judged(holds: bool, detail: str) -> Result:
-    return Result("ok" if holds else "failed", detail)
-
-
-def within(error: float, limit: float, what: str) -> Result:
-    """`what` has a place for the error."""
-    return judged(error <= limit, f"{what.format(f'{error:.1e}')} (limit {limit:g}).")
+def within(error: float, limit: float, template: str) -> Finding:
+    """Pass if the error is within the limit. The message is `template`, with the error in the place of {}."""
+    return passed_if(error <= limit, f"{template.format(f'{error:.1e}')} (limit {limit:g}).")

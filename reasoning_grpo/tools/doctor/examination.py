@@ -1,4 +1,4 @@
-"""Runs every check. When one takes the ranks down, new ranks go on with the rest."""
+"""Run every check. If one crashes or hangs the ranks, new ranks continue with the rest."""
 
 import json
 import sys
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.errors import BenchmarkError, Interrupted, LostPeer, RunFailed, error_from_json, error_to_json
@@ -15,31 +16,32 @@ from reasoning_grpo.runtime.launch.jobs import run_job
 from reasoning_grpo.runtime.launch.launchers import Launchers
 from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.tools.doctor.checks import CHECKS, Row, worst
+from reasoning_grpo.tools.doctor.checks import CHECKS
 from reasoning_grpo.tools.doctor.host_checks import HostChecks
 from reasoning_grpo.tools.doctor.miniature import miniature_config, save_miniature
 from reasoning_grpo.tools.doctor.rank_checks import PROGRESS
+from reasoning_grpo.tools.findings import Finding, worst
 
 TASK = "reasoning_grpo.tools.doctor.rank_checks:run_checks"
 LEAST_SECONDS_TO_MEET = 120
 
 
-def examine(config: Config, node: Node, seconds: float) -> Iterator[Row]:
-    """Every node gets the same rows."""
+def examine(config: Config, node: Node, seconds: float) -> Iterator[Finding]:
+    """Yield one finding per check, the same on every node."""
     if real_model := local_model_config(config.model):
         require_trainable(real_model, config.max_sequence_length)
     small = miniature_config(config, real_model, seconds)
     launchers = node.launchers
-    own = list(map(asdict, HostChecks(config, real_model).rows(seconds)))
+    local = list(HostChecks(config, real_model).findings(seconds))
     try:
-        hosts = [
-            _worst(rows) for rows in zip(*launchers.all_gather(own, max(seconds, LEAST_SECONDS_TO_MEET)), strict=True)
-        ]
+        by_node = launchers.all_gather(list(map(asdict, local)), max(seconds, LEAST_SECONDS_TO_MEET))
+        hosts = [_worst_of_nodes(of_check) for of_check in zip(*by_node, strict=True)]
     except RunFailed as error:
-        hosts = [*(Row(**row) for row in own), Row("nodes", "failed", str(error), "Start it on every node.")]
+        hosts = [*local, Finding("nodes", str(error), fix="Start it on every node.")]
     yield from hosts
-    if lacking := [row.name for row in hosts if row.status == "failed" and row.name in ("devices", "nodes")]:
-        yield from (Row(name, "skipped", "The ranks cannot start.", f"Mend the {lacking[0]} first.") for name in CHECKS)
+    if lacking := [finding.rule for finding in hosts if finding.is_failure and finding.rule in ("devices", "nodes")]:
+        fix = f"Fix the {lacking[0]} first."
+        yield from (Finding(name, "The ranks cannot start.", status="skipped", fix=fix) for name in CHECKS)
         return
 
     with ExitStack() as stack:
@@ -53,38 +55,46 @@ def examine(config: Config, node: Node, seconds: float) -> Iterator[Row]:
         yield from _on_ranks(small, Path(launchers.all_gather(scratch)[0]), node, launchers, seconds)
 
 
-def _worst(by_node: tuple[dict, ...]) -> Row:
-    rows = [Row(**row) for row in by_node]
-    row = worst(rows)
-    return replace(row, detail=f"Node {rows.index(row)}: {row.detail}") if len(rows) > 1 else row
+def _worst_of_nodes(by_node: tuple[dict[str, Any], ...]) -> Finding:
+    findings = [Finding(**fields) for fields in by_node]
+    finding = worst(findings)
+    if len(findings) == 1:
+        return finding
+    return replace(finding, message=f"Node {findings.index(finding)}: {finding.message}")
 
 
-def _on_ranks(config: Config, scratch: Path, node: Node, launchers: Launchers, seconds: float) -> Iterator[Row]:
-    if not all(seen := launchers.all_gather((scratch / "model").exists())):
-        detail = f"Node {seen.index(False)} does not see {scratch.parent}."
-        yield from (Row(name, "failed", detail, "Put output_dir on a shared file system.") for name in CHECKS)
+def _on_ranks(config: Config, scratch: Path, node: Node, launchers: Launchers, seconds: float) -> Iterator[Finding]:
+    model = scratch / "model"
+    if not all(seen := launchers.all_gather(model.exists())):
+        message = f"Node {seen.index(False)} does not see {scratch.parent}."
+        yield from (Finding(name, message, fix="Put output_dir on a shared file system.") for name in CHECKS)
         return
-    rows: list[Row] = []
-    while (known := len(rows)) < len(CHECKS):
+    findings: list[Finding] = []
+    while (known := len(findings)) < len(CHECKS):
         folder = RunFolder(scratch / f"from-check-{known}")
         if node.is_main:
             folder.path.mkdir()
-        failures = launchers.all_gather(
-            _failure(config, folder, scratch / "model", node.for_job(1 + known), rows, seconds)
-        )
+        failures = launchers.all_gather(_run_ranks(config, folder, model, node.for_job(1 + known), findings, seconds))
         progress = folder.path / PROGRESS
-        passed = launchers.all_gather(json.loads(progress.read_bytes()) if progress.exists() else [])[0]
-        rows += [Row(**row) for row in passed]
-        if len(rows) < len(CHECKS):
-            name, errors = list(CHECKS)[len(rows)], [error_from_json(failure) for failure in failures if failure]
-            error = min(errors, key=lambda one: isinstance(one, LostPeer), default=RunFailed("The ranks ended early."))
-            rows.append(Row(name, "failed", _hang(folder, seconds) or error.cause, error.fix or CHECKS[name].fix))
-        yield from rows[known:]
+        completed = launchers.all_gather(json.loads(progress.read_bytes()) if progress.exists() else [])[0]
+        findings += [Finding(**fields) for fields in completed]
+        if len(findings) < len(CHECKS):
+            name, error = list(CHECKS)[len(findings)], _root_cause(failures)
+            findings.append(Finding(name, _hang(folder, seconds) or error.cause, fix=error.fix or CHECKS[name].fix))
+        yield from findings[known:]
 
 
-def _failure(config: Config, folder: RunFolder, model: Path, node: Node, rows: list[Row], seconds: float) -> str | None:
+def _root_cause(failures: list[str | None]) -> BenchmarkError:
+    errors = [error_from_json(failure) for failure in failures if failure]
+    return min(errors, key=lambda error: isinstance(error, LostPeer), default=RunFailed("The ranks ended early."))
+
+
+def _run_ranks(
+    config: Config, folder: RunFolder, model: Path, node: Node, earlier: list[Finding], seconds: float
+) -> str | None:
+    """Run the remaining checks. Return the error that ended the ranks as JSON, if one did."""
     try:
-        run_job(TASK, config, folder, model, node, rows, seconds)
+        run_job(TASK, config, folder, model, node, earlier, seconds)
     except Interrupted:
         raise
     except BenchmarkError as error:

@@ -1,10 +1,10 @@
-"""What `doctor` asks of each host before any rank starts."""
+"""Check each host before any rank starts."""
 
 import json
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import astuple
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,19 +18,20 @@ from reasoning_grpo.models.files import is_downloaded
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.runtime.launch import host
 from reasoning_grpo.runtime.output.versions import driver_version
-from reasoning_grpo.tools.doctor.checks import Result, Row, worst
+from reasoning_grpo.tools.doctor.checks import found
+from reasoning_grpo.tools.findings import Finding, worst
 from reasoning_grpo.tools.plan.plan import make_plan, remedies
 
 GIB = 2**30
 SHARED_MEMORY = Path("/dev/shm")
-UNKNOWN_MODEL = Result("warning", "The model's config is not on this host.", "Run `reasoning-grpo prepare` first.")
+UNKNOWN_MODEL = found("warning", "The model's config is not on this host.", "Run `reasoning-grpo prepare` first.")
 
 
 class HostChecks:
     def __init__(self, config: Config, model_folder: Path | None) -> None:
         self._config, self._system, self._model_folder = config, config.system, model_folder
 
-    def rows(self, seconds: float) -> Iterator[Row]:
+    def findings(self, seconds: float) -> Iterator[Finding]:
         for check in (
             self.devices,
             self.driver,
@@ -40,109 +41,110 @@ class HostChecks:
             self.shared_memory,
             self.disk,
         ):
-            yield Row(check.__name__.replace("_", " "), *astuple(_guarded(check, seconds)))
+            yield replace(_guarded(check, seconds), rule=check.__name__.replace("_", " "))
 
-    def devices(self) -> Result:
+    def devices(self) -> Finding:
         host.require_devices(self._system)
         kind = device_type(self._system)
         if kind != "cpu":
             name = torch.get_device_module(kind).get_device_properties(0).name
-            return Result("ok", f"{torch.accelerator.device_count()} × {name}, for {self._system.ranks_per_node} ranks")
+            return found(
+                "passed", f"{torch.accelerator.device_count()} × {name}, for {self._system.ranks_per_node} ranks"
+            )
         if self._system.device == "auto" and driver_version():
-            return Result(
+            return found(
                 "warning",
                 "The host has a GPU driver, but torch sees no GPU.",
                 "Set system.device=cuda to learn why.",
             )
-        return Result("ok", f"CPU, for {self._system.ranks_per_node} ranks")
+        return found("passed", f"CPU, for {self._system.ranks_per_node} ranks")
 
-    def driver(self) -> Result:
+    def driver(self) -> Finding:
         version, build = driver_version(), f"torch {torch.__version__}"
         if not self._system.needs_accelerator and device_type(self._system) == "cpu":
-            return Result("ok", f"None is needed; {build}")
+            return found("passed", f"None is needed; {build}")
         if device_type(self._system) != "cpu":
-            return Result("ok", f"{version or 'It works'}; {build}")
+            return found("passed", f"{version or 'It works'}; {build}")
         if outdated := host.outdated_driver():
             raise outdated
         if version:
-            return Result("ok", f"{version}; {build}")
-        return Result("failed", "No GPU driver answers.", "Install one. CUDA 13 needs NVIDIA's 580 or newer.")
+            return found("passed", f"{version}; {build}")
+        return found("failed", "No GPU driver answers.", "Install one. CUDA 13 needs NVIDIA's 580 or newer.")
 
-    def packages(self) -> Result:
+    def packages(self) -> Finding:
         host.require_packages(self._system)
-        return Result("ok", "All that the system keys name are installed.")
+        return found("passed", "All that the system keys name are installed.")
 
-    def compiler(self) -> Result:
+    def compiler(self) -> Finding:
         compiler = host.require_compiler(self._system)
         if compiler is None:
-            return Result("ok", "None is needed.")
-        return Result("ok", f"{compiler}, with Python.h")
+            return found("passed", "None is needed.")
+        return found("passed", f"{compiler}, with Python.h")
 
-    def memory(self) -> Result:
+    def memory(self) -> Finding:
         if not self._model_folder:
             return UNKNOWN_MODEL
         config = self._config
         if device_type(self._system) != "cpu":  # the device that is here, and not the one that the file describes
-            own = accelerator_bytes(self._system.model_copy(update={"device_memory_gib": None})) or 0
-            config = changed(config, {"system.device_memory_gib": own / GIB})
+            device_bytes = accelerator_bytes(self._system.model_copy(update={"device_memory_gib": None})) or 0
+            config = changed(config, {"system.device_memory_gib": device_bytes / GIB})
         plan = make_plan(config, self._model_folder)
         needed = max(sum(parts.values()) for parts in plan.peaks.values())
-        detail = f"A rank needs about {needed / GIB:.1f} of {plan.capacity / GIB:.1f} GiB."
+        message = f"A rank needs about {needed / GIB:.1f} of {plan.capacity / GIB:.1f} GiB."
         if not plan.shortfall:
-            return Result("ok", detail)
+            return found("passed", message)
         if config.system.has_custom_trainer:
-            return Result("warning", detail, "That is with a whole copy on each rank. Your trainer must shard it.")
+            return found("warning", message, "That is with a whole copy on each rank. Your trainer must shard it.")
         changes, best = remedies(plan, self._model_folder)
         settings = " ".join(f"{key}={json.dumps(value)}" for key, value in changes.items())
-        return Result("failed", detail, "Use devices with more memory." if best.shortfall else f"Set {settings}")
+        return found("failed", message, "Use devices with more memory." if best.shortfall else f"Set {settings}")
 
-    def shared_memory(self) -> Result:
+    def shared_memory(self) -> Finding:
         # NCCL and vLLM pass data between a host's ranks through it. Docker gives 64 MiB unless told otherwise.
         needed = GIB if self._system.ranks_per_node > 1 and device_type(self._system) != "cpu" else GIB / 64
         return _room(SHARED_MEMORY, needed, "Enlarge it, in Docker with --shm-size 16g.")
 
-    def disk(self) -> Result:
+    def disk(self) -> Finding:
         config, system = self._config, self._system
         parameters = model_shape(self._model_folder).count() if self._model_folder else 0
-        checkpoint = 12 * parameters
-        answers = config.max_steps * config.prompts_per_step * config.selection.candidates
-        records = answers * config.rollout.max_new_tokens * 12  # a token's text, id and log-prob
+        checkpoint_bytes = 12 * parameters  # fp32 weights and Adam's two moments
+        completions = config.max_steps * config.prompts_per_step * config.selection.candidates
+        records = completions * config.rollout.max_new_tokens * 12  # a token's text, id and log-prob
         # A new checkpoint is written before the oldest is dropped.
-        needed = records + checkpoint * (
-            system.checkpoints_kept + 1 if system.checkpoint_every else system.checkpoint_last
-        )
+        checkpoints = system.checkpoints_kept + 1 if system.checkpoint_every else int(system.checkpoint_last)
+        needed = records + checkpoints * checkpoint_bytes
         fix = "Free some space, choose another output_dir, or lower system.checkpoints_kept."
-        results = [_room(Path(config.output_dir or "results"), needed, fix)]
+        findings = [_room(Path(config.output_dir or "results"), needed, fix)]
         if not is_downloaded(config.model):
-            results.append(_room(Path(constants.HF_HUB_CACHE), 2 * parameters, "Free some space, or set HF_HOME."))
-        return worst(results)
+            findings.append(_room(Path(constants.HF_HUB_CACHE), 2 * parameters, "Free some space, or set HF_HOME."))
+        return worst(findings)
 
 
-def _room(path: Path, needed: float, fix: str) -> Result:
+def _room(path: Path, needed: float, fix: str) -> Finding:
     path = user_path(str(path)).absolute()
-    existing = next(one for one in (path, *path.parents) if one.exists())
+    existing = next(folder for folder in (path, *path.parents) if folder.exists())
     free = shutil.disk_usage(existing).free
-    detail = f"{existing} has {free / GIB:,.2f} GiB free, and needs {needed / GIB:,.2f}."
-    return Result("ok", detail) if free >= needed else Result("failed", detail, fix)
+    message = f"{existing} has {free / GIB:,.2f} GiB free, and needs {needed / GIB:,.2f}."
+    return found("passed", message) if free >= needed else found("failed", message, fix)
 
 
-def _guarded(check: Callable[[], Result], seconds: float) -> Result:
-    """In a thread, since a call into a broken driver may never return."""
-    results: list[Result] = [
-        Result("failed", f"It did not finish in {seconds:g} s.", "Check the host's driver and disks.")
+def _guarded(check: Callable[[], Finding], seconds: float) -> Finding:
+    """Run a check in a thread, since a call into a broken driver may never return."""
+    findings: list[Finding] = [
+        found("failed", f"It did not finish in {seconds:g} s.", "Check the host's driver and disks.")
     ]
 
-    def attempt() -> None:
+    def run_check() -> None:
         try:
-            results.append(check())
+            findings.append(check())
         except BadInput as error:
-            results.append(Result("failed", error.cause, error.fix or "Change the system keys."))
+            findings.append(found("failed", error.cause, error.fix or "Change the system keys."))
         except Exception as error:
-            results.append(
-                Result("failed", f"It crashed: {error!r}", "Check the installation with scripts/install.sh.")
+            findings.append(
+                found("failed", f"It crashed: {error!r}", "Check the installation with scripts/install.sh.")
             )
 
-    thread = threading.Thread(target=attempt, daemon=True)
+    thread = threading.Thread(target=run_check, daemon=True)
     thread.start()
     thread.join(seconds)
-    return results[-1]
+    return findings[-1]

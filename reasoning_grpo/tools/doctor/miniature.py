@@ -15,7 +15,7 @@ from reasoning_grpo.models.weights import plain_config
 from reasoning_grpo.runtime.launch.memory import layout_with_sleep
 from reasoning_grpo.tools.bench.fixed_work import fixed_config
 
-PROMPT_TOKENS, LONGEST_PROMPT, ANSWER_TOKENS = 16, 160, 8
+PROMPT_TOKENS, LONGEST_PROMPT, COMPLETION_TOKENS = 16, 160, 8
 STOP_IDS = [0, 2, 3]
 # It moves the log-probs by much more than the guard's limit in bfloat16, so a failed sync shows.
 LEARNING_RATE = 2e-3
@@ -23,17 +23,19 @@ LEARNING_RATE = 2e-3
 
 def miniature_config(config: Config, real_model: Path | None, seconds: float) -> Config:
     system = config.system
-    engine_ranks, as_real = system.engine_tensor_parallel or 1, {}
-    if real_model:  # or a small model would be laid out in another way
+    engine_ranks = system.engine_tensor_parallel or 1
+    as_real: dict[str, Any] = {}
+    if real_model:  # lay the miniature out as the real model would be
         layout = layout_with_sleep(config, real_model)
         engine_ranks = layout.engine.ranks
-        as_real = {"system.expert_ranks": layout.expert_ranks, "system.keep_gathered": layout.keeps_gathered}
         as_real["system.engine_sleeps"] = layout.engine.sleeps
+        if not system.has_custom_trainer:  # a custom trainer gets only the parallelism that the keys ask for
+            as_real |= {"system.expert_ranks": layout.expert_ranks, "system.keep_gathered": layout.keeps_gathered}
     small = {
         "prompts_per_step": max(4, system.generating_ranks // engine_ranks),
         "data.max_prompt_tokens": LONGEST_PROMPT,
         "bench.prompt_tokens": PROMPT_TOKENS,
-        "rollout.max_new_tokens": ANSWER_TOKENS,
+        "rollout.max_new_tokens": COMPLETION_TOKENS,
         "rollout.max_logprob_gap": None,
         "selection.group_size": 4,
         "selection.candidates": 4,
@@ -57,7 +59,7 @@ def miniature_config(config: Config, real_model: Path | None, seconds: float) ->
 
 
 def save_miniature(config: Config, real_model: Path | None, folder: Path) -> None:
-    """Heads keep their size, since that chooses the attention kernels. Without a real model it is a Llama."""
+    """Shrink the real model, or else a Llama. The head size stays, since it selects the attention kernels."""
     real = plain_config(real_model) if real_model else AutoConfig.for_model("llama")
     family = family_of(real.model_type)
     engine_ranks = config.system.engine_tensor_parallel or 1
@@ -80,7 +82,7 @@ def save_miniature(config: Config, real_model: Path | None, folder: Path) -> Non
         sizes["num_key_value_heads"] = heads
     sizes |= {name: value for name, value in family.miniature.items() if getattr(real, name) is not None}
     sizes["initializer_range"] = sizes["hidden_size"] ** -0.5
-    sizes["sliding_window"] = None  # the real model's hides nothing
+    sizes["sliding_window"] = None  # the real model's window is longer than any sequence
     settings = real.to_dict()
     settings |= {name: value for name, value in sizes.items() if name in settings}
     settings.pop("layer_types", None)

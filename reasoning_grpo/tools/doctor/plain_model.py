@@ -1,4 +1,4 @@
-"""The yardstick: the plain mathematics on an unmodified Transformers model, on the CPU and in fp32."""
+"""What `doctor` compares with: the plain mathematics on an unmodified Transformers model, on the CPU and in fp32."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,29 +35,25 @@ class PlainModel:
     def next_logits(self, prompt: list[int]) -> Tensor:
         return self.model(torch.tensor([prompt])).logits[0, -1]
 
-    def gap(self, answers: Sequence[tuple[list[int], Completion]], temperature: float | None = None) -> float:
-        """The mean distance of an engine's log-probs from these, in nats a token."""
-        theirs = torch.tensor([value for _, answer in answers for value in answer.logprobs])
-        ours = self.score([Sample(prompt, answer) for prompt, answer in answers], temperature)
-        return (ours - theirs).abs().mean().item() if ours.shape == theirs.shape else torch.inf
+    def mismatch(self, generated: Sequence[tuple[list[int], Completion]], temperature: float | None = None) -> float:
+        """Return the mean |engine − plain| log-prob over (prompt, completion) pairs, in nats per token."""
+        engine = torch.tensor([value for _, completion in generated for value in completion.logprobs])
+        expected = self.score([Sample(prompt, completion) for prompt, completion in generated], temperature)
+        return (expected - engine).abs().mean().item() if expected.shape == engine.shape else torch.inf
 
     def gradient(
         self, samples: Sequence[Sample], old: Tensor | None = None, reference: Tensor | None = None
     ) -> Weights:
-        """That of these samples' mean token loss. It also stays in the model's parameters."""
+        """Return the gradient of the samples' mean token loss, and also leave it in the model's parameters."""
         self.model.zero_grad()
         now = plain.logprobs(self.model, samples, self._config.rollout.temperature)
-        engine = torch.tensor([value for one in samples for value in one.completion.logprobs])
-        advantages = torch.tensor([one.advantage for one in samples for _ in one.completion.token_ids])
+        engine = torch.tensor([value for sample in samples for value in sample.completion.logprobs])
+        advantages = torch.tensor([sample.advantage for sample in samples for _ in sample.completion.token_ids])
         old = now.detach() if old is None else old
         plain.token_losses(now, old, engine, reference, advantages, self._config.loss).mean().backward()
-        stacked = {stored_name(name, self.model): one.grad for name, one in self.model.named_parameters()}
+        stacked = {stored_name(name, self.model): weight.grad for name, weight in self.model.named_parameters()}
         return {name: view for key, tensor in stacked.items() for name, view in checkpoint_views(key, tensor)}
 
 
-def chosen_samples(groups: Sequence[Group]) -> list[Sample]:
-    return [
-        Sample(group.prompt_ids, group.candidates[index].completion, advantage, in_loss=True)
-        for group in groups
-        for index, advantage in zip(group.chosen, group.advantages, strict=True)
-    ]
+def selected_samples(groups: Sequence[Group]) -> list[Sample]:
+    return [sample for group in groups for sample in group.selected]

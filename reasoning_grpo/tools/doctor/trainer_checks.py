@@ -1,4 +1,4 @@
-"""The clauses of the trainer's contract. Each starts a trainer of its own, and compares it with the plain model."""
+"""Check a trainer against its protocol. Each check starts a new trainer, and compares it with the plain model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.rounding import ROUNDING
+from reasoning_grpo.distributed.shards import local_rows
 from reasoning_grpo.models.weights import checkpoint_views, stored_tensors
 from reasoning_grpo.records import Group, Progress, Sample
 from reasoning_grpo.runtime.launch.context import RankContext
@@ -17,12 +18,14 @@ from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.saving import Checkpoints
 from reasoning_grpo.tools.bench.fixed_work import synthetic_groups
 from reasoning_grpo.tools.bench.gradient import LINEAR_ADAM, applied_gradient, relative_error, total_norm
-from reasoning_grpo.tools.doctor.checks import Result, judged, within
-from reasoning_grpo.tools.doctor.plain_model import PlainModel, Weights, chosen_samples
+from reasoning_grpo.tools.doctor.checks import found, within
+from reasoning_grpo.tools.doctor.plain_model import PlainModel, Weights, selected_samples
+from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.training.checked import StackedWeights
-from reasoning_grpo.training.learner import Learner, NoLearner
+from reasoning_grpo.training.learner import Learner
+from reasoning_grpo.training.protocol import ShardedTrainer
 
-# Several micro-batches of unlike sizes, and a temperature that cannot be ignored.
+# Several micro-batches of unequal sizes, and a temperature that cannot be ignored.
 COMMON = {"system.micro_batch_tokens": 32, "rollout.temperature": 0.7, "loss.kl_weight": 0}
 # Under these, each of AdamW's settings changes a second update by more than rounding does.
 ADAMW = {
@@ -42,92 +45,99 @@ class TrainerChecks:
     def __init__(self, rank: RankContext) -> None:
         self._rank, self._rounding = rank, ROUNDING[rank.job.precision]
 
-    def scores(self) -> Result:
+    def scores(self) -> Finding:
         learner, plain = self._start({"loss.kl_weight": 0.1})
-        samples = chosen_samples(self._groups(1)[:1])
-        gaps = [_gap(learner.score(samples), plain.score(samples))]
+        samples = selected_samples(self._groups(1)[:1])
+        mismatches = [_mismatch(learner.score(samples), plain.score(samples))]
         learner.update(1, self._groups(1))
-        gaps.append(_gap(learner.score(samples, reference=True), plain.score(samples)))
-        what = "The trainer's log-probs, and the starting model's after an update, differ from a plain model's by {}"
-        return within(_largest(gaps), self._rounding.guard_gap, what)
+        mismatches.append(_mismatch(learner.score(samples, reference=True), plain.score(samples)))
+        template = (
+            "The trainer's log-probs, and the reference policy's after an update, differ from a plain model's by {}"
+        )
+        return within(_largest(mismatches), self._rounding.guard_gap, template)
 
-    def weights(self) -> Result:
+    def weights(self) -> Finding:
         learner, plain = self._start({})
-        samples, gaps = chosen_samples(self._groups(1)[:1]), []
+        samples, mismatches = selected_samples(self._groups(1)[:1]), []
         is_exact = _are_equal(self._weights(learner, plain), plain.weights())
+        wrong_shards = self._wrong_shards(learner, plain)
         for step in (1, 2):
             learner.update(step, self._groups(1))
             plain.load(self._weights(learner, plain))
-            gaps.append(_gap(learner.score(samples), plain.score(samples)))
+            mismatches.append(_mismatch(learner.score(samples), plain.score(samples)))
+            wrong_shards += self._wrong_shards(learner, plain)
         if not is_exact:
-            return judged(False, "Before any update, the trainer's weights are not exactly the starting ones.")
-        what = "After each update, a plain model with the trainer's weights differs from the trainer by {} nats"
-        return within(_largest(gaps), self._rounding.guard_gap, what)
+            return found("failed", "Before any update, the trainer's weights are not exactly the initial ones.")
+        if wrong_shards:
+            message = f"`sharded_weights` gives rank {self._rank.job.rank} a shard of {wrong_shards[0]}"
+            return found("failed", f"{message} that is not its rows of what `weights` gives.")
+        template = "After each update, a plain model with the trainer's weights differs from the trainer by {} nats"
+        return within(_largest(mismatches), self._rounding.guard_gap, template)
 
-    def gradients(self) -> Result:
+    def gradients(self) -> Finding:
         learner, plain = self._start(LINEAR_ADAM)
-        batches, counts = learner.deal(self._groups(1))
+        batches, counts = learner.dispatch(self._groups(1))
         learner.forward_backward(batches, 1)
         learner.trainer.zero_grad()  # which must leave no trace
         norm = learner.forward_backward(batches, counts["loss_tokens"]).norm
-        expected = plain.gradient(chosen_samples(self._groups(1)))
+        expected = plain.gradient(selected_samples(self._groups(1)))
         errors = [relative_error(dict(applied_gradient(learner)), expected), abs(norm / total_norm(expected) - 1)]
-        what = f"In {self._rank.job.precision} they differ from a plain implementation's by {{}} of their norm"
-        return within(_largest(errors), self._rounding.gradient, what)
+        template = f"In {self._rank.job.precision} they differ from a plain implementation's by {{}} of their norm"
+        return within(_largest(errors), self._rounding.gradient, template)
 
-    def ratio_and_kl(self) -> Result:
-        """As in a later update: a third of the ratios are below the clip, and a third above it."""
+    def ratio_and_kl(self) -> Finding:
+        """Imitate a later update: a third of the ratios lie below the clip range, and a third above it."""
         learner, plain = self._start(
             LINEAR_ADAM | {"loss.kl_weight": 0.5, "loss.clip_low": 0.2, "loss.clip_high": 0.28}
         )
 
         def earlier(samples: Sequence[Sample], shift: int) -> Tensor:
-            ids = torch.tensor([token for one in samples for token in one.completion.token_ids])
+            ids = torch.tensor([token for sample in samples for token in sample.completion.token_ids])
             return plain.score(samples) + 0.7 * ((ids + shift) % 3 - 1)
 
-        device, (batches, counts) = self._rank.job.device, learner.deal(self._groups(1))
+        device, (batches, counts) = self._rank.job.device, learner.dispatch(self._groups(1))
         batches = [
             replace(
-                one,
-                old_logprobs=earlier(one.samples, 0).to(device),
-                reference_logprobs=earlier(one.samples, 1).to(device),
+                batch,
+                old_logprobs=earlier(batch.samples, 0).to(device),
+                reference_logprobs=earlier(batch.samples, 1).to(device),
             )
-            for one in batches
+            for batch in batches
         ]
         learner.forward_backward(batches, counts["loss_tokens"])
-        samples = chosen_samples(self._groups(1))
+        samples = selected_samples(self._groups(1))
         expected = plain.gradient(samples, old=earlier(samples, 0), reference=earlier(samples, 1))
-        what = "With clipped ratios and a KL term, the gradient differs by {} of its norm"
-        return within(relative_error(dict(applied_gradient(learner)), expected), self._rounding.gradient, what)
+        template = "With clipped ratios and a KL term, the gradient differs by {} of its norm"
+        return within(relative_error(dict(applied_gradient(learner)), expected), self._rounding.gradient, template)
 
-    def clipping(self) -> Result:
+    def clipping(self) -> Finding:
         learner, plain = self._start(LINEAR_ADAM | {"optimizer.clip_norm": SMALL_CLIP_NORM})
-        batches, counts = learner.deal(self._groups(1))
+        batches, counts = learner.dispatch(self._groups(1))
         learner.forward_backward(batches, counts["loss_tokens"])
         expected_names = plain.weights()
-        norm = total_norm({name: one for name, one in applied_gradient(learner) if name in expected_names})
-        what = f"Under optimizer.clip_norm={SMALL_CLIP_NORM:g}, the applied gradient's norm is off by a share of {{}}"
-        return within(abs(norm / SMALL_CLIP_NORM - 1), self._rounding.grad_norm, what)
+        norm = total_norm({name: tensor for name, tensor in applied_gradient(learner) if name in expected_names})
+        template = (
+            f"Under optimizer.clip_norm={SMALL_CLIP_NORM:g}, the applied gradient's norm has a relative error of {{}}"
+        )
+        return within(abs(norm / SMALL_CLIP_NORM - 1), self._rounding.grad_norm, template)
 
-    def optimizer(self) -> Result:
+    def optimizer(self) -> Finding:
         learner, plain = self._start(ADAMW)
         adamw, start = self._config(ADAMW).optimizer, plain.weights()
         betas = adamw.beta1, adamw.beta2
         optimizer = torch.optim.AdamW(plain.model.parameters(), 0, betas, adamw.epsilon, adamw.weight_decay)
         for step in (1, 2):
             optimizer.param_groups[0]["lr"] = learner.update(step, self._groups(step))["learning_rate"]
-            plain.gradient(chosen_samples(self._groups(step)))
+            plain.gradient(selected_samples(self._groups(step)))
             optimizer.step()
         error = relative_error(_moves(start, self._weights(learner, plain)), _moves(start, plain.weights()))
-        return within(
-            error, self._rounding.grad_norm, "Two updates differ from those of torch's AdamW by a share of {}"
-        )
+        return within(error, self._rounding.grad_norm, "Against torch's AdamW, two updates have a relative error of {}")
 
-    def checkpoint(self) -> Result | None:
+    def checkpoint(self) -> Finding | None:
         job, keys = self._rank.job, {"system.checkpoint_last": True}
         config, folder = self._config(keys), RunFolder(self._rank.folder.path / "saved")
         if not job.trains:
-            checkpoints = Checkpoints(config, folder, job, NoLearner())
+            checkpoints = Checkpoints(config, folder, job, learner=None)
             checkpoints.save_last(Progress(1))
             checkpoints.restore()
             return None
@@ -139,10 +149,10 @@ class TrainerChecks:
         for learner in (saved, fresh):
             learner.update(2, self._groups(2))
         error = relative_error(*(_moves(before, self._weights(learner, plain)) for learner in (fresh, saved)))
-        what = "The weights came back bit for bit, and the next update differs by a share of {}"
+        template = "The weights came back bit for bit, and the next update has a relative error of {}"
         if step != 1 or not _are_equal(restored, before):
-            return judged(False, "The weights did not come back as they were saved.")
-        return within(error, self._rounding.gradient, what)
+            return found("failed", "The weights did not come back as they were saved.")
+        return within(error, self._rounding.gradient, template)
 
     def _config(self, keys: dict[str, Any]) -> Config:
         return changed(self._rank.config, COMMON | keys)
@@ -155,18 +165,30 @@ class TrainerChecks:
         return synthetic_groups(self._rank.config, self._rank.model_folder, step)
 
     def _weights(self, learner: Learner, plain: PlainModel) -> Weights:
-        """Through the check of their names and shapes."""
+        """Copy the trainer's whole weights, and check their names and shapes."""
         like = stored_tensors(plain.model)
         stacked = StackedWeights(learner.trainer.weights(), like, torch.device("cpu"))
         return {matrix: view.clone() for name in like for matrix, view in checkpoint_views(name, stacked(name))}
 
+    def _wrong_shards(self, learner: Learner, plain: PlainModel) -> list[str]:
+        """Name the tensors of which this rank's `sharded_weights` are not its rows of the plain model's."""
+        if not isinstance(learner.trainer, ShardedTrainer):
+            return []
+        sharded, expected, wrong = learner.weights(), plain.weights(), []
+        for name, whole in stored_tensors(plain.model).items():
+            for rows in local_rows(name, sharded.shard(name), whole.shape, self._rank.layout, self._rank.job.rank):
+                expected_rows = expected[rows.name][rows.first_row : rows.first_row + len(rows.view)]
+                if not torch.equal(rows.view.cpu(), expected_rows):
+                    wrong.append(rows.name)
+        return wrong
 
-def _gap(ours: Tensor, expected: Tensor) -> float:
-    return (ours.cpu() - expected).abs().mean().item()
+
+def _mismatch(actual: Tensor, expected: Tensor) -> float:
+    return (actual.cpu() - expected).abs().mean().item()
 
 
 def _largest(errors: list[float]) -> float:
-    """Python's `max` could lose a NaN."""
+    """Return the maximum. Python's `max` could lose a NaN."""
     return torch.tensor(errors).max().item()
 
 
@@ -174,5 +196,5 @@ def _moves(before: Weights, after: Weights) -> Weights:
     return {name: after[name] - tensor for name, tensor in before.items()}
 
 
-def _are_equal(ours: Weights, expected: Weights) -> bool:
-    return all(torch.equal(ours[name], tensor) for name, tensor in expected.items())
+def _are_equal(actual: Weights, expected: Weights) -> bool:
+    return all(torch.equal(actual[name], tensor) for name, tensor in expected.items())

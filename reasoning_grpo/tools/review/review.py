@@ -114,7 +114,7 @@ def _replay(log: Log, options: Options) -> CheckResult:
         return _skipped("replay", log.path, "Runs under rules version 1 recorded no token ids.")
     if not options.replay:
         return _skipped("replay", log.path, "Add --replay to confirm that the model wrote the records.")
-    from reasoning_grpo.commands.replay import replay_log  # imports torch
+    from reasoning_grpo.tools.review.replay.run import replay_log  # imports torch
 
     try:
         replayed = replay_log(log, options.system, steps=None, quick=False, to_stderr=True)

@@ -1,1 +1,1 @@
-"""Training a run again on its own records, to confirm that it happened, within limits."""
+"""Train a run again on its records, to confirm within rounding that it happened as logged."""

@@ -1,4 +1,4 @@
-"""What a run's log claims, and how near a replay must come to it."""
+"""What a run's log claims about each step, and what a replay of those steps finds."""
 
 from pathlib import Path
 from typing import Literal
@@ -15,7 +15,7 @@ class StepClaim(BaseModel):
     step: int
     grad_norm: float | None
     is_evaluated: bool
-    # Whether the Transformers engine generated during the step. Its draws can be computed again anywhere.
+    # Whether the Transformers engine generated during the step. Its random draws can be recomputed anywhere.
     has_seeded_draws: bool
 
 
@@ -28,7 +28,7 @@ class Claims(BaseModel):
 
 
 class Outcome(BaseModel):
-    """What they found. They stop at the first false step."""
+    """What the ranks found. They stop at the first false step."""
 
     precision: str
     steps: list[dict[str, int | float]] = []
@@ -36,7 +36,7 @@ class Outcome(BaseModel):
 
 
 def step_claims(log: Log) -> list[StepClaim]:
-    """Those of the steps that follow each other from the first."""
+    """Return the claims of the consecutive steps from step 1, over all attempts of a resumed run."""
     claims: list[StepClaim] = []
     for attempt, last_step in reversed(logged_attempts(log)):
         evaluated = [event.metadata.get("step") for event in attempt.all("eval_accuracy")]
@@ -56,10 +56,10 @@ def step_claims(log: Log) -> list[StepClaim]:
 
 
 def trainer_precision(log: Log) -> Literal["fp32", "bfloat16"]:
-    """No engine option lowers that of communication."""
+    """Read the precision of communication, which is the trainer's, since no engine option lowers it."""
     return "fp32" if log.value("lowest_numerical_precision_in_comm") == "fp32" else "bfloat16"
 
 
 def lowest_precision(log: Log) -> str:
     logged = [attempt.value(key) for attempt, _ in logged_attempts(log) for key in PRECISIONS]
-    return "fp32" if all(one == "fp32" for one in logged) else "bfloat16"
+    return "fp32" if all(precision == "fp32" for precision in logged) else "bfloat16"

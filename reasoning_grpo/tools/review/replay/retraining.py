@@ -1,9 +1,7 @@
-"""What a rank does for `replay`: the loop of a run, with the records in the place of the engine."""
+"""The ranks' part of `replay`: the loop of a run, with the records in the place of the engine."""
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -16,86 +14,81 @@ from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.rows import UnreadableRecord
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review.replay.claims import Claims, Outcome
-from reasoning_grpo.tools.review.replay.recorded import AnswerReader, Answers, FalseText, Segments
+from reasoning_grpo.tools.review.replay.recorded import FalseText, Recorded, RecordReader
 from reasoning_grpo.tools.review.replay.scoring import Scorer, Tally
 from reasoning_grpo.tools.review.replay.verdicts import StepVerdict
 
-NO_ANSWERS, NO_SEGMENTS = Answers([], Path(), []), Segments([], [], Path(), [])
-T = TypeVar("T")
-
 
 def retrain(rank: RankContext, claims: Claims) -> Outcome:
-    return _Replay(rank, claims).outcome()
+    return _Replay(rank, claims).run()
 
 
 class _Replay:
-    """Only the first rank reads and judges."""
+    """Every rank trains and scores. Only rank 0 reads the records and checks the results."""
 
     def __init__(self, rank: RankContext, claims: Claims) -> None:
         config, job, model_folder = rank.config, rank.job, rank.model_folder
         self._config, self._job = config, job
         self._precision = claims.precision if job.precision == "fp32" else job.precision
-        self._verdicts = [StepVerdict(claim, ROUNDING[self._precision]) for claim in claims.steps]
-        self._learner = start_learner(rank, guard=None)  # the scorer does its work, on every answer
+        self._verdicts = [StepVerdict(config, claim, ROUNDING[self._precision]) for claim in claims.steps]
+        self._learner = start_learner(rank, guard=None)  # the scorer compares the log-probs of every completion
         self._scorer = Scorer(rank, self._learner)
         vocabulary = model_shape(model_folder).config.vocab_size
-        self._reader = AnswerReader(config, RunFolder(claims.run), Tokens(model_folder, config), vocabulary)
+        self._reader = RecordReader(config, RunFolder(claims.run), Tokens(model_folder, config), vocabulary)
         self._tally = Tally(torch.zeros(()), torch.zeros(()))
 
-    def outcome(self) -> Outcome:
+    def run(self) -> Outcome:
         outcome = Outcome(precision=self._precision)
         for step, verdict in enumerate(self._verdicts, 1):
-            self._score_segments_of(version=step - 1)
-            answers = self._read(self._reader.rollouts, verdict, NO_ANSWERS)
-            if answers.groups:
-                verdict.judge_gap(self._config, answers)
+            self._check_segments_of(version=step - 1)
+            rollouts = self._read(self._reader.rollouts, verdict)
+            if rollouts.groups:
+                verdict.check_mismatch(rollouts)
             if self._holds(verdict):
-                verdict.judge_gradient(self._learner.update(step, answers.groups)["grad_norm"], answers)
+                verdict.check_gradient(self._learner.update(step, rollouts.groups)["grad_norm"], rollouts)
             if verdict.claim.is_evaluated and self._holds(verdict):
-                self._judge_evaluation(verdict)
-            outcome.steps.append({"step": step} | verdict.figures)
+                self._check_evaluation(verdict)
+            outcome.steps.append({"step": step} | verdict.metrics)
             if not self._holds(verdict):
                 outcome.findings = verdict.findings
                 break
             if self._job.is_main:
-                figures = "  ".join(f"{name} {value:.2g}" for name, value in verdict.figures.items())
-                print(f"step {step:3}/{len(self._verdicts)}  {figures}", flush=True)
+                metrics = "  ".join(f"{name} {value:.2g}" for name, value in verdict.metrics.items())
+                print(f"step {step:3}/{len(self._verdicts)}  {metrics}", flush=True)
         return outcome
 
-    def _judge_evaluation(self, verdict: StepVerdict) -> None:
+    def _check_evaluation(self, verdict: StepVerdict) -> None:
+        evaluation = self._read(self._reader.evaluation, verdict)
         if self._config.eval.samples:
-            self._judge_draws(verdict, self._reader.sampled_evaluation, verdict.claim.has_seeded_draws)
-            return
-        answers = self._read(self._reader.evaluation, verdict, NO_ANSWERS)
-        if shortfalls := self._scorer.shortfalls(answers.samples()):
-            verdict.judge_evaluation(answers, shortfalls)
+            self._check_draws(verdict, evaluation, verdict.claim.has_seeded_draws)
+        elif shortfalls := self._scorer.shortfalls(evaluation.samples):
+            verdict.check_greedy(shortfalls, evaluation)
 
-    def _score_segments_of(self, version: int) -> None:
-        """All that the trainer's present weights generated. Records are read again each time, and none is kept."""
-        is_seeded = self._verdicts[version].claim.has_seeded_draws  # the next step made them, whichever they are for
+    def _check_segments_of(self, version: int) -> None:
+        """Check all that the trainer's current weights generated. Records are read anew, so memory stays flat."""
+        is_seeded = self._verdicts[version].claim.has_seeded_draws  # step `version + 1` generated all of them
         for segments in self._config.rollout.schedule.rounds(version):
             for step, segment in segments.items():
                 if step <= len(self._verdicts):
-                    read = partial(self._reader.segments, segment=segment)
-                    self._judge_draws(self._verdicts[step - 1], read, is_seeded)
+                    verdict, read = self._verdicts[step - 1], partial(self._reader.segments, segment=segment)
+                    self._check_draws(verdict, self._read(read, verdict), is_seeded)
 
-    def _judge_draws(self, verdict: StepVerdict, read: Callable[[int], Segments], is_seeded: bool) -> None:
-        answers = self._read(read, verdict, NO_SEGMENTS)
-        draws = self._scorer.draws(answers.samples)
-        if answers.samples:
+    def _check_draws(self, verdict: StepVerdict, recorded: Recorded, is_seeded: bool) -> None:
+        draws = self._scorer.draws(recorded.samples)
+        if recorded.samples:
             self._tally += draws.tally
-            verdict.judge_segments(self._config, answers, draws, self._tally, is_seeded)
+            verdict.check_draws(draws, self._tally, is_seeded, recorded)
 
-    def _read(self, read: Callable[[int], T], verdict: StepVerdict, nothing: T) -> T:
+    def _read(self, read: Callable[[int], Recorded], verdict: StepVerdict) -> Recorded:
         try:
-            return read(verdict.claim.step) if self._job.is_main else nothing
+            return read(verdict.claim.step) if self._job.is_main else Recorded()
         except UnreadableRecord as error:
             rule = "text" if isinstance(error, FalseText) else "records"
             finding = Finding(rule, str(error), error.line, file=error.path, step=verdict.claim.step)
             if finding not in verdict.findings:
                 verdict.findings.append(finding)
-            return nothing
+            return Recorded()
 
     def _holds(self, verdict: StepVerdict) -> bool:
-        """The first rank's word, for all."""
-        return not self._job.everyone.all_reduce_sum([len(verdict.findings) if self._job.is_main else 0])[0]
+        """Tell every rank whether rank 0 has found the step true so far."""
+        return self._job.broadcast(not verdict.findings)
