@@ -73,7 +73,7 @@ def logprobs_are_of_the_tempered_whole_vocabulary(rig):
 def doctors(clause):
     def run(rig):
         result = getattr(EngineChecks(rig.rank, rig.engine, rig.stop_ids), clause)()
-        assert result.status == "ok", result.detail
+        assert result.status == "passed", result.message
 
     run.__name__ = clause
     return run
@@ -168,7 +168,7 @@ def _one_token():
 # The last leaves the engine with other weights.
 CONTRACT = [
     logprobs_are_of_the_tempered_whole_vocabulary,
-    *(doctors(name.replace(" ", "_")) for name, check in CHECKS.items() if check.of == "engine"),
+    *(doctors(name.replace(" ", "_")) for name, check in CHECKS.items() if check.subject == "engine"),
     it_follows_the_trainer_and_stale_weights_trip_the_guard,
 ]
 

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from reasoning_grpo.rollout.workers import Workers
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.definitions import CONFIGS
@@ -16,8 +15,10 @@ from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model_config
 from reasoning_grpo.records import Problem
-from reasoning_grpo.rollout.engine import EngineSetup
+from reasoning_grpo.rollout.engine import EngineExtras, EngineSetup
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
+from reasoning_grpo.runtime.launch import stages
+from reasoning_grpo.runtime.launch.context import RankContext
 from reasoning_grpo.tools.plan.plan import make_plan
 from reasoning_grpo.training.learner import Learner
 
@@ -116,6 +117,6 @@ def test_a_worker_connects_to_the_trainers_without_vllms_nccl_settings(models, j
     nccl.pin_nccl_env({"NCCL_MAX_NCHANNELS": "1"})
     seen, engine = [], object.__new__(VllmEngine)
     feed = SimpleNamespace(connect=lambda device: seen.append(os.environ.get("NCCL_MAX_NCHANNELS")))
-    config, sampler = load_config("tiny"), SimpleNamespace(engine=engine)
-    Workers(config, replace(job, feed=feed), Layout(2, 1), None, sampler, None).plan_sync(models(), 64)
+    rank = RankContext(load_config("tiny"), None, models(), replace(job, feed=feed), Layout(2, 1))
+    stages._start_weight_sync(rank, EngineExtras.of(engine))
     assert (seen, os.environ["NCCL_MAX_NCHANNELS"]) == ([None], "1")
