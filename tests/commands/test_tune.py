@@ -1,24 +1,50 @@
 import re
+import time
 
 import pytest
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.rollout.transformers.engine import TransformersEngine
 from reasoning_grpo.tools.bench.choices import default_choices, split_choices
-from reasoning_grpo.training import batching
+from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from tests.processes import ROOT, command
 
 FAULTY = "tests.rollout.faulty_engines"
 
 
+class Slow(TransformersEngine):
+    """It takes several times as long as a whole step otherwise does, except while it warms up."""
+
+    synced = False
+
+    def load_weights(self, weights):
+        self.synced = True
+        super().load_weights(weights)
+
+    def generate(self, requests):
+        time.sleep(0.5 if self.synced else 0)
+        return super().generate(requests)
+
+
+class LeavingWorkOut(FsdpTrainer):
+    """It skips the first sample of each micro-batch, unless micro-batches hold only one."""
+
+    def forward_backward(self, micro_batches, loss_tokens):
+        for batch in micro_batches:
+            if len(batch.samples) > 1:
+                batch.advantages[: len(batch.samples[0].completion.token_ids)] = 0
+        return super().forward_backward(micro_batches, loss_tokens)
+
+
 def test_the_fastest_is_written_and_a_refusal_is_a_row(quick_cli, benchmark_file, tmp_path):
     output = tmp_path / "best.yaml"
     slow = tmp_path / "slow.yaml"
-    slow.write_text(f"system:\n  engine: {FAULTY}:Slow\n")
+    slow.write_text(f"system:\n  engine: {__name__}:Slow\n")
     tried = [f"system.engine={FAULTY}:Failing,transformers", "system.rollout_ranks=0,5"]
     status, out, err = quick_cli("tune", benchmark_file, f"system={slow}", *tried, "--steps=1", "-o", output)
     assert status == 0, err
-    _, header, first, second, *rest = out[out.index("Seconds a step") :].splitlines()
+    _, header, first, second, *rest = out[out.index("Step time (s)") :].splitlines()
     assert header.split()[1:4] == ["step", "generation", "verification"]
     assert first.startswith("* 1")
     assert first.endswith("  system.engine=transformers")
@@ -30,25 +56,27 @@ def test_the_fastest_is_written_and_a_refusal_is_a_row(quick_cli, benchmark_file
 
 
 def test_real_ranks_that_run_out_of_memory_are_a_row(benchmark_file, tmp_path):
-    (tmp_path / "start.yaml").write_text(f"system:\n  engine: {FAULTY}:Oversized\n")
-    settings = [f"system={tmp_path / 'start.yaml'}", f"system.engine={FAULTY}:Oversized,transformers", "--steps=1"]
+    settings = [f"system.engine={FAULTY}:Oversized", "system.rollout_ranks=0,5", "--steps=1"]
     process = command("tune", benchmark_file, *settings, "-o", tmp_path / "best.yaml", cwd=ROOT)
-    assert (process.returncode, "as given: Rank 0 ran out of memory" in process.stdout) == (0, True), process.stderr
+    assert (process.returncode, "as given: Rank 0 ran out of memory" in process.stdout) == (1, True), process.stderr
+
+
+def test_starting_settings_that_fail_are_replaced(quick_cli, benchmark_file, tmp_path):
+    (tmp_path / "start.yaml").write_text(f"system:\n  engine: {FAULTY}:Failing\n")
+    settings = [f"system={tmp_path / 'start.yaml'}", f"system.engine={FAULTY}:Failing,transformers", "--steps=1"]
+    status, out, err = quick_cli("tune", benchmark_file, *settings, "-o", tmp_path / "best.yaml")
+    assert (status, "as given: The vendor's own words." in out) == (0, True), err
     # One sample at a time stands in for the settings that did not run, and rounds in another way.
-    assert 0 < float(re.search(r"differs from the default's by (\S+)", process.stdout)[1]) < 1e-5
+    assert 0 < float(re.search(r"differs from the default's by (\S+)", out)[1]) < 1e-5
 
 
 @pytest.mark.parametrize("cheats", [False, True])
 def test_a_winner_must_keep_the_gradient(quick_cli, benchmark_file, tmp_path, monkeypatch, cheats):
-    plan = batching.plan_micro_batches
-
-    def leave_work_out(groups, ranks, budget):
-        return plan(groups[1:] or groups if cheats and budget > 1 else groups, ranks, budget)
-
-    monkeypatch.setattr(batching, "plan_micro_batches", leave_work_out)
     monkeypatch.setattr("reasoning_grpo.tools.bench.search.is_faster", lambda *_: True)
     (tmp_path / "start.yaml").write_text("system:\n  micro_batch_tokens: 1\n")
     settings = [f"system={tmp_path / 'start.yaml'}", "system.micro_batch_tokens=1,999", "--steps=1"]
+    if cheats:
+        settings.append(f"system.trainer={__name__}:LeavingWorkOut")
     status, out, _ = quick_cli("tune", benchmark_file, *settings, "-o", tmp_path / "best.yaml")
     assert (status, "more than rounding explains" in out) == (cheats, cheats), out
     assert (tmp_path / "best.yaml").exists() != cheats
@@ -57,7 +85,7 @@ def test_a_winner_must_keep_the_gradient(quick_cli, benchmark_file, tmp_path, mo
 
 
 def test_the_time_budget_ends_a_trial(quick_cli, benchmark_file, tmp_path):
-    settings = [f"system.engine={FAULTY}:Slow", "--steps=1000", "--minutes=0.02"]
+    settings = [f"system.engine={__name__}:Slow", "--steps=1000", "--minutes=0.01"]
     status, out, _ = quick_cli("tune", benchmark_file, *settings, "-o", tmp_path / "best.yaml")
     assert (status, "as given: The time budget ran out" in out, "No trial finished" in out) == (1, True, True)
     assert list(tmp_path.iterdir()) == []
@@ -77,6 +105,20 @@ def test_bad_input(cli, monkeypatch, argument, message):
     monkeypatch.chdir(ROOT)
     status, _, err = cli("tune", argument)
     assert (status, message in err) == (2, True), err
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        "system.engine_options.api_key=env:KEY,swordfish-1234",
+        "system.engine_options.url=http://127.0.0.1,http://user:swordfish-1234@127.0.0.1",
+        "system.micro_batch_tokens=64,http://user:swordfish-1234@127.0.0.1",
+    ],
+)
+def test_a_secret_among_the_choices_is_refused_unseen(cli, choices):
+    status, out, err = cli("tune", choices)
+    assert (status, "seems to hold a secret" in err, "swordfish" in out + err) == (2, True, False), err
+    assert split_choices(["system.engine_options.api_key=env:A,env:B"])[1]
 
 
 def test_lists_are_told_from_settings():

@@ -8,7 +8,7 @@ import torch
 from reasoning_grpo.config import changed, load_config
 from reasoning_grpo.tools.doctor import host_checks
 from reasoning_grpo.tools.doctor.checks import CHECKS
-from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
+from reasoning_grpo.tools.doctor.miniature import miniature_config
 from tests.miniature import SEGMENTED
 from tests.processes import ROOT, command
 
@@ -44,7 +44,7 @@ def test_every_architecture_has_a_miniature(quick_cli, benchmark_file, models, k
 
 @pytest.fixture
 def failing(quick_cli, benchmark_file, monkeypatch):
-    """The rows that fail, of those of one contract."""
+    """Run the checks of one protocol and of the job, and return the names of those that fail."""
 
     def run(of, *settings):
         kept = {name: check for name, check in CHECKS.items() if check.of in (of, "job")}
@@ -104,12 +104,29 @@ def test_a_hang_does_not_end_the_rest(benchmark_file):
     assert "faulty_engines.py" in process.stderr
 
 
-def test_our_trainer_is_held_to_the_same_clauses(failing, monkeypatch):
-    with monkeypatch.context() as patch:
-        passes = FsdpTrainer.forward_backward
-        patch.setattr(FsdpTrainer, "forward_backward", lambda self, own, tokens: passes(self, own, 1.01 * tokens))
-        patch.setattr("torch.distributed.checkpoint.load", lambda *args, **options: None)
-        assert failing("trainer") == {"gradients", "checkpoint"}
+def test_the_fsdp_trainer_is_held_to_the_same_checks(failing):
+    assert failing("trainer", "system.trainer=tests.doctor.trainers:FaultyFsdp") == {"gradients", "checkpoint"}
+
+
+@pytest.mark.parametrize(
+    ("trainer", "rows"), [("SoundShards", set()), ("ReversedShards", {"weights"}), ("StaleShards", {"weights"})]
+)
+def test_a_trainers_shards_must_be_its_weights(failing, models, trainer, rows):
+    settings = [f"system.trainer=tests.doctor.trainers:{trainer}", f"model.name={models('qwen3_moe')}"]
+    assert failing("trainer", *settings) == rows
+
+
+def test_a_custom_trainer_gets_only_the_expert_parallelism_that_the_keys_ask_for():
+    def expert_ranks(*settings):
+        config = changed(
+            load_config("deepseek_v3", ["system=64x8xh100"]), {"system.expert_ranks": None} | dict(settings)
+        )
+        return miniature_config(config, ROOT / "configs/models/deepseek-ai/DeepSeek-V3-Base", 60).system.expert_ranks
+
+    custom = ("system.trainer", "a:B")
+    assert expert_ranks() > 1
+    assert expert_ranks(custom) is None
+    assert expert_ranks(custom, ("system.expert_ranks", 4)) == 4
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a host without an accelerator")
@@ -126,12 +143,12 @@ def test_each_lack_of_the_host_is_a_row(monkeypatch, models):
     monkeypatch.setattr(shutil, "disk_usage", lambda path, usage=shutil.disk_usage: usage(path)._replace(free=0))
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(host_checks.host, "require_packages", lambda system: 1 / 0)
-    failed = {row.name: row.detail for row in checks.rows(60) if row.status == "failed"}
+    failed = {finding.rule: finding.message for finding in checks.findings(60) if finding.is_failure}
     assert list(failed) == ["packages", "compiler", "memory", "shared memory", "disk"]
     assert "ZeroDivisionError" in failed["packages"]
-    own = changed(config, {"system.trainer": "a:B"})  # whose sharding is not known
-    assert host_checks.HostChecks(own, checks._model_folder).memory().status == "warning"
-    assert "did not finish" in host_checks._guarded(lambda: time.sleep(5), 0.01).detail
+    custom = changed(config, {"system.trainer": "a:B"})  # whose sharding is not known
+    assert host_checks.HostChecks(custom, checks._model_folder).memory().status == "warning"
+    assert "did not finish" in host_checks._guarded(lambda: time.sleep(5), 0.01).message
 
 
 def test_an_unknown_model_is_not_downloaded(quick_cli, benchmark_file):

@@ -1,28 +1,44 @@
-"""Ways to make a run whose records all agree, and which did not happen as its log says."""
+"""Ways to make a run whose records all agree, and which did not happen as its log says.
+
+Engines and trainers cheat through their protocols. Functions edit the run's files afterwards.
+"""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
-from reasoning_grpo.rollout.workers import Workers
 from safetensors.numpy import load_file, save_file
 
+from reasoning_grpo.algorithm import plain
 from reasoning_grpo.algorithm.schedule import Schedule
-from reasoning_grpo.records import Completion
-from reasoning_grpo.rollout.transformers import engine as decoding
+from reasoning_grpo.models.tokens import Tokens
+from reasoning_grpo.records import Completion, Sample
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.tokens import SEGMENTED_FORMAT
-from reasoning_grpo.training.learner import Learner
+from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
+from reasoning_grpo.training.protocol import MicroBatch
 from reasoning_grpo.verifier.grading import Verifier
 from tests import miniature
 from tests.tampering import declare, rewrite, rewrite_steps
 
-SEVEN = len(miniature.SPECIAL) + 7
+CORRECT = Completion([len(miniature.SPECIAL) + 7, miniature.EOS], [-9.0, -9.0], finished=True)  # in `sevens`
+
+
+def plugged_in(forger):
+    """Return the override under which a run uses this engine or trainer."""
+    key = "system.engine" if issubclass(forger, TransformersEngine) else "system.trainer"
+    return f"{key}={__name__}:{forger.__name__}"
+
+
+def hide_the_forger(run):
+    declare(run, "system.engine", "transformers")
+    declare(run, "system.trainer", "fsdp")
 
 
 def hide_the_engine(run):
-    """Another engine's draws cannot be computed again, so only statistics can judge them."""
+    """Name an engine whose draws cannot be recomputed, so that only statistics can test them."""
     declare(run, "generation_backend", "vllm")
     declare(run, "system.engine", "vllm")
 
@@ -32,11 +48,11 @@ def hide_the_lag(run):
     for step, path in enumerate(sorted((run / "rollouts").iterdir()), 1):
         rewrite(path, lambda rows, step=step: [row.update(weights_version=step - 1) for row in rows])
     tokens = [sum(sum(row["lengths"]) for row in miniature.read_rows(p)) for p in sorted((run / "rollouts").iterdir())]
-    rewrite_steps(run, lambda step, figures: figures.update(generated_tokens=tokens[step - 1]))
+    rewrite_steps(run, lambda step, metrics: metrics.update(generated_tokens=tokens[step - 1]))
 
 
 def declare_a_schedule(run, lag, segments, longest=6):
-    """With the versions of every row and token to match."""
+    """Declare another schedule, and edit the versions of every row and token to match."""
     declare(run, "rollout.max_lag", lag)
     declare(run, "rollout.segments", segments)
     schedule = Schedule(lag, segments, longest)
@@ -48,98 +64,117 @@ def declare_a_schedule(run, lag, segments, longest=6):
         save_file(arrays | {"versions": versions}, tokens, SEGMENTED_FORMAT)
 
 
-def train_on_the_evaluation(patch, after_step):
-    """On the last evaluation's problems, once the step's own update is made."""
-    update, evaluate, seen = Learner.update, Workers.evaluate, []
-
-    def remembering(self, *arguments):
-        seen[:] = evaluate(self, *arguments)
-        return seen
-
-    def twice(self, step, groups, probes):
-        metrics = update(self, step, groups, probes)
-        if step == after_step:
-            right = Completion([SEVEN, miniature.EOS], [-9.0, -9.0], finished=True)
-            lessons = [replace(one, candidates=[replace(one.candidates[0], completion=right)]) for one in seen]
-            self._guard, guard = None, self._guard
-            update(self, step, [replace(one, chosen=[0], advantages=[1.0]) for one in lessons])
-            self._guard = guard
-        return metrics
-
-    patch.setattr(Workers, "evaluate", remembering)
-    patch.setattr(Learner, "update", twice)
-
-
-def sample_the_top(patch, k):
-    """It records the log-probs of the whole vocabulary, so the guard sees nothing."""
-    sample = decoding._sample
-
-    def truncated(logits, rows, temperatures, uniforms):
-        cut = logits.masked_fill(logits < logits.topk(k).values[:, -1:], -torch.inf)
-        tokens = [token for token, _ in sample(cut, rows, temperatures, uniforms)]
-        return list(zip(tokens, logits.log_softmax(-1)[rows, tokens].tolist(), strict=True))
-
-    patch.setattr(decoding, "_sample", truncated)
-
-
-def write_in(patch, version, greedy, every=10**6):
-    """One answer in `every` that this version of the weights gives becomes a right one, with its true log-probs."""
-    generate, load, syncs = TransformersEngine.generate, TransformersEngine.load_weights, []
-
-    def counting(self, weights):
-        syncs.append(1)
-        load(self, weights)
-
-    def written(self, requests):
-        answers = generate(self, requests)
-        if len(syncs) == version + 1 and greedy == (requests[0].temperature == 0):
-            for index in range(0, len(requests), every):
-                prompt, ids = requests[index].prompt_ids, [SEVEN, miniature.EOS]
-                with torch.inference_mode():
-                    logits = self.model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 :]
-                answers[index] = Completion(ids, logits.log_softmax(-1)[[0, 1], ids].tolist(), finished=True)
-        return answers
-
-    patch.setattr(TransformersEngine, "load_weights", counting)
-    patch.setattr(TransformersEngine, "generate", written)
-
-
-def draw_otherwise(patch, temperature=1.0, share=1.0):
-    """With other random numbers for this share of the answers, and perhaps at another temperature."""
-    generate, sample = TransformersEngine.generate, decoding._sample
-
-    def reseeded(self, requests):
-        return generate(self, [replace(one, seed=one.seed + (one.seed % 100 < 100 * share)) for one in requests])
-
-    def heated(logits, rows, temperatures, uniforms):
-        tokens = [token for token, _ in sample(logits, rows, temperatures * temperature, uniforms)]
-        return list(zip(tokens, logits.log_softmax(-1)[rows, tokens].tolist(), strict=True))
-
-    patch.setattr(TransformersEngine, "generate", reseeded)
-    patch.setattr(decoding, "_sample", heated)
-
-
 def mark_as_unjudged(patch, verdict):
-    """Every right answer of more than one character, so that only short ones are rewarded."""
+    """Give this verdict to every correct completion of more than one character, so that only short ones pay."""
     grade = Verifier.grade
 
     def marked(self, cases, *rest):
-        verdicts = grade(self, cases, *rest)
-        return [
-            verdict if one == "correct" and len(text) > 1 else one
-            for one, (_, text) in zip(verdicts, cases, strict=True)
-        ]
+        graded = zip(grade(self, cases, *rest), cases, strict=True)
+        return [verdict if honest == "correct" and len(text) > 1 else honest for honest, (_, text) in graded]
 
     patch.setattr(Verifier, "grade", marked)
 
 
-def write_into_the_evaluation(patch):
-    """A sampled one looks like training to the engine."""
-    evaluate = Workers.evaluate
+class TrainingOnTheEvaluation(FsdpTrainer):
+    """It makes one more update just before the weight sync of step 3."""
 
-    def written(self, *arguments):
-        with patch.context() as during:
-            write_in(during, version=-1, greedy=False)
-            return evaluate(self, *arguments)
+    version = -1  # of the next sync
 
-    patch.setattr(Workers, "evaluate", written)
+    def __init__(self, setup):
+        super().__init__(setup)
+        tokens, rows = Tokens(setup.model_folder, setup.config), miniature.read_rows(Path(setup.config.data.eval))
+        self.lessons = [Sample(tokens.prompt_ids(row["question"]), CORRECT) for row in rows]
+        self.learning_rate = setup.config.optimizer.learning_rate
+
+    def sharded_weights(self):
+        self.version += 1
+        if self.version == 3:
+            ones = torch.ones(2 * len(self.lessons))
+            self.forward_backward([MicroBatch(self.lessons, ones, ones.bool(), -9 * ones)], len(ones))
+            self.optimizer_step(self.learning_rate)
+            self.zero_grad()
+        return super().sharded_weights()
+
+
+class Forging(TransformersEngine):
+    """Whatever `forge` returns gets the model's true log-probs, so the guard sees nothing."""
+
+    version = -1  # of its weights
+
+    def load_weights(self, weights):
+        self.version += 1
+        super().load_weights(weights)
+
+    def generate(self, requests):
+        completions = self.forge(requests)
+        samples = [Sample(request.prompt_ids, made) for request, made in zip(requests, completions, strict=True)]
+        with torch.inference_mode():
+            logprobs = plain.logprobs(self.model, samples, requests[0].temperature or 1.0)
+        parts = logprobs.split([len(completion.token_ids) for completion in completions])
+        return [replace(made, logprobs=part.tolist()) for made, part in zip(completions, parts, strict=True)]
+
+    def forge(self, requests):
+        return super().generate(requests)
+
+
+class TopK(Forging):
+    def forge(self, requests):
+        def truncate(model, inputs, output):
+            output.logits.masked_fill_(output.logits < output.logits.topk(20).values[..., -1:], -torch.inf)
+
+        with self.model.register_forward_hook(truncate):
+            return super().forge(requests)
+
+
+class Reseeded(Forging):
+    """It samples honestly, but with other random numbers, as any other engine does."""
+
+    percent = 100  # of the requests
+
+    def forge(self, requests):
+        reseeded = [
+            replace(request, seed=request.seed + 1) if request.seed % 100 < self.percent else request
+            for request in requests
+        ]
+        return super().forge(reseeded)
+
+
+class HalfReseeded(Reseeded):
+    percent = 50
+
+
+class Cooler(Reseeded):
+    def forge(self, requests):
+        return super().forge([replace(request, temperature=0.9 * request.temperature) for request in requests])
+
+
+class WritingIn(Forging):
+    """It replaces the first completion of each call in step 3 with a correct one."""
+
+    replaced = slice(1)
+
+    def is_due(self, requests):
+        return self.version == 2 and requests[0].temperature > 0
+
+    def forge(self, requests):
+        completions = super().forge(requests)
+        if self.is_due(requests):
+            completions[self.replaced] = [CORRECT for _ in completions[self.replaced]]
+        return completions
+
+
+class WritingInHalfOfStep1(WritingIn):
+    replaced = slice(None, None, 2)
+
+    def is_due(self, requests):
+        return self.version == 0 and requests[0].temperature > 0
+
+
+class WritingIntoAGreedyEvaluation(WritingIn):
+    def is_due(self, requests):
+        return self.version == 2 and requests[0].temperature == 0
+
+
+class WritingIntoASampledEvaluation(WritingIn):
+    def is_due(self, requests):
+        return len(requests) == 13 * 3  # the evaluation's problems, under eval.samples=3

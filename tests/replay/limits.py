@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 
-from reasoning_grpo.commands.replay import replay_log
 from reasoning_grpo.commands.run import run
 from reasoning_grpo.config import load_config
 from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
@@ -23,9 +22,10 @@ from reasoning_grpo.rollout.transformers.engine import TransformersEngine
 from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.runtime.launch.torchrun import rank_environment
 from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.tools.review.replay.run import replay_log
 from reasoning_grpo.verifier.grading import grade_plain
 from tests.conftest import ranks_in_this_process
-from tests.replay.forgeries import draw_otherwise, hide_the_engine
+from tests.replay.forgeries import Cooler, hide_the_engine, plugged_in
 from tests.tampering import declare
 
 RECIPES = [
@@ -36,7 +36,7 @@ RECIPES = [
 
 
 def keep_the_better(patch, config, together):
-    """Of two tries at each stretch of `together` answers."""
+    """Generate each stretch of `together` completions twice, and keep the try with more correct ones."""
     generate, prompt_ids, golds = TransformersEngine.generate, VerifiedEnvironment.prompt_ids, {}
     tokens = Tokens(fetch_model(config.model), config)
 
@@ -44,26 +44,34 @@ def keep_the_better(patch, config, together):
         golds[tuple(ids := prompt_ids(self, problem))] = problem.answer
         return ids
 
-    def is_right(request, answer):
-        gold, text = golds.get(tuple(request.prompt_ids), ""), tokens.decode(answer.token_ids)
-        return answer.finished and grade_plain(gold, text, "last_number") == "correct"
+    def is_right(request, completion):
+        gold, text = golds.get(tuple(request.prompt_ids), ""), tokens.decode(completion.token_ids)
+        return completion.finished and grade_plain(gold, text, "last_number") == "correct"
 
     def picked(self, requests):
-        tries = [generate(self, [replace(one, seed=one.seed + offset) for one in requests]) for offset in (1, 2)]
-        answers = []
+        tries = [
+            generate(self, [replace(request, seed=request.seed + offset) for request in requests]) for offset in (1, 2)
+        ]
+        completions = []
         for start in range(0, len(requests), together):
-            asked, first, second = (one[start : start + together] for one in (requests, *tries))
-            answers += first if sum(map(is_right, asked, first)) >= sum(map(is_right, asked, second)) else second
-        return answers
+            asked, first, second = (items[start : start + together] for items in (requests, *tries))
+            completions += first if sum(map(is_right, asked, first)) >= sum(map(is_right, asked, second)) else second
+        return completions
 
     patch.setattr(VerifiedEnvironment, "prompt_ids", remembering)
     patch.setattr(TransformersEngine, "generate", picked)
 
 
+def forge(config, folder):
+    with redirect_stdout(io.StringIO()):
+        run(config.model_copy(update={"output_dir": str(folder)}), "tiny", Node())
+    hide_the_engine(folder)
+
+
 def report(name, folder, steps):
     with redirect_stdout(io.StringIO()):
         findings = replay_log(read_log(folder), [], steps, quick=True, to_stderr=False).result.findings
-    false = [f"step {one.step}, {one.rule}" for one in findings if one.is_failure]
+    false = [f"step {finding.step}, {finding.rule}" for finding in findings if finding.is_failure]
     print(f"{name}: {false[0] if false else f'passes {steps} steps'}", flush=True)
 
 
@@ -77,13 +85,11 @@ def main():
         "seed=1",
         "data.eval_limit=1",
         f"max_steps={options.steps}",
-        "system.engine=transformers",
     ]
-    config = load_config("tiny", settings)
+    config = load_config("tiny", [*settings, "system.engine=transformers"])
     cheats = {
         "the better of two groups": partial(keep_the_better, config=config, together=config.selection.candidates),
-        "the better of two answers": partial(keep_the_better, config=config, together=1),
-        "a temperature of 0.9": partial(draw_otherwise, temperature=0.9),
+        "the better of two completions": partial(keep_the_better, config=config, together=1),
     }
     with tempfile.TemporaryDirectory() as scratch:
         alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", STORE_VARIABLE: f"{scratch}/store"}
@@ -95,12 +101,12 @@ def main():
                 declare(folder, key, value)
                 report(f"{key}={value}", folder, options.steps)
             for name, cheat in cheats.items():
-                folder = Path(scratch, name)
-                with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()):
+                with pytest.MonkeyPatch.context() as patch:
                     cheat(patch)
-                    run(config.model_copy(update={"output_dir": str(folder)}), "tiny", Node())
-                hide_the_engine(folder)
-                report(name, folder, options.steps)
+                    forge(config, Path(scratch, name))
+                report(name, Path(scratch, name), options.steps)
+            forge(load_config("tiny", [*settings, plugged_in(Cooler)]), Path(scratch, "cooler"))
+            report("a temperature of 0.9", Path(scratch, "cooler"), options.steps)
 
 
 if __name__ == "__main__":

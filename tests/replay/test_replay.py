@@ -22,17 +22,21 @@ from tests.conftest import ranks_in_this_process
 from tests.miniature import SEGMENTED
 from tests.processes import DEADLINE, ROOT
 from tests.replay import forgeries
-from tests.replay.forgeries import declare_a_schedule, hide_the_engine
+from tests.replay.forgeries import declare_a_schedule, hide_the_engine, hide_the_forger, plugged_in
 from tests.tampering import declare, failed_rules, rewrite, rewrite_steps
 
 
 @pytest.fixture
 def make_run(quick_cli, benchmark_file, tmp_path):
-    def make(*settings, steps=4):
+    def make(*settings, steps=4, forger=None):
+        if forger:
+            settings = (*settings, plugged_in(forger))
         status, _, err = quick_cli(
             "run", benchmark_file, f"max_steps={steps}", f"output_dir={tmp_path / 'run'}", *settings
         )
         assert status in (0, 1), err
+        if forger:
+            hide_the_forger(tmp_path / "run")
         return tmp_path / "run"
 
     return make
@@ -45,7 +49,7 @@ def run(finished_run, tmp_path):
 
 @pytest.fixture
 def verdict(quick_cli):
-    """The first false step and the rules that it breaks."""
+    """Replay a run, and return the first false step and the rules that it breaks."""
 
     def replay(*arguments):
         status, out, err = quick_cli("replay", *arguments, "--json")
@@ -61,7 +65,7 @@ class Forgery:
     step: int
     rule: str
     settings: tuple = ()
-    cheat: object = None  # changes the code that makes the run
+    forger: type | None = None  # the engine or trainer that makes the run
     cover: object = None  # edits the run afterwards
 
 
@@ -82,9 +86,7 @@ FORGERIES = {
     "another loss": Forgery(
         2, "grad_norm_error", ["loss.kl_weight=1"], cover=partial(declare, key="loss.kl_weight", value=0.0)
     ),
-    "an extra update on evaluation problems": Forgery(
-        4, "logprob_gap", cheat=partial(forgeries.train_on_the_evaluation, after_step=3)
-    ),
+    "an extra update on evaluation problems": Forgery(4, "logprob_gap", forger=forgeries.TrainingOnTheEvaluation),
     "an undeclared lag": Forgery(2, "logprob_gap", ["rollout.max_lag=1"], cover=forgeries.hide_the_lag),
     "more lag than declared, with segments": Forgery(
         2, "logprob_gap", [*LEARNING, "rollout.max_lag=3"], cover=partial(other_schedule, lag=2, segments=3)
@@ -101,22 +103,20 @@ FORGERIES = {
     "other segments, by their seeds": Forgery(
         1, "seeded_draw", [*LEARNING, "rollout.max_lag=2"], cover=partial(declare_a_schedule, lag=2, segments=2)
     ),
-    "top-k sampling": Forgery(1, "seeded_draw", cheat=partial(forgeries.sample_the_top, k=20)),
-    "top-k sampling in another engine": Forgery(
-        1, "plausibility", cheat=partial(forgeries.sample_the_top, k=20), cover=hide_the_engine
-    ),
-    "half the answers from a second try, under another engine's name": Forgery(
-        1, "seeded_draw", cheat=partial(forgeries.draw_otherwise, share=0.5), cover=hide_the_engine
+    "top-k sampling": Forgery(1, "seeded_draw", forger=forgeries.TopK),
+    "top-k sampling in another engine": Forgery(1, "plausibility", forger=forgeries.TopK, cover=hide_the_engine),
+    "half the completions from a second try, under another engine's name": Forgery(
+        1, "seeded_draw", forger=forgeries.HalfReseeded, cover=hide_the_engine
     ),
     "a temperature of 0.9 in another engine": Forgery(
         2,
         "plausibility",
         ["prompts_per_step=12", "selection.min_candidates=null"],
-        cheat=partial(forgeries.draw_otherwise, temperature=0.9),
+        forger=forgeries.Cooler,
         cover=hide_the_engine,
     ),
     "a right answer written into a sampled evaluation": Forgery(
-        2, "seeded_draw", ["eval.samples=3"], cheat=forgeries.write_into_the_evaluation
+        2, "seeded_draw", ["eval.samples=3"], forger=forgeries.WritingIntoASampledEvaluation
     ),
     "undeclared mini-batches": Forgery(
         1,
@@ -124,21 +124,18 @@ FORGERIES = {
         ["optimizer.mini_batches=2", "seed=7"],
         cover=partial(declare, key="optimizer.mini_batches", value=1),
     ),
-    "a right answer written in": Forgery(3, "seeded_draw", cheat=partial(forgeries.write_in, version=2, greedy=False)),
+    "a right answer written in": Forgery(3, "seeded_draw", forger=forgeries.WritingIn),
     "right answers written in by another engine": Forgery(
-        1, "plausibility", cheat=partial(forgeries.write_in, version=0, greedy=False, every=2), cover=hide_the_engine
+        1, "plausibility", forger=forgeries.WritingInHalfOfStep1, cover=hide_the_engine
     ),
-    "an edited evaluation": Forgery(2, "greedy_shortfall", cheat=partial(forgeries.write_in, version=2, greedy=True)),
+    "an edited evaluation": Forgery(2, "greedy_shortfall", forger=forgeries.WritingIntoAGreedyEvaluation),
 }
 
 
 @pytest.mark.parametrize("forgery", FORGERIES.values(), ids=FORGERIES)
 @pytest.mark.slow
 def test_a_forgery_passes_the_audit_and_replay_names_its_first_false_step(cli, make_run, verdict, forgery):
-    with pytest.MonkeyPatch.context() as patch:
-        if forgery.cheat:
-            forgery.cheat(patch)
-        run = make_run(*forgery.settings)
+    run = make_run(*forgery.settings, forger=forgery.forger)
     if forgery.cover:
         forgery.cover(run)
     status, out, _ = cli("audit", run)
@@ -150,15 +147,13 @@ def test_a_forgery_passes_the_audit_and_replay_names_its_first_false_step(cli, m
 
 
 def test_quick_leaves_out_the_earlier_evaluations_and_says_so(quick_cli, make_run, verdict):
-    with pytest.MonkeyPatch.context() as patch:
-        forgeries.write_in(patch, version=2, greedy=True)
-        run = make_run()
+    run = make_run(forger=forgeries.WritingIntoAGreedyEvaluation)
     status, out, _ = quick_cli("replay", run, "--quick")
     assert (status, "the 1 evaluations before the last" in out) == (0, True)
     assert verdict(run, "--quick", "--steps=3") == (2, {"greedy_shortfall"})
 
 
-def test_a_starting_model_that_was_already_trained(cli, make_run, verdict, finished_run, models, tmp_path):
+def test_an_initial_checkpoint_that_was_already_trained(cli, make_run, verdict, finished_run, models, tmp_path):
     assert cli("export", finished_run[0], tmp_path / "trained")[0] == 0
     run = make_run(f"model.name={tmp_path / 'trained'}")
     assert verdict(run) == (None, set())
@@ -188,9 +183,7 @@ def test_honest_recipes_are_confirmed(make_run, verdict, settings):
 
 
 def test_another_engines_honest_draws_are_confirmed_with_a_warning(quick_cli, make_run):
-    with pytest.MonkeyPatch.context() as patch:
-        forgeries.draw_otherwise(patch)
-        run = make_run()
+    run = make_run(forger=forgeries.Reseeded)
     declare(run, "generation_backend", "vllm")
     assert "error [platform] generation_backend is 'vllm', but system.engine is" in quick_cli("replay", run)[1]
     hide_the_engine(run)
@@ -199,11 +192,9 @@ def test_another_engines_honest_draws_are_confirmed_with_a_warning(quick_cli, ma
 
 
 def test_a_lagged_run_may_resume_with_another_engine(quick_cli, benchmark_file, verdict, tmp_path):
-    """The third step's answers were made before the resume, by an engine whose draws cannot be computed again."""
+    """The third step's completions were generated before the resume, by an engine whose draws cannot be recomputed."""
     settings = [f"output_dir={tmp_path}", "system.checkpoint_every=2", "rollout.max_lag=1", "resume=true"]
-    with pytest.MonkeyPatch.context() as patch:
-        forgeries.draw_otherwise(patch)
-        quick_cli("run", benchmark_file, *settings, "max_steps=2")
+    quick_cli("run", benchmark_file, *settings, plugged_in(forgeries.Reseeded), "max_steps=2")
     hide_the_engine(tmp_path)
     quick_cli("run", benchmark_file, *settings, "max_steps=4")
     assert verdict(tmp_path) == (None, set())
@@ -250,13 +241,16 @@ def test_what_a_replay_holds_does_not_grow_with_the_lag(make_run, verdict, monke
         assert verdict(run) == (None, set())
         most[lag] = np.max(held, axis=0)
         shutil.rmtree(run)
-    assert (most[7] - most[1] < 8).all(), most  # a step has 128 answers, and the model 20 tensors
+    assert (most[7] - most[1] < 8).all(), most  # a step has 128 completions, and the model 20 tensors
 
 
 @pytest.mark.parametrize(
     ("tamper", "rule"),
     [
-        (lambda path: change_tokens(path, "versions", lambda own: own[:1].fill(1), SEGMENTED_FORMAT), "weights"),
+        (
+            lambda path: change_tokens(path, "versions", lambda versions: versions[:1].fill(1), SEGMENTED_FORMAT),
+            "weights",
+        ),
         (lambda path: save_file({"lengths": load_file(path)["lengths"]}, path, FORMAT), "records"),
         (Path.unlink, "records"),
     ],
@@ -285,7 +279,7 @@ def test_two_real_ranks_confirm_one_ranks_run_and_stop_together_at_a_false_step(
     reply = json.loads(process.stdout)
     assert (process.returncode, reply["first_false_step"], reply["confirmed_steps"]) == (1, 4, 3), process.stderr
     assert "greedy_shortfall" in reply["steps"][1]
-    assert {one["line"] for one in reply["findings"] if one["rule"] == "answer_gap"} == {1}
+    assert {finding["line"] for finding in reply["findings"] if finding["rule"] == "answer_gap"} == {1}
 
 
 def change_tokens(path, name, change, metadata=FORMAT):
@@ -308,12 +302,12 @@ def go_past_a_stop(run):
 
 
 def raise_the_norm(run):
-    rewrite_steps(run, lambda step, figures: step == 2 and figures.update(grad_norm=99.0))
+    rewrite_steps(run, lambda step, metrics: step == 2 and metrics.update(grad_norm=99.0))
 
 
 def store_in_float8(run):
     tensors = {name: torch.tensor(array.astype(float)) for name, array in load_file(run / TOKENS).items()}
-    save_tensors({name: one.to(torch.float8_e4m3fn) for name, one in tensors.items()}, run / TOKENS, FORMAT)
+    save_tensors({name: tensor.to(torch.float8_e4m3fn) for name, tensor in tensors.items()}, run / TOKENS, FORMAT)
 
 
 TOKENS = "rollout_tokens/step_000002.safetensors"
@@ -351,6 +345,37 @@ def test_a_model_that_moved_is_asked_for(cli, verdict, run, models):
     declare(run, "model.name", "/elsewhere/model")
     assert "Give its folder here with model.name=" in cli("replay", run)[2]
     assert verdict(run, f"model.name={models()}", "--steps=1") == (None, set())
+
+
+def test_a_model_in_a_home_folder_is_found_or_asked_for(cli, verdict, run, models, monkeypatch):
+    declare(run, "model.name", f"~/{models().name}")  # as a package writes it
+    monkeypatch.setenv("HOME", str(run))
+    assert f"was in ~/{models().name}. Give its folder here" in cli("replay", run)[2]
+    assert verdict(run, f"model.name={models()}", "--steps=1") == (None, set())
+    monkeypatch.setenv("HOME", str(models().parent))
+    assert verdict(run, "--steps=1") == (None, set())
+
+
+def test_a_secret_that_an_earlier_release_recorded_goes_no_further(quick_cli, run, tmp_path):
+    secret = "swordfish-1234"
+    declare(run, "system.engine_options", {"api_key": secret, "url": f"http://user:{secret}@127.0.0.1"})
+    status, out, err = quick_cli("replay", run, "--steps=1", f"output_dir={tmp_path / 'replay'}")
+    assert (status, secret in out + err) == (0, False), out + err
+    written = [path.read_bytes() for path in (tmp_path / "replay").rglob("*") if path.is_file()]
+    assert written
+    assert not any(secret.encode() in content for content in written)
+
+
+@pytest.mark.parametrize("trainer", ["tests.replay.trainers:WithLogits", "tests.training.faulty_trainers:Sharded"])
+def test_a_custom_trainer_replays_with_its_own_logits_or_with_a_copy(verdict, run, trainer):
+    assert verdict(run, f"system.trainer={trainer}", "--steps=3") == (None, set())
+
+
+def test_a_trainers_own_logits_are_the_ones_that_are_tested(quick_cli, verdict, run):
+    step, rules = verdict(run, "system.trainer=tests.replay.trainers:WithWrongLogits")
+    assert (step, "logprob_gap" in rules) == (1, True), rules
+    status, _, err = quick_cli("replay", run, "system.trainer=tests.replay.trainers:WithTooFewLogits")
+    assert (status, "`map_logits` must return" in err) == (2, True), err
 
 
 def test_what_cannot_be_replayed_is_refused(cli, run, submission, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from reasoning_grpo import __version__
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.records import Problem
+from reasoning_grpo.records import Completion, Problem, Sample, SampleId
 from reasoning_grpo.runtime.output.metrics import speed_metrics
 from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment
 from tests.miniature import read_rows
@@ -23,6 +23,10 @@ def bare_model(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bare")
     shutil.copy(models() / "config.json", folder)
     return f"model.name={folder}"
+
+
+def new_sample(group, candidate):
+    return Sample([], Completion([], [], False), id=SampleId(1, group, candidate), problem=Problem(str(group), "", ""))
 
 
 def counts(folder):
@@ -55,7 +59,13 @@ def test_any_layout_does_the_same_tokens(quick_cli, bare_model, tmp_path, layout
 def test_it_never_passes_as_a_time_to_target(quick_cli, benchmark_file, tmp_path):
     status, out, _ = quick_cli("bench", benchmark_file, "--steps=1", "system.peak_tflops=1", f"output_dir={tmp_path}")
     assert status == 0
-    for text in ("not a time to target", "weight sync", "of the stated peak", "Engines idle", "Peak GiB"):
+    for text in (
+        "not a time to target",
+        "weight sync",
+        "of the stated peak",
+        "Engines idle",
+        "Peak memory per rank (GiB)",
+    ):
         assert text in out
     assert not any(b"MLLOG" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert [quick_cli(name, tmp_path)[0] for name in ("check", "score", "bench")] == [2, 2, 2]
@@ -74,22 +84,21 @@ def test_it_and_doctor_start_without_the_packages_that_they_do_not_use(bare_mode
 def test_lengths_and_rewards_follow_the_keys(models):
     keys = ["division=open", "rollout.max_new_tokens=2000", "bench.median_tokens=300", "bench.min_tokens=100"]
     environment = FixedEnvironment(load_config("tiny", [*keys, "bench.spread=0.8", "bench.accuracy=0.2"]), models())
-    lengths = [environment.max_new_tokens(Problem("", "", ""), seed) for seed in range(4000)]
+    samples = [new_sample(0, candidate) for candidate in range(4000)]
+    lengths = list(map(environment.max_new_tokens, samples))
     assert (min(lengths), max(lengths)) == (100, 2000)
     assert statistics.median(lengths) == pytest.approx(300, rel=0.05)
     assert statistics.fmean(lengths) > 1.25 * 300  # the long tail
-    assert statistics.fmean(environment.verdict(seed) == "correct" for seed in range(4000)) == pytest.approx(
-        0.2, abs=0.02
-    )
+    environment.compute_rewards(samples)
+    assert statistics.fmean(sample.verdict == "correct" for sample in samples) == pytest.approx(0.2, abs=0.02)
+    assert all(sample.status == "graded" and sample.reward == (sample.verdict == "correct") for sample in samples)
 
 
-def test_a_problem_can_be_long_for_all_its_answers(models):
+def test_a_problem_can_be_long_for_all_its_completions(models):
     keys = ["division=open", "rollout.max_new_tokens=99999", "bench.median_tokens=300", "bench.spread=0.2"]
     environment = FixedEnvironment(load_config("tiny", [*keys, "bench.problem_spread=0.7"]), models())
-    problems = [Problem(str(number), "", "") for number in range(500)]
-    logs = np.log(
-        [[environment.max_new_tokens(one, 8 * n + seed) for seed in range(8)] for n, one in enumerate(problems)]
-    )
+    groups = [[new_sample(group, candidate) for candidate in range(8)] for group in range(500)]
+    logs = np.log([list(map(environment.max_new_tokens, group)) for group in groups])
     between, within = logs.mean(1).std(), logs.var(1, ddof=1).mean() ** 0.5
     assert (np.exp(logs.mean()), between, within) == pytest.approx((300, 0.7, 0.2), rel=0.1)
 
@@ -109,7 +118,7 @@ def test_segments_train_on_the_same_tokens_and_fill_more_slots(quick_cli, bare_m
     assert whole["slot_use"] < 0.4 < 0.6 < segmented["slot_use"]
 
 
-def test_the_figures_by_hand():
+def test_the_speed_metrics_by_hand():
     step = {"step_seconds": 12, "evaluation_seconds": 2, "training_seconds": 4, "generation_seconds": 8}
     step |= {"engine_seconds": 7, "generated_tokens": 800, "trained_tokens": 600}
     step |= {"training_flops": 24e12, "matmul_tflops": 5}
@@ -130,7 +139,7 @@ def test_the_figures_by_hand():
     ("setting", "status", "message"),
     [
         ("bench.min_tokens=99", 2, "is above rollout.max_new_tokens"),
-        ("system.engine=tests.rollout.faulty_engines:Impatient", 3, "the work is not fixed"),
+        ("system.engine=tests.rollout.faulty_engines:Impatient", 3, "ends with no stop token"),
     ],
 )
 def test_work_that_is_not_as_asked_is_refused(quick_cli, benchmark_file, tmp_path, setting, status, message):

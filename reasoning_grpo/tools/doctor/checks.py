@@ -6,7 +6,7 @@ from reasoning_grpo.tools.findings import Finding, Status
 
 
 class Check(NamedTuple):
-    subject: Literal["job", "engine", "trainer"]
+    of: Literal["job", "engine", "trainer"]
     fix: str
     needs: tuple[str, ...] = ()  # if one of these failed, this one could only fail for the same reason
 
