@@ -1,6 +1,6 @@
-"""The guard's share of a step of `tiny` with segments, on vLLM. The last line of stdout is JSON.
+"""Measure the guard's share of a step of `tiny` with segments, on vLLM. The last line of stdout is JSON.
 
-It makes a few real steps in this process, and times the probe on both sides and the reading back of the weights.
+It runs a few real steps in this process, and times the probe on both sides and the reading back of the weights.
 Any key=value is passed on, such as system.precision=bfloat16.
 """
 
@@ -27,7 +27,7 @@ NO_EVALUATION = ["eval.first_samples=1000000", "data.eval_limit=1"]
 
 def measure(scratch: Path) -> dict[str, Any]:
     from reasoning_grpo.distributed.job import join_job
-    from reasoning_grpo.rollout import workers
+    from reasoning_grpo.rollout.manager import RolloutManager
     from reasoning_grpo.rollout.vllm import readback as vllm_readback
     from reasoning_grpo.runtime.launch import inputs, tasks
     from reasoning_grpo.runtime.launch.context import rank_context
@@ -45,15 +45,15 @@ def measure(scratch: Path) -> dict[str, Any]:
         def call(*arguments: Any) -> Any:
             start = time.perf_counter()
             result = function(*arguments)
-            if folder.metrics.exists():  # the first step makes several rounds, and is left out
+            if folder.metrics.exists():  # the first step runs several rounds, and is left out
                 seconds[name] += time.perf_counter() - start
             return result
 
         return call
 
     for name, owner, method in (
-        ("probe_generation", workers.Workers, "probe"),
-        ("probe_scoring", Learner, "probe_gap"),
+        ("probe_generation", RolloutManager, "probe"),
+        ("probe_scoring", Learner, "probe_mismatch"),
         ("readback", vllm_readback._Columns, "keep"),
         ("readback", vllm_readback.Readback, "require_loaded"),
     ):
@@ -67,7 +67,7 @@ def measure(scratch: Path) -> dict[str, Any]:
     return {
         "step_seconds": total / len(steps),
         "share": sum(seconds.values()) / total,
-        **{f"{name}_seconds": own / len(steps) for name, own in seconds.items()},
+        **{f"{name}_seconds": spent / len(steps) for name, spent in seconds.items()},
         "largest_gap": max(step["logprob_gap"] for step in steps),
     }
 

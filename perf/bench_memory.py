@@ -1,4 +1,4 @@
-"""A trainer's peak memory on 1, 2 and 4 ranks, beside the estimate of `reasoning-grpo plan`.
+"""Measure a trainer's peak memory on 1, 2 and 4 ranks, beside the estimate of `reasoning-grpo plan`.
 
 Usage: bench_memory.py [BENCHMARK] [key=value ...]. One more rank generates, so no engine is counted.
 """

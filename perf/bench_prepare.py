@@ -1,4 +1,4 @@
-"""The time and memory to prepare a million made-up rows in OpenMathInstruct-2's layout."""
+"""Measure the time and memory to prepare a million synthetic rows in OpenMathInstruct-2's layout."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import time
 from measuring import peak_memory_gb
 
 ROWS, PROBLEMS = 1_000_000, 600_000
-# 29% of the golds are not plain numbers, as in that data set's sample, and nearly all of those differ.
+# 29% of the reference answers are not plain numbers, as in that data set's sample, and nearly all of those differ.
 SYMBOLIC = [r"{}\sqrt{{{}}}", r"\frac{{{}\pi}}{{{}}}", r"x^2 + {}x - {}", r"\left( {}, \frac{{1}}{{{}}} \right]"]
 STORY = "A tank holds {} litres, and a pump drains a fixed share of what is left in it every hour. " * 3
 

@@ -1,4 +1,4 @@
-"""The trainer's speed on one device, beside that of the example trainer, which pads its batches.
+"""Measure the FSDP trainer's speed on one device, beside that of the example trainer, which pads its batches.
 
 Needs no network, no vLLM and no pretrained weights. The last line of stdout is JSON.
 """
@@ -26,11 +26,12 @@ from reasoning_grpo.distributed.devices import compute_dtype, matmul_rate
 from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.shape import model_shape
-from reasoning_grpo.records import Candidate, Completion, Group, Problem, Verdict
+from reasoning_grpo.records import Completion, Group, Sample, samples_of
 from reasoning_grpo.runtime.launch.context import rank_context
 from reasoning_grpo.runtime.launch.stages import start_learner
 from reasoning_grpo.runtime.launch.torchrun import rank_environment
 from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.tools.tables import table_text
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 QWEN_1_5B, SMALL = (151936, 1536, 8960, 28, 12), (8192, 256, 1024, 2, 4)
@@ -39,25 +40,25 @@ PADDED = {"system.trainer": "examples.plain_trainer:PlainTrainer"}
 
 
 def ragged_groups(count: int, size: int, longest: int, vocabulary: int) -> list[Group]:
-    """Samples of an eighth of `longest` up to `longest` tokens, prompt included, all with an advantage."""
+    """Return samples of `longest` / 8 to `longest` tokens, prompt included. None has an advantage of 0."""
     rng = random.Random(0)
     groups = []
-    for draw in range(count):
-        prompt = rng.choices(range(vocabulary), k=rng.randint(longest // 64, longest // 10))
-        group = Group(draw, Problem(str(draw), "", ""), prompt, weights_version=0, chosen=list(range(size)))
+    for _ in range(count):
+        prompt, samples = rng.choices(range(vocabulary), k=rng.randint(longest // 64, longest // 10)), []
         for number in range(size):
             ids = rng.choices(range(vocabulary), k=rng.randint(longest // 8, longest) - len(prompt))
-            group.candidates.append(
-                Candidate(Completion(ids, [-math.log(vocabulary)] * len(ids), True), "", Verdict.WRONG)
-            )
-            group.advantages.append((-1.0) ** number)
-        groups.append(group)
+            completion = Completion(ids, [-math.log(vocabulary)] * len(ids), finished=True)
+            samples.append(Sample(prompt, completion, advantage=(-1.0) ** number, in_loss=True))
+        groups.append(Group(samples, selected=list(samples)))
     return groups
 
 
 def useful_flops(folder: Path, groups: list[Group]) -> float:
-    lengths = [(len(group.prompt_ids), [len(one.completion.token_ids) for one in group.candidates]) for group in groups]
-    return sum(model_shape(folder).training_flops(*group) for group in lengths)
+    shape, flops = model_shape(folder), 0.0
+    for group in groups:
+        lengths = [len(sample.completion.token_ids) for sample in group.samples]
+        flops += shape.training_flops(len(group.samples[0].prompt_ids), lengths)
+    return flops
 
 
 def median_seconds(action: Callable[[], object], repeats: int) -> float:
@@ -86,14 +87,14 @@ def measure(name: str, config: Config, folder: Path, groups: list[Group], repeat
 
 
 def prepare(shape: Any, folder: Path, config: Config) -> float:
-    """Saves a random model. Returns the device's rate for matrix products."""
+    """Save a random model, and return the device's matmul rate in FLOP/s."""
     with torch.device("cuda" if ON_GPU else "cpu") as device:
         AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).save_pretrained(folder)
     return matmul_rate(device, compute_dtype(config.system, on_cpu=not ON_GPU))
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
-    """In a process of its own, so that each peak of memory is its own."""
+    """Call a function in a new process, so that its peak memory is measured alone."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
@@ -116,23 +117,23 @@ def main() -> None:
     sizes = dict(zip(SIZES, QWEN_1_5B if ON_GPU else SMALL, strict=True))
     shape = Qwen2Config(**sizes, num_key_value_heads=2, tie_word_embeddings=True)
     groups = ragged_groups(options.groups, options.group_size, options.longest, shape.vocab_size)
-    tokens = sum(len(group.prompt_ids) + len(one.completion.token_ids) for group in groups for one in group.candidates)
+    tokens = sum(len(sample.prompt_ids) + len(sample.completion.token_ids) for sample in samples_of(groups))
     os.environ.update(rank_environment(1))
     result: dict[str, Any] = {"device": torch.cuda.get_device_name() if ON_GPU else "cpu", "sample_tokens": tokens}
     with tempfile.TemporaryDirectory() as folder:
         rate = isolated(prepare, shape, Path(folder), config)
         flops = useful_flops(Path(folder), groups)
-        print(f"{result['device']}: matrix products at {rate / 1e9:,.0f} GFLOP/s")
+        print(f"{result['device']}: matmul at {rate / 1e9:,.0f} GFLOP/s")
+        table = []
         for name in ("ours", "padded"):
             result[name] = row = isolated(measure, name, config, Path(folder), groups, options.repeats)
             row |= {"tokens_per_second": tokens / row["seconds"], "matmul_share": flops / row["seconds"] / rate}
-            print(
-                f"{name:7}{row['tokens_per_second']:9,.0f} tokens/s "
-                f"{row['peak_gb']:6.2f} GB {row['matmul_share']:5.0%} of that rate"
+            table.append(
+                [name, f"{row['tokens_per_second']:,.0f}", f"{row['peak_gb']:.2f}", f"{row['matmul_share']:.0%}"]
             )
-    print(
-        json.dumps(result | {"matmul_flops": rate, "speedup": result["padded"]["seconds"] / result["ours"]["seconds"]})
-    )
+    print(table_text(table, ["trainer", "tokens/s", "peak memory (GB)", "MFU"], right_aligned=(1, 2, 3)))
+    speedup = result["padded"]["seconds"] / result["ours"]["seconds"]
+    print(json.dumps(result | {"matmul_flops": rate, "speedup": speedup}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Our loop against TRL's GRPOTrainer on `tiny`, long answers and a long tail, in turn, each in a process of its own.
+"""Compare our loop with TRL's GRPOTrainer on `tiny`, long completions and a long tail, each in a new process.
 
 Needs `scripts/install.sh --trl`. Progress goes to stderr; the last line of stdout is JSON.
 """
@@ -21,18 +21,18 @@ from reasoning_grpo.runtime.launch.torchrun import ALLOCATOR_SETTINGS
 
 SELECTION_OFF = ["division=open", "selection.group_size=8", "selection.strategy=first", "selection.bounds=null"]
 NO_EVALUATION = ["eval.first_samples=1000000", "data.eval_limit=1"]
-LONG_ANSWERS = [
+LONG_COMPLETIONS = [
     *("rollout.max_new_tokens=1024", "bench.min_tokens=256", "bench.median_tokens=512", "bench.spread=0.5"),
     *("prompts_per_step=4", "system.skip_zero_advantage=false", "seed=1"),
 ]
-# The longest answer is eight times the median.
+# The longest completion is eight times the median.
 LONG_TAIL = [
     *("rollout.max_new_tokens=1024", "bench.median_tokens=128", "bench.spread=0.8", "bench.problem_spread=0.7"),
     *("prompts_per_step=4", "system.skip_zero_advantage=false", "seed=1"),
 ]
 # For each kind of fixed work: its keys, and our schedules on it.
 FIXED_WORK: dict[str, tuple[list[str], dict[str, list[str]]]] = {
-    "long": (LONG_ANSWERS, {"ours": []}),
+    "long": (LONG_COMPLETIONS, {"ours": []}),
     "tail": (LONG_TAIL, {"ours": ["rollout.segments=4", "rollout.max_lag=3"], "ours_without_segments": []}),
 }
 SMALL_MODEL = {
@@ -55,8 +55,9 @@ def run_trl(micro_batch: int, overrides: list[str], script: str = "trl_baseline.
 def compare_fixed_work(kind: str, steps: int, micro_batches: list[int], engine: str) -> dict[str, Any]:
     def reported(name: str, run: Run) -> Run:
         tokens = run.mean("generated_tokens")
-        figures = f"{run.step_seconds:6.1f} s a step  {run.peak_gb:.2f} GB  {tokens:,.0f} tokens"
-        print(f"{kind}: {name:24} {figures}", flush=True)
+        print(
+            f"{kind}, {name}: {run.step_seconds:.1f} s per step, {run.peak_gb:.2f} GB, {tokens:,.0f} tokens", flush=True
+        )
         return run
 
     keys, schedules = FIXED_WORK[kind]
@@ -64,12 +65,12 @@ def compare_fixed_work(kind: str, steps: int, micro_batches: list[int], engine: 
         (Path(model) / "config.json").write_text(json.dumps(SMALL_MODEL))
         work = [*SELECTION_OFF, *keys, f"model.name={model}", f"max_steps={steps + 1}", engine]
         bench = [sys.executable, "-m", "reasoning_grpo", "bench", "tiny", "--random-weights", f"--steps={steps}"]
-        ours = {name: reported(name, measure_run(bench, [*work, *own])) for name, own in schedules.items()}
+        ours = {name: reported(name, measure_run(bench, [*work, *lag])) for name, lag in schedules.items()}
         trials = {
             size: reported(f"TRL, micro-batch {size}", run_trl(size, work, "trl_fixed_work.py"))
             for size in micro_batches
         }
-    # With segments, a step trains on the same tokens, but generates parts of later steps' answers.
+    # With segments, a step trains on the same tokens, but generates parts of later steps' completions.
     tokens = {run.mean("trained_tokens") for run in ours.values()}
     if len(tokens | {run.mean("generated_tokens") for run in trials.values()}) > 1:
         sys.exit("The two sides did not do the same tokens, so their times cannot be compared.")
@@ -89,7 +90,7 @@ def compare_steps(steps: int, micro_batches: list[int], engine: str) -> dict[str
     def reported(name: str, run: Run) -> Run:
         length = run.mean("completion_length")
         print(
-            f"{name:24} {run.step_seconds:6.1f} s a step  {run.peak_gb:.2f} GB  {length:.1f} tokens an answer",
+            f"{name}: {run.step_seconds:.1f} s per step, {run.peak_gb:.2f} GB, {length:.1f} tokens per completion",
             flush=True,
         )
         return run
@@ -117,7 +118,7 @@ def compare_to_target(seeds: list[int], micro_batch: int, engine: str) -> dict[s
         reached, seconds = last.get("eval_accuracy", 0) >= target, last["elapsed_seconds"]
         outcome = "reached" if reached else "MISSED"
         print(
-            f"{name:4} seed {seed}: {outcome} at step {last['step']} in {seconds:.0f} s, {run.peak_gb:.2f} GB",
+            f"{name}, seed {seed}: {outcome} at step {last['step']} in {seconds:.0f} s, {run.peak_gb:.2f} GB",
             flush=True,
         )
         return {"seed": seed, "reached": reached, "steps": last["step"], "seconds": seconds, "peak_gb": run.peak_gb}

@@ -1,4 +1,4 @@
-"""Numeric answers through our verifier and through math-verify alone. The last line is JSON."""
+"""Time our verifier on numeric answers, against math-verify alone. The last line is JSON."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""Running a program for a benchmark script, and measuring its memory."""
+"""Run a program for one of these scripts, and measure its memory."""
 
 import json
 import re
@@ -21,7 +21,7 @@ class Run:
     peak_gb: float
 
     def mean(self, name: str) -> float:
-        """Over the steps after the first, which allocates and warms up."""
+        """Average over the steps after the first, which allocates and warms up."""
         return fmean(step[name] for step in self.steps[1:])
 
     @property
@@ -30,7 +30,7 @@ class Run:
 
 
 def peak_memory_gb(program: Sequence[str], allowed_statuses: Sequence[int] = (0,)) -> float:
-    """Run a program on Linux. Returns the sum of its processes' peak resident sizes, an upper bound."""
+    """Run a program on Linux. Return the sum of its processes' peak resident sizes, an upper bound."""
     peaks: dict[int, int] = {}
     with subprocess.Popen(program, stdout=sys.stderr) as child:
         root = psutil.Process(child.pid)

@@ -1,4 +1,4 @@
-"""Counts the memory, the FLOPs and the collectives of the operations that pass through it. For rehearse.py."""
+"""Count the memory, the FLOPs and the collectives of the operations that pass through it. For rehearse.py."""
 
 import weakref
 from collections import Counter
@@ -65,7 +65,8 @@ class Meter(TorchDispatchMode):
         return result
 
     def _count_collective(self, name: str, position: int, passes: int, arguments: Any) -> None:
-        ranks = dist.ProcessGroup.unbox(next(one for one in arguments if isinstance(one, torch.ScriptObject))).size()
-        size = sum(one.nbytes for one in tree_leaves(arguments[position]) if isinstance(one, Tensor))
+        group = next(argument for argument in arguments if isinstance(argument, torch.ScriptObject))
+        ranks = dist.ProcessGroup.unbox(group).size()
+        size = sum(leaf.nbytes for leaf in tree_leaves(arguments[position]) if isinstance(leaf, Tensor))
         self.sent[f"{name} over {ranks}"] += passes * size * (ranks - 1) // ranks
         self.calls[f"{name} over {ranks}"] += 1

@@ -33,12 +33,12 @@ class Stage(ExitStack):
         )
 
         def weighed_resize(storage: torch.UntypedStorage, size: int) -> None:
-            """This is how FSDP frees what it gathered."""
+            """Count a resize, which is how FSDP frees what it gathered."""
             resize(storage, size)
             meter.weigh(storage)
 
         def unweighed_inference(*arguments: Any) -> Any:
-            """DTensor learns a result's shape by trying the operation on whole tensors that never exist."""
+            """Leave out the whole tensors on which DTensor tries an operation to learn its result's shape."""
             with patch.object(meter, "paused", True):
                 return infer(*arguments)
 
@@ -70,8 +70,8 @@ class Stage(ExitStack):
             for unit in model.modules():
                 if isinstance(unit, FSDPModule):
                     for group in unit._get_fsdp_state()._fsdp_param_groups:
-                        for one in group.fsdp_params:
-                            one.reset_sharded_param()
+                        for sharded in group.fsdp_params:
+                            sharded.reset_sharded_param()
 
     def _on_real_tensors(self, function: Any) -> Any:
         def call(*arguments: Any) -> Any:
@@ -83,10 +83,10 @@ class Stage(ExitStack):
     def _even_counts(self, experts: ParallelExperts, chosen: Tensor) -> list[list[list[int]]]:
         ranks, count = experts._ranks, experts._count
         sent = [
-            [len(range(rank * count // ranks + own, chosen.numel(), count)) for own in range(count // ranks)]
+            [len(range(rank * count // ranks + expert, chosen.numel(), count)) for expert in range(count // ranks)]
             for rank in range(ranks)
         ]
-        return [sent, [[round(self._skew * one) for one in sent[0]]] * ranks]
+        return [sent, [[round(self._skew * tokens) for tokens in sent[0]]] * ranks]
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         flops = query.shape[1] * query.shape[2] * self._sequence_tokens * (query.shape[3] + value.shape[3])
@@ -94,7 +94,7 @@ class Stage(ExitStack):
 
 
 class _FusedAttention(torch.autograd.Function):
-    """Keeps and computes as much as a fused causal kernel does."""
+    """Keep and compute as much as a fused causal kernel does."""
 
     @staticmethod
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, meter: Meter, flops: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""One trainer of a whole job takes a step, on tensors that have shapes but no memory.
+"""Run one step of one trainer of a whole job, on tensors that have shapes but no memory.
 
 It needs no GPU, no weights and no other rank. It prints the peak memory, the FLOPs, and the bytes and calls of each
 collective. The last line of stdout is JSON. rehearsal_stand_ins.py has all that differs from a real trainer.
@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from reasoning_grpo.rollout.probe import SIZES
 from rehearsal_meter import Meter
 from rehearsal_stand_ins import Stage
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -21,7 +20,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from reasoning_grpo.config import Config, load_config
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model_config, model_settings
+from reasoning_grpo.rollout.worker import PROBE_SIZES
 from reasoning_grpo.tools.plan.plan import make_plan
+from reasoning_grpo.tools.tables import table_text
 from reasoning_grpo.training.batching import synthetic_samples
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from reasoning_grpo.training.protocol import MicroBatch, TrainerSetup
@@ -37,19 +38,19 @@ def rehearse(config: Config, folder: Path, micro_batches: int, skew: float) -> d
         plan.shape.config.vocab_size,
     )
     samples = synthetic_samples(tokens, config.max_sequence_length, vocabulary)
-    _, answers, length = SIZES["bfloat16"]
+    _, probes, length = PROBE_SIZES[torch.bfloat16]
 
     meter = Meter()
     with Stage(meter, skew, min(tokens, config.max_sequence_length)) as stage:
         trainer = FsdpTrainer(
-            TrainerSetup(config, folder, torch.device("cpu"), plan.dtype, lambda _: None), plan.layout
+            TrainerSetup(config, folder, torch.device("cpu"), plan.dtype, lambda _: None, plan.layout)
         )
         with stage.fake:
             meter.hold([*trainer.state().values(), *(trainer.reference.parameters() if trainer.reference else ())])
             state = meter.live_bytes
             with meter:  # the calls of Learner.update
                 if config.rollout.max_lag:
-                    trainer.score(synthetic_samples(answers * length, length, vocabulary))
+                    trainer.score(synthetic_samples(probes * length, length, vocabulary))
                 ones, batches = torch.ones(tokens), []
                 for _ in range(micro_batches):
                     reference = trainer.score(samples, reference=True) if config.loss.kl_weight else None
@@ -84,8 +85,8 @@ def main() -> None:
     if min(options.layers or 1, options.micro_batches) < 1 or options.layers == 0 or not 0 <= options.skew <= 1000:
         parser.error("counts must be positive, and --skew from 0 to 1000")
     warnings.simplefilter("ignore")
-    given = {one.partition("=")[0] for one in options.overrides}
-    defaults = [one for one in ("system=64x8xh100", "division=open") if one.partition("=")[0] not in given]
+    given = {override.partition("=")[0] for override in options.overrides}
+    defaults = [default for default in ("system=64x8xh100", "division=open") if default.partition("=")[0] not in given]
     try:
         config = load_config(options.benchmark, [*defaults, *options.overrides])
         settings = model_settings(fetch_model_config(config.model))
@@ -102,8 +103,8 @@ def main() -> None:
         "Peak memory {peak_gib:.1f} GiB, of which {state_gib:.1f} is state; `plan` estimates {plan_gib:.1f}\n"
         "FLOPs {flops:.3g}".format(**result)
     )
-    for name, one in result["collectives"].items():
-        print(f"  {name:28}{one['bytes'] / 1e9:10.2f} GB sent in {one['calls']} calls")
+    rows = [[name, f"{sent['bytes'] / 1e9:.2f}", sent["calls"]] for name, sent in result["collectives"].items()]
+    print(table_text(rows, ["collective", "GB sent", "calls"], right_aligned=(1, 2)))
     print(json.dumps(result))
 
 

@@ -1,4 +1,4 @@
-"""`tiny` on TRL's GRPOTrainer, for bench_trl.py. Usage: trl_baseline.py MICRO_BATCH key=value ...
+"""Run `tiny` on TRL's GRPOTrainer, for bench_trl.py. Usage: trl_baseline.py MICRO_BATCH key=value ...
 
 It has our model, prompts in our order, stop ids, verifier, loss, optimizer and evaluation. TRL has
 no candidate selection, so it trains on all `selection.candidates` samples of each problem.
@@ -21,7 +21,7 @@ from reasoning_grpo.models.files import fetch_model
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Problem, Verdict
 from reasoning_grpo.runtime.launch.inputs import ready_data
-from reasoning_grpo.runtime.output.folder import append_rows
+from reasoning_grpo.runtime.output.rows import MetricsRow, append_rows
 from reasoning_grpo.verifier.grading import Verifier
 
 EVALUATION_BATCH = 64
@@ -66,7 +66,7 @@ class Baseline(TrainerCallback):
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.model.generation_config.eos_token_id = self.tokens.stop_ids
         self.sampled: dict[str, float] = {}
-        self.started = self.lap = 0.0
+        self.started = self.step_started = 0.0
 
     def train(self, micro_batch: int) -> None:
         config = self.config
@@ -85,7 +85,7 @@ class Baseline(TrainerCallback):
 
     def rewards(self, answers: list[str], completions: list[list[int]]) -> list[float]:
         stops = set(self.tokens.stop_ids)
-        texts = [self.tokens.decode(ids) if stops & set(ids) else "" for ids in completions]  # cut off is wrong
+        texts = [self.tokens.decode(ids) if stops & set(ids) else "" for ids in completions]  # truncated is wrong
         verdicts = self.verifier.grade(list(zip(answers, texts, strict=True)), self.config.verifier.extract)
         return [float(verdict is Verdict.CORRECT) for verdict in verdicts]
 
@@ -107,7 +107,7 @@ class Baseline(TrainerCallback):
         return fmean(self.rewards([problem.answer for problem in problems], completions))
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.started = self.lap = time.perf_counter()
+        self.started = self.step_started = time.perf_counter()
 
     def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
         row, trained = {"step": state.global_step, **self.sampled}, time.perf_counter()
@@ -116,12 +116,12 @@ class Baseline(TrainerCallback):
             control.should_training_stop |= row["eval_accuracy"] >= self.config.eval.target
         now = time.perf_counter()
         row |= {
-            "step_seconds": now - self.lap,
+            "step_seconds": now - self.step_started,
             "evaluation_seconds": now - trained,
             "elapsed_seconds": now - self.started,
         }
-        self.lap = now
-        append_rows(Path(arguments.output_dir) / "metrics.jsonl", [row])
+        self.step_started = now
+        append_rows(Path(arguments.output_dir) / "metrics.jsonl", [MetricsRow.model_validate(row)])
         print("TRL", *(f"{name} {value:.3g}" for name, value in row.items()), sep="  ", flush=True)
 
 

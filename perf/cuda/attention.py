@@ -41,7 +41,7 @@ class WouldLaunch(Exception):
 
 
 def pretend(modules: list[str]) -> None:
-    """The text of each module that Inductor writes goes to `modules`."""
+    """Pretend to have the card, and collect the text of each module that Inductor writes in `modules`."""
 
     def keep(graph: Any) -> Any:
         modules.append(graph.codegen()[0].value)
@@ -67,7 +67,7 @@ def pretend(modules: list[str]) -> None:
         patch.object(owner, name, staticmethod(lambda *_, answer=answer, **__: answer)).start()
     patch.object(GraphLowering, "compile_to_module", keep).start()
     patch.object(attention, "to_device", moved).start()
-    patch.object(flex_attention, "_transpose_ordered", lambda *both: [moved(one, DEVICE) for one in both]).start()
+    patch.object(flex_attention, "_transpose_ordered", lambda *both: [moved(part, DEVICE) for part in both]).start()
     has_triton.cache_clear()
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: TARGET))
     autograd_settings.force_non_lazy_backward_lowering = True
@@ -94,7 +94,7 @@ def trace(length: int, shapes: list[tuple[int, int]], with_gradient: bool) -> No
 
 
 def shared_bytes(name: str, source: str) -> int:
-    """Builds one kernel. Inductor's decorator, which would ask the driver, holds its settings."""
+    """Build one kernel. Inductor's decorator, which would ask the driver, holds its settings."""
     decorator = source[source.index("@triton_heuristics.") : source.index("@triton.jit")]
 
     def setting(pattern: str) -> Any:

@@ -38,7 +38,7 @@ class OnMeta(TorchFunctionMode):
 
 
 def pretend(card: SimpleNamespace) -> None:
-    """Before anything asks vLLM for its platform."""
+    """Pretend to have the card. Call this before anything asks vLLM for its platform."""
     from vllm import platforms
     from vllm.third_party import pynvml
 
@@ -68,18 +68,18 @@ def pretend(card: SimpleNamespace) -> None:
         (experts.ExpertMapManager, "get_compressed_map_string", ""),
     ):
         patch.object(owner, name, return_value=answer).start()
-    deal = experts.determine_expert_map
+    determine_map = experts.determine_expert_map
 
-    def deal_on_the_host(*arguments: Any, **options: Any) -> Any:
+    def map_on_the_host(*arguments: Any, **options: Any) -> Any:
         with torch.device("cpu"):  # the loader reads this table
-            return deal(*arguments, **options)
+            return determine_map(*arguments, **options)
 
-    patch.object(experts, "determine_expert_map", deal_on_the_host).start()
+    patch.object(experts, "determine_expert_map", map_on_the_host).start()
     torch.fx.experimental._config.meta_nonzero_assume_all_nonzero = True
 
 
 def group(size: int) -> SimpleNamespace:
-    """One of vLLM's, in which this rank is the last."""
+    """Imitate one of vLLM's process groups, in which this rank is the last."""
     place = {"world_size": size, "rank": size - 1, "rank_in_group": size - 1, "local_rank": 0, "unique_name": "group"}
     devices = SimpleNamespace(size=lambda: size, rank=lambda: size - 1)
     links = {"device_group": devices, "cpu_group": None, "device_communicator": None}
@@ -134,7 +134,7 @@ def rehearse(benchmark: str, system: str) -> str:
     assert settings.model_config.runner_type == "generate"
     assert next(stream, None) is None, "vLLM did not take the whole stream"
     assert not readback.unread, f"the guard cannot read back {readback.unread[0]}"
-    held, estimate = sum(one.nbytes for one in model.parameters()), plan.peaks["generating"]["engine's weights"]
+    held, estimate = sum(weight.nbytes for weight in model.parameters()), plan.peaks["generating"]["engine's weights"]
     assert held < settings.cache_config.gpu_memory_utilization * plan.capacity, "the weights leave no room for a cache"
     backends = {layer.attn_backend.get_name() for layer in model.modules() if hasattr(layer, "attn_backend")}
     assert "FLASHINFER" not in backends, "FlashInfer would need nvcc"

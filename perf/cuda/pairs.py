@@ -1,4 +1,4 @@
-"""Runs both rehearsals for each shipped pair that `plan` says will fit. Start it with perf/rehearse_cuda.sh."""
+"""Run both rehearsals for each shipped pair that `plan` says will fit. Start it with perf/rehearse_cuda.sh."""
 
 import os
 import subprocess
