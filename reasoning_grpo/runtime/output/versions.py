@@ -3,6 +3,7 @@
 import json
 import platform
 import subprocess
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -14,17 +15,23 @@ AMD_DRIVER = Path("/sys/module/amdgpu/version")
 def write_versions(path: Path) -> None:
     checkout = Path(reasoning_grpo.__file__).parents[1]
     commit = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=12"]
-    # Reversed, so that the copy that Python would import comes last and stays.
-    packages = {package.name: package.version for package in reversed(list(distributions())) if package.name}
     versions = {
         "reasoning_grpo": reasoning_grpo.__version__,
         "commit": _first_line(commit) if (checkout / ".git").exists() else None,
         "python": platform.python_version(),
         "platform": platform.platform(),
         "driver": driver_version(),
-        "packages": dict(sorted(packages.items())),
+        "packages": _installed_packages(),
     }
     path.write_text(json.dumps(versions, indent=2) + "\n")
+
+
+@cache
+def _installed_packages() -> dict[str, str]:
+    """Read every package's metadata once per process, since that takes about half a second."""
+    # Reversed, so that the copy that Python would import comes last and stays.
+    packages = {package.name: package.version for package in reversed(list(distributions())) if package.name}
+    return dict(sorted(packages.items()))
 
 
 def driver_version() -> str | None:
