@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mlperf_logging.mllog.mllog import MLLogger
-
 from reasoning_grpo.algorithm.seeds import SeedDraw
 from reasoning_grpo.config.definitions import definition_sha256
 from reasoning_grpo.config.rules import RULES_VERSION
@@ -34,6 +32,8 @@ class _Appender(logging.Handler):
 
 class EventLog:
     def __init__(self, path: Path) -> None:
+        from mlperf_logging.mllog.mllog import MLLogger  # `bench` and `doctor` run without this package
+
         self._appender = _Appender(path)
         logger = logging.Logger("mllog")
         logger.addHandler(self._appender)
