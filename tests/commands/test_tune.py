@@ -37,6 +37,7 @@ class LeavingWorkOut(FsdpTrainer):
         return super().forward_backward(micro_batches, loss_tokens)
 
 
+@pytest.mark.slow
 def test_the_fastest_is_written_and_a_refusal_is_a_row(quick_cli, benchmark_file, tmp_path):
     output = tmp_path / "best.yaml"
     slow = tmp_path / "slow.yaml"

@@ -11,6 +11,7 @@ from reasoning_grpo.tools.doctor.checks import CHECKS
 from reasoning_grpo.tools.doctor.miniature import miniature_config
 from tests.miniature import SEGMENTED
 from tests.processes import ROOT, command
+from tests.tuning.bare import config_only, without_unused_packages
 
 FAULTY = "system.engine=tests.rollout.faulty_engines"
 
@@ -47,7 +48,7 @@ def failing(quick_cli, benchmark_file, monkeypatch):
     """Run the checks of one protocol and of the job, and return the names of those that fail."""
 
     def run(of, *settings):
-        kept = {name: check for name, check in CHECKS.items() if check.of in (of, "job")}
+        kept = {name: check for name, check in CHECKS.items() if check.subject in (of, "job")}
         for module in ("examination", "rank_checks"):
             monkeypatch.setattr(f"reasoning_grpo.tools.doctor.{module}.CHECKS", kept)
         status, out, _ = quick_cli("doctor", benchmark_file, *settings, "--json")
@@ -66,7 +67,7 @@ def failing(quick_cli, benchmark_file, monkeypatch):
         ("Cold", {"engine", "sampling", "seeds", "stop tokens", "greedy", "weight sync"}),
         ("Truncating", {"sampling"}),
         ("SeededByPlace", {"seeds"}),
-        ("OneStop", {"stop tokens"}),
+        ("OneStop", {"stop tokens", "weight sync"}),  # a real step refuses a completion that passes a stop token
         ("NeverGreedy", {"greedy"}),
         ("Forgetful", {"sleep and wake", "weight sync"}),
     ],
@@ -96,8 +97,9 @@ def test_a_broken_trainer_fails_its_rows_only(failing, trainer, rows, dtype, job
     assert failing("trainer", f"system.trainer=tests.training.faulty_trainers:{trainer}") == rows
 
 
-def test_a_hang_does_not_end_the_rest(benchmark_file):
-    process = command("doctor", benchmark_file, f"{FAULTY}:Stuck", "--seconds=15", "--json", cwd=ROOT)
+def test_a_hang_does_not_end_the_rest_which_need_no_weights_and_no_unused_package(benchmark_file, models, tmp_path):
+    settings = [config_only(models(), tmp_path), f"{FAULTY}:Stuck", "--seconds=15", "--json"]
+    process = command("doctor", benchmark_file, *settings, env=without_unused_packages(tmp_path))
     rows = not_ok(process.stdout)
     assert (process.returncode, list(rows)) == (1, ["sleep and wake"])
     assert "did not finish in 15 s" in rows["sleep and wake"]["detail"]
@@ -111,6 +113,7 @@ def test_the_fsdp_trainer_is_held_to_the_same_checks(failing):
 @pytest.mark.parametrize(
     ("trainer", "rows"), [("SoundShards", set()), ("ReversedShards", {"weights"}), ("StaleShards", {"weights"})]
 )
+@pytest.mark.slow
 def test_a_trainers_shards_must_be_its_weights(failing, models, trainer, rows):
     settings = [f"system.trainer=tests.doctor.trainers:{trainer}", f"model.name={models('qwen3_moe')}"]
     assert failing("trainer", *settings) == rows
@@ -151,6 +154,7 @@ def test_each_lack_of_the_host_is_a_row(monkeypatch, models):
     assert "did not finish" in host_checks._guarded(lambda: time.sleep(5), 0.01).message
 
 
+@pytest.mark.slow
 def test_an_unknown_model_is_not_downloaded(quick_cli, benchmark_file):
     status, out, _ = quick_cli("doctor", benchmark_file, "model.name=nobody/nothing", "--json")
     assert (status, not_ok(out)["memory"]["status"]) == (0, "warning")

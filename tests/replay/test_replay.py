@@ -135,7 +135,7 @@ FORGERIES = {
 @pytest.mark.parametrize("forgery", FORGERIES.values(), ids=FORGERIES)
 @pytest.mark.slow
 def test_a_forgery_passes_the_audit_and_replay_names_its_first_false_step(cli, make_run, verdict, forgery):
-    run = make_run(*forgery.settings, forger=forgery.forger)
+    run = make_run(*forgery.settings, steps=min(forgery.step + 1, 4), forger=forgery.forger)
     if forgery.cover:
         forgery.cover(run)
     status, out, _ = cli("audit", run)
@@ -146,6 +146,7 @@ def test_a_forgery_passes_the_audit_and_replay_names_its_first_false_step(cli, m
         assert verdict(run, "--steps", step - 1) == (None, set())
 
 
+@pytest.mark.slow
 def test_quick_leaves_out_the_earlier_evaluations_and_says_so(quick_cli, make_run, verdict):
     run = make_run(forger=forgeries.WritingIntoAGreedyEvaluation)
     status, out, _ = quick_cli("replay", run, "--quick")
@@ -153,6 +154,7 @@ def test_quick_leaves_out_the_earlier_evaluations_and_says_so(quick_cli, make_ru
     assert verdict(run, "--quick", "--steps=3") == (2, {"greedy_shortfall"})
 
 
+@pytest.mark.slow
 def test_an_initial_checkpoint_that_was_already_trained(cli, make_run, verdict, finished_run, models, tmp_path):
     assert cli("export", finished_run[0], tmp_path / "trained")[0] == 0
     run = make_run(f"model.name={tmp_path / 'trained'}")
@@ -169,7 +171,7 @@ def test_an_initial_checkpoint_that_was_already_trained(cli, make_run, verdict, 
     [
         ["rollout.max_lag=1", "rollout.temperature=0.7", "optimizer.warmup_steps=2"],
         [*LEARNING, "rollout.max_lag=3", "rollout.max_new_tokens=7"],
-        ["loss.kl_weight=0.1", "optimizer.updates_per_step=2", "system.engine_sequences=5"],
+        ["loss.kl_weight=0.1", "optimizer.updates_per_step=2", "system.engine_sequences=25"],
         ["optimizer.mini_batches=3", "eval.samples=2", "rollout.temperature=0.7"],
         ["selection.candidates=4", "selection.min_candidates=null", "prompts_per_step=2"],  # steps with no update
     ],
@@ -335,6 +337,7 @@ def test_an_edited_record_is_named(verdict, run, tamper, rule):
     assert (step, rule in rules) == (2, True), rules
 
 
+@pytest.mark.slow
 def test_a_closed_run_must_name_the_pinned_model(verdict, submission, models):
     assert verdict(submission / "result_1.txt") == (None, set())
     declare(submission / "run_1", "model.name", str(models("qwen2")))
@@ -378,6 +381,7 @@ def test_a_trainers_own_logits_are_the_ones_that_are_tested(quick_cli, verdict, 
     assert (status, "`map_logits` must return" in err) == (2, True), err
 
 
+@pytest.mark.slow
 def test_what_cannot_be_replayed_is_refused(cli, run, submission, tmp_path):
     (tmp_path / "other.txt").write_text("no log")
     for arguments, message in [

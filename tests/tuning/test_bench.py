@@ -1,6 +1,4 @@
 import json
-import os
-import shutil
 import statistics
 
 import numpy as np
@@ -14,15 +12,14 @@ from reasoning_grpo.runtime.output.metrics import speed_metrics
 from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment
 from tests.miniature import read_rows
 from tests.processes import command
+from tests.tuning.bare import config_only, without_unused_packages
 
 WORK = ["--random-weights", "--steps=2", "rollout.max_new_tokens=40", "prompts_per_step=3", "bench.prompt_tokens=9"]
 
 
 @pytest.fixture(scope="module")
 def bare_model(models, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bare")
-    shutil.copy(models() / "config.json", folder)
-    return f"model.name={folder}"
+    return config_only(models(), tmp_path_factory.mktemp("bare"))
 
 
 def new_sample(group, candidate):
@@ -40,13 +37,16 @@ def counts(folder):
     "layout",
     [
         pytest.param(["system.engine=vllm", "system.engine_cpu_cache_gib=0.1"], marks=pytest.mark.vllm),
-        ["system.engine=transformers", "system.rollout_ranks=1"],
+        ["system.engine=auto", "system.rollout_ranks=1"],
     ],
 )
 def test_any_layout_does_the_same_tokens(quick_cli, bare_model, tmp_path, layout):
+    """Starting ranks is slow, so the layout without vLLM also shows that `bench` needs no package it does not use."""
     alone, spread = tmp_path / "alone", tmp_path / "spread"
     assert quick_cli("bench", "tiny", bare_model, *WORK, "system.engine=transformers", f"output_dir={alone}")[0] == 0
-    process = command("bench", "tiny", bare_model, *WORK, "system.ranks=2", *layout, f"output_dir={spread}", "--json")
+    environment = without_unused_packages(tmp_path) if "system.engine=auto" in layout else None
+    settings = [bare_model, *WORK, "system.ranks=2", *layout, f"output_dir={spread}"]
+    process = command("bench", "tiny", *settings, "--json", env=environment)
     assert process.returncode == 0, process.stderr
     assert counts(spread) == counts(alone)
     result = json.loads(process.stdout)
@@ -72,15 +72,6 @@ def test_it_never_passes_as_a_time_to_target(quick_cli, benchmark_file, tmp_path
     assert "never overwritten" in quick_cli("bench", benchmark_file, f"output_dir={tmp_path}")[2]
 
 
-def test_it_and_doctor_start_without_the_packages_that_they_do_not_use(bare_model, tmp_path):
-    missing = ["vllm", "datasets", "mlperf_logging", "math_verify", "matplotlib"]
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({missing}))")
-    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
-    for arguments in (["bench", *WORK], ["doctor"]):
-        process = command(*arguments, bare_model, **options)
-        assert process.returncode == 0, process.stdout + process.stderr
-
-
 def test_lengths_and_rewards_follow_the_keys(models):
     keys = ["division=open", "rollout.max_new_tokens=2000", "bench.median_tokens=300", "bench.min_tokens=100"]
     environment = FixedEnvironment(load_config("tiny", [*keys, "bench.spread=0.8", "bench.accuracy=0.2"]), models())
@@ -103,6 +94,7 @@ def test_a_problem_can_be_long_for_all_its_completions(models):
     assert (np.exp(logs.mean()), between, within) == pytest.approx((300, 0.7, 0.2), rel=0.1)
 
 
+@pytest.mark.slow
 def test_segments_train_on_the_same_tokens_and_fill_more_slots(quick_cli, bare_model, tmp_path):
     work = ["--random-weights", "--steps=4", "system.engine=transformers", "system.engine_sequences=32"]
     work += ["rollout.max_new_tokens=32", "bench.median_tokens=4", "bench.problem_spread=1", "prompts_per_step=4"]

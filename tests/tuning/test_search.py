@@ -19,7 +19,8 @@ class NoisyTrials:
 
 
 def kept(values, noise):
-    searches = (Search(load_config("tiny"), NoisyTrials(seed, noise), deadline=0) for seed in range(100))
+    config = load_config("tiny")
+    searches = (Search(config, NoisyTrials(seed, noise), deadline=0) for seed in range(100))
     return [search.best_of({KEY: values}).changes.get(KEY) for search in searches]
 
 

@@ -6,7 +6,7 @@ from reasoning_grpo.tools.findings import Finding, Status
 
 
 class Check(NamedTuple):
-    of: Literal["job", "engine", "trainer"]
+    subject: Literal["job", "engine", "trainer"]
     fix: str
     needs: tuple[str, ...] = ()  # if one of these failed, this one could only fail for the same reason
 

@@ -56,9 +56,9 @@ class RankChecks:
                 fix = f"Fix the check `{finding.rule}` first." if finding.is_failure else finding.fix
                 return Finding(name, "It depends on a check that failed.", status="skipped", fix=fix)
         owner: object = self
-        if check.of == "engine":
+        if check.subject == "engine":
             owner = self._engine_checks
-        elif check.of == "trainer":
+        elif check.subject == "trainer":
             owner = TrainerChecks(self._rank) if self._job.trains else None
         by_rank = self._job.everyone.all_gather(getattr(owner, method)() if owner else None)
         finding = worst(filter(None, by_rank))

@@ -1,0 +1,20 @@
+"""A host that has only what `bench` and `doctor` need: no optional packages, and a model's config without weights."""
+
+import os
+import shutil
+
+from tests.processes import ROOT
+
+UNUSED_PACKAGES = ["vllm", "datasets", "mlperf_logging", "math_verify", "matplotlib"]
+
+
+def without_unused_packages(folder):
+    """Return an environment in which no process can import them."""
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({UNUSED_PACKAGES}))")
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
+
+
+def config_only(model, folder):
+    """Return the override for a copy of the model that has only its config."""
+    shutil.copy(model / "config.json", folder)
+    return f"model.name={folder}"
