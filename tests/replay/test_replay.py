@@ -184,6 +184,7 @@ def test_honest_recipes_are_confirmed(make_run, verdict, settings):
     assert verdict(run) == (None, set())
 
 
+@pytest.mark.slow
 def test_another_engines_honest_draws_are_confirmed_with_a_warning(quick_cli, make_run):
     run = make_run(forger=forgeries.Reseeded)
     declare(run, "generation_backend", "vllm")
@@ -193,6 +194,7 @@ def test_another_engines_honest_draws_are_confirmed_with_a_warning(quick_cli, ma
     assert (status, "warning [draws]" in out) == (0, True), out
 
 
+@pytest.mark.slow
 def test_a_lagged_run_may_resume_with_another_engine(quick_cli, benchmark_file, verdict, tmp_path):
     """The third step's completions were generated before the resume, by an engine whose draws cannot be recomputed."""
     settings = [f"output_dir={tmp_path}", "system.checkpoint_every=2", "rollout.max_lag=1", "resume=true"]
@@ -264,6 +266,7 @@ def test_the_audit_reads_each_tokens_version(cli, make_run, tamper, rule):
 
 
 @pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.slow
 def test_a_resumed_run_is_confirmed_from_its_first_step(quick_cli, benchmark_file, tmp_path, lag):
     settings = [f"output_dir={tmp_path}/run", "system.checkpoint_every=2", f"rollout.max_lag={lag}", "resume=true"]
     for steps in (3, 5):
@@ -370,10 +373,12 @@ def test_a_secret_that_an_earlier_release_recorded_goes_no_further(quick_cli, ru
 
 
 @pytest.mark.parametrize("trainer", ["tests.replay.trainers:WithLogits", "tests.training.faulty_trainers:Sharded"])
+@pytest.mark.slow
 def test_a_custom_trainer_replays_with_its_own_logits_or_with_a_copy(verdict, run, trainer):
     assert verdict(run, f"system.trainer={trainer}", "--steps=3") == (None, set())
 
 
+@pytest.mark.slow
 def test_a_trainers_own_logits_are_the_ones_that_are_tested(quick_cli, verdict, run):
     step, rules = verdict(run, "system.trainer=tests.replay.trainers:WithWrongLogits")
     assert (step, "logprob_gap" in rules) == (1, True), rules
