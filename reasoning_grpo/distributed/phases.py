@@ -19,7 +19,7 @@ class PhaseTimer:
         self.start_step()
 
     def start_step(self) -> None:
-        self._seconds = dict.fromkeys(PHASES, 0.0)
+        self._seconds: dict[str, float] = dict.fromkeys(PHASES, 0.0)
         self._compiled_before = _compiled_graphs()
         self._step_start = time.perf_counter()
 

@@ -88,9 +88,7 @@ def test_replay_judges_a_trainer_that_the_reviewer_names(quick_cli, run):
     assert first_false(honest, PLAIN) == (None, set())
     step, rules = first_false(honest, f"{FAULTY}:Cold")
     assert (step, "logprob_gap" in rules) == (1, True)
-    with pytest.MonkeyPatch.context() as patch:
-        forgeries.write_in(patch, version=2, greedy=True)
-        edited = run("edited", "max_steps=2")
+    edited = run("edited", "max_steps=2", forgeries.plugged_in(forgeries.WritingIntoAGreedyEvaluation))
     assert first_false(edited, PLAIN) == (2, {"greedy_shortfall"})
 
 
