@@ -1,24 +1,99 @@
-"""The versions of the rules. A run is always judged by those that it ran under.
+"""Define the versions of the rules. A run is always judged by the version that it ran under.
 
-A new fixed key, grading contract or format of the log needs a new version, and so does a change to a benchmark's file.
-The files as they were then go to configs/earlier_rules/VERSION/.
+A new fixed key, grading contract or log format needs a new version, and so does a change to a benchmark's file.
+The files as they were then go to configs/earlier_rules/VERSION/. Checks read the fields of `Log.rules`, and never
+compare version numbers.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from reasoning_grpo.activity import PHASES
+from reasoning_grpo.config.schema import KEYS
+
+PRECISIONS = [f"lowest_numerical_precision_in_{part}" for part in ("linear", "attn", "comm")]
 
 
 @dataclass(frozen=True)
 class Rules:
+    """Everything that one version requires of a run."""
+
+    version: int
     grading_contract: int
     run_format: int
-    is_strict: bool = True  # with seed draws, ranges, a true system description, and an RCP test by the count of runs
-    max_lag: int = 15
-    stops_at_update: bool = True  # run_stop is the time of the passing weights' last update
+    max_lag: int
+    events: tuple[str, ...]  # logged exactly once, besides the config keys and the events of the rule files
+    metrics: tuple[str, ...]  # logged in every step
+    draws_seeds: bool = False  # a submission's seeds follow from one logged draw
+    limits_tunable_keys: bool = False  # the closed division holds tunable keys to their ranges
+    checks_description: bool = False  # the system description must match the logged submitter and devices
+    rcp_counts_runs: bool = False  # the RCP test uses the submission's number of runs, not three
+    records_tokens: bool = False  # token ids are stored, so the run can be replayed
+    stops_at_update: bool = False  # run_stop has the time of the passing weights' last update
+    pins_definition: bool = False  # the log holds the hashes of the model and of the benchmark's definition
+    logs_speed: bool = False  # throughput metrics must follow from the token counts and times
+
+    @property
+    def config_keys(self) -> set[str]:
+        """Return the config keys that existed under this version."""
+        return {name for name, key in KEYS.items() if key.since <= self.version}
+
+    @property
+    def earlier(self) -> list["Rules"]:
+        """Return the versions before this one, newest first."""
+        return [RULES[version] for version in range(self.version - 1, 0, -1)]
+
+    @property
+    def is_current(self) -> bool:
+        return self.version == RULES_VERSION
 
 
-RULES = {
-    1: Rules(grading_contract=1, run_format=1, is_strict=False, max_lag=1, stops_at_update=False),
-    2: Rules(grading_contract=2, run_format=1, max_lag=1, stops_at_update=False),
-    3: Rules(grading_contract=3, run_format=1),
-}
+_FIRST = Rules(
+    version=1,
+    grading_contract=1,
+    run_format=1,
+    max_lag=1,
+    events=(
+        *("config_filename", "max_sequence_length", "dropped_rows", "device", "micro_batch_size"),
+        *PRECISIONS,
+        *(f"{kind}_parallelism" for kind in ("tensor", "pipeline", "context", "expert")),
+        *("generation_tensor_parallelism", "generation_expert_parallelism"),
+    ),
+    metrics=(
+        *(f"{phase}_seconds" for phase in (*PHASES, "step")),
+        *("reward", "candidates", "completion_length", "groups_kept", "groups_dropped", "groups_rescued"),
+        *("cut_off", "verifier_timeouts", "verifier_faults", "loss_tokens", "skipped_samples", "micro_batches"),
+        *("loss", "grad_norm", "learning_rate", "logprob_gap"),
+    ),
+)
+_SECOND = replace(
+    _FIRST,
+    version=2,
+    grading_contract=2,
+    events=(*_FIRST.events, "data_parallelism", "weight_shards"),
+    metrics=(
+        *_FIRST.metrics,
+        *("generated_tokens", "trained_tokens", "training_flops", "matmul_tflops", "engine_seconds"),
+        *("entropy", "sampling_kl", "clip_fraction", "compilations", "peak_memory_gib"),
+    ),
+    draws_seeds=True,
+    limits_tunable_keys=True,
+    checks_description=True,
+    rcp_counts_runs=True,
+    records_tokens=True,
+)
+_THIRD = replace(
+    _SECOND,
+    version=3,
+    grading_contract=3,
+    max_lag=15,
+    events=(*_SECOND.events, "devices", "model_sha256"),
+    metrics=(
+        *_SECOND.metrics,
+        *("length_median", "length_p90", "length_p99", "length_max", "slot_use", "straggler_seconds"),
+    ),
+    stops_at_update=True,
+    pins_definition=True,
+    logs_speed=True,
+)
+RULES = {rules.version: rules for rules in (_FIRST, _SECOND, _THIRD)}
 RULES_VERSION = max(RULES)

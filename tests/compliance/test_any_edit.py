@@ -3,17 +3,22 @@
 import copy
 import json
 import random
+import shutil
 from fnmatch import fnmatchcase
 
 import pytest
 import yaml
 
+from reasoning_grpo.commands.run import run
+from reasoning_grpo.config import load_config
+from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.runtime.output.log import MARK, read_log
 from reasoning_grpo.tools.review.audit import audit_run
 from reasoning_grpo.tools.review.check import check_log
 from reasoning_grpo.tools.review.run_rules import run_findings
+from tests.conftest import ranks_in_this_process
 
-# As "what was done: file: event or field". docs/review.md gives this list in words.
+# As "what was done: file: event or field". The manual gives this list in words.
 DECIDE_NOTHING = [
     # mlperf-logging's own fields, and remarks
     *(f"*: result.txt: *.{field}" for field in ("namespace", "event_type", "file", "lineno", "unit", "meaning")),
@@ -91,16 +96,24 @@ def edits(rows, is_log, noise):
             yield action, kind, edited
 
 
+@pytest.fixture(scope="module")
+def honest_run(job, benchmark_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("honest")
+    settings = ["eval.target=0.3", "eval.first_samples=64"]  # it passes its second evaluation
+    with ranks_in_this_process(job):
+        assert run(load_config(str(benchmark_file), [*settings, f"output_dir={folder}"]), "sevens", Node()) == 0
+    return folder
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
-def test_each_edit_is_caught_or_listed(quick_cli, benchmark_file, tmp_path, verifier, name):
-    settings = ["eval.target=0.3", "eval.first_samples=64"]  # it passes its second evaluation
-    assert quick_cli("run", benchmark_file, *settings, f"output_dir={tmp_path}")[0] == 0
+def test_each_edit_is_caught_or_listed(honest_run, tmp_path, verifier, name):
+    shutil.copytree(honest_run, tmp_path, dirs_exist_ok=True)
     path = tmp_path / name
 
     def passes():
         log = read_log(tmp_path)
-        if any(one.is_failure for one in run_findings(log)):  # the quickest come first
+        if any(finding.is_failure for finding in run_findings(log)):  # the quickest come first
             return False
         return audit_run(log, verifier).passed and check_log(log).passed
 
@@ -108,6 +121,9 @@ def test_each_edit_is_caught_or_listed(quick_cli, benchmark_file, tmp_path, veri
     rows, passing = load(path), []
     for action, kind, edited in edits(rows, name == "result.txt", random.Random(0)):
         save(path, edited)
-        if not any(fnmatchcase(label := f"{action}: {path.name}: {kind}", one) for one in DECIDE_NOTHING) and passes():
+        if (
+            not any(fnmatchcase(label := f"{action}: {path.name}: {kind}", pattern) for pattern in DECIDE_NOTHING)
+            and passes()
+        ):
             passing.append(label)
     assert passing == []

@@ -3,9 +3,8 @@ import pytest
 from reasoning_grpo.config import load_config
 from reasoning_grpo.records import Problem, Verdict
 from reasoning_grpo.runtime.output.log import read_log
-from reasoning_grpo.tools.review.regrading import Regrading, Stored
+from reasoning_grpo.tools.review.regrading import Regrader, StoredCompletion
 from reasoning_grpo.verifier.grading import Verifier
-from tests.replay import forgeries
 from tests.tampering import failed_rules, rewrite, set_event
 
 EVALUATION, ROLLOUTS = "run_0/evals/step_000002.jsonl", "run_0/rollouts/step_000003.jsonl"
@@ -15,7 +14,7 @@ def row(path, **fields):
     """Changes the first row, or of rollouts the first kept group. A function maps the old value."""
 
     def change(rows):
-        first = next(one for one in rows if one.get("chosen", True))
+        first = next(candidate for candidate in rows if candidate.get("chosen", True))
         first |= {name: new(first[name]) if callable(new) else new for name, new in fields.items()}
 
     return lambda results: rewrite(results / path, change)
@@ -61,7 +60,7 @@ def one_more_candidate(groups):
         (row(ROLLOUTS, chosen=lambda old: old[1:]), "selection"),
         (row(ROLLOUTS, rescued=lambda old: not old), "selection"),
         (rows(ROLLOUTS, one_more_candidate), "selection"),
-        (row(ROLLOUTS, advantages=lambda old: [1.01 * one for one in old]), "advantage"),
+        (row(ROLLOUTS, advantages=lambda old: [1.01 * advantage for advantage in old]), "advantage"),
         (row("run_0/metrics.jsonl", reward=0.9), "metrics"),
         (event("tracked_stats", value={"reward": 0.9}), "metrics"),
         (event("verifier_version", value=0), "verifier"),
@@ -94,13 +93,18 @@ def test_a_finding_names_the_record_and_a_flood_is_cut_short(cli, submission, mo
 def test_a_machine_too_slow_for_an_answer_does_not_fail_an_honest_run(cli, finished_run, monkeypatch):
     monkeypatch.setattr(Verifier, "grade", lambda self, cases, *_: [Verdict.TIMEOUT] * len(cases))
     status, out, _ = cli("audit", finished_run[0])
-    assert (status, "ran out of time on this machine" in out) == (0, True)
+    assert (status, "timed out on this machine" in out) == (0, True)
 
 
 @pytest.mark.parametrize("verdict", [Verdict.TIMEOUT, Verdict.FAULT])
 def test_right_answers_cannot_be_marked_as_unjudged(quick_cli, benchmark_file, tmp_path, verdict):
+    def grade_falsely(self, cases, *settings, grade=Verifier.grade):
+        """Hide every correct completion of more than one character, so that only short ones are rewarded."""
+        graded = zip(grade(self, cases, *settings), cases, strict=True)
+        return [verdict if true is Verdict.CORRECT and len(text) > 1 else true for true, (_, text) in graded]
+
     with pytest.MonkeyPatch.context() as patch:
-        forgeries.mark_as_unjudged(patch, verdict)
+        patch.setattr(Verifier, "grade", grade_falsely)
         quick_cli("run", benchmark_file, "max_steps=2", f"output_dir={tmp_path}")
     status, out, _ = quick_cli("audit", tmp_path)
     assert (status, f"recorded as {verdict} grades as correct" in out) == (1, True), out
@@ -110,9 +114,10 @@ def test_right_answers_cannot_be_marked_as_unjudged(quick_cli, benchmark_file, t
 def test_a_timeout_is_believed_only_of_algebra_that_is_slow_here_too(verifier, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.verifier.grading.TIME_LIMIT_SECONDS", 1)
     answers = [
-        Stored(Problem("", "", "2x"), rf"\boxed{{{text}}}", Verdict.TIMEOUT, 0) for text in ("x+x", "9^{9^{9^9}}")
+        StoredCompletion(Problem("", "", "2x"), rf"\boxed{{{text}}}", Verdict.TIMEOUT, 0)
+        for text in ("x+x", "9^{9^{9^9}}")
     ]
-    quick, endless = Regrading(load_config("gsm8k"), 3, verifier, None).findings(answers)
+    quick, endless = Regrader(load_config("gsm8k"), 3, verifier, None).findings(answers)
     assert ("recorded as timeout grades as correct" in quick.message, quick.is_failure, endless) == (True, True, None)
 
 
@@ -128,11 +133,11 @@ def test_a_timeout_is_believed_only_of_algebra_that_is_slow_here_too(verifier, m
     ],
 )
 def test_an_earlier_run_is_graded_by_its_own_contract(verifier, contract, text, stored, severity):
-    answer = Stored(Problem("", "", r"\frac{2}{3}"), rf"\boxed{{{text}}}", stored, stored == "correct")
-    (finding,) = Regrading(load_config("gsm8k"), contract, verifier, None).findings([answer])
+    answer = StoredCompletion(Problem("", "", r"\frac{2}{3}"), rf"\boxed{{{text}}}", stored, stored == "correct")
+    (finding,) = Regrader(load_config("gsm8k"), contract, verifier, None).findings([answer])
     assert (finding and finding.is_failure) is severity
 
 
 def test_under_the_first_contract_a_whole_number_is_still_held_to_its_verdict(verifier):
-    answer = Stored(Problem("", "", "7"), r"So \boxed{8}.", Verdict.CORRECT, 1)
-    assert Regrading(load_config("gsm8k"), 1, verifier, None).findings([answer])[0].is_failure
+    answer = StoredCompletion(Problem("", "", "7"), r"So \boxed{8}.", Verdict.CORRECT, 1)
+    assert Regrader(load_config("gsm8k"), 1, verifier, None).findings([answer])[0].is_failure

@@ -1,4 +1,4 @@
-"""MLPerf's own logs: the published ones, and made-up ones in the form of earlier rounds."""
+"""MLPerf's own logs: the published ones, and synthetic ones in the form of earlier rounds."""
 
 import json
 
@@ -13,7 +13,9 @@ LORA |= {"opt_base_learning_rate": 0.0004, "opt_gradient_clip_norm": 0.3, "globa
 PHASES = ["block_start", "epoch_start", "epoch_stop", "block_stop", "eval_start", "eval_accuracy", "eval_stop"]
 
 
-def made_up(folder, samples, benchmark="llama2_70b_lora", settings=LORA, runs=10, unit="samples_count", last=0.92):
+def synthetic_logs(
+    folder, samples, benchmark="llama2_70b_lora", settings=LORA, runs=10, unit="samples_count", last=0.92
+):
     """Logs without the keys that ruleset 6.1 added. Each run takes 10 minutes."""
     start = {"cache_clear": True, "init_start": None, "submission_benchmark": benchmark, "submission_org": "Acme"}
     start |= {"submission_division": "closed", "submission_status": "onprem", "submission_platform": "box"}
@@ -38,9 +40,9 @@ def scored(cli, folder):
 
 
 def test_a_log_is_judged_by_a_ruleset_of_its_own_time_and_its_loss_makes_a_curve(cli, tmp_path):
-    status, out, _ = cli("check", made_up(tmp_path, 9000))
-    assert (status, "It keeps MLPerf's ruleset 6.0.0" in out) == (0, True), out
-    assert [one.accuracy for one in read_log(tmp_path / "result_0.txt").curve()] == [1.2, 0.92]
+    status, out, _ = cli("check", synthetic_logs(tmp_path, 9000))
+    assert (status, "It satisfies MLPerf's ruleset 6.0.0" in out) == (0, True), out
+    assert [point.accuracy for point in read_log(tmp_path / "result_0.txt").curve()] == [1.2, 0.92]
     status, score = scored(cli, tmp_path)
     assert (status, score["minutes"], score["rcp_test"][:36]) == (0, 10, "Passed. The runs needed 9000 samples")
     assert check_directory(str(tmp_path), "training", "5.0.0", False, False, rcp_pass="pruned_rcps")[0]
@@ -50,43 +52,47 @@ def test_a_log_is_judged_by_a_ruleset_of_its_own_time_and_its_loss_makes_a_curve
 
 def test_the_rcp_test_has_mlperfs_count_of_runs(cli, tmp_path):
     limit = RCP_Checker("training", "6.0.0", "llama2_70b_lora", False)._find_rcp(8, "pruned_rcps")["Min Epochs"]
-    status, score = scored(cli, made_up(tmp_path, 1000))
+    status, score = scored(cli, synthetic_logs(tmp_path, 1000))
     assert (status, score["minutes"], f"for 10 runs under {limit:.0f} is" in score["rcp_test"]) == (1, None, True)
     (tmp_path / "result_9.txt").unlink()
     status, score = scored(cli, tmp_path)
     assert (status, score["rcp_test"], "asks for 10 runs" in str(score)) == (
         1,
-        "Not made: the runs have no mean time.",
+        "Skipped: the runs have no mean time.",
         True,
     )
 
 
 def test_a_retired_benchmark_is_known_and_its_published_scale_applies(cli, tmp_path):
-    made_up(tmp_path, 4.5, "retinanet", {"global_batch_size": 256}, runs=5, unit="epoch_num", last=0.35)
+    synthetic_logs(tmp_path, 4.5, "retinanet", {"global_batch_size": 256}, runs=5, unit="epoch_num", last=0.35)
     assert "format" not in failed_rules(cli("check", "--json", tmp_path)[1])
     assert scored(cli, tmp_path)[1]["rcp_test"].startswith("Passed. The runs needed 4.5")
     (tmp_path / "scaling.json").write_text('{"scaling_factor": 1.25}')
-    assert scored(cli, made_up(tmp_path, 9000))[1]["minutes"] == 12.5
+    assert scored(cli, synthetic_logs(tmp_path, 9000))[1]["minutes"] == 12.5
     (tmp_path / "scaling.json").write_text("{}")
     assert "no positive scaling_factor" in cli("score", tmp_path)[2]
 
 
-def test_a_test_that_cannot_be_made_is_not_passed(cli, tmp_path):
-    assert scored(cli, made_up(tmp_path, 9000, unit="epoch_num"))[1]["rcp_test"].startswith("Not made: mlperf-logging")
-    assert "Not judged" in cli("check", made_up(tmp_path, 9000, "resnet"))[1]
+def test_a_skipped_test_is_not_passed(cli, tmp_path):
+    assert scored(cli, synthetic_logs(tmp_path, 9000, unit="epoch_num"))[1]["rcp_test"].startswith(
+        "Skipped: mlperf-logging"
+    )
+    assert "Not judged" in cli("check", synthetic_logs(tmp_path, 9000, "resnet"))[1]
 
 
 def test_rounds_that_disagree_give_no_verdict(cli, tmp_path, monkeypatch):
-    from reasoning_grpo.tools.review import official
+    from reasoning_grpo.tools.review import convergence
 
-    def harder_in_one_round(benchmark, ruleset, shipped=official.official_references):
+    def harder_in_one_round(benchmark, ruleset, shipped=convergence.official_references):
         references = shipped(benchmark, ruleset)
         for point in references.points if ruleset == "5.0.0" else ():
             point.samples_to_converge = [10 * samples for samples in point.samples_to_converge]
         return references
 
-    monkeypatch.setattr(official, "official_references", harder_in_one_round)
-    assert scored(cli, made_up(tmp_path, 9000))[1]["rcp_test"].startswith("Not made: the logs do not say their round")
+    monkeypatch.setattr(convergence, "official_references", harder_in_one_round)
+    assert scored(cli, synthetic_logs(tmp_path, 9000))[1]["rcp_test"].startswith(
+        "Skipped: the logs do not say their round"
+    )
 
 
 @pytest.mark.shared_data
@@ -95,14 +101,14 @@ def test_the_official_logs(cli, shared_data, tmp_path):
     out = cli("score", logs)[1]
     assert out.count("Score: none") == 3
     assert all(f"is no score: {minutes} min" in out for minutes in ("161.11", "140.34", "149.52"))
-    assert out.count("fail today's rules") == out.count("RCP test: Passed") == 3
+    assert out.count("fail these rules") == out.count("RCP test: Passed") == 3
     keys = [
         "config_filename",
         "eval_samples",
         *(f"lowest_numerical_precision_in_{p}" for p in ("attn", "comm", "linear")),
     ]
     results = json.loads(cli("check", "--json", logs)[1])["results"]
-    assert [sorted(one["rule"] for one in result["findings"]) for result in results] == [
+    assert [sorted(finding["rule"] for finding in result["findings"]) for result in results] == [
         [f"mlperf:{k}" for k in keys]
     ] * 18
     assert cli("audit", logs)[0] == cli("rcp", logs, "-o", tmp_path / "rcp.json")[0] == 1

@@ -60,14 +60,14 @@ def test_references_that_do_not_vary(runs, batch):
     points = [Point(global_batch_size=size, samples_to_converge=[448] * 20) for size in (32, 48)]
     constant = References(format_version=1, benchmark="any", points=points)
     results = [judge_convergence(constant, batch, [samples] * runs, runs) for samples in (384, 448, 512)]
-    assert [(one.passed, one.scale) for one in results] == [(False, 1), (True, 1), (True, 1)]
+    assert [(result.passed, result.scale) for result in results] == [(False, 1), (True, 1), (True, 1)]
 
 
 def test_more_runs_must_come_nearer_the_reference_and_a_pruned_point_is_named():
     assert judge_convergence(references(b32=200), 32, [175] * 10, runs=3).passed
     assert not judge_convergence(references(b32=200), 32, [175] * 10, runs=10).passed
     explanation = judge_convergence(references(b16=250, b32=200), 16, [250] * 3, runs=3).explanation
-    assert "larger batch 32 (this batch's own is pruned) needs 200" in explanation
+    assert "larger batch 32 (the RCP at this batch size is pruned) needs 200" in explanation
 
 
 def test_references_from_runs_score_those_runs(cli, submission, tmp_path):
@@ -100,7 +100,9 @@ def test_references_from_runs_score_those_runs(cli, submission, tmp_path):
 def test_a_target_is_chosen_from_finished_curves(cli, submission, tmp_path):
     (point,) = json.loads(cli("rcp", "--json", "--target=0.3", submission, "-o", tmp_path / "a.json")[1])["points"]
     curves = [read_log(submission / f"run_{number}").curve() for number in range(3)]
-    assert point["samples"] == [next(one.samples for one in curve if one.accuracy >= 0.3) for curve in curves]
+    assert point["samples"] == [
+        next(evaluation.samples for evaluation in curve if evaluation.accuracy >= 0.3) for curve in curves
+    ]
     assert References.read(tmp_path / "a.json").points[0].config["eval.target"] == 0.3
 
 
@@ -140,7 +142,7 @@ def test_loose_runs_are_scored_by_the_same_rules(cli, submission):
 
 
 def rcp_text(samples):
-    points = [{"global_batch_size": size, "samples_to_converge": one} for size, one in enumerate(samples, 1)]
+    points = [{"global_batch_size": size, "samples_to_converge": counts} for size, counts in enumerate(samples, 1)]
     return json.dumps({"format_version": 1, "benchmark": "sevens", "points": points})
 
 

@@ -26,12 +26,12 @@ def test_a_final_target_has_references_that_follow_from_passing_logs(cli, benchm
     assert not any(stored.mismatches(log) for log in logs)
     assert not stored.shortcomings()
     rebuilt, _ = build_references(logs, target=None)
-    assert [(one.global_batch_size, one.seeds, one.samples_to_converge) for one in rebuilt.points] == [
-        (one.global_batch_size, one.seeds, one.samples_to_converge) for one in stored.points
+    assert [(point.global_batch_size, point.seeds, point.samples_to_converge) for point in rebuilt.points] == [
+        (point.global_batch_size, point.seeds, point.samples_to_converge) for point in stored.points
     ]
     # The first evaluation is late enough for scores to repeat.
     batch = load_config(benchmark).samples_per_step
-    (needed,) = (one.samples_to_converge for one in stored.points if one.global_batch_size == batch)
+    (needed,) = (point.samples_to_converge for point in stored.points if point.global_batch_size == batch)
     assert len(needed) >= 20
     assert stdev(needed) / fmean(needed) <= 0.1
     scores = json.loads(cli("score", "--json", folder)[1])["scores"]
@@ -40,5 +40,5 @@ def test_a_final_target_has_references_that_follow_from_passing_logs(cli, benchm
 
 def test_every_pinned_hash_has_its_count():
     data = [load_config(name).data for name in shipped("benchmarks")]
-    pins = {pin for one in data for pin in (one.train_sha256, one.eval_sha256) if pin}
+    pins = {pin for source in data for pin in (source.train_sha256, source.eval_sha256) if pin}
     assert pins == yaml.safe_load(PROBLEM_COUNTS.read_bytes()).keys()

@@ -1,11 +1,13 @@
-"""Reading an MLLOG file."""
+"""Read an MLLOG file."""
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from reasoning_grpo.algorithm.seeds import SeedDraw
+from reasoning_grpo.config.rules import RULES, RULES_VERSION, Rules
 from reasoning_grpo.errors import BadInput
 
 MARK = ":::MLLOG "
@@ -29,7 +31,7 @@ class Evaluation:
 
 
 def number(value: Any) -> float | None:
-    """A logged value, if it is a number of any plausible size."""
+    """Return a logged value, if it is a number of any plausible size."""
     return value if type(value) in (int, float) and abs(value) < 1e18 else None
 
 
@@ -59,9 +61,18 @@ class Log:
 
     @property
     def rules_version(self) -> int | None:
-        """The first release did not log it. None if it is no whole number."""
+        """Return the logged version, or None if it is no integer. The first release did not log it."""
         version = self.value("rules_version") if self.first("rules_version") else 1
         return version if type(version) is int else None
+
+    @cached_property
+    def rules(self) -> Rules:
+        """Return the rules that the run is judged by. An unknown version gets the newest, and fails `check`."""
+        return RULES.get(self.rules_version or 0, RULES[RULES_VERSION])
+
+    @property
+    def has_known_rules(self) -> bool:
+        return self.rules_version in RULES
 
     @property
     def is_ours(self) -> bool:
@@ -69,10 +80,10 @@ class Log:
 
     @property
     def seed_draw(self) -> SeedDraw | None:
-        """That of a run which was made for a submission, if it is well formed."""
+        """Return the seed draw of a run that was made for a submission, if it is well formed."""
         event = self.first("seed_draw")
         counts: Any = [event.metadata.get(name) for name in ("runs", "scored", "run")] if event else [None]
-        return SeedDraw(str(self.value("seed_draw")), *counts) if all(type(one) is int for one in counts) else None
+        return SeedDraw(str(self.value("seed_draw")), *counts) if all(type(count) is int for count in counts) else None
 
     @property
     def seconds(self) -> float | None:
@@ -80,11 +91,11 @@ class Log:
         return (stop.time_ms - start.time_ms) / 1000 if start and stop and stop.time_ms > start.time_ms else None
 
     def curve(self) -> list[Evaluation]:
-        """The evaluations that are well formed. In MLPerf's own benchmarks the figure may be a loss."""
-        start, points, is_share = self.first("run_start"), [], self.is_ours
+        """Return the well-formed evaluations. In official MLPerf benchmarks, the metric may be a loss."""
+        start, points, is_fraction = self.first("run_start"), [], self.is_ours
         for event in self.all("eval_accuracy"):
             samples, accuracy = number(event.metadata.get("samples_count")), number(event.value)
-            if start and samples and accuracy is not None and (0 <= accuracy <= 1 or not is_share):
+            if start and samples and accuracy is not None and (0 <= accuracy <= 1 or not is_fraction):
                 points.append(Evaluation(samples, (event.time_ms - start.time_ms) / 60_000, accuracy))
         return points
 
@@ -94,7 +105,7 @@ class Log:
         return stop is not None and stop.metadata.get("status") == "success"
 
     def outcome(self) -> str:
-        """One line on a finished run of ours."""
+        """Summarize a finished run of ours in one line."""
         (stop,), last, seconds = self.all("run_stop"), self.all("eval_accuracy")[-1], self.seconds or 0
         since = " since it was resumed" if self.first("resumed_from_step") else ""
         provisional = "provisional " if self.value("target_provisional") else ""
@@ -114,13 +125,13 @@ def read_log(path: Path) -> Log:
         raise BadInput(f"{path} is over 1 GiB. Keep only its {MARK}lines.")
     events, broken = [], []
     with path.open(encoding="utf-8", errors="replace", newline="\n") as file:
-        for place, line in enumerate(file, 1):
+        for line_number, line in enumerate(file, 1):
             if MARK in line:
                 try:
                     fields = json.loads(line.partition(MARK)[2])
                     time_ms: Any = number(fields["time_ms"])
                     key, metadata = str(fields["key"]), dict(fields["metadata"])
-                    events.append(Event(place, float(time_ms), key, fields["value"], metadata))
+                    events.append(Event(line_number, float(time_ms), key, fields["value"], metadata))
                 except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
-                    broken.append(place)
+                    broken.append(line_number)
     return Log(path, events, broken)

@@ -1,4 +1,4 @@
-"""A run says some things in several files. Wherever two hold the same key, they must agree."""
+"""Check that a run's files agree wherever two of them hold the same value."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,12 +13,13 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Event, Log, number, read_log
 from reasoning_grpo.runtime.output.rows import MetricsRow
 from reasoning_grpo.tools.findings import Finding
-from reasoning_grpo.tools.review.clock_rules import has_room
 from reasoning_grpo.tools.review.run_sets import other_copy, records_of
+from reasoning_grpo.tools.review.secrets import masked
+from reasoning_grpo.tools.review.step_rules import has_room
 
 
 def copy_findings(log: Log) -> Iterator[Finding]:
-    """A submission holds each log twice. What is scored must be what is audited and replayed."""
+    """Compare a submission's two copies of a log, so that the scored log is the one audited and replayed."""
     if not (path := other_copy(log)):
         return
     for ours, theirs in zip_longest(log.events, read_log(path).events):
@@ -35,7 +36,7 @@ def config_findings(log: Log, logged: Config) -> Iterator[Finding]:
         values = read_yaml_values(path)
         stored = build_config(values)
     except (BadInput, OSError):
-        yield Finding("agreement", "The run's config is missing, or is no legal config.", file=path)
+        yield Finding("agreement", "The run's config is missing or invalid.", file=path)
         return
     for name, key in KEYS.items():
         if not (event := log.first(key.log_name)):
@@ -43,26 +44,27 @@ def config_findings(log: Log, logged: Config) -> Iterator[Finding]:
         if name not in values and name not in OPEN_KEYS:
             yield Finding("agreement", f"{name} is missing, and the log has it in line {event.line}.", file=path)
         elif stored.value(name) != logged.value(name):
-            message = f"{name} is {stored.value(name)!r}, but {event.value!r} in the log's line {event.line}."
+            in_config, in_log = masked(name, stored.value(name)), masked(name, event.value)
+            message = f"{name} is {in_config!r}, but {in_log!r} in the log's line {event.line}."
             yield Finding("agreement", message, file=path)
 
 
 def data_findings(log: Log) -> Iterator[Finding]:
     data = records_of(log).data
-    due = {"format_version": FORMAT_VERSION, "dropped": log.value("dropped_rows")}
+    expected = {"format_version": FORMAT_VERSION, "dropped": log.value("dropped_rows")}
     for split in SPLITS:
-        due[split] = {"problems": log.value(f"{split}_samples"), "sha256": log.value(f"{split}_data_sha256")}
+        expected[split] = {"problems": log.value(f"{split}_samples"), "sha256": log.value(f"{split}_data_sha256")}
     try:
         manifest = dict(data.manifest())
     except (OSError, ValueError, TypeError, RecursionError):
         manifest = {}
-    if differing := [name for name, value in due.items() if manifest.get(name) != value]:
+    if differing := [name for name, value in expected.items() if manifest.get(name) != value]:
         message = f"It is missing, or differs from the log in {', '.join(differing)}."
         yield Finding("agreement", message, file=data.folder / "manifest.json")
 
 
 def metrics_findings(log: Log, event: Event, line: int | None, row: MetricsRow | None) -> Iterator[Finding]:
-    """Of one step."""
+    """Compare one step's row of metrics.jsonl with its event in the log."""
     path, start = records_of(log).metrics, log.first("run_start")
     stored = row.model_dump() if row else {}
     elapsed = number(stored.pop("elapsed_seconds", None))

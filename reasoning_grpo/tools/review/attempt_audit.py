@@ -1,4 +1,4 @@
-"""Recomputing the steps and evaluations of one attempt at a run from its records."""
+"""Recompute the steps and evaluations of one attempt at a run from its records."""
 
 import math
 from collections import Counter
@@ -13,7 +13,6 @@ import numpy as np
 from reasoning_grpo.algorithm.advantages import group_advantages
 from reasoning_grpo.algorithm.selection import select_candidates
 from reasoning_grpo.config import Config
-from reasoning_grpo.config.rules import RULES
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import Split, problem_id, problems_sha256
 from reasoning_grpo.records import Problem, Verdict
@@ -31,40 +30,38 @@ from reasoning_grpo.runtime.output.rows import (
 from reasoning_grpo.runtime.output.tokens import read_versions
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review.agreement import metrics_findings
-from reasoning_grpo.tools.review.regrading import Regrading, Stored
+from reasoning_grpo.tools.review.regrading import Regrader, StoredCompletion
 
-MOST_STEPS = 10**7
+MAX_STEPS = 10**7
 
 
 def resumed_from(log: Log) -> int:
-    return int(min(max(number(log.value("resumed_from_step")) or 0, 0), MOST_STEPS))
+    return int(min(max(number(log.value("resumed_from_step")) or 0, 0), MAX_STEPS))
 
 
 class AttemptAudit:
-    def __init__(
-        self, log: Log, folder: RunFolder, config: Config, regrading: Regrading, last_step: int | None
-    ) -> None:
-        """An earlier attempt counts up to the step from which the next went on."""
+    def __init__(self, log: Log, folder: RunFolder, config: Config, regrader: Regrader, last_step: int | None) -> None:
+        """Audit up to `last_step`, which for an earlier attempt is the step that the next one resumed from."""
         self._last_step = last_step
         self._log = log
-        self._regrading = regrading
+        self._regrader = regrader
         self._config = config
         self._folder = folder
 
     def findings(self) -> Iterator[Finding]:
         log, config = self._log, self._config
-        if log.rules_version not in RULES or log.value("verifier_version") != RULES[log.rules_version].grading_contract:
+        if not log.has_known_rules or log.value("verifier_version") != log.rules.grading_contract:
             message = "The run's grading contract is not that of its rules, or is newer than this release."
             yield Finding("verifier", message, log.line("verifier_version"))
             return
-        yield from self._regrading.limits()
+        yield from self._regrader.limits()
         train, held_out = self._problems("train"), self._problems("eval")
         if wrong := [*self._data("train", train), *self._data("eval", held_out)]:
             yield from wrong
             return
-        is_whole = not log.broken_lines and all(map(log.first, ("run_stop", "eval_accuracy", "tracked_stats")))
-        if self._last_step is None and not is_whole:
-            yield Finding("format", "The log is cut off, or holds no step or no evaluation.")
+        is_complete = not log.broken_lines and all(map(log.first, ("run_stop", "eval_accuracy", "tracked_stats")))
+        if self._last_step is None and not is_complete:
+            yield Finding("format", "The log is truncated, or holds no step or no evaluation.")
         order = ProblemOrder(train, config.seed or 0, config.prompts_per_step)
         rows = list(read_rows(self._folder.metrics, MetricsRow))
         metrics = {row.step: (line, row) for line, row in rows}
@@ -99,10 +96,10 @@ class AttemptAudit:
 
     def _step(self, event: Event) -> int:
         step, samples = event.metadata.get("step"), event.metadata.get("samples_count")
-        is_whole = event.key != "tracked_stats" or isinstance(event.value, dict)
-        if type(step) is not int or step < 1 or samples != step * self._config.samples_per_step or not is_whole:
+        is_complete = event.key != "tracked_stats" or isinstance(event.value, dict)
+        if type(step) is not int or step < 1 or samples != step * self._config.samples_per_step or not is_complete:
             raise UnreadableRecord(
-                "This event names no step, or one that its samples_count belies.", self._log.path, event.line
+                "This event names no step, or one that contradicts its samples_count.", self._log.path, event.line
             )
         return step
 
@@ -111,30 +108,32 @@ class AttemptAudit:
         path = self._folder.evaluation(step)
         rows = list(read_rows(path, EvalRow))
         samples = self._config.eval.samples or 1
-        given, due = Counter(row.problem for _, row in rows), Counter(map(_recorded, problems * samples))
-        if given != due:
-            missing, extra = (due - given).total(), (given - due).total()
-            yield Finding("coverage", f"{missing} problems are missing; {extra} are repeated or foreign.", file=path)
-        whole = {_recorded(problem): problem for problem in problems}
+        given, expected = Counter(row.problem for _, row in rows), Counter(map(_recorded, problems * samples))
+        if given != expected:
+            missing, extra = (expected - given).total(), (given - expected).total()
+            yield Finding("coverage", f"{missing} problems are missing; {extra} are repeated or unknown.", file=path)
+        with_columns = {_recorded(problem): problem for problem in problems}
         stored = [
-            Stored(
-                whole.get(row.problem, row.problem),
+            StoredCompletion(
+                with_columns.get(row.problem, row.problem),
                 row.completion,
                 row.verdict,
                 float(row.correct) if row.reward is None else row.reward,
             )
             for _, row in rows
         ]
-        for (line, row), finding in zip(rows, self._regrading.findings(stored), strict=True):
+        for (line, row), finding in zip(rows, self._regrader.findings(stored), strict=True):
             if row.correct != (row.verdict is Verdict.CORRECT):
-                finding = Finding("grading", f"Its verdict is {row.verdict}, which `correct` belies.")
+                finding = Finding("grading", f"Its verdict is {row.verdict}, which contradicts `correct`.")
             if finding:
                 yield replace(finding, line=line, file=path)
             if row.weights_version != step:
                 yield Finding("weights", f"It comes from version {row.weights_version}, not {step}.", line, file=path)
         accuracy = sum(row.verdict is Verdict.CORRECT for _, row in rows) / (len(problems) * samples)
         if event.value != accuracy:
-            yield Finding("accuracy", f"eval_accuracy is {event.value!r}; the answers give {accuracy!r}.", event.line)
+            yield Finding(
+                "accuracy", f"eval_accuracy is {event.value!r}; the completions give {accuracy!r}.", event.line
+            )
         counts = ungraded_counts(row.verdict for _, row in rows)
         yield from _differences(event.metadata, counts, event.line)
         repeated = {f"eval_{name}": value for name, value in (counts | {"accuracy": accuracy}).items()}
@@ -153,11 +152,11 @@ class AttemptAudit:
         if self._config.rollout.segments > 1:
             yield from self._token_versions(step, [length for group in groups for length in group.lengths])
         stored = [
-            Stored(problem, *answer)
+            StoredCompletion(problem, *completion)
             for problem, group in zip(problems, groups, strict=True)
-            for answer in zip(group.completions, group.verdicts, group.rewards, strict=True)
+            for completion in zip(group.completions, group.verdicts, group.rewards, strict=True)
         ]
-        graded = iter(self._regrading.findings(stored))
+        graded = iter(self._regrader.findings(stored))
         for line, group in rows:
             regraded = filter(None, dict.fromkeys(islice(graded, len(group.verdicts))))
             yield from (replace(finding, line=line, file=path) for finding in regraded)
@@ -173,22 +172,21 @@ class AttemptAudit:
             "groups_rescued": sum(group.rescued for group in groups),
             "loss_tokens": sum(group.lengths[index] for group in groups for index in group.chosen),
         }
-        lengths, rules = [length for group in groups for length in group.lengths], self._log.rules_version or 0
+        lengths = [length for group in groups for length in group.lengths]
         trained = self._trained_lengths(groups)
         recomputed |= ungraded_counts(verdict for group in groups for verdict in group.verdicts)
         recomputed["completion_length"] = fmean(lengths)
         recomputed["skipped_samples"] = sum(len(group.chosen) for group in groups) - len(trained)
-        if rules >= 2:
-            recomputed["trained_tokens"] = sum(trained)
-            if not self._config.rollout.max_lag:  # under lag a step generates for later ones
-                recomputed["generated_tokens"] = sum(lengths)
-        if rules >= 3:
-            recomputed |= length_metrics(lengths)
-        yield from _differences(event.value, recomputed, event.line)
+        recomputed["trained_tokens"] = sum(trained)
+        if not self._config.rollout.max_lag:  # under off-policy lag, a step generates for later steps
+            recomputed["generated_tokens"] = sum(lengths)
+        recomputed |= length_metrics(lengths)
+        required = {name: value for name, value in recomputed.items() if name in self._log.rules.metrics}
+        yield from _differences(event.value, required, event.line)
 
     def _token_versions(self, step: int, lengths: list[int]) -> Iterator[Finding]:
         rollout, path = self._config.rollout, self._folder.rollout_tokens(step)
-        if max(lengths) > rollout.max_new_tokens:  # which is a finding of its own
+        if max(lengths) > rollout.max_new_tokens:  # _group reports that
             return
         schedule = rollout.schedule
         versions, counts = np.array([segment for length in lengths for segment in schedule.versions(step, length)]).T
@@ -202,9 +200,9 @@ class AttemptAudit:
     def _trained_lengths(self, groups: list[GroupRow]) -> list[int]:
         skips = self._config.system.skip_zero_advantage and not self._config.loss.kl_weight
         chosen = [
-            (group.lengths[index], one)
+            (group.lengths[index], advantage)
             for group in groups
-            for index, one in zip(group.chosen, group.advantages, strict=False)
+            for index, advantage in zip(group.chosen, group.advantages, strict=False)
         ]
         return [length for length, advantage in chosen if advantage or not skips]
 
@@ -215,7 +213,7 @@ class AttemptAudit:
         verdicts = group.verdicts
         lengths = zip(group.lengths, verdicts, strict=True)
         if any(length > longest or (verdict is Verdict.TRUNCATED and length < longest) for length, verdict in lengths):
-            yield "length", f"An answer is longer than {longest} tokens, or was cut off before that."
+            yield "length", f"A completion is longer than {longest} tokens, or was truncated before that."
 
         def choose(count: int, strategy: Any = selection.strategy) -> list[int] | None:
             return select_candidates(group.rewards[:count], selection.group_size, strategy, selection.bounds)
@@ -243,5 +241,5 @@ def _differences(logged: dict[str, Any], recomputed: Mapping[str, float], line: 
 
 
 def _recorded(problem: Problem) -> Problem:
-    """A record does not repeat a problem's other columns."""
+    """Return a problem as records store it, without its extra columns."""
     return replace(problem, columns={})

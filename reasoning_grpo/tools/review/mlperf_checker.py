@@ -1,4 +1,4 @@
-"""mlperf-logging's own compliance checker, on rule files that we choose."""
+"""Run mlperf-logging's compliance checker on the rule files that apply to a log."""
 
 import re
 from pathlib import Path
@@ -17,26 +17,28 @@ OUR_RULES = Path(__file__).with_name("rules.yaml")
 
 
 def rulesets_of(benchmark: str) -> list[str]:
-    """Those of MLPerf's rounds that had it, newest first."""
+    """Return the rulesets of the MLPerf rounds that included the benchmark, newest first."""
     return [ruleset for ruleset in RULESETS if benchmark in get_allowed_benchmarks("training", ruleset)]
 
 
 def is_official(log: Log) -> bool:
-    """Whether it comes from one of MLPerf's own benchmarks, and so answers to MLPerf's rules alone."""
+    """Test whether a log comes from an official MLPerf benchmark, so that only MLPerf's rules apply."""
     return not log.is_ours and bool(rulesets_of(log.benchmark))
 
 
-def kept_rulesets(log: Log) -> list[str]:
-    """An official log does not say which round it was made for."""
+def satisfied_rulesets(log: Log) -> list[str]:
+    """Return the rulesets that an official log satisfies, since it does not name its round."""
     return [ruleset for ruleset in rulesets_of(log.benchmark) if not _findings(log, ruleset)]
 
 
 def mlperf_findings(log: Log) -> list[Finding]:
     if not is_official(log):
         return _findings(log, RULESET)
-    if kept := kept_rulesets(log):
-        message = f"It keeps MLPerf's ruleset {' and '.join(kept)}. The log does not say which round it is from."
-        return [] if RULESET in kept else [Finding("ruleset", message, status="warning")]
+    if satisfied := satisfied_rulesets(log):
+        message = (
+            f"It satisfies MLPerf's ruleset {' and '.join(satisfied)}. The log does not say which round it is from."
+        )
+        return [] if RULESET in satisfied else [Finding("ruleset", message, status="warning")]
     return min((_findings(log, ruleset) for ruleset in rulesets_of(log.benchmark)), key=len)
 
 
@@ -46,18 +48,24 @@ def _findings(log: Log, ruleset: str) -> list[Finding]:
         division = "open" if log.value("submission_division") == "open" else "closed"
         rules = [folder / f"{division}_{name}.yaml" for name in ("common", log.benchmark)]
     lines = [
-        LogLine(f"line {e.line}", e.time_ms, e.key, {"value": e.value, "metadata": e.metadata}, e.line)
-        for e in log.events
+        LogLine(
+            f"line {event.line}",
+            event.time_ms,
+            event.key,
+            {"value": event.value, "metadata": event.metadata},
+            event.line,
+        )
+        for event in log.events
     ]
     messages: list[tuple[str, str]] = []
     for file in (folder / "common.yaml", *rules):
-        # A checker for each, because a key that is named again loses its earlier failure.
+        # One checker per file, because a key that is named again loses its earlier failure.
         checker = mlp_compliance.ComplianceChecker("training", ruleset, quiet=False, werror=True)
         checker.configured_checks(lines, str(file))
         # The rules have queued a path made from the log's own text, which would be run as code.
         mlp_compliance.enqueued_configs.clear()
         messages += [*checker.overwritable.items(), *(("events", message) for message in checker.not_overwritable)]
-    if log.first("run_stop") and not log.succeeded:  # a miss is a finding of its own, which a set may have once
+    if log.first("run_stop") and not log.succeeded:  # status_findings reports a miss, which a set may have once
         messages = [(key, message) for key, message in messages if not message.startswith(TARGET_NOT_REACHED)]
     return list(dict.fromkeys(_finding(key, message) for key, message in messages))
 

@@ -1,7 +1,6 @@
 """Reference convergence points (RCPs): the samples that reference runs needed, by batch size."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -10,20 +9,22 @@ from pydantic import BaseModel, Field, ValidationError
 
 from reasoning_grpo.config import closed, definitions
 from reasoning_grpo.config.definitions import consortium_benchmarks
+from reasoning_grpo.config.rules import RULES, Rules
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Log
 from reasoning_grpo.tools.review.mlperf_checker import is_official, rulesets_of
 from reasoning_grpo.tools.review.run_rules import logged_config
-from reasoning_grpo.tools.review.run_sets import FEWEST_RUNS, MAX_RUNS
+from reasoning_grpo.tools.review.run_sets import MAX_RUNS, MIN_RUNS
+from reasoning_grpo.tools.review.secrets import masked
 
 FORMAT_VERSION = 1
 BATCH_SIZES = 3
-SEEDS = 2 * FEWEST_RUNS
+SEEDS = 2 * MIN_RUNS
 MAX_BYTES = 2**26
 MAX_POINTS = 64
 Count = Annotated[int, Field(gt=0, le=10**15)]
-# Those that say how a benchmark is labelled may change once it is calibrated. The hashes are compared as logged.
+# Fixed keys that calibration may change. The hashes are compared as logged.
 LABELS = ("eval.provisional", "data.train_sha256", "data.eval_sha256", "model.revision", "model.sha256")
 FIXED_KEYS = [name for name, key in KEYS.items() if key.kind == "fixed" and name not in LABELS]
 
@@ -32,7 +33,7 @@ class Point(BaseModel):
     global_batch_size: Count
     samples_to_converge: list[Count] = Field(min_length=3, max_length=MAX_RUNS)  # 3 leave an olympic mean
     seeds: list[int] = []
-    config: dict[str, Any] = {}  # every key but the seed
+    config: dict[str, Any] = {}  # every key but the seed, with secrets masked
 
 
 class References(BaseModel):
@@ -60,49 +61,62 @@ class References(BaseModel):
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise BadInput(f"{path} is not an RCP file. Give one that `reasoning-grpo rcp` wrote.") from error
 
+    @property
+    def rules(self) -> Rules | None:
+        """Return the rules of the reference runs, or None if they are from a later release."""
+        return RULES.get(self.rules_version)
+
     def shortcomings(self) -> list[str]:
-        """Where it has fewer runs than MLPerf asks for."""
-        few = [
-            f"batch {p.global_batch_size} has {len(p.samples_to_converge)} of {SEEDS} runs" for p in self._few_runs()
+        """List where the references have fewer runs or batch sizes than MLPerf requires."""
+        shortcomings = [
+            f"batch {point.global_batch_size} has {len(point.samples_to_converge)} of {SEEDS} runs"
+            for point in self.points
+            if len(point.samples_to_converge) < SEEDS
         ]
-        return few + [f"there are {len(self.points)} of {BATCH_SIZES} batch sizes"] * (len(self.points) < BATCH_SIZES)
+        if len(self.points) < BATCH_SIZES:
+            shortcomings.append(f"there are {len(self.points)} of {BATCH_SIZES} batch sizes")
+        return shortcomings
 
     def mismatches(self, log: Log) -> list[str]:
-        """The keys by which the log's recipe differs from that of the reference runs."""
+        """List the keys in which the log's recipe differs from that of the reference runs."""
         if is_official(log):
             return [] if log.benchmark == self.benchmark else ["benchmark"]
         config, reference = logged_config(log), definitions.build_config(self.points[0].config)
-        fixed = [name for name in closed.fixed_differences(config, reference) if name not in LABELS]
+        fixed = [
+            name
+            for name in closed.fixed_differences(config, reference)
+            if name not in LABELS and masked(name, config.value(name)) != reference.value(name)
+        ]
         differing = fixed + [key for key, value in self.identity.items() if log.value(key) != value]
-        if self.rules_version < (log.rules_version or 0):  # they serve until there are newer ones, with a warning
+        if self.rules in log.rules.earlier:  # they serve, with a warning, until there are newer ones
             return [key for key in differing if key != "verifier_version"]
-        return differing + ["rules_version"] * (self.rules_version != log.rules_version)
-
-    def _few_runs(self) -> Sequence[Point]:
-        return [point for point in self.points if len(point.samples_to_converge) < SEEDS]
+        if self.rules != log.rules:
+            differing.append("rules_version")
+        return differing
 
 
 def shipped_references(log: Log) -> References | None:
-    """Those of a closed run's benchmark, if it has any. The log's text is matched, never made into a path."""
+    """Find the RCPs of a closed run's benchmark. The logged name is compared, and never used as a path."""
     if log.value("submission_division") != "closed":
         return None
     if is_official(log):
         return official_references(log.benchmark, rulesets_of(log.benchmark)[0])
     files = [*definitions.CONFIGS.glob("rcps/*.json"), *definitions.CONFIGS.glob("earlier_rules/*/*.json")]
-    further = [path.with_suffix(".json") for path in consortium_benchmarks().values()]
-    files += filter(Path.exists, further)
-    own = [References.read(path) for path in files if path.stem == log.benchmark]
-    in_force = (one for one in own if one.rules_version <= (log.rules_version or 0))
-    return max(in_force, key=lambda one: one.rules_version, default=None)
+    consortium_files = [path.with_suffix(".json") for path in consortium_benchmarks().values()]
+    files += filter(Path.exists, consortium_files)
+    candidates = [References.read(path) for path in files if path.stem == log.benchmark]
+    newest_first = [log.rules, *log.rules.earlier]
+    return next((found for rules in newest_first for found in candidates if found.rules == rules), None)
 
 
 def official_references(benchmark: str, ruleset: str) -> References:
-    """Some count epochs, which are no whole numbers."""
+    """Load mlperf-logging's RCPs without validation, since some count fractional epochs."""
     file = Path(mlperf_logging.__file__).with_name("rcp_checker") / f"training_{ruleset}" / f"rcps_{benchmark}.json"
     points = [
         Point.model_construct(
-            global_batch_size=one["BS"], samples_to_converge=one.get("samples to converge") or one["Epochs to converge"]
+            global_batch_size=point["BS"],
+            samples_to_converge=point.get("samples to converge") or point["Epochs to converge"],
         )
-        for one in json.loads(file.read_bytes()).values()
+        for point in json.loads(file.read_bytes()).values()
     ]
     return References(format_version=FORMAT_VERSION, benchmark=benchmark, points=points)

@@ -1,4 +1,4 @@
-"""Grading a run's stored answers again, as far as that can be done here."""
+"""Grade a run's stored completions again, as far as this machine can."""
 
 import math
 import re
@@ -21,14 +21,14 @@ OLDEST_KEPT = 2  # of the grading contracts
 _WHOLE_NUMBER = {"boxed": re.compile(r"\\boxed\{\d+\}[^{]*\Z"), "last_number": re.compile(r"= ?\d+\.?\s*\Z")}
 
 
-class Stored(NamedTuple):
+class StoredCompletion(NamedTuple):
     problem: Problem
     text: str
     verdict: Verdict
     reward: float
 
 
-class Regrading:
+class Regrader:
     def __init__(self, config: Config, contract: int, verifier: Verifier, named_reward: str | None) -> None:
         self._settings, self._contract, self._verifier = config.verifier, contract, verifier
         self._reward = None
@@ -44,6 +44,7 @@ class Regrading:
             self._reward.close()
 
     def limits(self) -> Iterator[Finding]:
+        """Warn of what cannot be graded again exactly as the run graded it."""
         if self._settings.reward and not self._reward:
             message = (
                 f"The run's rewards come from {self._settings.reward}, and are taken as given. "
@@ -52,68 +53,68 @@ class Regrading:
             yield Finding("reward", message, status="warning")
         if self._contract < OLDEST_KEPT:
             message = (
-                f"The run was graded by contract {self._contract}. Its answers are graded again by contract "
+                f"The run was graded by contract {self._contract}. Its completions are graded again by contract "
                 f"{OLDEST_KEPT}, so a verdict that differs only warns, unless both answers are plain whole numbers."
             )
             yield Finding("earlier-rules", message, status="warning")
 
-    def findings(self, answers: Sequence[Stored]) -> list[Finding | None]:
-        """One for each answer. Whether one was cut off takes its token ids, which `replay` reads."""
-        whole = [one for one in answers if one.verdict is not Verdict.TRUNCATED]
-        again = iter(self._own_grades(whole) if self._settings.reward else self._verifier_grades(whole))
-        return [
-            self._finding(one, *((one.verdict, None) if one.verdict is Verdict.TRUNCATED else next(again)))
-            for one in answers
-        ]
+    def findings(self, completions: Sequence[StoredCompletion]) -> list[Finding | None]:
+        """Return a finding, or None, per completion. Only `replay` can confirm a truncation, from the token ids."""
+        finished = [stored for stored in completions if stored.verdict is not Verdict.TRUNCATED]
+        grades = iter(self._custom_grades(finished) if self._settings.reward else self._verifier_grades(finished))
+        findings = []
+        for stored in completions:
+            verdict, score = (stored.verdict, None) if stored.verdict is Verdict.TRUNCATED else next(grades)
+            findings.append(self._finding(stored, verdict, score))
+        return findings
 
-    def _own_grades(self, answers: Sequence[Stored]) -> list[Grade]:
-        """A reward's limit is on the clock, so an honest run may have met it anywhere."""
-        asked = [one for one in answers if self._reward and one.verdict is not Verdict.TIMEOUT]
-        again = iter(self._reward.grade([(one.problem, one.text) for one in asked]) if self._reward else [])
-        return [
-            next(again) if self._reward and one.verdict is not Verdict.TIMEOUT else (one.verdict, None)
-            for one in answers
-        ]
+    def _custom_grades(self, completions: Sequence[StoredCompletion]) -> list[Grade]:
+        """Run the custom reward function. Its time limit is wall-clock time, so a stored timeout is accepted."""
+        if not self._reward:
+            return [(stored.verdict, None) for stored in completions]
+        in_time = [stored for stored in completions if stored.verdict is not Verdict.TIMEOUT]
+        grades = iter(self._reward.grade([(stored.problem, stored.text) for stored in in_time]))
+        return [(stored.verdict, None) if stored.verdict is Verdict.TIMEOUT else next(grades) for stored in completions]
 
-    def _verifier_grades(self, answers: Sequence[Stored]) -> list[Grade]:
-        """A stored timeout or fault is believed only of an answer that is slow here too."""
-        judged = [(one.problem.answer, one.text) for one in answers if one.verdict in JUDGED]
-        again = iter(self._verifier.grade(judged, self._settings.extract, max(self._contract, OLDEST_KEPT)))
-        plain = [self._plain(one) for one in answers if one.verdict not in JUDGED]
-        new = [pair for pair in dict.fromkeys(plain) if isinstance(pair, tuple) and pair not in self._tried]
-        self._tried |= zip(new, self._verifier.grade_within(new, QUICK_SECONDS), strict=True)
-        unjudged = (self._tried[one] if isinstance(one, tuple) else one for one in plain)
-        return [(next(again if one.verdict in JUDGED else unjudged), None) for one in answers]
+    def _verifier_grades(self, completions: Sequence[StoredCompletion]) -> list[Grade]:
+        """Run the verifier. A stored timeout or fault is accepted only if the answer is slow to grade here too."""
+        judged = [(stored.problem.answer, stored.text) for stored in completions if stored.verdict in JUDGED]
+        regraded = iter(self._verifier.grade(judged, self._settings.extract, max(self._contract, OLDEST_KEPT)))
+        plain = [self._plain(stored) for stored in completions if stored.verdict not in JUDGED]
+        untried = [pair for pair in dict.fromkeys(plain) if isinstance(pair, tuple) and pair not in self._tried]
+        self._tried |= zip(untried, self._verifier.grade_within(untried, QUICK_SECONDS), strict=True)
+        unjudged = (self._tried[outcome] if isinstance(outcome, tuple) else outcome for outcome in plain)
+        return [(next(regraded if stored.verdict in JUDGED else unjudged), None) for stored in completions]
 
-    def _plain(self, stored: Stored) -> Verdict | Pair:
+    def _plain(self, stored: StoredCompletion) -> Verdict | Pair:
         return grade_plain(stored.problem.answer, stored.text, self._settings.extract, max(self._contract, OLDEST_KEPT))
 
-    def _finding(self, stored: Stored, verdict: Verdict, score: float | None) -> Finding | None:
-        settings, is_right = self._settings, stored.verdict is Verdict.CORRECT
+    def _finding(self, stored: StoredCompletion, verdict: Verdict, score: float | None) -> Finding | None:
+        settings, is_correct = self._settings, stored.verdict is Verdict.CORRECT
         if not settings.reward:
-            follows = stored.reward == is_right
+            follows = stored.reward == is_correct
         elif stored.verdict in JUDGED:
-            follows = (stored.reward >= settings.solved_at) == is_right
+            follows = (stored.reward >= settings.solved_at) == is_correct
         else:
             follows = stored.reward == settings.failure_reward
         if not follows:
             return Finding("reward", "A reward does not follow from its verdict.")
         if verdict is Verdict.TIMEOUT and stored.verdict in JUDGED:
-            message = "An answer ran out of time on this machine, so its verdict is taken as given."
+            message = "Grading a completion timed out on this machine, so its verdict is taken as given."
             return Finding("grading", message, status="warning")
         if verdict not in JUDGED and stored.verdict not in JUDGED:
             return None
         if verdict != stored.verdict or (score is not None and not math.isclose(score, stored.reward)):
             grade = f"{verdict}{'' if score is None else f', with reward {score:g}'}"
-            message = f"An answer that is recorded as {stored.verdict} grades as {grade}."
+            message = f"A completion that is recorded as {stored.verdict} grades as {grade}."
             return Finding("grading", message, status="warning" if self._may_differ(stored, verdict) else "failed")
         return None
 
-    def _may_differ(self, stored: Stored, verdict: Verdict) -> bool:
-        """Whether the run's contract, which this release no longer has whole, may have given another verdict."""
+    def _may_differ(self, stored: StoredCompletion, verdict: Verdict) -> bool:
+        """Test whether the run's contract, which this release no longer fully implements, may give another verdict."""
         if self._contract == CONTRACT_VERSION or self._settings.reward:
             return False
         if self._contract == OLDEST_KEPT:  # it took fewer names before an equals sign
-            is_newly_right = (stored.verdict, verdict) == (Verdict.WRONG, Verdict.CORRECT)
-            return is_newly_right and isinstance(self._plain(stored), tuple)
+            is_newly_correct = (stored.verdict, verdict) == (Verdict.WRONG, Verdict.CORRECT)
+            return is_newly_correct and isinstance(self._plain(stored), tuple)
         return not (stored.problem.answer.isdecimal() and _WHOLE_NUMBER[self._settings.extract].search(stored.text))

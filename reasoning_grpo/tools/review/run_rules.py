@@ -1,4 +1,4 @@
-"""The rules that follow from a run's own config. docs/rules.md states each in words."""
+"""Check the rules that follow from a run's own config."""
 
 import math
 from collections.abc import Iterator
@@ -8,14 +8,14 @@ import yaml
 from reasoning_grpo.config import Config, closed_division_violations, definitions
 from reasoning_grpo.config.closed import range_violations
 from reasoning_grpo.config.definitions import BENCHMARKS_VARIABLE, definition_sha256
-from reasoning_grpo.config.rules import RULES, RULES_VERSION
+from reasoning_grpo.config.engine_options import lowered_precisions
+from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.config.schema import KEYS, UNLOGGED
+from reasoning_grpo.config.secrets import keys_with_secrets
 from reasoning_grpo.errors import InvalidConfig
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import Finding, expect
-from reasoning_grpo.tools.review.clock_rules import clock_findings
-from reasoning_grpo.tools.review.metric_rules import figure_findings
-from reasoning_grpo.tools.review.platform_rules import platform_findings
+from reasoning_grpo.tools.review.step_rules import clock_findings, metric_findings
 
 PROBLEM_COUNTS = definitions.CONFIGS / "problem_counts.yaml"
 
@@ -26,12 +26,8 @@ def logged_config(log: Log) -> Config:
     )
 
 
-def has_strict_rules(log: Log) -> bool:
-    return log.is_ours and RULES.get(log.rules_version or 0, RULES[RULES_VERSION]).is_strict
-
-
 def status_findings(log: Log) -> Iterator[Finding]:
-    """MLPerf's common rules accept an aborted run."""
+    """Fail a run that did not succeed, which MLPerf's common rules would accept."""
     if (stop := log.first("run_stop")) and not log.succeeded:
         message = f"The run's status is {stop.metadata.get('status')!r}: it has no time to target."
         yield Finding("missed", message, stop.line)
@@ -42,58 +38,100 @@ def run_findings(log: Log) -> Iterator[Finding]:
         if event.value is not True:
             message = "The caches were not flushed. A submission needs CLEAR_CACHES=1, as root."
             yield Finding("cache", message, event.line, status="warning")
-    version = log.rules_version or 0
-    if version not in RULES or log.value("run_format_version") != RULES[version].run_format:
+    rules = log.rules
+    if not log.has_known_rules or log.value("run_format_version") != rules.run_format:
         given = " and ".join(f"{key} is {log.value(key)!r}" for key in ("rules_version", "run_format_version"))
         message = f"{given}; this release checks the rules up to version {RULES_VERSION}."
         yield Finding("format", message, log.line("run_format_version"))
         return
-    if version < RULES_VERSION:
-        message = f"The run is judged by rules version {version}, which it ran under, and not ranked with later runs."
+    if not rules.is_current:
+        message = (
+            f"The run is judged by rules version {rules.version}, which it ran under, and not ranked with later runs."
+        )
         yield Finding("earlier-rules", message, status="warning")
-    for name, key in KEYS.items():
-        events = log.all(key.log_name)
-        if len(events) > 1 or (not events and name not in UNLOGGED and key.since <= version):
-            line = events[-1].line if events else None
-            yield Finding("config", f"{name} is logged {len(events)} times, not once.", line)
-        elif events and key.since > version:
-            yield Finding("config", f"{name} did not exist under rules version {version}.", events[0].line)
+    yield from _logged_keys(log)
     try:
         config = logged_config(log)
     except InvalidConfig as error:
         for fault in error.faults:
-            culprit = KEYS.get(fault.key or "")
-            yield Finding("config", str(fault), log.line(culprit.log_name) if culprit else None)
+            yield _key_finding(log, "config", fault.key or "", str(fault))
         return
 
-    if config.rollout.max_lag > (most := RULES[version].max_lag):
-        message = f"rollout.max_lag is {config.rollout.max_lag}, and rules version {version} allow {most} at most."
+    if config.rollout.max_lag > rules.max_lag:
+        limit = f"the rules of version {rules.version} allow {rules.max_lag} at most"
+        message = f"rollout.max_lag is {config.rollout.max_lag}, and {limit}."
         yield Finding("config", message, log.line("rollout.max_lag"))
-    yield from platform_findings(log, config, version)
+    yield from _platform(log, config)
     yield from expect(log, "global_batch_size", config.samples_per_step, "batch-size")
     yield from expect(log, "max_sequence_length", config.max_sequence_length, "config")
     if config.division == "closed":
-        yield from _closed_division(log, config, version)
+        yield from _closed_division(log, config)
     start = 0
     if resumed := log.first("resumed_from_step"):
         start = int(number(resumed.value) or 0)
         message = f"The run was resumed after step {start}, so its time is no time to target."
         yield Finding("resumed", message, resumed.line, status="failed" if config.division == "closed" else "warning")
     yield from _steps(log, config, start)
-    yield from figure_findings(log, config, version)
-    yield from clock_findings(log, config, RULES[version])
+    yield from metric_findings(log, config)
+    yield from clock_findings(log, config)
     yield from _evaluations(log, config, start)
     if config.eval.provisional:
         yield Finding("provisional", "The target is provisional: no reference runs back it yet.", status="warning")
 
 
-def _closed_division(log: Log, config: Config, version: int) -> Iterator[Finding]:
-    for name, message in closed_division_violations(config, version).items():
-        yield Finding("closed-division", message, log.line(KEYS[name].log_name))
-    for name, message in range_violations(config, version).items() if RULES[version].is_strict else ():
-        yield Finding("range", message, log.line(KEYS[name].log_name))
-    yield from expect(log, "verifier_version", RULES[version].grading_contract, "verifier")
-    if version >= 3:
+def _logged_keys(log: Log) -> Iterator[Finding]:
+    """Require each config key of the run's rules once, and no key of later rules."""
+    known = log.rules.config_keys
+    for name, key in KEYS.items():
+        events = log.all(key.log_name)
+        if len(events) > 1 or (not events and name not in UNLOGGED and name in known):
+            line = events[-1].line if events else None
+            yield Finding("config", f"{name} is logged {len(events)} times, not once.", line)
+        elif events and name not in known:
+            yield Finding("config", f"{name} did not exist under rules version {log.rules.version}.", events[0].line)
+
+
+def _key_finding(log: Log, rule: str, name: str, message: str) -> Finding:
+    """Point at a config key's line. `message` may quote the value, so it is replaced if that holds a secret."""
+    key = KEYS.get(name) or KEYS.get(".".join(name.split(".")[:2]))
+    if key and keys_with_secrets({name: log.value(key.log_name)}):
+        message = f"{name} has a value that is not allowed. It is not shown, because it seems to hold a secret."
+    return Finding(rule, message, log.line(key.log_name) if key else None)
+
+
+def _platform(log: Log, config: Config) -> Iterator[Finding]:
+    """Require the logged engine, devices and precisions to follow from the config."""
+    for key in log.rules.events:
+        if len(events := log.all(key)) != 1:
+            yield Finding("platform", f"{key} is logged {len(events)} times, not once.", log.line(key))
+    system, device, backend = config.system, log.value("device"), log.value("generation_backend")
+    on_cpu = device == "cpu"
+    if (on_cpu and system.needs_accelerator) or (system.device == "cpu" and not on_cpu):
+        yield Finding("platform", f"device is {device!r}, which the system keys rule out.", log.line("device"))
+    yield from expect(log, "devices", system.devices, "platform")
+    yield from expect(log, "micro_batch_size", system.micro_batch(on_cpu), "platform")
+
+    precision = "fp32" if system.full_precision(on_cpu) else "bfloat16"
+    yield from expect(log, "lowest_numerical_precision_in_comm", precision, "platform")
+    if system.has_custom_engine:  # it reports its name and precisions itself
+        return
+    if backend not in (("vllm", "transformers") if system.engine == "auto" else (system.engine,)):
+        message = f"generation_backend is {backend!r}, but system.engine is {system.engine}."
+        yield Finding("platform", message, log.line("generation_backend"))
+    lowered = lowered_precisions(system.engine_options) if backend == "vllm" else {}
+    for part in ("linear", "attn"):
+        yield from expect(log, f"lowest_numerical_precision_in_{part}", lowered.get(part, precision), "platform")
+
+
+def _closed_division(log: Log, config: Config) -> Iterator[Finding]:
+    rules = log.rules
+    for name, message in closed_division_violations(config, rules.version).items():
+        yield _key_finding(log, "closed-division", name, message)
+    if rules.limits_tunable_keys:
+        for name, message in range_violations(config, rules.version).items():
+            yield _key_finding(log, "range", name, message)
+    yield from expect(log, "verifier_version", rules.grading_contract, "verifier")
+    if rules.pins_definition:
         yield from _pins(log, config)
     data, counts = config.data, yaml.safe_load(PROBLEM_COUNTS.read_bytes())
     for split, pin in (("train", data.train_sha256), ("eval", data.eval_sha256)):
@@ -125,10 +163,12 @@ def _steps(log: Log, config: Config, start: int) -> Iterator[Finding]:
     for step, event in enumerate(log.all("tracked_stats"), start + 1):
         position = event.metadata.get("step"), event.metadata.get("samples_count")
         if position != (step, step * config.samples_per_step):
-            yield Finding("samples", f"Step {step} was due, with {step * config.samples_per_step} samples.", event.line)
+            yield Finding(
+                "samples", f"Expected step {step}, with {step * config.samples_per_step} samples.", event.line
+            )
             return
     stop, curve = log.first("run_stop"), log.curve()
-    if stop and (log.succeeded or "samples_count" in stop.metadata):  # a fault logs no count
+    if stop and (log.succeeded or "samples_count" in stop.metadata):  # an aborted run logs no count
         samples = step * config.samples_per_step
         position = stop.metadata.get("step"), stop.metadata.get("samples_count")
         if position != (step, samples) or (curve and curve[-1].samples != samples):
@@ -137,7 +177,7 @@ def _steps(log: Log, config: Config, start: int) -> Iterator[Finding]:
 
 
 def _evaluations(log: Log, config: Config, step: int) -> Iterator[Finding]:
-    reached, answers = None, (number(log.value("eval_samples")) or 0) * (config.eval.samples or 1)
+    reached, completions = None, (number(log.value("eval_samples")) or 0) * (config.eval.samples or 1)
     for event in log.all("eval_accuracy"):
         finished, samples = step == config.max_steps, event.metadata.get("samples_count")
         step = min(config.next_evaluation(after=step), config.max_steps)
@@ -148,8 +188,10 @@ def _evaluations(log: Log, config: Config, step: int) -> Iterator[Finding]:
         if type(event.value) not in (int, float) or not 0 <= event.value <= 1:
             yield Finding("accuracy", f"eval_accuracy is {event.value!r}, not a number from 0 to 1.", event.line)
             return
-        if not answers >= 1 or not math.isclose(event.value * answers, round(event.value * answers), abs_tol=1e-6):
-            yield Finding("accuracy", f"No count of {answers} answers gives an accuracy of {event.value}.", event.line)
+        correct = event.value * completions
+        if not completions >= 1 or not math.isclose(correct, round(correct), abs_tol=1e-6):
+            message = f"No count of {completions} completions gives an accuracy of {event.value}."
+            yield Finding("accuracy", message, event.line)
         if reached:
             yield Finding("stop", f"The run went on after it reached the target in line {reached.line}.", event.line)
         elif event.value >= config.eval.target:

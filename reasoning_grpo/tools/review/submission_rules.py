@@ -1,4 +1,4 @@
-"""The rules that hold across runs."""
+"""Check the rules that hold across the runs of a submission."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -8,11 +8,11 @@ from reasoning_grpo.config.schema import KEYS, RECIPE_KEYS
 from reasoning_grpo.runtime.output.log import Log, read_log
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review.mlperf_checker import is_official
-from reasoning_grpo.tools.review.run_rules import has_strict_rules
-from reasoning_grpo.tools.review.run_sets import FEWEST_RUNS, RunSet, interrupted_attempts, records_of
+from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, interrupted_attempts, records_of
+from reasoning_grpo.tools.review.secrets import CONFIG_NAMES, masked
 from reasoning_grpo.tools.review.system_description import description_findings
 
-# What identifies the work, beside the config.
+# Events that identify the workload, besides the config.
 IDENTITY = ["train_data_sha256", "eval_data_sha256", "verifier_version", "model_sha256"]
 RECIPE = [KEYS[name].log_name for name in RECIPE_KEYS if name != "seed"]
 HYPERPARAMETERS = [*RECIPE, "global_batch_size", "submission_division", "rules_version", *IDENTITY]
@@ -22,9 +22,9 @@ SYSTEM = ["submission_platform", "system.ranks", "system.engine_devices", "syste
 def submission_findings(runs: RunSet, folder: Path, root: Path) -> Iterator[Finding]:
     system, benchmark = folder.resolve().parts[-2:]
     names = [log.path.name for log in runs.logs]
-    expected = [f"result_{number}.txt" for number in range(max(len(names), FEWEST_RUNS))]
+    expected = [f"result_{number}.txt" for number in range(max(len(names), MIN_RUNS))]
     if names != expected and not is_official(runs.logs[0]):
-        message = f"A submission has {FEWEST_RUNS} runs or more, numbered from 0; this has {', '.join(names)}."
+        message = f"A submission has {MIN_RUNS} runs or more, numbered from 0; this has {', '.join(names)}."
         yield Finding("runs", message)
     yield from draw_findings(runs.logs)
     yield from set_findings(runs.logs)
@@ -39,8 +39,8 @@ def submission_findings(runs: RunSet, folder: Path, root: Path) -> Iterator[Find
 
 
 def draw_findings(logs: Sequence[Log]) -> Iterator[Finding]:
-    """The logs must be all the runs of one draw, in their order."""
-    if not any(map(has_strict_rules, logs)):
+    """Require the logs to be all the runs of one seed draw, in order."""
+    if not any(log.rules.draws_seeds for log in logs):
         return
     if not (draw := next(filter(None, (log.seed_draw for log in logs)), None)):
         yield Finding("draw", "These seeds follow from no logged draw. Make a submission with --runs.")
@@ -49,8 +49,8 @@ def draw_findings(logs: Sequence[Log]) -> Iterator[Finding]:
         yield Finding("draw", f"The seeds were drawn for {draw.runs} runs, but there are {len(logs)}. Keep them all.")
         return
     for number, log in enumerate(logs):
-        if log.seed_draw != (due := replace(draw, run=number)) or log.value("seed") != due.seed:
-            message = f"This is not run {number} of the submission's draw, whose seed is {due.seed}."
+        if log.seed_draw != (expected_draw := replace(draw, run=number)) or log.value("seed") != expected_draw.seed:
+            message = f"This is not run {number} of the submission's draw, whose seed is {expected_draw.seed}."
             yield Finding("draw", message, log.line("seed"), file=log.path)
 
 
@@ -59,20 +59,21 @@ def _interruptions(log: Log) -> Iterator[Finding]:
     if len(attempts) != logged:
         message = f"The run had {logged!r} interrupted attempts, but {len(attempts)} are on record."
         yield Finding("interrupted", message, log.line("interrupted_attempts"), file=log.path)
-    for earlier in (read_log(one.log) for one in attempts if one.log.exists()):
+    for earlier in (read_log(attempt.log) for attempt in attempts if attempt.log.exists()):
         if earlier.first("seed") and earlier.value("seed") != log.value("seed"):
             yield Finding(
-                "interrupted", f"The run was made again with another seed, in {log.path.name}.", file=earlier.path
+                "interrupted", f"The run was repeated with another seed, in {log.path.name}.", file=earlier.path
             )
-        message = (
-            f"{log.path.name} is a new attempt. This one broke off after {len(earlier.all('tracked_stats'))} steps."
-        )
+        steps = len(earlier.all("tracked_stats"))
+        message = f"{log.path.name} is a new attempt. This one was interrupted after {steps} steps."
         yield Finding("interrupted", message, status="warning", file=earlier.path)
 
 
 def set_findings(logs: Sequence[Log]) -> Iterator[Finding]:
     yield from seed_findings(logs)
-    yield from differences(logs, [*HYPERPARAMETERS, *SYSTEM, *["submission_org"] * has_strict_rules(logs[0])])
+    yield from differences(logs, [*HYPERPARAMETERS, *SYSTEM])
+    if logs[0].rules.checks_description:
+        yield from differences(logs, ["submission_org"])
 
 
 def seed_findings(logs: Sequence[Log]) -> Iterator[Finding]:
@@ -87,5 +88,7 @@ def differences(logs: Sequence[Log], keys: Collection[str]) -> Iterator[Finding]
     for log in others:
         for key in keys:
             if log.value(key) != first.value(key):
-                message = f"{key} is {log.value(key)!r}, but {first.value(key)!r} in {first.path}."
+                name = CONFIG_NAMES.get(key, key)
+                value, first_value = masked(name, log.value(key)), masked(name, first.value(key))
+                message = f"{key} is {value!r}, but {first_value!r} in {first.path}."
                 yield Finding("hyperparameters", message, log.line(key), file=log.path)

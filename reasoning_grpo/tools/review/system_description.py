@@ -1,4 +1,4 @@
-"""A submission's systems/SYSTEM.json, judged by mlperf-logging's checker."""
+"""Check a submission's systems/SYSTEM.json, with mlperf-logging's checker and against the logs."""
 
 import json
 import logging
@@ -13,7 +13,6 @@ from mlperf_logging.system_desc_checker.system_desc_checker import check_system_
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review.mlperf_checker import RULESET
-from reasoning_grpo.tools.review.run_rules import has_strict_rules
 
 TO_FILL = "TO BE FILLED IN"
 NO_ACCELERATOR = ("n/a", "none", "cpu", "")
@@ -34,16 +33,16 @@ def description_findings(path: Path, log: Log) -> Iterator[Finding]:
     for field, key in (("division", "submission_division"), ("number_of_nodes", "system.nodes")):
         if field in fields and log.first(key) and fields[field].casefold() != str(log.value(key)):
             yield Finding("system", f"{field} is {fields[field]!r}, but the logs say {log.value(key)!r}.", file=path)
-    if has_strict_rules(log):
-        for field, logged in _belied_fields(fields, log):
+    if log.rules.checks_description:
+        for field, logged in _contradicted_fields(fields, log):
             if fields.get(field, TO_FILL) != TO_FILL:
                 yield Finding("system", f"{field} is {fields[field]!r}, but the logs say {logged!r}.", file=path)
     if open_fields := [name for name, value in fields.items() if value == TO_FILL]:
         yield Finding("system", f"Still to be filled in: {', '.join(open_fields)}.", status="warning", file=path)
 
 
-def _belied_fields(fields: dict[str, str], log: Log) -> Iterator[tuple[str, object]]:
-    """Each with what the log says."""
+def _contradicted_fields(fields: dict[str, str], log: Log) -> Iterator[tuple[str, object]]:
+    """Yield each field that the log contradicts, with the logged value."""
     if fields.get("submitter", "").strip().casefold() != str(log.value("submission_org")).strip().casefold():
         yield "submitter", log.value("submission_org")
     device, model = str(log.value("device")), fields.get("accelerator_model_name", "").strip().casefold()
@@ -56,15 +55,15 @@ def _belied_fields(fields: dict[str, str], log: Log) -> Iterator[tuple[str, obje
 
 
 def accelerators(log: Log) -> float:
-    """A rank has one, and an engine that is a server has its own."""
-    of_ranks = 0 if log.value("device") == "cpu" else number(log.value("system.ranks")) or 0
-    return of_ranks + (number(log.value("system.engine_devices")) or 0)
+    """Count the accelerators: one per rank, plus those of an external engine server."""
+    rank_devices = 0 if log.value("device") == "cpu" else number(log.value("system.ranks")) or 0
+    return rank_devices + (number(log.value("system.engine_devices")) or 0)
 
 
 def _mlperf_objections(fields: dict[str, str]) -> list[str]:
-    """The checker takes only a file of text values, and gives its reasons only to the root logger."""
-    heard = BufferingHandler(capacity=100)
-    handlers, logging.root.handlers = logging.root.handlers, [heard]
+    """Run MLPerf's checker, which takes only a file of text values and reports only to the root logger."""
+    captured = BufferingHandler(capacity=100)
+    handlers, logging.root.handlers = logging.root.handlers, [captured]
     try:
         with tempfile.NamedTemporaryFile("w") as file:
             json.dump(fields, file)
@@ -72,5 +71,5 @@ def _mlperf_objections(fields: dict[str, str]) -> list[str]:
             valid, *_ = check_system_desc(file.name, "training", RULESET)
     finally:
         logging.root.handlers = handlers
-    arguments: Any = None if valid else heard.buffer[-1].args
+    arguments: Any = None if valid else captured.buffer[-1].args
     return arguments[-1] if arguments else []

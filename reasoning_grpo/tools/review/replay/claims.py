@@ -5,10 +5,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from reasoning_grpo.config.rules import PRECISIONS
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review.audit import logged_attempts
-from reasoning_grpo.tools.review.platform_rules import PRECISIONS
 
 
 class StepClaim(BaseModel):
