@@ -22,13 +22,15 @@ def score(paths: Sequence[Path], rcp_file: Path | None, as_json: bool, csv_file:
         _require_replaceable(csv_file)
     references = References.read(rcp_file) if rcp_file else None
     scores = [score_runs(runs, references) for runs in find_run_sets(paths)]
-    table, passed = [standing for _, standing in ranked(scores)], all(one.verdict.passed for one in scores)
+    table, passed = [standing for _, standing in ranked(scores)], all(result.verdict.passed for result in scores)
     if csv_file:
         write_whole(csv_file, as_csv(table))
     if as_json:
         print(json.dumps({"passed": passed, "scores": list(map(_fields, scores)), "ranking": list(map(asdict, table))}))
     else:
-        print(*map(_describe, scores), *[_describe_table(table)] * (len(scores) > 1), sep="\n\n")
+        print(*map(describe_score, scores), sep="\n\n")
+        if len(scores) > 1:
+            print(f"\n{_describe_table(table)}")
     return 0 if passed else 1
 
 
@@ -39,7 +41,7 @@ def _require_replaceable(path: Path) -> None:
         raise BadInput(f"--csv: {path} exists and is not a ranking, so it is not overwritten. Choose another.")
 
 
-def _describe(score: Score) -> str:
+def describe_score(score: Score) -> str:
     lines, scored = [score.runs.name], [log.path for log in score.runs.scored]
     for log in score.runs.logs:
         minutes = minutes_to_target(log)
@@ -47,7 +49,9 @@ def _describe(score: Score) -> str:
         lines.append(f"  {log.path}: {time}{'' if log.path in scored else ' (not scored)'}")
     lines.append(f"RCP test: {score.rcp_test}")
     if score.minutes and score.interval:
-        scaled = f" ({score.mean_minutes:.2f} × {score.scale:.3f}, for beating the reference)" * (score.scale != 1)
+        scaled = ""
+        if score.scale != 1:
+            scaled = f" ({score.mean_minutes:.2f} × {score.scale:.3f}, for converging faster than the reference)"
         lines += [
             f"Score: {score.minutes:.2f} minutes{scaled}",
             "95% interval: {:.2f} to {:.2f}".format(*score.interval),
@@ -57,8 +61,8 @@ def _describe(score: Score) -> str:
         if score.mean_minutes:
             lines.append(f"The runs' olympic mean, which is no score: {score.mean_minutes:.2f} min")
     if score.luck_free_minutes:
-        how = f"time a sample × the reference's {score.reference_mean:.0f} samples"
-        lines.append(f"Without the seeds' luck: {score.luck_free_minutes:.2f} minutes ({how})")
+        how = f"time per sample × the reference's {score.reference_mean:.0f} samples"
+        lines.append(f"Without seed luck: {score.luck_free_minutes:.2f} minutes ({how})")
     return "\n".join([*map(printable, lines), score.verdict.describe("Rules")])
 
 

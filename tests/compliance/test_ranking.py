@@ -18,7 +18,8 @@ def test_the_scored_runs_are_those_in_a_row_nearest_the_median():
 
 
 def slow_down(delay_ms, events):
-    for event in events[[one["key"] for one in events].index("run_start") + 1 :]:
+    keys = [event["key"] for event in events]
+    for event in events[keys.index("run_start") + 1 :]:
         event["time_ms"] += delay_ms
 
 

@@ -1,21 +1,18 @@
-"""Several scores in one ranked table."""
+"""Rank several scores in one table."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
-from statistics import geometric_mean
 
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import printable
-from reasoning_grpo.tools.review.platform_rules import PRECISIONS
 from reasoning_grpo.tools.review.score import Score
-from reasoning_grpo.tools.review.submission_rules import HYPERPARAMETERS
 from reasoning_grpo.tools.review.system_description import accelerators
-from reasoning_grpo.tools.review.uncertainty import is_beyond_luck, score_errors
+from reasoning_grpo.tools.review.uncertainty import is_significantly_slower
 from reasoning_grpo.tools.tables import csv_text
 
-# Sets that differ in one of these did other work, so they are not ranked against each other.
+# Sets that differ in one of these ran different workloads, so they are not ranked against each other.
 CONTEST = [
     *("submission_benchmark", "submission_division", "rules_version", "target_accuracy"),
     *("model.name", "model_sha256", "train_data_sha256", "eval_data_sha256"),
@@ -34,10 +31,10 @@ class Standing:
     interval_low: float | None
     interval_high: float | None
     luck_free_minutes: float | None
-    ties_with_above: bool  # the test on their ratio cannot tell them apart
+    ties_with_above: bool  # Welch's test cannot tell their times apart
 
     def cells(self) -> dict[str, str]:
-        """As people read it, by heading."""
+        """Format the row for display, keyed by column heading."""
         return {
             "Rank": str(self.rank or "–"),
             "Benchmark": self.contest,
@@ -47,7 +44,7 @@ class Standing:
             "Runs": str(self.runs),
             "Minutes": f"{self.minutes:.2f}" if self.minutes else "none",
             "95% interval": f"{self.interval_low:.2f} to {self.interval_high:.2f}" if self.minutes else "–",
-            "Without luck": f"{self.luck_free_minutes:.2f}" if self.luck_free_minutes else "–",
+            "Without seed luck": f"{self.luck_free_minutes:.2f}" if self.luck_free_minutes else "–",
             "Tie": f"tie with {self.rank - 1}" if self.rank and self.ties_with_above else "",
         }
 
@@ -62,8 +59,11 @@ def ranked(scores: Sequence[Score]) -> list[tuple[Score, Standing]]:
     table = []
     for rivals in contests.values():
         above: Score | None = None
-        for place, score in enumerate(sorted(rivals, key=lambda one: one.minutes or math.inf), 1):
+        for place, score in enumerate(sorted(rivals, key=lambda rival: rival.minutes or math.inf), 1):
             log, (low, high) = score.runs.logs[0], score.interval or (None, None)
+            is_tied = False
+            if above and score.minutes:
+                is_tied = not is_significantly_slower(score.run_minutes, above.run_minutes)
             standing = Standing(
                 rank=place if score.minutes else None,
                 contest=_contest(log),
@@ -75,22 +75,11 @@ def ranked(scores: Sequence[Score]) -> list[tuple[Score, Standing]]:
                 interval_low=low,
                 interval_high=high,
                 luck_free_minutes=score.luck_free_minutes,
-                ties_with_above=bool(above and score.minutes and not is_slower(score, above)),
+                ties_with_above=is_tied,
             )
             table.append((score, standing))
             above = score
     return table
-
-
-def is_slower(score: Score, rival: Score) -> bool:
-    """Under one recipe, two systems need equally many samples but for luck. So their ratio is that of their paces."""
-    ours, theirs = score.runs.logs[0], rival.runs.logs[0]
-    learn_alike = all(ours.value(key) == theirs.value(key) for key in (*HYPERPARAMETERS, *PRECISIONS))
-    if learn_alike and (paces := score.paces()) and (rival_paces := rival.paces()):
-        ratio = geometric_mean(paces) / geometric_mean(rival_paces)
-        return is_beyond_luck(ratio, score_errors(paces), score_errors(rival_paces))
-    assert score.minutes and rival.minutes
-    return is_beyond_luck(score.minutes / rival.minutes, score.errors(), rival.errors())
 
 
 def as_csv(table: Sequence[Standing]) -> str:
@@ -99,13 +88,17 @@ def as_csv(table: Sequence[Standing]) -> str:
 
 def _contest(log: Log) -> str:
     division = log.value("submission_division")
-    target = f", to {log.value('target_accuracy')}" if division == "open" and log.is_ours else ""
-    return printable(f"{log.benchmark} ({division}{target}{f', rules {log.rules_version}' * log.is_ours})")
+    details = [str(division)]
+    if log.is_ours:
+        if division == "open":
+            details.append(f"to {log.value('target_accuracy')}")
+        details.append(f"rules {log.rules_version}")
+    return printable(f"{log.benchmark} ({', '.join(details)})")
 
 
 def _accelerators(log: Log) -> str:
     if not log.first("device"):
         return "not logged"
     if outside := number(log.value("system.engine_devices")):
-        return f"{accelerators(log):g}, of which {outside:g} are the engine's own"
+        return f"{accelerators(log):g}, of which {outside:g} belong to the engine server"
     return printable(f"{count:g} × {log.value('device')}") if (count := accelerators(log)) else "none (CPU)"
