@@ -1,6 +1,5 @@
 """One verdict on a submission, and the archive that is handed in."""
 
-import json
 import os
 import shutil
 import tarfile
@@ -12,31 +11,19 @@ from tests.processes import ROOT
 from tests.tampering import declare, rewrite, rewrite_steps, set_event
 
 
-@pytest.fixture
-def review(quick_cli):
-    """The details of the tests that have each status."""
-
-    def run(*arguments):
-        status, out, err = quick_cli("review", *arguments, "--json")
-        reply = json.loads(out.splitlines()[-1])
-        assert (status, reply["passed"]) in ((0, True), (1, False)), err
-        rows = {"passed": {}, "failed": {}, "skipped": {}}
-        for row in reply["tests"]:
-            rows[row["status"]].setdefault(row["test"], []).append(" ".join([row["detail"], *row["findings"]]))
-        assert reply["passed"] == (not rows["failed"])
-        return rows
-
-    return run
-
-
 @pytest.mark.slow
-def test_an_honest_submission_passes_and_each_test_has_its_row(review, cli, submission):
-    rows = review(submission.parents[2], "--replay")
-    assert {test: len(one) for test, one in rows["passed"].items()} == {"check": 4, "audit": 3, "score": 1, "replay": 3}
-    assert (rows["failed"], list(rows["skipped"])) == ({}, ["RCP test"])
+def test_an_honest_submission_passes_and_each_test_has_its_row(review, cli, quick_cli, submission):
+    rows = review(submission.parents[2], "--replay", cli=quick_cli)
+    assert {test: len(details) for test, details in rows["passed"].items()} == {
+        "check": 4,
+        "audit": 3,
+        "score": 1,
+        "replay": 3,
+    }
+    assert (rows["failed"], list(rows["skipped"])) == ({}, ["manifest", "RCP test"])
     status, out, _ = cli("review", submission.parents[2])
     assert (status, out.count("Add --replay"), out.count("warning [provisional]")) == (0, 3, 2), out
-    assert out.endswith("Review: PASSED. 8 tests passed, 0 failed, 4 skipped.\n")
+    assert out.endswith("Review: PASSED. 8 tests passed, 0 failed, 5 skipped.\n")
     assert "needs 3 runs" in review(submission / "run_0")["skipped"]["score"][0]
     assert "Add --replay" in cli("review", submission, "system.ranks=2")[2]
 
@@ -80,11 +67,11 @@ def test_a_faster_clock_whichever_figures_are_deleted(review, submission):
     assert "[clock] This step ended after" in failed["audit"][0]
 
 
-def test_a_log_cannot_escape_the_replay(review, submission):
+def test_a_log_cannot_escape_the_replay(review, quick_cli, submission):
     shutil.rmtree(submission / "run_0/rollout_tokens")
     declare(submission / "run_1", "model.name", "/nowhere")
     set_event(submission / "result_2.txt", "model_sha256", value="0" * 64)
-    causes = review(submission, "--replay")["failed"]["replay"]
+    causes = review(submission, "--replay", cli=quick_cli)["failed"]["replay"]
     assert [text in cause for text, cause in zip(["no token ids", "/nowhere", "[model]"], causes, strict=True)] == [
         True
     ] * 3

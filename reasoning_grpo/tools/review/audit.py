@@ -1,25 +1,34 @@
-"""The audit of a whole run: its files against each other, and each attempt against its records."""
+"""Audit a whole run: its files against each other, and each attempt against its records."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 from reasoning_grpo.config.schema import RECIPE_KEYS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Log, read_log
-from reasoning_grpo.runtime.output.rows import (
-    UnreadableRecord,
-)
+from reasoning_grpo.runtime.output.rows import UnreadableRecord
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.agreement import config_findings, copy_findings, data_findings
 from reasoning_grpo.tools.review.attempt_audit import AttemptAudit, resumed_from
-from reasoning_grpo.tools.review.regrading import Regrading
+from reasoning_grpo.tools.review.regrading import AUDIT_SECONDS, Regrader
 from reasoning_grpo.tools.review.run_rules import logged_config
-from reasoning_grpo.tools.review.run_sets import records_of
+from reasoning_grpo.tools.review.run_sets import failed_manifests, find_run_sets, records_of
 from reasoning_grpo.verifier.grading import Verifier
+from reasoning_grpo.verifier.rewards import import_reward
 
 MAX_FINDINGS = 50
+
+
+def audit_runs(paths: Sequence[Path], reward: str | None) -> list[CheckResult]:
+    if reward:
+        import_reward(reward)
+    sets = find_run_sets(paths)
+    with Verifier(seconds=AUDIT_SECONDS) as verifier:
+        results = [audit_run(log, verifier, reward) for runs in sets for log in runs.logs]
+    return results + failed_manifests(sets)
 
 
 def audit_run(log: Log, verifier: Verifier, reward: str | None = None, last_step: int | None = None) -> CheckResult:
@@ -27,7 +36,7 @@ def audit_run(log: Log, verifier: Verifier, reward: str | None = None, last_step
     try:
         for finding in _every_attempt(log, verifier, reward, last_step):
             findings.append(finding)
-            if sum(one.is_failure for one in findings) == MAX_FINDINGS:
+            if sum(found.is_failure for found in findings) == MAX_FINDINGS:
                 findings.append(Finding("records", f"The audit stopped after {MAX_FINDINGS} errors."))
                 break
     except UnreadableRecord as error:
@@ -38,12 +47,12 @@ def audit_run(log: Log, verifier: Verifier, reward: str | None = None, last_step
 
 
 def logged_attempts(log: Log) -> list[tuple[Log, int | None]]:
-    """Newest first, each with the last step that counts. The steps before a resume are in earlier attempts' logs."""
+    """Return the logs that make up a resumed run, newest first, each with the last of its steps that counts."""
     attempts: list[tuple[Log, int | None]] = [(log, None)]
     unseen = resumed_from(log)
     for attempt in map(read_log, reversed(records_of(log).earlier_logs())):
         if (start := resumed_from(attempt)) < unseen and attempt.first("run_start"):
-            steps = [one.metadata.get("step") for one in attempt.all("tracked_stats")]
+            steps = [event.metadata.get("step") for event in attempt.all("tracked_stats")]
             if steps[: unseen - start] != [*range(start + 1, unseen + 1)]:
                 break
             attempts.append((attempt, unseen))
@@ -54,14 +63,14 @@ def logged_attempts(log: Log) -> list[tuple[Log, int | None]]:
 def _every_attempt(log: Log, verifier: Verifier, reward: str | None, last_step: int | None) -> Iterator[Finding]:
     attempts, recipe = logged_attempts(log), logged_config(log)
     yield from chain(copy_findings(log), config_findings(log, recipe), data_findings(log))
-    for attempt, own_last in attempts:
-        config, last = logged_config(attempt), min(filter(None, (own_last, last_step)), default=None)
+    for attempt, attempt_end in attempts:
+        config, last = logged_config(attempt), min(filter(None, (attempt_end, last_step)), default=None)
         if changes := [name for name in RECIPE_KEYS if config.value(name) != recipe.value(name)]:
             message = f"This attempt's recipe differs from the last one's in {', '.join(changes)}."
             yield Finding("agreement", message, file=attempt.path)
-        with closing(Regrading(config, attempt.value("verifier_version"), verifier, reward)) as regrading:
-            for one in AttemptAudit(attempt, records_of(log), config, regrading, last).findings():
-                yield one if attempt is log else replace(one, file=one.file or attempt.path)
+        with closing(Regrader(config, attempt.value("verifier_version"), verifier, reward)) as regrader:
+            for finding in AttemptAudit(attempt, records_of(log), config, regrader, last).findings():
+                yield finding if attempt is log else replace(finding, file=finding.file or attempt.path)
     if unseen := resumed_from(attempts[-1][0]):
         yield Finding(
             "records", f"The run was resumed, and no attempt_N.txt holds the log of the steps up to {unseen}."

@@ -1,5 +1,6 @@
-"""Whether logs keep the rules: one by one, and together."""
+"""Check logs against the rules, individually and as a set."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from reasoning_grpo.runtime.output.log import MARK, Log
@@ -7,12 +8,12 @@ from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.agreement import copy_findings
 from reasoning_grpo.tools.review.mlperf_checker import is_official, mlperf_findings
 from reasoning_grpo.tools.review.run_rules import run_findings, status_findings
-from reasoning_grpo.tools.review.run_sets import RunSet
+from reasoning_grpo.tools.review.run_sets import RunSet, failed_manifests
 from reasoning_grpo.tools.review.submission_rules import draw_findings, submission_findings
 
 
 def check_log(log: Log) -> CheckResult:
-    findings = [Finding("format", "This event is cut off or malformed.", line) for line in log.broken_lines]
+    findings = [Finding("format", "This event is truncated or malformed.", line) for line in log.broken_lines]
     if not log.events:
         findings.append(Finding("format", f"No {MARK}event was found: this is not an MLPerf log."))
     elif is_official(log) or log.is_ours:
@@ -21,13 +22,17 @@ def check_log(log: Log) -> CheckResult:
             findings += [*run_findings(log), *copy_findings(log)]
     else:
         findings.append(
-            Finding("format", "Not judged: it is cut off, or is neither our log nor one of MLPerf v4.1 or later.")
+            Finding("format", "Not judged: it is truncated, or is neither our log nor one of MLPerf v4.1 or later.")
         )
     return CheckResult(log.path, findings)
 
 
+def check_sets(sets: Sequence[RunSet]) -> list[CheckResult]:
+    return [*(result for runs in sets for result in check_set(runs)), *failed_manifests(sets)]
+
+
 def check_set(runs: RunSet, scoring: bool = False) -> list[CheckResult]:
-    """A result for each log, and one for a submission as a whole. Toward a score, one run may miss the target."""
+    """Return a result per log, and one for a submission as a whole. In a scored set, one run may miss the target."""
     results = []
     may_miss = (scoring or runs.submission) and sum(not log.succeeded for log in runs.scored) <= 1
     for log in runs.logs:

@@ -1,5 +1,7 @@
-"""A package's list of its files and their hashes."""
+"""Recognize an unpacked package, and compare its files with the hashes in its manifest."""
 
+import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -7,46 +9,77 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from reasoning_grpo.files import file_sha256
-from reasoning_grpo.tools.findings import Finding
+from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.tools.findings import CheckResult, Finding
+from reasoning_grpo.tools.review import system_description
 
 NAME = "manifest.json"
 MAX_BYTES = 2**28
+# `package` adds this field to the archived system descriptions. No submission passes without its description, so a
+# package cannot pose as an unpackaged submission by losing its manifest.
+PACKAGED_FIELD = "package_manifest"
+REPORT = RunFolder(Path()).report.name  # a reviewer may write one into the package, and no test reads it
 
 
 class Manifest(BaseModel):
     format_version: Literal[1]
-    files: dict[str, str]  # each one's SHA-256, by its path from the root
+    files: dict[str, str]  # SHA-256 by path from the root
 
 
-def manifest_findings(root: Path, counted: list[Path]) -> Iterator[Finding]:
-    """`counted` are the files here that a package would hold. A name in the list is matched, never opened."""
+def read_manifest(root: Path) -> Manifest | None:
     path = root / NAME
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        return None
     try:
-        listed = Manifest.model_validate_json(path.read_bytes() if path.stat().st_size <= MAX_BYTES else b"").files
+        return Manifest.model_validate_json(path.read_bytes())
     except ValidationError:
+        return None
+
+
+def is_package(root: Path) -> bool:
+    """Test whether a folder is an unpacked package, even one that has lost its manifest."""
+    descriptions = list(root.glob("systems/*.json"))
+    if read_manifest(root) or (descriptions and os.path.lexists(root / NAME)):
+        return True
+    # The packages of release 0.2 have no PACKAGED_FIELD, but their files unpack with a modification time of 0.
+    version_files = root.glob("results/*/*/run_*/versions.json")
+    return any(map(_has_packaged_field, descriptions)) or any(path.lstat().st_mtime == 0 for path in version_files)
+
+
+def check_manifest(root: Path) -> CheckResult:
+    return CheckResult(root, list(_findings(root)), "manifest")
+
+
+def _findings(root: Path) -> Iterator[Finding]:
+    """Compare every file under `root` with the manifest. A listed name is compared, and never used as a path."""
+    path = root / NAME
+    if not os.path.lexists(path):
+        if is_package(root):
+            yield Finding("manifest", "It is missing, but these files come from a package. Unpack it again.", file=path)
+        else:
+            message = f"There is no {NAME}, so files that were removed, changed or added may go unnoticed."
+            yield Finding("manifest", message, status="skipped")
+        return
+    if not (manifest := read_manifest(root)):
         yield Finding("manifest", "It is damaged, over 256 MiB, or from a later release.", file=path)
         return
-    here = {file.relative_to(root).as_posix(): file for file in counted}
-    for name in sorted(listed.keys() | here.keys()):
-        if name not in here:
+    # Links to folders are listed and not followed, so nothing can hide behind one.
+    entries = (entry for entry in root.rglob("*") if entry != path and (entry.is_symlink() or not entry.is_dir()))
+    present = {entry.relative_to(root).as_posix(): entry for entry in entries}
+    for name in sorted(manifest.files.keys() | present.keys()):
+        if name not in present:
             yield Finding("manifest", f"{name} is missing.", file=path)
-        elif name not in listed:
-            yield Finding("manifest", f"{name} was added after the package was made.", file=path)
-        elif file_sha256(here[name]) != listed[name]:
+        elif name not in manifest.files:
+            if present[name].name != REPORT:
+                yield Finding("manifest", f"{name} was added after the package was made.", file=path)
+        elif not present[name].is_file() or file_sha256(present[name]) != manifest.files[name]:
             yield Finding("manifest", f"{name} was changed after the package was made.", file=path)
 
 
-OF_A_RUN = [
-    *("result.txt", "attempt_*.txt", "config.yaml", "versions.json", "metrics.jsonl", "memory.json", "energy.json"),
-    *("data/train.jsonl", "data/eval.jsonl", "data/manifest.json", "power/node_*"),
-    *("rollouts/step_*.jsonl", "evals/step_*.jsonl", "rollout_tokens/step_*", "eval_tokens/step_*"),
-]
-OF_A_BENCHMARK = [
-    *("result_*.txt", "power/result_*/node_*.txt", "interrupted/*/result.txt", "interrupted/*/config.yaml"),
-    *(f"run_*/{pattern}" for pattern in OF_A_RUN),
-]
-PATTERNS = ["systems/*.json", *(f"results/*/*/{pattern}" for pattern in OF_A_BENCHMARK)]
-
-
-def submitted_files(root: Path) -> list[Path]:
-    return sorted({path for pattern in PATTERNS for path in root.glob(pattern) if path.is_file()})
+def _has_packaged_field(description: Path) -> bool:
+    if not description.is_file() or description.stat().st_size > system_description.MAX_BYTES:
+        return False
+    try:
+        return PACKAGED_FIELD in json.loads(description.read_bytes())
+    except (ValueError, TypeError, RecursionError):  # description_findings reports it
+        return False

@@ -1,20 +1,22 @@
-"""From the paths that a reviewer gives to the sets of runs that are scored together."""
+"""Find the logs under the paths that a reviewer gives, and group them into sets that are scored together."""
 
 import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import count, takewhile
 from pathlib import Path
 from statistics import fmean
 
-from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import Log, read_log
+from reasoning_grpo.tools.findings import CheckResult
+from reasoning_grpo.tools.review.manifest import check_manifest, is_package
 
-FEWEST_RUNS = 3
-DEEPEST_SEARCH = 4
+MIN_RUNS = 3
+SEARCH_DEPTH = 4
 MAX_RUNS = 1000
 INTERRUPTED = "interrupted"
 RESULT = re.compile(r"result_(\d+)\.txt")
@@ -24,55 +26,70 @@ RUN = re.compile(r"run_(\d+)")
 @dataclass(frozen=True)
 class RunSet:
     logs: list[Log]
-    folder: Path | None  # that of result_N.txt files; None for runs that were given one by one
+    folder: Path | None  # holds the result_N.txt files; None for loose runs
+    manifest: CheckResult | None = None  # the test of the package that the logs lie in
 
     @property
     def submission(self) -> Path | None:
-        """The root, if the folder is ROOT/results/SYSTEM/BENCHMARK."""
+        """Return the submission's root, if the folder is ROOT/results/SYSTEM/BENCHMARK."""
         parents = self.folder.resolve().parents if self.folder else ()
         return parents[2] if len(parents) > 2 and parents[1].name == "results" else None
 
     @property
     def scored(self) -> list[Log]:
-        """All, unless the submission declared in advance that it would score fewer."""
+        """Return the logs that count: all, unless the seed draw declared that fewer would be scored."""
         draw = self.logs[0].seed_draw
-        if draw and FEWEST_RUNS <= draw.scored < draw.runs == len(self.logs) and self.folder:
+        if draw and MIN_RUNS <= draw.scored < draw.runs == len(self.logs) and self.folder:
             return self.logs[median_window(list(map(minutes_to_target, self.logs)), draw.scored)]
         return self.logs
 
     @property
     def name(self) -> str:
         benchmark, platform, batch_size, rules = _kind(self.logs[0])
-        earlier = self.logs[0].is_ours and rules != RULES_VERSION
-        return f"{benchmark} on {platform}, batch {batch_size}" + (f", under rules version {rules}" if earlier else "")
+        name = f"{benchmark} on {platform}, batch {batch_size}"
+        if self.logs[0].is_ours and not self.logs[0].rules.is_current:
+            return f"{name}, under rules version {rules}"
+        return name
 
 
 def find_run_sets(paths: Sequence[Path]) -> list[RunSet]:
-    """Runs outside a folder of results are grouped by benchmark, system, batch size and rules."""
-    found: dict[Path, tuple[Path, Path | None]] = {}
+    """Make a set of each results folder, and group loose runs by benchmark, system, batch size and rules."""
+    found: dict[Path, tuple[Path, Path | None, Path | None]] = {}
+    is_package_root, checked_manifest = cache(is_package), cache(check_manifest)
     for path in paths:
         if not path.exists():
             raise BadInput(f"{path} does not exist. Give a log, a run's folder or a submission.")
-        if not (here := list(_log_files(path, DEEPEST_SEARCH))):
+        if not (here := list(_log_files(path, SEARCH_DEPTH))):
             raise BadInput(f"{path} holds no result.txt or result_N.txt. Give a log, a run's folder or a submission.")
-        found |= {file.resolve(): (file, folder) for file, folder in here}
+        for file, folder in here:
+            parent = file.absolute().parent.resolve()
+            is_named_alone = not folder and path in (file, file.parent)  # so the verdict is on this run only
+            package = next(filter(is_package_root, [parent] if is_named_alone else [parent, *parent.parents]), None)
+            found[file.resolve()] = file, folder, package
     if len(found) > MAX_RUNS:
         raise BadInput(f"These paths hold {len(found)} logs. Give at most {MAX_RUNS} at a time.")
     sets: dict[object, RunSet] = {}
-    for file, folder in found.values():
-        log = read_log(file)
-        sets.setdefault(folder or _kind(log), RunSet([], folder)).logs.append(log)
+    for file, folder, package in found.values():
+        log, manifest = read_log(file), checked_manifest(package) if package else None
+        sets.setdefault(folder or (package, _kind(log)), RunSet([], folder, manifest)).logs.append(log)
     return list(sets.values())
 
 
+def failed_manifests(sets: Sequence[RunSet]) -> list[CheckResult]:
+    """Return the failed manifest tests, once per package. Every verdict includes them, so no deletion hides a fault."""
+    return list(
+        {runs.manifest.path: runs.manifest for runs in sets if runs.manifest and runs.manifest.failures}.values()
+    )
+
+
 def records_of(log: Log) -> RunFolder:
-    """Beside result.txt, or in run_N beside result_N.txt."""
+    """Return the run folder that holds a log's records: the folder of result.txt, or run_N for result_N.txt."""
     numbered = RESULT.fullmatch(log.path.name)
     return RunFolder(log.path.with_name(f"run_{numbered[1]}") if numbered else log.path.parent)
 
 
 def other_copy(log: Log) -> Path | None:
-    """run_N/result.txt for result_N.txt, and the reverse, if it is there."""
+    """Return run_N/result.txt for result_N.txt, and the reverse, if that file exists."""
     run, numbered = records_of(log), RUN.fullmatch(log.path.absolute().parent.name)
     if RESULT.fullmatch(log.path.name):
         path = run.log
@@ -84,8 +101,8 @@ def other_copy(log: Log) -> Path | None:
 
 
 def interrupted_attempts(run: RunFolder) -> list[RunFolder]:
-    """Those at one run of a submission, oldest first."""
-    return list(takewhile(lambda one: one.path.exists(), (attempt_folder(run, number) for number in count(1))))
+    """Return the folders of a run's interrupted attempts, oldest first."""
+    return list(takewhile(lambda attempt: attempt.path.exists(), (attempt_folder(run, number) for number in count(1))))
 
 
 def attempt_folder(run: RunFolder, number: int) -> RunFolder:
@@ -112,18 +129,18 @@ def _kind(log: Log) -> tuple[str, str, str, int | None]:
 
 
 def olympic_mean(values: Sequence[float]) -> float:
-    """Without the lowest and the highest. It is infinite if two are."""
+    """Average without the lowest and the highest value. The result is infinite if two values are."""
     return fmean(sorted(values)[1:-1])
 
 
 def minutes_to_target(log: Log) -> float:
-    """A run that missed the target, or was resumed, counts as the slowest."""
+    """Return the time to target, which is infinite for a run that missed the target or was resumed."""
     timed = log.succeeded and not log.first("resumed_from_step")
     return log.seconds / 60 if timed and log.seconds else math.inf
 
 
 def median_window(minutes: Sequence[float], scored: int) -> slice:
-    """Of all stretches of `scored` runs in a row, the one with the median score. Of two, the slower."""
+    """Choose the window of `scored` consecutive runs with the median score, or the slower of two."""
 
     def score(window: slice) -> float:
         return olympic_mean(minutes[window])
