@@ -57,8 +57,8 @@ def test_the_figures_by_hand(report, result, measured, tmp_path):
     slow = result("slow", step_seconds=4.0, tokens_per_second_per_device=100.0)
     fast = result("fast", {"system.compile": True}, step_seconds=1.0, tokens_per_second_per_device=400.0)
     first, second = report(slow, fast, "--price=3.6", "--price=7.2")["systems"]
-    assert [one["relative_speed"] for one in (first, second)] == [1, 4]
-    assert [one["cost_per_million_tokens"] for one in (first, second)] == pytest.approx([10, 5])
+    assert [system["relative_speed"] for system in (first, second)] == [1, 4]
+    assert [system["cost_per_million_tokens"] for system in (first, second)] == pytest.approx([10, 5])
     assert {key: value for key, value in second.items() if key.startswith("system.")} == {"system.compile": "true"}
     rows = list(csv.DictReader((tmp_path / "page.csv").open()))
     assert [(row["system"], float(row["step_seconds"])) for row in rows] == [("1: slow", 4), ("2: fast", 1)]
@@ -76,7 +76,7 @@ def test_bench_counts_prompts_and_joules(measured):
 def test_unlike_work_is_named_and_never_compared(report, result):
     longer = result("longer", {"bench.median_tokens": 5}, step_seconds=9.0)
     found = report(result("first", step_seconds=1.0), longer, result("alike", step_seconds=2.0), STORED)
-    assert [(one["Work"][0], one["relative_speed"]) for one in found["systems"]] == [
+    assert [(system["Work"][0], system["relative_speed"]) for system in found["systems"]] == [
         ("1", 1),
         ("2", 1),
         ("1", 0.5),
@@ -140,7 +140,7 @@ def test_in_a_browser(cli, browser, result, tmp_path):
 
     browser.execute_cdp_cmd("Page.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(tmp_path)})
     browser.find_element("link text", "Save").click()
-    saved, deadline = tmp_path / "seconds-a-step-by-phase.svg", time.monotonic() + 60
+    saved, deadline = tmp_path / "step-time-by-phase-s.svg", time.monotonic() + 60
     while not (saved.exists() and saved.stat().st_size) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert "generation" in "".join(ElementTree.parse(saved).getroot().itertext())

@@ -1,25 +1,48 @@
-"""Building reference convergence points from finished runs."""
+"""Build reference convergence points from finished runs."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from reasoning_grpo.config import changed
 from reasoning_grpo.config.schema import KEYS
+from reasoning_grpo.files import write_whole
 from reasoning_grpo.runtime.output.log import Evaluation, Log
 from reasoning_grpo.tools.calibrate.targets import samples_to_target
-from reasoning_grpo.tools.findings import Finding
+from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.check import check_log
 from reasoning_grpo.tools.review.mlperf_checker import is_official
 from reasoning_grpo.tools.review.references import FIXED_KEYS, FORMAT_VERSION, Point, References
 from reasoning_grpo.tools.review.run_rules import logged_config
+from reasoning_grpo.tools.review.run_sets import RunSet
+from reasoning_grpo.tools.review.secrets import masked
 from reasoning_grpo.tools.review.submission_rules import HYPERPARAMETERS, IDENTITY, differences, seed_findings
+
+
+@dataclass(frozen=True)
+class RcpResult:
+    references: References | None  # None if the runs are unfit
+    check: CheckResult  # its path is that of the RCP file
+    curves: Path
+
+
+def write_references(sets: Sequence[RunSet], output: Path, target: float | None, first_samples: int = 0) -> RcpResult:
+    """Write the page of the runs' curves, and the RCP file if the runs are fit for one."""
+    from reasoning_grpo.tools.report.page import write_report  # slow to import
+
+    references, findings = build_references([log for runs in sets for log in runs.logs], target, first_samples)
+    curves = output.with_suffix(".html")
+    write_report(sets, curves, references, target)
+    if references:
+        write_whole(output, references.model_dump_json(indent=1) + "\n")
+    return RcpResult(references, CheckResult(output, findings), curves)
 
 
 def build_references(
     logs: Sequence[Log], target: float | None, first_samples: int = 0
 ) -> tuple[References | None, list[Finding]]:
-    """With `target`, each run counts up to its first scheduled evaluation at or above that, from `first_samples` on."""
+    """Count each run's samples up to its first scheduled evaluation, from `first_samples` on, that reaches `target`."""
     if findings := list(_unusable(logs)):
         return None, findings
     by_batch: dict[int, list[Log]] = {}
@@ -46,16 +69,15 @@ def build_references(
             findings.append(Finding("runs", f"Batch {batch_size} has {len(runs)} runs; a mean needs at least 3."))
         elif not findings:
             seeds = [log.value("seed") for log in runs]
-            points.append(
-                Point(global_batch_size=batch_size, samples_to_converge=samples, seeds=seeds, config=config.values())
-            )
+            values = {name: masked(name, value) for name, value in config.values().items()}
+            points.append(Point(global_batch_size=batch_size, samples_to_converge=samples, seeds=seeds, config=values))
     if findings:
         return None, list(dict.fromkeys(findings))
     identity = {key: logs[0].value(key) for key in IDENTITY}
     references = References(
         format_version=FORMAT_VERSION,
         benchmark=logs[0].benchmark,
-        rules_version=logs[0].rules_version or 1,
+        rules_version=logs[0].rules.version,
         identity=identity,
         points=points,
     )
@@ -65,9 +87,11 @@ def build_references(
 
 
 def scheduled_curve(log: Log) -> list[Evaluation]:
-    """Without the extra evaluation at max_steps, which a longer run would not have."""
+    """Return the evaluations without the extra one at max_steps, which a longer run would not have."""
     config = logged_config(log)
-    return [one for one in log.curve() if config.evaluation_scheduled(int(one.samples // config.samples_per_step))]
+    return [
+        point for point in log.curve() if config.evaluation_scheduled(int(point.samples // config.samples_per_step))
+    ]
 
 
 def _unusable(logs: Sequence[Log]) -> Iterator[Finding]:
@@ -77,5 +101,5 @@ def _unusable(logs: Sequence[Log]) -> Iterator[Finding]:
         elif log.first("resumed_from_step"):
             yield Finding("resumed", "A resumed run's log lacks the start of its curve.", file=log.path)
         else:
-            failures = (one for one in check_log(log).findings if one.is_failure and one.rule != "missed")
+            failures = (finding for finding in check_log(log).failures if finding.rule != "missed")
             yield from (replace(failure, file=log.path) for failure in failures)

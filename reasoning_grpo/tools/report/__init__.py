@@ -1,1 +1,1 @@
-"""One self-contained HTML page about a run, or several."""
+"""Write one self-contained HTML page about runs, or about results of `bench`."""

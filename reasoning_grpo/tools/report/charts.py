@@ -1,4 +1,4 @@
-"""The report's charts, as SVG."""
+"""Draw the charts of the page about runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,32 +7,34 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from reasoning_grpo.activity import PHASES, ROLLOUT_PHASES
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.report.drawing import Chart, Draw, draw_all
 from reasoning_grpo.tools.review.references import References
 
-PHASES = ["generation", "verification", "selection", "waiting", "training", "weight_sync", "evaluation"]
+# In the order of a stacked bar, with the wait for disaggregated rollouts in their place.
+STACKED_PHASES = list(dict.fromkeys([*ROLLOUT_PHASES, "waiting", *PHASES]))
 GROUPS = {"groups_kept": "kept", "groups_dropped": "dropped", "groups_rescued": "rescued"}
-DIVERGENCES = {"kl": "to the starting model", "sampling_kl": "engine to trainer"}
+DIVERGENCES = {"kl": "to the reference policy", "sampling_kl": "engine to trainer"}
 LENGTHS = {
     "completion_length": "mean",
     "length_median": "median",
-    "length_p90": "90%",
-    "length_p99": "99%",
-    "length_max": "longest",
+    "length_p90": "p90",
+    "length_p99": "p99",
+    "length_max": "max",
 }
-RATES = {
+THROUGHPUTS = {
     "tokens_per_second_per_device": "whole step",
     "generation_tokens_per_second_per_device": "generation",
     "training_tokens_per_second_per_device": "training",
 }
-SHARES = {
+UTILIZATION = {
     "training_mfu": "MFU",
-    "training_mfu_of_peak": "of peak",
+    "training_mfu_of_peak": "MFU of stated peak",
     "engine_idle": "engines idle",
     "trainer_idle": "trainers idle",
 }
-# The same figures, as the official GRPO reference names them.
+# The official GRPO reference's names for our metrics.
 OFFICIAL_NAMES = {
     "exposed_generation_time": "waiting_seconds",
     "policy_training_time": "training_seconds",
@@ -43,7 +45,7 @@ OFFICIAL_NAMES = {
 
 @dataclass(frozen=True)
 class Series:
-    """A run. Runs that belong together have one colour."""
+    """The curves of one run. The runs of a set share a colour."""
 
     log: Log
     label: str
@@ -61,22 +63,22 @@ class Series:
 
 
 def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> list[Chart]:
-    """A chart for which the logs hold nothing is left out."""
+    """Draw every chart for which the logs hold data."""
     charts: dict[str, Draw] = {
         "Accuracy against time": lambda axes: _accuracy(axes, runs, targets, "minutes"),
         "Accuracy against samples": lambda axes: _accuracy(axes, runs, targets, "samples"),
         "Mean reward": lambda axes: _by_step(axes, runs, "reward"),
-        "Tokens in an answer": lambda axes: _several(axes, runs, LENGTHS),
-        "Groups after selection": lambda axes: _several(axes, runs, GROUPS),
-        "Entropy, in nats a token": lambda axes: _by_step(axes, runs, "entropy"),
-        "KL, in nats a token": lambda axes: _several(axes, runs, DIVERGENCES),
-        "Share of tokens clipped": lambda axes: _by_step(axes, runs, "clip_fraction"),
+        "Completion length (tokens)": lambda axes: _metric_group(axes, runs, LENGTHS),
+        "Groups after selection": lambda axes: _metric_group(axes, runs, GROUPS),
+        "Entropy (nats per token)": lambda axes: _by_step(axes, runs, "entropy"),
+        "KL divergence (nats per token)": lambda axes: _metric_group(axes, runs, DIVERGENCES),
+        "Clip fraction": lambda axes: _by_step(axes, runs, "clip_fraction"),
         "Time by phase": lambda axes: _phases(axes, runs),
-        "Tokens a second on each device": lambda axes: _several(axes, runs, RATES),
-        "Training MFU and idle time, as shares": lambda axes: _several(axes, runs, SHARES),
-        "Share of decoding slots in use": lambda axes: _by_step(axes, runs, "slot_use"),
-        "Seconds that engines wait for the slowest": lambda axes: _by_step(axes, runs, "straggler_seconds"),
-        "Peak GiB on a rank": lambda axes: _by_step(axes, runs, "peak_memory_gib"),
+        "Throughput (tokens/s per device)": lambda axes: _metric_group(axes, runs, THROUGHPUTS),
+        "Training MFU and idle fraction": lambda axes: _metric_group(axes, runs, UTILIZATION),
+        "Decoding slot utilization": lambda axes: _by_step(axes, runs, "slot_use"),
+        "Straggler wait (s)": lambda axes: _by_step(axes, runs, "straggler_seconds"),
+        "Peak memory per rank (GiB)": lambda axes: _by_step(axes, runs, "peak_memory_gib"),
     }
     return draw_all(charts)
 
@@ -97,7 +99,7 @@ def _accuracy(axes: Axes, runs: Sequence[Series], targets: Sequence[float], agai
         for index, (band, colour) in enumerate(bands.items()):
             label = None if index else "RCP band: range of the reference runs"
             axes.axvspan(*band, facecolor=colour, edgecolor=colour, alpha=0.15, linewidth=2, label=label)
-    highest = axes.dataLim.ymax  # above 1 where the figure is a loss
+    highest = axes.dataLim.ymax  # above 1 where the metric is a loss
     axes.set(xlabel=against, ylim=(0, 1 if highest <= 1 else highest * 1.05), xlim=(0, axes.get_xlim()[1] * 1.03))
 
 
@@ -119,12 +121,12 @@ def _by_step(axes: Axes, runs: Sequence[Series], name: str) -> None:
     _count_steps(axes)
 
 
-def _several(axes: Axes, runs: Sequence[Series], labels: dict[str, str]) -> None:
-    """Several runs have only the first figure that they log, each in its own colour."""
+def _metric_group(axes: Axes, runs: Sequence[Series], labels: dict[str, str]) -> None:
+    """Draw all these metrics for a single run. For several runs, draw only the first metric that they log."""
     if len(runs) > 1:
-        name, label = next((one for one in labels.items() if any(run.by_step(one[0]) for run in runs)), ("", ""))
+        name = next((name for name in labels if any(run.by_step(name) for run in runs)), "")
         _by_step(axes, runs, name)
-        axes.set_ylabel(label)
+        axes.set_ylabel(labels.get(name, ""))
         return
     for name, label in labels.items():
         if points := runs[0].by_step(name):
@@ -134,16 +136,18 @@ def _several(axes: Axes, runs: Sequence[Series], labels: dict[str, str]) -> None
 
 def _count_steps(axes: Axes) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    lowest = axes.dataLim.ymin if axes.has_data() else 0  # a reward of the user's may be negative
+    lowest = axes.dataLim.ymin if axes.has_data() else 0  # a custom reward may be negative
     axes.set(xlabel="step", ylim=(min(0, lowest * 1.05), max(0, axes.get_ylim()[1] * 1.05)))
 
 
 def _phases(axes: Axes, runs: Sequence[Series]) -> None:
-    minutes = np.array([[sum(run.by_step(f"{phase}_seconds").values()) / 60 for phase in PHASES] for run in runs])
-    # Separate workers generate beside the trainer, whose own time holds only its wait for them.
-    minutes[minutes[:, PHASES.index("waiting")] > 0, : PHASES.index("waiting")] = 0
+    minutes = np.array(
+        [[sum(run.by_step(f"{phase}_seconds").values()) / 60 for phase in STACKED_PHASES] for run in runs]
+    )
+    # Disaggregated rollouts overlap training, so only the trainer's wait for them counts.
+    minutes[minutes[:, STACKED_PHASES.index("waiting")] > 0, : STACKED_PHASES.index("waiting")] = 0
     numbers = np.arange(1, len(runs) + 1)
-    for index, (phase, ends) in enumerate(zip(PHASES, minutes.cumsum(1).T, strict=True)):
+    for index, (phase, ends) in enumerate(zip(STACKED_PHASES, minutes.cumsum(1).T, strict=True)):
         if (widths := minutes[:, index]).sum() > 0.002 * minutes.sum():
             axes.barh(numbers, widths, 0.7, ends - widths, color=f"C{index}", label=phase.replace("_", " "))
     axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -1,4 +1,4 @@
-"""What the pages share: charts as SVG, and the writing of one self-contained file."""
+"""Render charts as SVG, and write a page as one self-contained file."""
 
 import base64
 import io
@@ -48,7 +48,7 @@ class Chart:
 
 
 def draw_all(charts: Mapping[str, Draw]) -> list[Chart]:
-    """By their titles. One that draws nothing is left out."""
+    """Render the charts, which are keyed by title. A chart without data is left out."""
     drawn = []
     # Matplotlib warns of letters that its font lacks, but the browser draws the text.
     with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):

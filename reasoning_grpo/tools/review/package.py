@@ -1,38 +1,68 @@
-"""`package`: one archive to hand in. The same files give the same bytes."""
+"""Write the archive of a submission. The same files give the same bytes, and reveal no secret or home folder."""
 
 import gzip
+import hashlib
 import io
+import json
 import os
-import re
 import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
+import yaml
+
+from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.files import file_sha256
-from reasoning_grpo.tools.review import manifest, review
-from reasoning_grpo.tools.review.manifest import submitted_files
+from reasoning_grpo.files import without_home
+from reasoning_grpo.runtime.output.log import MARK
+from reasoning_grpo.tools.review import manifest
 from reasoning_grpo.tools.review.run_sets import find_run_sets
+from reasoning_grpo.tools.review.secrets import secret_variables, secrets_in_file, values_without_home
 
-TOP = "submission"  # the archive's one folder
-SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(?:API|ACCESS|PRIVATE)_?KEY)(?:_|$)")
-SHORTEST_SECRET = 8
+TOP = "submission"  # the archive's only top-level folder
+RUN_FILES = [
+    *("result.txt", "attempt_*.txt", "config.yaml", "versions.json", "metrics.jsonl", "memory.json", "energy.json"),
+    *("data/train.jsonl", "data/eval.jsonl", "data/manifest.json", "power/node_*"),
+    *("rollouts/step_*.jsonl", "evals/step_*.jsonl", "rollout_tokens/step_*", "eval_tokens/step_*"),
+]
+BENCHMARK_FILES = [
+    *("result_*.txt", "power/result_*/node_*.txt", "interrupted/*/result.txt", "interrupted/*/config.yaml"),
+    *(f"run_*/{pattern}" for pattern in RUN_FILES),
+]
+PATTERNS = ["systems/*.json", *(f"results/*/*/{pattern}" for pattern in BENCHMARK_FILES)]
+# Files of these kinds describe a run. The others hold problems, completions and numbers, and are archived untouched.
+DESCRIPTIVE = (".txt", ".yaml", ".json")
+PROMPT_EVENTS = [key.log_name for name, key in KEYS.items() if name.startswith("prompt.")]
 
 
-def package(root: Path, output: Path | None) -> int:
-    output = output or Path(f"{root.resolve().name}.tar.gz")
-    if output.exists() or not output.name.endswith((".tar.gz", ".tgz")) or not output.parent.is_dir():
-        raise BadInput(f"--output: {output} exists already, or is no .tar.gz file in a folder. Choose a new file.")
+def files_to_package(root: Path) -> list[Path]:
+    """List the files that the archive will hold, and refuse a submission that holds anything private."""
     if any(runs.submission != root.resolve() for runs in find_run_sets([root])):
         raise BadInput(f"{root} is not the root of one submission.", "Give the output_dir of `run --runs`.")
-    files = submitted_files(root)
-    _require_nothing_private(root, files)
-    results = review.review_results(root, review.Options())
-    print(review.describe(results))
-    if not all(result.passed for result in results):
-        print("No package was written.")
-        return 1
+    files = sorted({path for pattern in PATTERNS for path in root.glob(pattern) if path.is_file()})
+    secrets = {name: os.fsencode(value) for name, value in secret_variables().items()}
+    for path in files:
+        if not path.resolve().is_relative_to(root.resolve()):
+            raise BadInput(f"{path} is a link to a file outside the submission.", "Put a copy in its place.")
+        _require_no_secret(path, secrets)
+    return files
+
+
+def _require_no_secret(path: Path, secrets: dict[str, bytes]) -> None:
+    content = path.read_bytes() if secrets else b""
+    variables = [name for name, value in secrets.items() if value in content]
+    keys = secrets_in_file(path) if path.suffix in DESCRIPTIVE else []
+    fix = "Make the runs again without it. An engine option can name an environment variable instead, as env:NAME."
+    if variables:
+        place = f" in {', '.join(keys)}" if keys else ""
+        cause = f"{path} holds the value of {variables[0]}{place}, which may be a secret."
+        raise BadInput(cause, f"{fix} If it is no secret, unset {variables[0]}.")
+    if keys:
+        raise BadInput(f"{path} seems to hold a secret in {', '.join(keys)}.", fix)
+
+
+def write_package(root: Path, files: Sequence[Path], output: Path) -> None:
     unfinished = output.with_name(f".{output.name}.unfinished")
     try:
         with unfinished.open("wb") as file:
@@ -40,44 +70,72 @@ def package(root: Path, output: Path | None) -> int:
         unfinished.replace(output)
     finally:
         unfinished.unlink(missing_ok=True)
-    print(f"Wrote {output}, with {len(files)} files. Its SHA-256 is {file_sha256(output)}.")
-    return 0
-
-
-def _require_nothing_private(root: Path, files: Sequence[Path]) -> None:
-    """A secret can reach a log through a config key, such as an engine's option."""
-    secrets = {
-        name: os.fsencode(value)
-        for name, value in os.environ.items()
-        if SECRET_NAME.search(name.upper()) and len(value) >= SHORTEST_SECRET
-    }
-    for path in files:
-        if not path.resolve().is_relative_to(root.resolve()):
-            raise BadInput(f"{path} is a link to a file outside the submission.", "Put a copy in its place.")
-        content = path.read_bytes() if secrets else b""
-        if found := [name for name, value in secrets.items() if value in content]:
-            raise BadInput(
-                f"{path} holds the value of {found[0]}, which may be a secret.",
-                "If it is, make the runs again with the secret in the environment alone. If not, unset the variable.",
-            )
 
 
 def _write_archive(root: Path, files: Sequence[Path], destination: IO[bytes]) -> None:
-    names = {path.relative_to(root).as_posix(): path for path in files}
-    hashes = {name: file_sha256(path) for name, path in names.items()}
+    names = [path.relative_to(root).as_posix() for path in files]
+    hashes = {name: hashlib.sha256(_archived_bytes(root, name)).hexdigest() for name in names}
     listing = manifest.Manifest(format_version=1, files=hashes).model_dump_json(indent=1).encode() + b"\n"
     with (
         gzip.GzipFile("", "wb", compresslevel=6, fileobj=destination, mtime=0) as compressed,
         tarfile.open(fileobj=compressed, mode="w", format=tarfile.PAX_FORMAT) as archive,
     ):
-        archive.addfile(_entry(manifest.NAME, len(listing)), io.BytesIO(listing))
-        for name, path in names.items():
-            with path.open("rb") as file:
-                archive.addfile(_entry(name, path.stat().st_size), file)
+        _add(archive, manifest.NAME, listing)
+        for name in names:
+            _add(archive, name, _archived_bytes(root, name))
 
 
-def _entry(name: str, size: int) -> tarfile.TarInfo:
-    """With no time, owner or mode of this host."""
+def _add(archive: tarfile.TarFile, name: str, content: bytes) -> None:
+    """Add a file without this host's time, owner or mode."""
     entry = tarfile.TarInfo(f"{TOP}/{name}")
-    entry.size = size
-    return entry
+    entry.size = len(content)
+    archive.addfile(entry, io.BytesIO(content))
+
+
+def _archived_bytes(root: Path, name: str) -> bytes:
+    """Return a file as it is archived: with ~ for home folders, and with each system description marked."""
+    path = root / name
+    content = path.read_bytes()
+    if path.suffix not in DESCRIPTIVE:
+        return content
+    text = content.decode(errors="surrogateescape")
+    if name.startswith("systems/"):
+        fields = values_without_home(json.loads(content)) | {manifest.PACKAGED_FIELD: manifest.NAME}
+        text = json.dumps(fields, indent=2) + "\n"
+    elif path.suffix == ".txt":
+        text = "\n".join(map(_log_line_without_home, text.split("\n")))
+    elif path.suffix == ".yaml":
+        text = _config_without_home(text)
+    else:
+        text = _json_without_home(text)
+    return text.encode(errors="surrogateescape")
+
+
+def _log_line_without_home(line: str) -> str:
+    before, mark, event = line.partition(MARK)
+    is_prompt = any(f'"key": "{key}"' in event for key in PROMPT_EVENTS)
+    return without_home(before) + mark + (event if is_prompt else _json_without_home(event))
+
+
+def _json_without_home(text: str) -> str:
+    """Rewrite the decoded strings, since an escape such as \\n would hide where a path starts."""
+    try:
+        values = json.loads(text)
+        rewritten = values_without_home(values)
+    except (ValueError, RecursionError):  # such as the last line of an interrupted attempt's log
+        return without_home(text)
+    return text if rewritten == values else json.dumps(rewritten)
+
+
+def _config_without_home(text: str) -> str:
+    try:
+        sections = yaml.safe_load(text)
+        rewritten = {
+            name: values if name.partition(".")[0] == "prompt" else values_without_home(values)
+            for name, values in sections.items()
+        }
+    except (yaml.YAMLError, AttributeError, RecursionError):
+        return without_home(text)
+    if rewritten == sections and without_home(text) == text:
+        return text
+    return yaml.safe_dump(rewritten, sort_keys=False, allow_unicode=True, width=110)
