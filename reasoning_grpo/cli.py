@@ -1,4 +1,4 @@
-"""Commands and exit statuses. Heavy imports wait inside the commands, so that --help is instant."""
+"""Declare the commands and their exit statuses. Heavy imports wait inside the commands, so --help is instant."""
 
 import atexit
 import gc
@@ -7,12 +7,14 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperGroup
 
 from reasoning_grpo import __version__
 from reasoning_grpo.config import Config, load_config
+from reasoning_grpo.config.definitions import shipped
 from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput, BenchmarkError, RunFailed, disk_advice
@@ -21,10 +23,28 @@ from reasoning_grpo.runtime.launch.nodes import job_exit_status, launcher_settin
 
 STARTS_JOBS = ("run", "evaluate", "calibrate", "bench", "tune", "replay", "review", "doctor")
 STORED_BESIDE_A_CONFIG = ("result.txt", "metrics.jsonl", "versions.json")
+COMMANDS_BY_USER = {
+    "Run": ("run", "prepare", "verify-data", "evaluate", "grade", "export", "report"),
+    "Tune": ("plan", "doctor", "bench", "tune"),
+    "Submit": ("package", "score", "calibrate", "rcp"),
+    "Review": ("review", "check", "audit", "replay"),
+}
+BENCHMARKS = ", ".join(shipped("benchmarks"))
+
+
+class CommandsByUser(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """List the commands in sections, and wrap their descriptions where Typer would truncate them."""
+        width = max(map(len, self.commands))
+        for user, names in COMMANDS_BY_USER.items():
+            with formatter.section(user):
+                formatter.write_dl([(name.ljust(width), self.commands[name].help) for name in names])
+
 
 app = typer.Typer(
-    help="Measure the time to teach a language model to reason with GRPO.\n\n"
-    "Exit status: 0 target reached or check passed; 1 target missed or check failed; 2 bad input; 3 crash.",
+    cls=CommandsByUser,
+    help=f"Measure the time to teach a language model to reason with GRPO.\n\nBenchmarks: {BENCHMARKS}.",
+    epilog="Exit status: 0 target reached or check passed; 1 target missed or check failed; 2 bad input; 3 crash.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -35,16 +55,16 @@ Arguments = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[BENCHMARK] [KEY=VALUE]...",
-        help="A benchmark's name or YAML file (default: tiny), then changes to its config.",
+        help=f"A YAML file or a benchmark ({BENCHMARKS}; default: tiny), then changes to its config.",
         show_default=False,
     ),
 ]
 Paths = Annotated[list[Path], typer.Argument(help="Logs, run folders, folders of them, or submissions.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 RandomWeights = Annotated[
-    bool, typer.Option("--random-weights", help="Draw the weights, so that nothing is downloaded.")
+    bool, typer.Option("--random-weights", help="Use random weights, so that nothing is downloaded.")
 ]
-OwnReward = Annotated[str | None, typer.Option(help="The module:function of a run's own reward, to run it.")]
+CustomReward = Annotated[str | None, typer.Option(help="Run this custom reward function (module:function) too.")]
 ReplaySystem = Annotated[
     list[str] | None, typer.Argument(metavar="[system.KEY=VALUE]...", help="The system to replay on.")
 ]
@@ -62,10 +82,10 @@ def _job_config(benchmark: str, overrides: list[str]) -> Config:
 
 
 def _config(benchmark: str, overrides: list[str]) -> Config:
-    """For commands that train. The config that a run stored may be anyone's, so it alone starts no trainer."""
+    """Load a config to train with. A run's stored config may be anyone's, so it alone starts no custom trainer."""
     config = _job_config(benchmark, overrides)
     path, name = user_path(benchmark), config.system.trainer
-    is_stored = path.name == "config.yaml" and any(path.with_name(one).exists() for one in STORED_BESIDE_A_CONFIG)
+    is_stored = path.name == "config.yaml" and any(path.with_name(file).exists() for file in STORED_BESIDE_A_CONFIG)
     if is_stored and config.system.has_custom_trainer and "system.trainer" not in read_changes(overrides):
         raise BadInput(
             f"{path} was stored by a run, and names the trainer {name}, which is code to run.",
@@ -76,14 +96,14 @@ def _config(benchmark: str, overrides: list[str]) -> Config:
 
 
 def _any_config(arguments: list[str] | None, load: Callable[[str, list[str]], Config] = load_config) -> Config:
-    """For commands that make no submission, so that any key may change."""
+    """Load a config in which any key may change, for commands that make no submission."""
     benchmark, overrides = _split(arguments)
     division = [] if any(override.startswith("division=") for override in overrides) else ["division=open"]
     return load(benchmark, [*overrides, *division])
 
 
 def _import_nothing_from_here() -> None:
-    """A reviewer may stand in a submission's folder, where helper processes would look for modules first."""
+    """Keep child processes from importing modules out of the working folder, which may be a submission."""
     if Path.cwd() not in (Path(folder).absolute() for folder in sys.path):
         os.environ["PYTHONSAFEPATH"] = "1"
 
@@ -119,20 +139,23 @@ def run(
         int | None, typer.Option(min=1, max=100, help="Make a submission of this many runs. It needs 3 or more.")
     ] = None,
     scored: Annotated[
-        int | None, typer.Option(min=3, help="With --runs: score only this many in a row, those nearest the median.")
+        int | None, typer.Option(min=3, help="With --runs: score only this many consecutive runs, the median window.")
     ] = None,
     version: Version = False,
 ) -> None:
-    """Train to the target, and check the log."""
+    """Train to the target and check the log. With --runs, make a submission."""
     benchmark, overrides = _split(arguments)
     config = _config(benchmark, overrides)
     if scored and not runs:
         raise BadInput("--scored chooses among the runs of a submission. Add --runs.")
-    from reasoning_grpo.commands import run
-    from reasoning_grpo.tools.submit import submission as submit
-
     name, node = Path(benchmark).name, this_node(config)
-    raise typer.Exit(submit.submit(config, name, node, runs, scored) if runs else run.run(config, name, node))
+    if runs:
+        from reasoning_grpo.commands import submit
+
+        raise typer.Exit(submit.submit(config, name, node, runs, scored))
+    from reasoning_grpo.commands import run
+
+    raise typer.Exit(run.run(config, name, node))
 
 
 @app.command()
@@ -160,7 +183,7 @@ def verify_data(arguments: Arguments = None) -> None:
 def evaluate(
     arguments: Arguments = None,
     samples: Annotated[
-        int | None, typer.Option(help="Sample this many answers a problem, for pass@k and avg@k.")
+        int | None, typer.Option(help="Sample this many completions per problem, for pass@k and avg@k.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -219,11 +242,11 @@ def doctor(
 @app.command()
 def bench(
     arguments: Arguments = None,
-    steps: Annotated[int, typer.Option(min=1, max=1000, help="Timed steps, after one to warm up.")] = 5,
+    steps: Annotated[int, typer.Option(min=1, max=1000, help="Timed steps, after one warm-up step.")] = 5,
     random_weights: RandomWeights = False,
     as_json: AsJson = False,
 ) -> None:
-    """Measure the loop's speed on fixed work, which the bench.* keys shape. It gives no time to target."""
+    """Measure throughput on a fixed workload, which the bench.* keys set. It gives no time to target."""
     config = _any_config(arguments, _config)
     from reasoning_grpo.commands import bench
 
@@ -233,7 +256,7 @@ def bench(
 @app.command()
 def tune(
     arguments: Arguments = None,
-    steps: Annotated[int, typer.Option(min=1, max=1000, help="Timed steps in a trial, after one to warm up.")] = 3,
+    steps: Annotated[int, typer.Option(min=1, max=1000, help="Timed steps per trial, after one warm-up step.")] = 3,
     minutes: Annotated[float, typer.Option(min=0, max=100_000, help="Time budget for the trials.")] = 30,
     output: Annotated[Path, typer.Option("--output", "-o", help="The system file to write.")] = Path("tuned.yaml"),
     random_weights: RandomWeights = False,
@@ -266,21 +289,15 @@ def review(
     submission: Annotated[Path, typer.Argument(help="A submission, or a run's folder.")],
     overrides: ReplaySystem = None,
     replay: Annotated[bool, typer.Option("--replay", help="Also train each run again on its records.")] = False,
-    reward: OwnReward = None,
+    reward: CustomReward = None,
     rcp: RcpFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Check, audit and score a submission, and give one verdict. Status 1 if a test fails."""
     _import_nothing_from_here()
-    changes = read_changes(overrides or [])
-    if changes and not replay:
-        raise BadInput("System keys say where to replay.", "Add --replay, or give only the submission.")
-    if changes.get("system.nodes", 1) != 1 or "output_dir" in changes:
-        raise BadInput("`review` replays on one node, in temporary folders.", "For more, use `replay` on each run.")
-    from reasoning_grpo.tools.review import review
+    from reasoning_grpo.commands import review
 
-    references = review.References.read(rcp) if rcp else None
-    raise typer.Exit(review.review(submission, review.Options(replay, overrides or [], reward, references), as_json))
+    raise typer.Exit(review.review(submission, overrides or [], replay, reward, rcp, as_json))
 
 
 @app.command()
@@ -290,30 +307,30 @@ def package(
 ) -> None:
     """Review a submission, and write the archive to hand in. Status 1 if the review fails."""
     _import_nothing_from_here()
-    from reasoning_grpo.tools.review import package
+    from reasoning_grpo.commands import submit
 
-    raise typer.Exit(package.package(submission, output))
+    raise typer.Exit(submit.package(submission, output))
 
 
 @app.command()
 def check(paths: Paths, as_json: AsJson = False) -> None:
     """Check logs with mlperf-logging's checkers and this benchmark's rules."""
-    from reasoning_grpo.commands import checks
+    from reasoning_grpo.commands import review
 
-    raise typer.Exit(checks.check(paths, as_json))
+    raise typer.Exit(review.check(paths, as_json))
 
 
 @app.command()
 def audit(
     paths: Paths,
-    reward: OwnReward = None,
+    reward: CustomReward = None,
     as_json: AsJson = False,
 ) -> None:
     """Grade runs again from their records, and compare the result with their logs."""
     _import_nothing_from_here()
-    from reasoning_grpo.commands import checks
+    from reasoning_grpo.commands import review
 
-    raise typer.Exit(checks.audit(paths, as_json, reward))
+    raise typer.Exit(review.audit(paths, as_json, reward))
 
 
 @app.command()
@@ -340,7 +357,7 @@ def score(
     csv: Annotated[Path | None, typer.Option(help="Write the ranked table to this file.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Give the time to target with its interval, after the RCP test, and rank several. Status 1 if one fails."""
+    """Give the time to target with its interval, run the RCP test, and rank submissions. Status 1 if one fails."""
     from reasoning_grpo.commands import score
 
     raise typer.Exit(score.score(paths, rcp, as_json, csv))
@@ -352,35 +369,37 @@ def rcp(
     output: Annotated[Path, typer.Option("--output", "-o", help="The curves go beside it, as .html.")] = Path(
         "rcp.json"
     ),
-    target: Annotated[float | None, typer.Option(help="Count to this accuracy, in place of the runs' own.")] = None,
+    target: Annotated[
+        float | None, typer.Option(help="Count samples to this accuracy, not to the runs' target.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Build reference convergence points from finished runs, and draw their curves."""
-    from reasoning_grpo.commands import checks
+    from reasoning_grpo.commands import calibrate
 
-    raise typer.Exit(checks.rcp(paths, output, target, as_json))
+    raise typer.Exit(calibrate.rcp(paths, output, target, as_json))
 
 
 @app.command()
 def calibrate(
     arguments: Arguments = None,
-    seeds: Annotated[int, typer.Option(min=3, max=300, help="Runs at the benchmark's own batch.")] = 20,
-    other_seeds: Annotated[int, typer.Option(min=3, max=300, help="Runs at each other batch.")] = 10,
+    seeds: Annotated[int, typer.Option(min=3, max=300, help="Runs at the benchmark's batch size.")] = 20,
+    other_seeds: Annotated[int, typer.Option(min=3, max=300, help="Runs at each other batch size.")] = 10,
     prompts: Annotated[
         list[int] | None,
-        typer.Option(min=1, help="prompts_per_step of another batch. Repeat it. Default: half and twice its own."),
+        typer.Option(min=1, help="Another prompts_per_step. Repeatable. Default: half and twice the benchmark's."),
     ] = None,
     target: Annotated[float | None, typer.Option(help="Use this target, in place of a proposed one.")] = None,
 ) -> None:
     """Make a benchmark's reference runs, propose its target, and write its RCP file and its pinned YAML file."""
     benchmark, overrides = _split(arguments)
     config = _config(benchmark, overrides)
-    from reasoning_grpo.tools.calibrate import study as calibrate
+    from reasoning_grpo.commands import calibrate
 
     if target is None and any(override.startswith("eval.target=") for override in overrides):
         target = config.eval.target
-    study = calibrate.Study(seeds, other_seeds, prompts or [], target)
-    raise typer.Exit(calibrate.calibrate(config, Path(benchmark).name, study, this_node(config, copies_may_share=True)))
+    name, node = Path(benchmark).name, this_node(config, copies_may_share=True)
+    raise typer.Exit(calibrate.calibrate(config, name, node, seeds, other_seeds, prompts or [], target))
 
 
 @app.command()
@@ -392,25 +411,17 @@ def report(
     rcp: RcpFile = None,
     as_json: AsJson = False,
     price: Annotated[
-        list[float] | None, typer.Option(help="Of a device-hour: once for all results of `bench`, or once for each.")
+        list[float] | None, typer.Option(help="Price per device-hour: one for all results of `bench`, or one each.")
     ] = None,
 ) -> None:
     """Write one HTML page about a run, or one that compares several runs or several results of `bench`."""
-    from reasoning_grpo.tools.bench.result import bench_file
+    from reasoning_grpo.commands import report
 
-    if any(map(bench_file, paths)):
-        from reasoning_grpo.commands import slide
-
-        raise typer.Exit(slide.slide(paths, output or Path("report.html"), price or [], as_json))
-    if price:
-        raise BadInput("--price is for results of `bench`.", "Give their folders, or leave it out.")
-    from reasoning_grpo.commands import checks
-
-    raise typer.Exit(checks.report(paths, output, rcp, as_json))
+    raise typer.Exit(report.report(paths, output, rcp, price or [], as_json))
 
 
 def main() -> None:
-    # A command's objects are mostly its imports', so looking for garbage often, or at the exit, only delays it.
+    # Most objects come from imports and stay alive, so frequent garbage collection, or one at exit, only wastes time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     error: BenchmarkError | None = None

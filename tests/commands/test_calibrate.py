@@ -17,6 +17,7 @@ from reasoning_grpo.tools.calibrate.study import Study, _plan
 from reasoning_grpo.tools.calibrate.targets import Untrained, propose_first_evaluation, propose_target
 from reasoning_grpo.tools.review.references import References, shipped_references
 from reasoning_grpo.training.learner import Learner
+from tests.processes import ROOT
 
 
 def curve(*accuracies):
@@ -43,8 +44,8 @@ def test_the_first_evaluation_is_the_earliest_from_which_the_samples_hardly_vary
 
 def test_the_rate_and_the_steps_follow_the_batch(tmp_path):
     runs = _plan(load_config("tiny"), Study(3, 3, [4, 64], None), 0.6, tmp_path)[:3]
-    assert [(one.config.prompts_per_step, one.config.max_steps) for one in runs] == [(8, 48), (4, 96), (64, 48)]
-    assert [one.config.optimizer.learning_rate / 2e-5 for one in runs] == pytest.approx([1, 0.5**0.5, 8**0.5])
+    assert [(run.config.prompts_per_step, run.config.max_steps) for run in runs] == [(8, 48), (4, 96), (64, 48)]
+    assert [run.config.optimizer.learning_rate / 2e-5 for run in runs] == pytest.approx([1, 0.5**0.5, 8**0.5])
     with pytest.raises(BadInput, match="--prompts 1: prompts_per_step is 1, outside"):
         _plan(load_config("tiny"), Study(3, 3, [1], None), 0.6, tmp_path)
 
@@ -58,8 +59,11 @@ def test_gsm8ks_target_is_clear_of_the_published_accuracy_of_its_model():
     assert Untrained(0, 13).floor > 1 / 13
 
 
-def test_a_hub_model_is_pinned_to_the_commit_that_ran(finished_run, models, tmp_path):
-    inputs = Inputs(shutil.copytree(models(), tmp_path / "snapshots" / ("a" * 40)), RunFolder(finished_run[0]).data)
+def test_a_hub_model_is_pinned_to_the_commit_that_ran(models, tmp_path):
+    inputs = Inputs(
+        shutil.copytree(models(), tmp_path / "snapshots" / ("a" * 40)),
+        RunFolder(ROOT / "tests/stored/release_3/run").data,
+    )
     (tmp_path / "pinned.yaml").write_text(_benchmark_text(load_config("gsm8k"), inputs, Untrained(1, 2), 0.8))
     model = load_config(str(tmp_path / "pinned.yaml"), ["division=open"]).model
     assert (model.revision, model.sha256) == ("a" * 40, model_sha256(models()))
@@ -108,7 +112,7 @@ def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchm
 
     config, references = load_config(str(root / "sevens.yaml")), References.read(root / "sevens.json")
     assert (config.eval.provisional, config.data.eval_sha256) == (False, references.identity["eval_data_sha256"])
-    assert [(one.global_batch_size, len(one.seeds)) for one in references.points] == [(16, 3), (32, 3)]
+    assert [(point.global_batch_size, len(point.seeds)) for point in references.points] == [(16, 3), (32, 3)]
     fresh = [root / "sevens.yaml", "system.engine=transformers", "max_steps=40", f"output_dir={tmp_path / 'fresh'}"]
     assert quick_cli("run", *fresh)[0] == 0
     assert references.mismatches(read_log(tmp_path / "fresh")) == []

@@ -117,9 +117,9 @@ def test_a_description_of_accelerators_may_say_more_than_the_log(cli, submission
 
 @pytest.mark.slow
 def test_more_runs_than_are_scored_and_none_may_be_left_out(quick_cli, submission, tmp_path, monkeypatch):
-    monkeypatch.setattr("reasoning_grpo.commands.run._clear_caches", lambda config: True)
+    monkeypatch.setattr("reasoning_grpo.runtime.launch.run._clear_caches", lambda config: True)
     monkeypatch.setattr("reasoning_grpo.tools.submit.submission.secrets.token_hex", lambda size: "1")
-    monkeypatch.setattr("reasoning_grpo.commands.checks.report", lambda *_, **__: 0)
+    monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
     assert quick_cli("run", "sevens", "--runs=4", "--scored=3", f"output_dir={tmp_path / 'four'}")[0] == 0
     results = tmp_path / "four/results/unnamed/sevens"
     times = [read_log(results / f"result_{number}.txt").seconds / 60 for number in range(4)]
@@ -136,10 +136,10 @@ def test_more_runs_than_are_scored_and_none_may_be_left_out(quick_cli, submissio
     assert failed_rules(quick_cli("check", "--json", results)[1]) == {"draw"}
 
 
-def test_a_value_outside_its_range_runs_with_a_warning(quick_cli, submission, tmp_path):
-    _, out, err = quick_cli("run", "sevens", "max_steps=1", "optimizer.learning_rate=0.001", f"output_dir={tmp_path}/r")
+def test_a_value_outside_its_range_starts_no_submission(cli, submission, tmp_path):
+    status, _, err = cli("run", "sevens", "--runs=3", "optimizer.learning_rate=0.001", f"output_dir={tmp_path}/r")
     assert "optimizer.learning_rate is 0.001, outside the closed division's 0.00015 to 0.0006" in err
-    assert "error [range]" in out
+    assert (status, (tmp_path / "r").exists()) == (2, False)
 
 
 def test_runs_are_refused_where_they_would_overwrite_or_repeat(cli, submission, tmp_path):
@@ -197,7 +197,7 @@ def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
             assert (status, "the disk has space" in err) == (3, True), err
 
     _, out, _ = quick_cli(*settings, "resume=true")
-    assert [one.name for one in (results / "interrupted").iterdir()] == ["run_1_attempt_1"]
+    assert [attempt.name for attempt in (results / "interrupted").iterdir()] == ["run_1_attempt_1"]
     assert "Run 1 of 3 had finished, and is kept" in out
     assert (results / "result_0.txt").read_bytes() == first
     again = read_log(results / "result_1.txt")
@@ -205,19 +205,19 @@ def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
     assert (results / "result_2.txt").exists()
     for name in ("check", "score"):
         assert (
-            "warning [interrupted] result_1.txt is a new attempt. This one broke off after 1"
+            "warning [interrupted] result_1.txt is a new attempt. This one was interrupted after 1"
             in quick_cli(name, tmp_path)[1]
         )
     broken = results / "interrupted/run_1_attempt_1/result.txt"
     broken.write_text(broken.read_text().replace(f'"value": {seed}', '"value": 5'))
-    assert "error [interrupted] The run was made again with another seed" in quick_cli("check", tmp_path)[1]
+    assert "error [interrupted] The run was repeated with another seed" in quick_cli("check", tmp_path)[1]
     shutil.rmtree(results / "interrupted")
     assert "error [interrupted] The run had 1 interrupted attempts, but 0" in quick_cli("check", tmp_path)[1]
 
 
 @pytest.mark.slow
 def test_a_submission_that_fails_its_own_check_does_not_exit_0(quick_cli, submission, tmp_path, monkeypatch):
-    monkeypatch.setattr("reasoning_grpo.commands.checks.report", lambda *_, **__: 0)
+    monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
     settings = ["run", "sevens", "--runs=3", f"output_dir={submission.parents[2]}", "resume=true"]
     assert quick_cli(*settings)[0] == 0
     describe(submission, submitter="Another")

@@ -10,15 +10,16 @@ from mlperf_logging.result_summarizer import result_summarizer
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.runtime.launch import power_meter
 from reasoning_grpo.runtime.output import energy
-from reasoning_grpo.runtime.output.folder import RunFolder, append_rows
+from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.runtime.output.mllog import write_power_log
+from reasoning_grpo.runtime.output.rows import append_rows
 
 RULESET = "6.1.0"
 
 
 def write_readings(folder, node, readings, source="node"):
-    append_rows(folder.power(node), [{"time_ms": at, "watts": watts, "source": source} for at, watts in readings])
+    append_rows(folder.power(node), [energy.Reading(time_ms=at, watts=watts, source=source) for at, watts in readings])
 
 
 def test_joules_by_hand(tmp_path):
@@ -38,7 +39,9 @@ def test_the_summarizer_agrees_on_any_readings(tmp_path, seed):
     measured = energy.measured_energy(folder, 3, 1234, 23456)
     for node, readings in enumerate(measured.by_node):
         write_power_log(
-            tmp_path / f"power/result_0/node_{node}.txt", 1234, [(one.time_ms, one.watts) for one in readings]
+            tmp_path / f"power/result_0/node_{node}.txt",
+            1234,
+            [(reading.time_ms, reading.watts) for reading in readings],
         )
     theirs = result_summarizer._compute_total_power(tmp_path, "result_0.txt", 23456 - 1234, RULESET)
     assert measured.joules == pytest.approx(theirs, rel=1e-12)
@@ -53,7 +56,7 @@ def test_the_summarizer_agrees_on_any_readings(tmp_path, seed):
         ([(60_000, 5)], "node", "silent for 60 s"),
     ],
 )
-def test_a_figure_is_never_made_up(tmp_path, monkeypatch, capsys, other, source, message):
+def test_no_energy_is_guessed(tmp_path, monkeypatch, capsys, other, source, message):
     monkeypatch.setattr(energy, "SECONDS_FOR_OTHER_NODES", 0)
     write_readings(RunFolder(tmp_path), 0, [(1000, 5)])
     write_readings(RunFolder(tmp_path), 1, other, source)
@@ -61,16 +64,16 @@ def test_a_figure_is_never_made_up(tmp_path, monkeypatch, capsys, other, source,
 
 
 @pytest.mark.slow
-def test_a_submission_has_the_files_from_which_mlperf_gets_our_figure(quick_cli, benchmark_file, tmp_path, monkeypatch):
+def test_a_submission_has_the_files_from_which_mlperf_gets_our_energy(quick_cli, benchmark_file, tmp_path, monkeypatch):
     monkeypatch.setenv("REASONING_GRPO_POWER", "echo 250")
     monkeypatch.setattr("reasoning_grpo.tools.submit.submission.secrets.token_hex", lambda size: "0" * 2 * size)
-    monkeypatch.setattr("reasoning_grpo.commands.checks.report", lambda *_, **__: 0)
-    _, out, _ = quick_cli("run", benchmark_file, "seed=null", "--runs=3", f"output_dir={tmp_path}")
+    monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
+    _, out, _ = quick_cli("run", benchmark_file, "seed=null", "eval.target=0.3", "--runs=3", f"output_dir={tmp_path}")
     results = tmp_path / "results/unnamed/sevens"
-    log, figures = read_log(results / "run_0"), json.loads((results / "run_0/energy.json").read_text())
+    log, metrics = read_log(results / "run_0"), json.loads((results / "run_0/energy.json").read_text())
     steps = log.all("tracked_stats")
-    assert figures["joules_to_target"] == pytest.approx(250 * log.seconds) == figures["joules_per_step"] * len(steps)
-    assert figures["joules_per_token"] == figures["joules"] / sum(one.value["generated_tokens"] for one in steps)
+    assert metrics["joules_to_target"] == pytest.approx(250 * log.seconds) == metrics["joules_per_step"] * len(steps)
+    assert metrics["joules_per_token"] == metrics["joules"] / sum(step.value["generated_tokens"] for step in steps)
     # It would first look for MLPerf's own rules for this benchmark's name.
     monkeypatch.setattr(result_summarizer, "_read_result_file", lambda path, *_: parse_file(path, RULESET)[0])
     _, joules, _ = result_summarizer._compute_strong_score_standalone(
@@ -93,7 +96,7 @@ def test_a_submission_has_the_files_from_which_mlperf_gets_our_figure(quick_cli,
 def test_a_meter_that_fails_stops_no_run(quick_cli, benchmark_file, tmp_path, monkeypatch, meter, message):
     monkeypatch.setenv("REASONING_GRPO_POWER", meter.format(once=tmp_path / "once"))
     if "sleep" in meter:
-        monkeypatch.setattr(power_meter, "ANSWER_SECONDS", 0.2)
+        monkeypatch.setattr(power_meter, "REPLY_SECONDS", 0.2)
     status, out, err = quick_cli("run", benchmark_file, "max_steps=2", f"output_dir={tmp_path / 'run'}")
     assert (status, message in err, "Energy" in out, (tmp_path / "run/energy.json").exists()) == (1, True, False, False)
 

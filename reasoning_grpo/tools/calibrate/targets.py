@@ -1,4 +1,4 @@
-"""Choosing a benchmark's target and its first evaluation from its reference runs."""
+"""Choose a benchmark's target and its first evaluation from its reference runs."""
 
 import math
 from collections.abc import Sequence
@@ -10,32 +10,32 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Evaluation
 
 STANDARD_ERRORS = 3
-MOST_VARIATION = 0.05  # half of what a benchmark may have, since a few runs only estimate it
+MAX_VARIATION = 0.05  # half of what a benchmark may have, since a few runs only estimate it
 
 
 @dataclass(frozen=True)
 class Untrained:
-    right: float  # of a problem's sampled answers, the share
+    correct: float  # problems solved; with several completions per problem, each counts as a fraction
     problems: int
 
     @property
     def accuracy(self) -> float:
-        return self.right / self.problems
+        return self.correct / self.problems
 
     @property
     def standard_error(self) -> float:
-        """With one answer of each kind added, so that it is not 0 when all or none are right."""
-        share = (self.right + 1) / (self.problems + 2)
-        return math.sqrt(share * (1 - share) / self.problems)
+        """Estimate the error with one success and one failure added, so that it is never 0."""
+        rate = (self.correct + 1) / (self.problems + 2)
+        return math.sqrt(rate * (1 - rate) / self.problems)
 
     @property
     def floor(self) -> float:
-        """A target must lie above this, or luck alone might reach it."""
+        """Return the accuracy that a target must exceed, so that chance alone cannot reach it."""
         return self.accuracy + STANDARD_ERRORS * self.standard_error
 
     def describe(self) -> str:
         return (
-            f"The untrained model's accuracy is {self.accuracy:.3f} ({self.right:g} of {self.problems}), with a "
+            f"The untrained model's accuracy is {self.accuracy:.3f} ({self.correct:g} of {self.problems}), with a "
             f"standard error of {self.standard_error:.3f}. A target must be above {self.floor:.3f}."
         )
 
@@ -62,42 +62,47 @@ class Proposal:
             f"The mean curve has its knee at {self.knee:.3f}, and every run reaches {self.ceiling:.3f}. "
             f"Proposed target: {self.target:g}."
         )
-        return text + " The worst run holds it below the knee, so consider more max_steps." * (self.ceiling < self.knee)
+        if self.ceiling < self.knee:
+            text += " The worst run holds it below the knee, so consider more max_steps."
+        return text
 
 
 def propose_target(
     untrained: Untrained, curves: Sequence[Sequence[Evaluation]], other_curves: Sequence[Sequence[Evaluation]]
 ) -> Proposal:
-    """The knee is where the mean of the runs' best accuracies so far lies furthest above the line between its ends.
+    """Propose a target just past the knee of the mean curve of the runs' best accuracies so far.
 
-    `curves` are those at the benchmark's own batch, which share their schedule.
+    The knee is where that curve lies furthest above the line between its ends. `curves` are the runs at the
+    benchmark's batch size, which share one evaluation schedule.
     """
-    samples = [one.samples for one in max(curves, key=len)]
-    best = [list(accumulate((one.accuracy for one in curve), max)) for curve in curves]
+    samples = [point.samples for point in max(curves, key=len)]
+    best = [list(accumulate((point.accuracy for point in curve), max)) for curve in curves]
     mean = [fmean(run[min(index, len(run) - 1)] for run in best) for index in range(len(samples))]
     slope = (mean[-1] - untrained.accuracy) / samples[-1]
     knee = max(range(len(samples)), key=lambda index: mean[index] - slope * samples[index])
-    ceiling = min(max(one.accuracy for one in curve) for curve in (*curves, *other_curves))
+    ceiling = min(max(point.accuracy for point in curve) for curve in (*curves, *other_curves))
     return Proposal(mean[knee], mean[min(knee + 1, len(mean) - 1)], ceiling)
 
 
 def propose_first_evaluation(
     target: float, every: int, curves: Sequence[Sequence[Evaluation]], other_curves: Sequence[Sequence[Evaluation]]
 ) -> int:
-    """The earliest from which the runs' samples hardly vary, or else the latest from which every run still passes."""
+    """Propose the earliest start at which the runs' samples hardly vary, or else the latest that all still pass."""
     proposal = 0
-    for first in sorted({int(one.samples) // every * every for curve in curves for one in curve}):
+    for first in sorted({int(point.samples) // every * every for curve in curves for point in curve}):
         needed = [samples_to_target(curve, target, first) for curve in (*curves, *other_curves)]
         if math.inf in needed:
             break
-        proposal, own = first, needed[: len(curves)]
-        if stdev(own) <= MOST_VARIATION * fmean(own):
+        proposal, at_base_batch = first, needed[: len(curves)]
+        if stdev(at_base_batch) <= MAX_VARIATION * fmean(at_base_batch):
             break
     return proposal
 
 
 def samples_to_target(curve: Sequence[Evaluation], target: float, first_samples: int = 0) -> float:
-    return next((one.samples for one in curve if one.accuracy >= target and one.samples >= first_samples), math.inf)
+    return next(
+        (point.samples for point in curve if point.accuracy >= target and point.samples >= first_samples), math.inf
+    )
 
 
 def require_accuracy(target: float | None) -> None:

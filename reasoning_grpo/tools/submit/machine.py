@@ -1,4 +1,4 @@
-"""MLPerf's system description, as far as this host can fill it in."""
+"""Fill in MLPerf's system description, as far as this host can."""
 
 import platform
 import shutil
@@ -18,8 +18,14 @@ STATUS = {
     "cloud": "Available cloud",
     "research": "Research, Development, or Internal (RDI)",
 }
-OF_THE_HOST = ("processor_interconnect", "storage_type", "networking", "networking_topology", "memory_configuration")
-OF_THE_ACCELERATOR = (
+UNKNOWN_HOST_FIELDS = (
+    "processor_interconnect",
+    "storage_type",
+    "networking",
+    "networking_topology",
+    "memory_configuration",
+)
+UNKNOWN_ACCELERATOR_FIELDS = (
     *("host_interconnect", "frequency", "on-chip_memories", "memory_configuration"),
     *("interconnect", "interconnect_topology"),
 )
@@ -47,11 +53,11 @@ def describe_machine(config: Config, log: Log) -> dict[str, str]:
         "host_processor_caches": cpu.get("cache size", TO_FILL),
         "host_memory_capacity": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
         "host_storage_capacity": f"{shutil.disk_usage(log.path.parent).total / 2**30:.0f} GiB",
-        **{f"host_{name}": TO_FILL for name in OF_THE_HOST},
+        **{f"host_{name}": TO_FILL for name in UNKNOWN_HOST_FIELDS},
         "accelerators_per_node": f"{accelerators(log) / config.system.nodes:g}",
         "accelerator_model_name": gpu.name if gpu else unknown,
         "accelerator_memory_capacity": f"{gpu.total_memory / 2**30:.0f} GiB" if gpu else unknown,
-        **{f"accelerator_{name}": unknown for name in OF_THE_ACCELERATOR},
+        **{f"accelerator_{name}": unknown for name in UNKNOWN_ACCELERATOR_FIELDS},
         "cooling": TO_FILL,
         "hw_notes": "",
         "framework": f"reasoning-grpo {__version__}, PyTorch {torch.__version__}",

@@ -1,14 +1,13 @@
-"""`run --runs N`: runs whose seeds follow from one draw, laid out as a submission."""
+"""Make runs whose seeds follow from one draw, and lay them out as a submission."""
 
 import json
 import secrets
 import sys
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reasoning_grpo.algorithm.seeds import SeedDraw
-from reasoning_grpo.commands import checks, score
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import KEYS, SubmissionConfig
 from reasoning_grpo.errors import BadInput
@@ -17,16 +16,37 @@ from reasoning_grpo.runtime.launch.inputs import ready_inputs
 from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.runtime.launch.resuming import has_finished
 from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.runtime.output.log import Log, read_log
 from reasoning_grpo.tools.review.check import check_set
-from reasoning_grpo.tools.review.run_sets import FEWEST_RUNS, INTERRUPTED, RunSet, interrupted_attempts
-from reasoning_grpo.tools.submit.energy import submit_energy
+from reasoning_grpo.tools.review.run_sets import INTERRUPTED, MIN_RUNS, RunSet, interrupted_attempts
+from reasoning_grpo.tools.submit.energy import copy_power_logs
 from reasoning_grpo.tools.submit.series import PlannedRun, make_runs, require_same_work
 
-OF_A_TRIAL = {"cache", "runs"}  # a user who is only trying --runs out breaks these knowingly
+TRIAL_RULES = {"cache", "runs"}  # a user who is only trying out --runs breaks these knowingly
 
 
-def submit(config: Config, config_filename: str, node: Node, runs: int, scored: int | None = None) -> int:
+@dataclass(frozen=True)
+class Submission:
+    root: Path
+    results: Path  # the folder of the result_N.txt files
+    description: Path
+    logs: list[Log]
+
+    @property
+    def runs(self) -> RunSet:
+        return RunSet(self.logs, self.results)
+
+    def succeeded(self) -> bool:
+        """Test whether enough runs reached the target, and whether they keep the rules that a trial must keep too."""
+        broken = {finding.rule for result in check_set(self.runs) for finding in result.failures} - TRIAL_RULES
+        allowed_misses = 1 if len(self.logs) >= MIN_RUNS else 0
+        return sum(not log.succeeded for log in self.runs.scored) <= allowed_misses and not broken
+
+
+def make_submission(
+    config: Config, config_filename: str, node: Node, runs: int, scored: int | None = None
+) -> Submission | None:
+    """Make or finish the runs of a submission. Return it on the main node, and None on the others."""
     if config.seed is not None:
         raise BadInput("--runs draws a fresh seed for each run. Leave out seed.")
     if scored and scored > runs:
@@ -34,7 +54,7 @@ def submit(config: Config, config_filename: str, node: Node, runs: int, scored: 
     if not node.is_main:
         folders = _folders(config, RunFolder.at(config.output_dir or "").path, runs)
         deque(make_runs([PlannedRun(config, folder) for folder in folders], config_filename, node, ""), maxlen=0)
-        return 0
+        return None
 
     inputs = ready_inputs(config, for_training=True)  # so that bad input leaves no folder behind
     root = RunFolder.create(config.output_dir, "submission").path
@@ -66,19 +86,12 @@ def submit(config: Config, config_filename: str, node: Node, runs: int, scored: 
                 description.parent.mkdir(exist_ok=True)
                 write_whole(description, json.dumps(describe_machine(config, logs[0]), indent=2) + "\n")
 
-    print()
-    score.score([results], rcp_file=None, as_json=False)
-    submit_energy(logs, results)
-    checks.report([results], results / "report.html", rcp_file=None, as_json=False)
-    print(f"Submission: {root}\nFill in {description}, and then run `reasoning-grpo review` on the submission.")
-    made = RunSet(logs, results)
-    broken = {one.rule for result in check_set(made) for one in result.findings if one.is_failure} - OF_A_TRIAL
-    allowed_misses = 1 if runs >= FEWEST_RUNS else 0
-    return 0 if sum(not log.succeeded for log in made.scored) <= allowed_misses and not broken else 1
+    copy_power_logs(logs, results)
+    return Submission(root, results, description, logs)
 
 
 def _require_same_submitter(config: Config, folder: RunFolder) -> None:
-    """And the same system, since `check` would fail the runs together."""
+    """Refuse to join finished runs of another submitter or system, since `check` would fail the set."""
     if has_finished(folder):
         log = read_log(folder.log)
         for name in ("submission.org", "division", "system.ranks", "system.nodes", "system.engine_devices"):
@@ -93,8 +106,8 @@ def _folders(config: Config, root: Path, runs: int) -> list[RunFolder]:
 
 
 def _draw(first: RunFolder, runs: int, scored: int) -> SeedDraw:
-    """A submission that was begun keeps its draw."""
-    begun = (read_log(one.log).seed_draw for one in (*interrupted_attempts(first), first) if one.log.exists())
+    """Draw the seeds, or return the draw of a submission that was already begun."""
+    begun = (read_log(run.log).seed_draw for run in (*interrupted_attempts(first), first) if run.log.exists())
     draw = next(filter(None, begun), SeedDraw(secrets.token_hex(16), runs, scored))
     if (draw.runs, draw.scored) != (runs, scored):
         raise BadInput(

@@ -1,0 +1,45 @@
+"""`run --runs N` and `package`: make a submission, and write the archive to hand in."""
+
+from pathlib import Path
+
+from reasoning_grpo.commands.review import describe_review
+from reasoning_grpo.commands.score import describe_score
+from reasoning_grpo.config import Config
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.files import file_sha256
+from reasoning_grpo.runtime.launch.nodes import Node
+from reasoning_grpo.tools.review.package import files_to_package, write_package
+from reasoning_grpo.tools.review.review import Options, review_results
+from reasoning_grpo.tools.review.score import score_runs
+
+
+def submit(config: Config, config_filename: str, node: Node, runs: int, scored: int | None = None) -> int:
+    from reasoning_grpo.tools.submit.energy import joules_to_target
+    from reasoning_grpo.tools.submit.submission import make_submission
+
+    if not (submission := make_submission(config, config_filename, node, runs, scored)):
+        return 0
+    from reasoning_grpo.commands import report  # slow to import
+
+    print(f"\n{describe_score(score_runs(submission.runs))}")
+    if joules := joules_to_target(submission.runs):
+        print(f"Energy to target: {joules:,.1f} J, the mean of the runs between the fastest and the slowest")
+    report.report_runs([submission.results], submission.results / "report.html", rcp_file=None, as_json=False)
+    print(f"Submission: {submission.root}")
+    print(f"Fill in {submission.description}, and then run `reasoning-grpo review` on the submission.")
+    return 0 if submission.succeeded() else 1
+
+
+def package(root: Path, output: Path | None) -> int:
+    output = output or Path(f"{root.resolve().name}.tar.gz")
+    if output.exists() or not output.name.endswith((".tar.gz", ".tgz")) or not output.parent.is_dir():
+        raise BadInput(f"--output: {output} exists already, or is no .tar.gz file in a folder. Choose a new file.")
+    files = files_to_package(root)  # first, so that a secret is refused before anything is printed
+    results = list(review_results(root, Options()))
+    print(describe_review(results))
+    if not all(result.passed for result in results):
+        print("No package was written.")
+        return 1
+    write_package(root, files, output)
+    print(f"Wrote {output}, with {len(files)} files. Its SHA-256 is {file_sha256(output)}.")
+    return 0
