@@ -9,7 +9,7 @@ import pytest
 
 from reasoning_grpo.config import definitions
 from reasoning_grpo.runtime.output.log import read_log
-from tests.compliance.conftest import RESULTS, STORED, unpack
+from tests.review.conftest import RESULTS, STORED, unpack
 from tests.tampering import declare, set_event
 
 SECRET = "correct-horse-battery"

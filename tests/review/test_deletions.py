@@ -10,7 +10,7 @@ import pytest
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.tools.review.review import Options, review_results
-from tests.compliance.conftest import RESULTS
+from tests.review.conftest import RESULTS
 from tests.tampering import rewrite, set_event
 
 PACKAGES = ["package", "release 3 package"]
