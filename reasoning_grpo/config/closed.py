@@ -46,7 +46,8 @@ def closed_division_violations(config: Config, rules_version: int = RULES_VERSIO
     names = fixed_differences(config, reference)
     if not (reference.data.train_sha256 and reference.data.eval_sha256):
         # With no hash to hold another source to, the source itself is fixed.
-        names += [name for name in KEYS if name.startswith("data.") and config.value(name) != reference.value(name)]
+        sources = (name for name in KEYS if name.startswith("data."))
+        names += [name for name in sources if _portable(config.value(name)) != _portable(reference.value(name))]
     return {
         name: f"{name} is fixed at {reference.value(name)!r} in the closed division, not {config.value(name)!r}."
         for name in names

@@ -20,6 +20,7 @@ MIN_SECRET_LENGTH, MIN_REFERENCED_LENGTH = 8, 4
 _SECRET_NAME = re.compile(
     r"passw(or)?d|passphrase|secret|credential|apikey|(token|key|_pwd|(^|_)(pass|auth|sig)|authorization|cookie)$"
 )
+_QUALIFIED_VARIABLE = re.compile(r"(^|_)(TOKEN|(API|ACCESS|PRIVATE)_?KEY)_(?!(FILE|PATH|URL)$)")  # GITHUB_TOKEN_RO
 _VOCABULARY_TOKEN = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|stop|start|end|first|last|think|image|per)_token$")
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/?#\s]+(?=@)")
 # As in a URL's query or in a header.
@@ -79,7 +80,9 @@ def resolve_references(value: Any) -> Any:
 def environment_secrets() -> dict[str, str]:
     """Return the environment variables whose names mark them as credentials."""
     return {
-        name: value for name, value in os.environ.items() if is_secret_name(name) and len(value) >= MIN_SECRET_LENGTH
+        name: value
+        for name, value in os.environ.items()
+        if (is_secret_name(name) or _QUALIFIED_VARIABLE.search(name.upper())) and len(value) >= MIN_SECRET_LENGTH
     }
 
 

@@ -38,8 +38,9 @@ def test_a_secret_in_the_config_is_refused_by_its_key(cli, tmp_path, monkeypatch
     assert (SECRET in out + err, list(tmp_path.iterdir())) == (False, [])
 
 
-def test_a_secret_that_the_shell_expanded_under_an_innocent_name_is_refused(cli, monkeypatch):
-    monkeypatch.setenv("SERVER_KEY", SECRET)
+@pytest.mark.parametrize("variable", ["SERVER_KEY", "GITHUB_TOKEN_RO"])
+def test_a_secret_that_the_shell_expanded_under_an_innocent_name_is_refused(cli, monkeypatch, variable):
+    monkeypatch.setenv(variable, SECRET)
     status, _, err = cli("run", f"{KEY}.greeting={SECRET}")
     assert (status, "env:VARIABLE" in err, SECRET in err) == (2, True, False), err
 

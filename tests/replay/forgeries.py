@@ -19,7 +19,6 @@ from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.tokens import SEGMENTED_FORMAT
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from reasoning_grpo.training.protocol import MicroBatch
-from reasoning_grpo.verifier.grading import Verifier
 from tests import miniature
 from tests.tampering import declare, rewrite, rewrite_steps
 
@@ -62,17 +61,6 @@ def declare_a_schedule(run, lag, segments, longest=6):
         parts = [part for length in arrays["lengths"].tolist() for part in schedule.versions(step, length)]
         versions = np.array([version for version, count in parts for _ in range(count)], np.uint8)
         save_file(arrays | {"versions": versions}, tokens, SEGMENTED_FORMAT)
-
-
-def mark_as_unjudged(patch, verdict):
-    """Give this verdict to every correct completion of more than one character, so that only short ones pay."""
-    grade = Verifier.grade
-
-    def marked(self, cases, *rest):
-        graded = zip(grade(self, cases, *rest), cases, strict=True)
-        return [verdict if honest == "correct" and len(text) > 1 else honest for honest, (_, text) in graded]
-
-    patch.setattr(Verifier, "grade", marked)
 
 
 class TrainingOnTheEvaluation(FsdpTrainer):

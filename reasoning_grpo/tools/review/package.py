@@ -13,12 +13,13 @@ from typing import IO
 import yaml
 
 from reasoning_grpo.config.schema import KEYS
+from reasoning_grpo.config.secrets import environment_secrets
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import without_home
 from reasoning_grpo.runtime.output.log import MARK
 from reasoning_grpo.tools.review import manifest
 from reasoning_grpo.tools.review.run_sets import find_run_sets
-from reasoning_grpo.tools.review.secrets import secret_variables, secrets_in_file, values_without_home
+from reasoning_grpo.tools.review.secrets import secrets_in_file, values_without_home
 
 TOP = "submission"  # the archive's only top-level folder
 RUN_FILES = [
@@ -41,7 +42,7 @@ def files_to_package(root: Path) -> list[Path]:
     if any(runs.submission != root.resolve() for runs in find_run_sets([root])):
         raise BadInput(f"{root} is not the root of one submission.", "Give the output_dir of `run --runs`.")
     files = sorted({path for pattern in PATTERNS for path in root.glob(pattern) if path.is_file()})
-    secrets = {name: os.fsencode(value) for name, value in secret_variables().items()}
+    secrets = {name: os.fsencode(value) for name, value in environment_secrets().items()}
     for path in files:
         if not path.resolve().is_relative_to(root.resolve()):
             raise BadInput(f"{path} is a link to a file outside the submission.", "Put a copy in its place.")

@@ -1,13 +1,11 @@
 """Find and mask what is private in a run's files: home folders, and credentials that earlier releases recorded."""
 
-import os
-import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from reasoning_grpo.config.schema import KEYS
-from reasoning_grpo.config.secrets import MIN_SECRET_LENGTH, REDACTED, environment_secrets, keys_with_secrets
+from reasoning_grpo.config.secrets import REDACTED, keys_with_secrets
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import without_home
@@ -15,16 +13,6 @@ from reasoning_grpo.runtime.output.log import read_log
 
 CONFIG_NAMES = {key.log_name: name for name, key in KEYS.items()}
 ENGINE_OPTIONS = "system.engine_options"
-QUALIFIED_SECRET_NAME = re.compile(r"(^|_)(TOKEN|(API|ACCESS|PRIVATE)_?KEY)_")  # such as GITHUB_TOKEN_RO
-
-
-def secret_variables() -> dict[str, str]:
-    """Return the environment variables whose values no archive may hold."""
-    return environment_secrets() | {
-        name: value
-        for name, value in os.environ.items()
-        if QUALIFIED_SECRET_NAME.search(name.upper()) and len(value) >= MIN_SECRET_LENGTH
-    }
 
 
 def masked(name: str, value: Any) -> Any:
