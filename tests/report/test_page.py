@@ -61,6 +61,13 @@ def test_systems_are_compared_in_a_browser(cli, browser, submission, tmp_path):
     assert_nothing_is_clipped(browser)
 
 
+def test_a_custom_reward_is_shown(quick_cli, benchmark_file, tmp_path):
+    reward = ["verifier.reward=tests.verifier.own_rewards:length", "selection.bounds=null"]
+    quick_cli("run", benchmark_file, *reward, "max_steps=1", f"output_dir={tmp_path}")
+    quick_cli("report", tmp_path)
+    assert "(reward " in (tmp_path / "report.html").read_text()
+
+
 def test_only_a_report_is_overwritten(cli, submission, tmp_path):
     (tmp_path / "mine.html").write_text("mine")
     status, _, err = cli("report", submission, "-o", tmp_path / "mine.html")
