@@ -1,4 +1,4 @@
-# Two nodes of eight GPUs, as an Indexed Job. No cluster has run it: docs/scaling.md says how it was tested.
+# Two nodes of eight GPUs, as an Indexed Job. No cluster has run it: docs/running.md says how it was tested.
 # Set the image, the storage class and the variables. For another size, change completions, parallelism and PET_NNODES.
 apiVersion: v1
 kind: PersistentVolumeClaim

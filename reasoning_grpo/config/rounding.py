@@ -1,4 +1,4 @@
-"""What rounding may explain, in each precision. docs/reviewing.md has the measurements."""
+"""What rounding may explain, in each precision. docs/reviewing.md explains the limits."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""As a program: how large a forgery of `tiny` must be for `replay` to see it. docs/replay.md has the results."""
+"""As a program: how large a forgery of `tiny` must be for `replay` to see it. docs/reviewing.md has results."""
 
 import argparse
 import io
