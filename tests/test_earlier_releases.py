@@ -35,6 +35,8 @@ def test_every_new_key_says_which_rules_brought_it():
     assert {name for name, key in KEYS.items() if key.since == 1} == read_yaml_values(STORED / "run/config.yaml").keys()
     stored = read_yaml_values(SECOND / "run/config.yaml").keys()
     assert {name for name, key in KEYS.items() if key.since <= 2} == stored | set(OPEN_KEYS)
+    stored = read_yaml_values(THIRD / "run/config.yaml").keys()
+    assert RULES[3].config_keys == stored | set(OPEN_KEYS)
     assert (RULES[RULES_VERSION].grading_contract, RULES[RULES_VERSION].run_format) == (
         CONTRACT_VERSION,
         FORMAT_VERSION,
@@ -91,11 +93,12 @@ def test_runs_under_different_rules_are_never_scored_together(cli, submission, t
     for number, log in enumerate([submission / "result_0.txt", submission / "result_1.txt", STORED / "run/result.txt"]):
         shutil.copy(log, tmp_path / f"result_{number}.txt")
     status, out, _ = cli("score", tmp_path)
-    assert (status, "rules_version is None, but 3" in out) == (1, True)
+    assert (status, f"rules_version is None, but {RULES_VERSION}" in out) == (1, True)
 
 
 @pytest.mark.parametrize(
-    ("edit", "rule"), [(lambda line: "", "config"), (lambda line: line.replace('"value": 3', '"value": 4'), "format")]
+    ("edit", "rule"),
+    [(lambda line: "", "config"), (lambda line: line.replace(f'"value": {RULES_VERSION}', '"value": 99'), "format")],
 )
 def test_a_log_cannot_choose_its_rules(cli, submission, edit, rule):
     log = submission / "result_0.txt"
@@ -188,6 +191,15 @@ def test_the_third_releases_package_passes_review(cli, tmp_path):
     status, out, _ = cli("review", tmp_path / "submission")
     assert status == 0, out
     assert References.read(THIRD / "rcp.json").rules_version == 3
+
+
+@pytest.mark.parametrize(("made_under", "warns"), [(3, False), (2, True)])
+def test_references_of_the_third_rules_serve_the_fourth_without_a_warning(cli, submission, tmp_path, made_under, warns):
+    path = tmp_path / "rcp.json"
+    assert cli("rcp", submission, "-o", path)[0] == 0
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"rules_version": made_under}))
+    out = cli("score", submission, "--rcp", path)[1]
+    assert ("another recipe" in out, "were made under rules version" in out) == (False, warns), out
 
 
 @pytest.mark.parametrize("release", [SECOND, THIRD], ids=lambda path: path.name)

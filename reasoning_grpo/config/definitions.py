@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from reasoning_grpo.config.messages import config_fault, require_known
-from reasoning_grpo.config.rules import RULES_VERSION
+from reasoning_grpo.config.rules import RULES
 from reasoning_grpo.config.schema import FORMAT_VERSION, KEYS, OPEN_KEYS, Config
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.errors import BadInput, InvalidConfig
@@ -55,9 +55,12 @@ def changed(config: Config, changes: dict[str, Any]) -> Config:
 
 def shipped_benchmark(name: str, rules_version: int) -> Config | None:
     """Return a closed benchmark's definition as it was under these rules."""
-    earlier = rules_version != RULES_VERSION
-    path = (shipped(f"earlier_rules/{rules_version}") if earlier else closed_benchmarks()).get(name)
-    return build_config(read_layer(path)) if path else None
+    if not (rules := RULES.get(rules_version)):
+        return None
+    paths = closed_benchmarks() if rules.is_current else shipped(f"earlier_rules/{rules.version}")
+    if rules.pins_definition:  # a consortium keeps one definition, and the log's hash says whether it is the run's
+        paths = consortium_benchmarks() | paths
+    return build_config(read_layer(paths[name])) if name in paths else None
 
 
 def read_layer(path: Path) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Define the versions of the rules. A run is always judged by the version that it ran under.
 
 A new fixed key, grading contract or log format needs a new version, and so does a change to a benchmark's file.
-The files as they were then go to configs/earlier_rules/VERSION/. Checks read the fields of `Log.rules`, and never
-compare version numbers.
+The files as they were then go to configs/earlier_rules/VERSION/, and an RCP file follows them once it is replaced.
+Checks read the fields of `Log.rules`, and never compare version numbers.
 """
 
 from dataclasses import dataclass, replace
@@ -21,6 +21,7 @@ class Rules:
     grading_contract: int
     run_format: int
     max_lag: int
+    references_since: int  # the oldest version whose reference runs count as this one's, given the same recipe
     events: tuple[str, ...]  # logged exactly once, besides the config keys and the events of the rule files
     metrics: tuple[str, ...]  # logged in every step
     draws_seeds: bool = False  # a submission's seeds follow from one logged draw
@@ -46,12 +47,17 @@ class Rules:
     def is_current(self) -> bool:
         return self.version == RULES_VERSION
 
+    def shares_references(self, other: "Rules | None") -> bool:
+        """Test whether reference runs that were made under `other` count as runs under these rules."""
+        return other is not None and self.references_since <= other.version <= self.version
+
 
 _FIRST = Rules(
     version=1,
     grading_contract=1,
     run_format=1,
     max_lag=1,
+    references_since=1,
     events=(
         *("config_filename", "max_sequence_length", "dropped_rows", "device", "micro_batch_size"),
         *PRECISIONS,
@@ -69,6 +75,7 @@ _SECOND = replace(
     _FIRST,
     version=2,
     grading_contract=2,
+    references_since=2,
     events=(*_FIRST.events, "data_parallelism", "weight_shards"),
     metrics=(
         *_FIRST.metrics,
@@ -86,6 +93,7 @@ _THIRD = replace(
     version=3,
     grading_contract=3,
     max_lag=15,
+    references_since=3,
     events=(*_SECOND.events, "devices", "model_sha256"),
     metrics=(
         *_SECOND.metrics,
@@ -95,5 +103,6 @@ _THIRD = replace(
     pins_definition=True,
     logs_speed=True,
 )
-RULES = {rules.version: rules for rules in (_FIRST, _SECOND, _THIRD)}
+_FOURTH = replace(_THIRD, version=4)
+RULES = {rules.version: rules for rules in (_FIRST, _SECOND, _THIRD, _FOURTH)}
 RULES_VERSION = max(RULES)

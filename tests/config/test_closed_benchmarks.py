@@ -64,6 +64,13 @@ def test_an_earlier_benchmarks_file_still_runs_in_the_open_division(path, capsys
     assert (config.division == "open") == ("With the earlier values, this run is open" in capsys.readouterr().err)
 
 
+def test_a_consortiums_benchmark_holds_under_all_rules_that_log_its_hash(tmp_path, monkeypatch):
+    definition = (CONFIGS / "benchmarks/tiny.yaml").read_text().replace("benchmark: tiny", "benchmark: theirs")
+    (tmp_path / "theirs.yaml").write_text(definition)
+    monkeypatch.setenv(VARIABLE, str(tmp_path))
+    assert [version for version in range(1, 6) if shipped_benchmark("theirs", version)] == [3, 4]
+
+
 def test_an_earlier_closed_run_repeats_and_resumes_with_its_own_recipe():
     stored = load_config(str(ROOT / "tests/stored/release_2/submission/results/cpu/tiny/run_0/config.yaml"))
     assert (stored.division, stored.eval.first_samples) == ("open", 128)

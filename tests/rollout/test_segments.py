@@ -9,6 +9,7 @@ import torch
 from safetensors.numpy import load_file
 
 from reasoning_grpo.config import load_config
+from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.records import Status, samples_of
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
 from reasoning_grpo.rollout.utilization import EngineUtilization
@@ -45,7 +46,7 @@ def requests(monkeypatch):
 def test_a_model_learns_and_every_command_confirms_the_run(quick_cli, run, requests):
     folder = run("run", *SEGMENTED, "rollout.max_lag=2")
     rows, log = comparing.metrics(folder), read_log(folder)
-    assert (log.succeeded, log.value("rollout.segments"), log.value("rules_version")) == (True, 3, 3)
+    assert (log.succeeded, log.value("rollout.segments"), log.value("rules_version")) == (True, 3, RULES_VERSION)
     assert [quick_cli(name, folder)[0] for name in ("check", "audit", "replay")] == [0, 0, 0]
     assert max(row["logprob_gap"] for row in rows) < 1e-5 < 1e-2 < max(row["lag_gap"] for row in rows)
 

@@ -88,7 +88,7 @@ class References(BaseModel):
             if name not in LABELS and masked(name, config.value(name)) != reference.value(name)
         ]
         differing = fixed + [key for key, value in self.identity.items() if log.value(key) != value]
-        if self.rules in log.rules.earlier:  # they serve, with a warning, until there are newer ones
+        if self.rules in log.rules.earlier:  # they serve until there are newer ones
             return [key for key in differing if key != "verifier_version"]
         if self.rules != log.rules:
             differing.append("rules_version")

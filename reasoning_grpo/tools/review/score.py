@@ -117,7 +117,7 @@ def _test_convergence(score: Score, references: References) -> None:
     )
     _record(score, result)
     score.reference_mean = result.reference_mean
-    if references.rules != logs[0].rules:
+    if not logs[0].rules.shares_references(references.rules):
         message = f"The references were made under rules version {references.rules_version}, with the same recipe."
         score.findings.append(Finding("rcp", message, status="warning"))
     if shortcomings := references.shortcomings():
