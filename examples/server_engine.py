@@ -1,9 +1,12 @@
 """An engine that is a server with vLLM's HTTP API. New weights reach it through a folder that both can read.
 
-VLLM_SERVER_DEV_MODE=1 vllm serve MODEL --host 127.0.0.1 --logprobs-mode processed_logprobs --generation-config vllm
-./run_and_time.sh gsm8k system.engine=examples.server_engine:ServerEngine system.engine_devices=1 \\
+CUDA_VISIBLE_DEVICES=1 VLLM_SERVER_DEV_MODE=1 vllm serve MODEL --host 127.0.0.1 \\
+    --logprobs-mode processed_logprobs --generation-config vllm
+CUDA_VISIBLE_DEVICES=0 PYTHONPATH=. ./run_and_time.sh gsm8k \\
+    system.engine=examples.server_engine:ServerEngine system.engine_devices=1 \\
     system.engine_options.url=http://127.0.0.1:8000 system.engine_options.folder=/shared/weights
 
+The server takes most of its GPU's memory, so the trainer needs another GPU.
 In that mode anyone who reaches the server can control it, so keep it on loopback or on a private network.
 If it needs a key, add system.engine_options.api_key=env:VLLM_API_KEY. The run then records only the variable's name.
 """

@@ -1,5 +1,6 @@
 # Two nodes of eight GPUs, as an Indexed Job. No cluster has run it: docs/running.md says how it was tested.
-# Set the image, the storage class and the variables. For another size, change completions, parallelism and PET_NNODES.
+# Set the image, the storage class, the RDMA resource and the variables.
+# For another size, change completions, parallelism, PET_NNODES and PLATFORM.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -39,10 +40,16 @@ spec:
       containers:
         - name: node
           image: reasoning-grpo
-          command: [./run_and_time.sh, $(BENCHMARK), system=$(SYSTEM), output_dir=$(OUTPUT_DIR)]
+          command:
+            - ./run_and_time.sh
+            - $(BENCHMARK)
+            - system=$(SYSTEM)
+            - submission.platform=$(PLATFORM)
+            - output_dir=$(OUTPUT_DIR)
           env:
             - { name: BENCHMARK, value: openmath }
             - { name: SYSTEM, value: 8xh100 }
+            - { name: PLATFORM, value: 2x8xh100 } # the system file would name one node
             - { name: OUTPUT_DIR, value: /results/first }
             - { name: PET_NNODES, value: "2" }
             - { name: PET_NPROC_PER_NODE, value: "8" }
@@ -51,6 +58,11 @@ spec:
           resources:
             limits:
               nvidia.com/gpu: "8"
+              # Without an RDMA device, NCCL uses sockets. `kubectl describe node` shows your cluster's name for it.
+              rdma/rdma_shared_device_a: "1"
+          securityContext:
+            capabilities:
+              add: [IPC_LOCK] # RDMA pins the memory that it sends
           volumeMounts:
             - { name: shared, mountPath: /data, subPath: data }
             - { name: shared, mountPath: /results, subPath: results }

@@ -45,3 +45,8 @@ eval:
   samples: 4
   first_samples: 102400 # step 100
   every_samples: 10240 # 10 steps
+
+system:
+  engine_options:
+    # As in NeMo-RL, where Inductor's kernels and vLLM's rotary kernel gave this model spikes in its log-probs.
+    compilation_config: {backend: eager, custom_ops: [all, -rotary_embedding]}

@@ -44,3 +44,8 @@ eval:
   samples: 2
   first_samples: 163840 # step 80
   every_samples: 20480 # 10 steps
+
+bench:
+  # NeMo-RL's timed step has 3,203 tokens per sample. These give a mean completion of about 3,100.
+  median_tokens: 3584
+  spread: 0.45

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from reasoning_grpo.config.rounding import ROUNDING
 from reasoning_grpo.tools.review.replay.run import Replayed, find_log, replay_log
 
 
@@ -35,6 +34,6 @@ def _as_json(replayed: Replayed) -> dict[str, Any]:
         "confirmed_steps": replayed.confirmed_steps,
         "run_steps": replayed.run_steps,
         "precision": replayed.outcome.precision,
-        "limits": asdict(ROUNDING[replayed.outcome.precision]),
+        "limits": asdict(replayed.outcome.limits),
         "steps": replayed.outcome.steps,
     }

@@ -22,6 +22,7 @@ def load_config(benchmark: str, overrides: Sequence[str] = ()) -> Config:
     # `calibrate` writes a new benchmark as open. It is closed once it is among these.
     definition = {key: value for key, value in read_layer(base).items() if key != "division"} if base else {}
     changes = read_changes(overrides)
+    definition = _still_applicable(definition, given | changes)
 
     values: dict[str, Any] = {}
     for layer in (definition, given, changes):
@@ -32,6 +33,16 @@ def load_config(benchmark: str, overrides: Sequence[str] = ()) -> Config:
         values |= layer
     require_no_secrets(values)  # before validation, whose messages show values
     return in_its_division(build_config(values), given, changes)
+
+
+def _still_applicable(definition: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Drop the free keys that a benchmark set for an engine or a length limit that the user has replaced."""
+    outdated: tuple[str, ...] = ()
+    if _changes(later, definition, "system.engine") and later["system.engine"] not in ("auto", "vllm"):
+        outdated += ("system.engine_options",)
+    if _changes(later, definition, "rollout.max_new_tokens"):
+        outdated += ("bench.median_tokens",)
+    return {key: value for key, value in definition.items() if not key.startswith(outdated)}
 
 
 def _changes(layer: dict[str, Any], values: dict[str, Any], key: str) -> bool:

@@ -1,6 +1,7 @@
 """What rounding may explain, in each precision. docs/reviewing.md explains the limits."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,20 @@ class Rounding:
     count_slack: float  # relative error of an expected count
     lean_slack: float  # error of a token's expected rank, which runs from 0 to 1
 
+    def widened(self, is_moe: bool, precisions: Collection[str]) -> "Rounding":
+        """Allow for the larger mean mismatch of an MoE model, and of parts that are computed in 8 bits or fewer."""
+        factor = 1.0
+        if is_moe and set(precisions) != {"fp32"}:
+            factor *= MOE_FACTOR
+        if set(precisions) - UNQUANTIZED:
+            factor *= QUANTIZED_FACTOR
+        return replace(self, guard_gap=self.guard_gap * factor, step_gap=self.step_gap * factor)
+
+
+# Published means in bfloat16 are about 0.01 for a dense model, and up to 0.13 for a large MoE model, where rounding
+# sends some tokens to other experts.
+MOE_FACTOR, QUANTIZED_FACTOR = 2.5, 2.0
+UNQUANTIZED = {"fp32", "bfloat16", "fp16"}
 
 ROUNDING = {
     "fp32": Rounding(
@@ -40,3 +55,8 @@ ROUNDING = {
         lean_slack=0.01,
     ),
 }
+
+
+def lowest_rounding(precisions: Collection[str]) -> str:
+    """Name the limits for a computation whose parts have these precisions."""
+    return "fp32" if all(precision == "fp32" for precision in precisions) else "bfloat16"

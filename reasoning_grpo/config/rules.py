@@ -32,6 +32,7 @@ class Rules:
     stops_at_update: bool = False  # run_stop has the time of the passing weights' last update
     pins_definition: bool = False  # the log holds the hashes of the model and of the benchmark's definition
     logs_speed: bool = False  # throughput metrics must follow from the token counts and times
+    widens_mismatch: bool = False  # an MoE model and a quantized engine are allowed a larger log-prob mismatch
 
     @property
     def config_keys(self) -> set[str]:
@@ -103,6 +104,6 @@ _THIRD = replace(
     pins_definition=True,
     logs_speed=True,
 )
-_FOURTH = replace(_THIRD, version=4)
+_FOURTH = replace(_THIRD, version=4, widens_mismatch=True)
 RULES = {rules.version: rules for rules in (_FIRST, _SECOND, _THIRD, _FOURTH)}
 RULES_VERSION = max(RULES)

@@ -79,8 +79,8 @@ class RolloutConfig(Section):
     )
     max_logprob_gap: float | None = fixed(
         None,
-        "Limit on the trainer–engine log-prob mismatch, in nats per token. null is 0.001 in fp32 and 0.1 in bfloat16,"
-        " and more at low temperature.",
+        "Limit on a step's trainer–engine log-prob mismatch, in nats per token. null is 0.001 in fp32 and 0.1 in"
+        " bfloat16, and more for an MoE model, a quantized engine or a low temperature.",
         gt=0,
     )
 

@@ -54,38 +54,38 @@ class Learner:
         for batches, _ in mini_batches[1:]:  # these run after the weights have moved, so score them now
             batches[:] = [replace(batch, old_logprobs=self.score(batch.samples)) for batch in batches]
 
-        epochs = [
-            [
-                self._optimizer_update(step, batches, counts["loss_tokens"], learning_rate, probe_mismatch)
-                for batches, counts in mini_batches
-            ]
-            for _ in range(optimizer.updates_per_step)
-        ]
+        updates: list[dict[str, float]] = []
+        for batches, counts in mini_batches * optimizer.updates_per_step:
+            gradient = self.forward_backward(batches, counts["loss_tokens"])
+            updates.append(self.metrics(batches, gradient, counts["loss_tokens"]))
+            if len(updates) == 1:  # the weights have not moved yet, so now every sample has its old log-probs
+                pairs = zip(batches, gradient.logprobs, strict=True)
+                batches[:] = [replace(batch, old_logprobs=logprobs) for batch, logprobs in pairs]
+                whole_step = [batch for part, _ in mini_batches for batch in part]
+                mismatches = self._check_mismatch(step, whole_step, probe_mismatch)
+            if self._guard:
+                self._guard.check_gradient(step, gradient.norm)
+            if counts["loss_tokens"]:  # if every group was filtered out, momentum alone must not move the weights
+                self.trainer.optimizer_step(learning_rate)
+            self.trainer.zero_grad()
         self.version = step
 
         # Report the first epoch's means, but the clip fraction of the last, where clipping acts most.
-        metrics = {name: fmean(update[name] for update in epochs[0]) for name in epochs[0][0]}
-        metrics["clip_fraction"] = fmean(update["clip_fraction"] for update in epochs[-1])
+        first_epoch, last_epoch = updates[: len(mini_batches)], updates[-len(mini_batches) :]
+        metrics = {name: fmean(update[name] for update in first_epoch) for name in updates[0]} | mismatches
+        metrics["clip_fraction"] = fmean(update["clip_fraction"] for update in last_epoch)
         metrics |= {name: sum(counts[name] for _, counts in mini_batches) for name in mini_batches[0][1]}
         metrics["micro_batches"] = max(len(batches) for batches, _ in mini_batches)
         return metrics | {"learning_rate": learning_rate}
 
-    def _optimizer_update(
-        self, step: int, batches: list[MicroBatch], loss_tokens: int, learning_rate: float, probe_mismatch: float | None
-    ) -> dict[str, float]:
-        """Run one optimizer update. The first one stores its log-probs as `old_logprobs` for later epochs."""
-        gradient = self.forward_backward(batches, loss_tokens)
-        metrics = self.metrics(batches, gradient, loss_tokens)
+    def _check_mismatch(self, step: int, batches: list[MicroBatch], probe_mismatch: float | None) -> dict[str, float]:
+        """Judge the mean over all of the step's tokens, so that one spike in a small mini-batch ends no run."""
+        totals = all_reduce_sums(list(map(_mismatch_sums, batches)))
+        metrics = {"logprob_gap": totals["mismatch"] / totals["tokens"]}
         if probe_mismatch is not None:  # the samples' own mismatch then measures their staleness, and is no fault
-            metrics |= {"lag_gap": metrics["logprob_gap"], "logprob_gap": probe_mismatch}
+            metrics = {"logprob_gap": probe_mismatch, "lag_gap": metrics["logprob_gap"]}
         if self._guard:
-            self._guard.check(step, metrics["logprob_gap"], gradient.norm)
-        if loss_tokens:  # if every group was filtered out, momentum alone must not move the weights
-            self.trainer.optimizer_step(learning_rate)
-        self.trainer.zero_grad()
-        if batches[0].old_logprobs is None:
-            pairs = zip(batches, gradient.logprobs, strict=True)
-            batches[:] = [replace(batch, old_logprobs=logprobs) for batch, logprobs in pairs]
+            self._guard.check_mismatch(step, metrics["logprob_gap"])
         return metrics
 
     def dispatch(self, groups: Sequence[Group]) -> tuple[list[MicroBatch], dict[str, int]]:
@@ -105,14 +105,13 @@ class Learner:
         return checked_gradient(self.trainer.forward_backward(batches, max(loss_tokens, 1)), batches, self._job.device)
 
     def metrics(self, batches: Sequence[MicroBatch], gradient: Gradient, loss_tokens: int) -> dict[str, float]:
-        """Return the trainer's metrics, with the gradient norm and the trainer–engine log-prob mismatch."""
+        """Return the trainer's metrics, with the gradient norm."""
         settings, loss_tokens, metrics = self._config.loss, max(loss_tokens, 1), gradient.metrics
         scored = list(zip(batches, gradient.logprobs, strict=True))
         if {"loss", "clip_fraction", "sampling_kl"} - metrics.keys() or (settings.kl_weight and "kl" not in metrics):
             sums = [batch.loss(logprobs, settings, loss_tokens)[1] for batch, logprobs in scored]
             metrics = loss_metrics(sums, settings, loss_tokens) | metrics
-        totals = all_reduce_sums([_mismatch_sums(batch, logprobs) for batch, logprobs in scored])
-        return metrics | {"logprob_gap": totals["mismatch"] / totals["tokens"], "grad_norm": gradient.norm}
+        return metrics | {"grad_norm": gradient.norm}
 
     def probe_mismatch(self, probes: Sequence[list[Sample]]) -> float:
         """Return the mean |trainer − engine| log-prob on a probe, for the engine that is furthest off."""
@@ -157,9 +156,9 @@ class Learner:
         return to_device(torch.from_numpy(values).float(), self._job.device)
 
 
-def _mismatch_sums(batch: MicroBatch, logprobs: Tensor) -> dict[str, Tensor]:
+def _mismatch_sums(batch: MicroBatch) -> dict[str, Tensor]:
     """Compare every real token, also those outside the loss, which are only there for the guard."""
-    before_updates = logprobs if batch.old_logprobs is None else batch.old_logprobs
+    assert batch.old_logprobs is not None
     is_real = torch.full_like(batch.in_loss, batch.samples[0] is not DUMMY_SAMPLE)
-    mismatch = torch.where(is_real, before_updates - batch.engine_logprobs, 0).abs()
+    mismatch = torch.where(is_real, batch.old_logprobs - batch.engine_logprobs, 0).abs()
     return {"mismatch": mismatch.sum(dtype=torch.float32), "tokens": is_real.sum(dtype=torch.float32)}

@@ -28,6 +28,7 @@ from reasoning_grpo.models.weights import (
 )
 from reasoning_grpo.records import Completion, Request
 from reasoning_grpo.rollout.engine import EngineSetup
+from reasoning_grpo.rollout.vllm.experts import expert_layers, loading_experts
 from reasoning_grpo.rollout.vllm.readback import Readback
 
 
@@ -132,6 +133,7 @@ class VllmEngine:
                 stop_token_ids=self._stop_ids,
                 ignore_eos=True,  # only our stop ids end a completion
                 logprobs=0,
+                flat_logprobs=True,  # or each token would get a dict and an object
                 detokenize=False,
             )
             for request in requests
@@ -146,7 +148,7 @@ class VllmEngine:
             torch.accelerator.empty_cache()
             self.llm.wake_up(tags=["weights"])
         stream = self.readback.sampled(checksummed(require_complete(weights, self._shapes), self.checksums))
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
+        self.llm.collective_rpc(self._reload, kwargs={"weights_iterator": stream})
         if next(stream, None):
             raise RunFailed("The weight sync failed: vLLM's reload ended before it had taken all the weights.")
         self.readback.require_loaded()
@@ -156,6 +158,10 @@ class VllmEngine:
         if not self.llm.reset_prefix_cache():
             raise RunFailed("vLLM could not reset its prefix cache, so it would mix old weights with new.")
         self._asleep = False
+
+    def _reload(self, worker: Any, weights_iterator: WeightStream) -> None:
+        layers = expert_layers(worker.get_model(), self._layout, torch.distributed.get_rank())
+        worker.reload_weights(weights_iterator=loading_experts(weights_iterator, layers))
 
     @cached_property
     def readback(self) -> Readback:
@@ -201,6 +207,6 @@ def _known(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _completion(output: Any) -> Completion:
-    token_ids = list(output.token_ids)
-    logprobs = [entry[token].logprob for token, entry in zip(token_ids, output.logprobs, strict=True)]
-    return Completion(token_ids, logprobs, finished=output.finish_reason == "stop")
+    flat = output.logprobs
+    logprobs = [flat.logprobs[start] for start in flat.start_indices]  # at each position the sampled token is first
+    return Completion(list(output.token_ids), logprobs, finished=output.finish_reason == "stop")

@@ -13,7 +13,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.errors import RunFailed
-from reasoning_grpo.models.weights import WeightStream, as_bits, expert_matrices
+from reasoning_grpo.models.weights import WeightStream, as_bits
+from reasoning_grpo.rollout.vllm.experts import STACKED, ExpertLayer, expert_layers
 
 # In bfloat16 a small update changes about one value in a hundred, so a sample needs thousands.
 SAMPLE_VALUES = 4096
@@ -23,7 +24,6 @@ FUSED = {
     "gate_up_proj": ["gate_proj", "up_proj"],
     "fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"],
 }
-STACKED = {"w13_weight": "gate_up_proj", "w2_weight": "down_proj"}
 Shapes = dict[str, torch.Size]
 
 
@@ -62,13 +62,13 @@ class Readback:
             )
 
     def _make_readers(self, model: Any) -> Iterator["_Columns | _ExpertSums"]:
+        for experts in expert_layers(model, self._layout, self._rank):
+            if not _is_quantized(experts.module):
+                yield from (self._expert_reader(experts, attribute) for attribute in STACKED)
         for path, layer in model.named_modules():
-            for attribute, held in layer.named_parameters(recurse=False):
-                if not held.is_floating_point() or held.itemsize == 1:  # quantized
-                    continue
-                if attribute in STACKED:
-                    yield self._expert_reader(path, layer, attribute)
-                    continue
+            if _is_quantized(layer):
+                continue
+            for attribute, _ in layer.named_parameters(recurse=False):
                 parent, _, kind = path.rpartition(".")
                 names = [f"{parent}.{part}.{attribute}" for part in FUSED.get(kind, [kind])]
                 if path == "lm_head":
@@ -87,14 +87,12 @@ class Readback:
         columns = self._own(width, getattr(layer, "input_size_per_partition", width) if first[1:] else 1)
         return _Columns(layer, attribute, dict(zip(names, rows, strict=True)), columns)
 
-    def _expert_reader(self, path: str, layer: Any, attribute: str) -> "_ExpertSums":
-        prefix = path.partition(".experts")[0] + ".experts"
-        own = self._layout.own_experts(self._rank, layer.global_num_experts)
-        experts = [expert_matrices(f"{prefix}.{STACKED[attribute]}", number) for number in own]
+    def _expert_reader(self, layer: ExpertLayer, attribute: str) -> "_ExpertSums":
+        experts = layer.names(attribute)
         inner_dimension = 1 if attribute == "w2_weight" else 0
         size = self._shapes[experts[0][0]][inner_dimension]
         inner = self._own(size, size if self._layout.expert_parallel else size // self._layout.ranks)
-        return _ExpertSums(layer, attribute, experts, (slice(None), inner) if inner_dimension else (inner,))
+        return _ExpertSums(layer.module, attribute, experts, (slice(None), inner) if inner_dimension else (inner,))
 
     def _own(self, whole: int, size: int) -> slice:
         """Return this rank's part of a dimension. If there are fewer parts than ranks, neighbours hold the same."""
@@ -149,9 +147,14 @@ class _ExpertSums:
 
     def compare(self) -> Iterator[tuple[str, Tensor]]:
         bits = as_bits(getattr(self._layer, self._attribute))
-        for names, held in zip(self._experts, bits.sum(tuple(range(1, bits.ndim)), dtype=bits.dtype), strict=False):
-            sent = torch.stack([self._kept.pop(name) for name in names]).sum(dtype=bits.dtype)
-            yield " or ".join(names), held == sent.to(held.device)
+        held = bits.sum(tuple(range(1, bits.ndim)), dtype=bits.dtype)[: len(self._experts)]
+        sent = torch.stack([self._kept.pop(name) for name in self.parts]).view(len(held), -1).sum(1, dtype=bits.dtype)
+        yield from zip(map(" or ".join, self._experts), held == sent.to(held.device), strict=True)
+
+
+def _is_quantized(layer: Any) -> bool:
+    """Nothing in such a layer can be read back, since a kernel may reorder its bias too, as Marlin does."""
+    return any(not held.is_floating_point() or held.itemsize == 1 for held in layer.parameters(recurse=False))
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:

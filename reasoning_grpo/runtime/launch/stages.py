@@ -40,12 +40,14 @@ def start_stages(
         import_trainer(config.system.trainer)  # so that a fault in it does not wait for the engine's start
     rollouts = start_rollouts(rank, environment, for_training=True)
     rollouts.sleep()
-    return rollouts, start_learner(rank, Guard.of(config.rollout, job.precision), read) if job.trains else None
+    _, lowered = _describe_engine(rollouts)
+    guard = Guard.of(config.rollout, job.precision, bool(model_shape(rank.model_folder).experts), lowered)
+    return rollouts, start_learner(rank, guard, read) if job.trains else None
 
 
 def warm_up(rank: RankContext, rollouts: RolloutManager, learner: Learner | None, version: int = 0) -> Platform:
     """Warm up the trainer and make the first weight sync. Return what the job turned out to run on."""
-    job, worker, parallelism, rate = rank.job, rollouts.worker, rank.layout.parallelism(), 0.0
+    job, parallelism, rate = rank.job, rank.layout.parallelism(), 0.0
     if learner:
         learner.warm_up()
         rate = matmul_rate(job.device, job.dtype)
@@ -54,11 +56,14 @@ def warm_up(rank: RankContext, rollouts: RolloutManager, learner: Learner | None
     (rates,) = job.everyone.all_reduce_sum([rate])
     rollouts.sync_weights(learner.weights() if learner else None, version)  # the engine may have started blank
     tflops = rates / rank.config.system.training_ranks / 1e12
-    # The last rank always generates.
-    engine, precisions = job.everyone.all_gather(
-        (worker.engine.name, worker.extras.precisions) if worker else ("", {})
-    )[-1]
+    engine, precisions = _describe_engine(rollouts)
     return Platform(engine, device_name(job.device), job.precision, precisions, parallelism, tflops)
+
+
+def _describe_engine(rollouts: RolloutManager) -> tuple[str, dict[str, str]]:
+    """Return the engine's name and lowered precisions on every rank. The last rank always generates."""
+    worker = rollouts.worker
+    return rollouts.job.everyone.all_gather((worker.engine.name, worker.extras.precisions) if worker else ("", {}))[-1]
 
 
 def start_rollouts(rank: RankContext, environment: Environment, for_training: bool) -> RolloutManager:

@@ -58,6 +58,7 @@ def rank_environment(ranks: int, alone: bool = True) -> dict[str, str]:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "TRITON_F32_DEFAULT": "ieee",  # or fp32 would be TF32 in Triton's attention
+        "VLLM_ALLREDUCE_USE_FLASHINFER": "0",  # it would build its kernels with an nvcc that few hosts have
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_LOGGING_LEVEL": "ERROR",

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from reasoning_grpo.config.rounding import Rounding
 from reasoning_grpo.config.rules import PRECISIONS
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import Finding
@@ -24,13 +25,15 @@ class Claims(BaseModel):
 
     run: Path
     steps: list[StepClaim]
-    precision: str  # the run's lowest
+    precisions: list[str]  # of all parts of the run
+    widens_mismatch: bool  # as the run's rules say
 
 
 class Outcome(BaseModel):
     """What the ranks found. They stop at the first false step."""
 
     precision: str
+    limits: Rounding
     steps: list[dict[str, int | float]] = []
     findings: list[Finding] = []
 
@@ -60,6 +63,5 @@ def trainer_precision(log: Log) -> Literal["fp32", "bfloat16"]:
     return "fp32" if log.value("lowest_numerical_precision_in_comm") == "fp32" else "bfloat16"
 
 
-def lowest_precision(log: Log) -> str:
-    logged = [attempt.value(key) for attempt, _ in logged_attempts(log) for key in PRECISIONS]
-    return "fp32" if all(precision == "fp32" for precision in logged) else "bfloat16"
+def logged_precisions(log: Log) -> list[str]:
+    return [str(attempt.value(key)) for attempt, _ in logged_attempts(log) for key in PRECISIONS]

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from reasoning_grpo.config.rounding import ROUNDING
+from reasoning_grpo.config.rounding import ROUNDING, lowest_rounding
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.runtime.launch.context import RankContext
@@ -29,8 +29,12 @@ class _Replay:
     def __init__(self, rank: RankContext, claims: Claims) -> None:
         config, job, model_folder = rank.config, rank.job, rank.model_folder
         self._config, self._job = config, job
-        self._precision = claims.precision if job.precision == "fp32" else job.precision
-        self._verdicts = [StepVerdict(config, claim, ROUNDING[self._precision]) for claim in claims.steps]
+        precisions = [*claims.precisions, job.precision]
+        self._precision = lowest_rounding(precisions)
+        self._limits = ROUNDING[self._precision]
+        if claims.widens_mismatch:
+            self._limits = self._limits.widened(bool(model_shape(model_folder).experts), precisions)
+        self._verdicts = [StepVerdict(config, claim, self._limits) for claim in claims.steps]
         self._learner = start_learner(rank, guard=None)  # the scorer compares the log-probs of every completion
         self._scorer = Scorer(rank, self._learner)
         vocabulary = model_shape(model_folder).config.vocab_size
@@ -38,7 +42,7 @@ class _Replay:
         self._tally = Tally(torch.zeros(()), torch.zeros(()))
 
     def run(self) -> Outcome:
-        outcome = Outcome(precision=self._precision)
+        outcome = Outcome(precision=self._precision, limits=self._limits)
         for step, verdict in enumerate(self._verdicts, 1):
             self._check_segments_of(version=step - 1)
             rollouts = self._read(self._reader.rollouts, verdict)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.loading import read_changes
+from reasoning_grpo.config.rounding import ROUNDING, lowest_rounding
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import user_path
@@ -21,7 +22,7 @@ from reasoning_grpo.tools.review.regrading import AUDIT_SECONDS
 from reasoning_grpo.tools.review.replay.claims import (
     Claims,
     Outcome,
-    lowest_precision,
+    logged_precisions,
     step_claims,
     trainer_precision,
 )
@@ -62,13 +63,23 @@ def replay_log(log: Log, overrides: Sequence[str], steps: int | None, quick: boo
     findings += [finding for finding in run_findings(log) if finding.rule in PREMISES and finding.is_failure]
     # Records that disagree are false already, but an earlier step may be false too.
     sound = min(((finding.step or 1) - 1 for finding in findings if finding.is_failure), default=len(claimed))
-    claims = Claims(run=run.path.absolute(), steps=claimed[:sound][:steps], precision=lowest_precision(log))
+    claims = Claims(
+        run=run.path.absolute(),
+        steps=claimed[:sound][:steps],
+        precisions=logged_precisions(log),
+        widens_mismatch=log.rules.widens_mismatch,
+    )
     if skipped := [claim for claim in claims.steps if claim.is_evaluated][:-1] if quick else []:
         message = f"With --quick, the {len(skipped)} evaluations before the last were audited but not replayed."
         findings.append(Finding("quick", message, status="warning"))
     for claim in skipped:
         claim.is_evaluated = False
-    outcome = _retrain(config, log, claims, to_stderr) if claims.steps else Outcome(precision=claims.precision)
+    precision = lowest_rounding(claims.precisions)
+    outcome = (
+        _retrain(config, log, claims, to_stderr)
+        if claims.steps
+        else Outcome(precision=precision, limits=ROUNDING[precision])
+    )
     if outcome is None:
         return None
     if not claimed:
