@@ -8,7 +8,7 @@ ARG USE_INSTALLED=
 # --no-upgrade spares a vendor's own builds of them.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends --no-upgrade \
-        ca-certificates g++ ibverbs-providers libibverbs1 python3 python3-dev python3-venv \
+        ca-certificates g++ ibverbs-providers libibverbs1 numactl python3 python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/reasoning-grpo

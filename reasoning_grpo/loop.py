@@ -20,7 +20,6 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import LossConfig, SelectionConfig
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import PreparedData
-from reasoning_grpo.distributed.phases import traced
 from reasoning_grpo.records import Group, Progress, accuracy
 from reasoning_grpo.rollout.manager import RolloutManager
 from reasoning_grpo.runtime.output.logger import NO_LOGGER, Logger
@@ -99,7 +98,7 @@ def train_to_target(
 
     reached = False
     for step in range(first_step, config.max_steps + 1):
-        with traced(logger.trace_path(step)):
+        with rollouts.timer.traced(step):
             logger.start_step(step)
             metrics = train_step(config, step, problems, rollouts, learner, logger)
             if config.evaluation_scheduled(step) or step == config.max_steps:

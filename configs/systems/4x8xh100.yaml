@@ -11,4 +11,5 @@ system:
   expert_ranks: 8
   activation_checkpointing: true
   engine_memory: 0.6
+  engine_expert_parallel: true # so a weight sync sends each rank only its own experts
   sync_bucket_mib: 512

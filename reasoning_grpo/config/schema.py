@@ -12,7 +12,6 @@ from reasoning_grpo.algorithm.schedule import Schedule
 from reasoning_grpo.algorithm.selection import Strategy
 from reasoning_grpo.config.engine_options import require_allowed_options
 from reasoning_grpo.config.keys import Conflict, Section, declared_keys, fixed, free, named_values, tunable
-from reasoning_grpo.verifier.extraction import Extraction
 
 FORMAT_VERSION = 1
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
@@ -100,7 +99,10 @@ class RolloutConfig(Section):
 
 
 class VerifierConfig(Section):
-    extract: Extraction = fixed("boxed", "Where the answer is: the last complete box, or the last number.")
+    # Not the verifier's own type, since `doctor` and `bench` run without its packages.
+    extract: Literal["boxed", "last_number"] = fixed(
+        "boxed", "Where the answer is: the last complete box, or the last number."
+    )
     reward: str | None = fixed(
         None, "A custom reward function as module:function, in place of the verifier.", pattern=IMPORT_PATH, since=2
     )
@@ -293,6 +295,10 @@ class SystemConfig(Section):
     )
     verifier_workers: int = free(2, "Verifier processes per rank, for symbolic answers.", ge=1, le=256)
     profile_steps: tuple[int, ...] = free((), "Steps that get a torch.profiler trace, such as [2, 3].")
+    profile_ranks: tuple[int, ...] = free((0,), "Ranks that write those traces, such as [0, 7].", since=4)
+    numa_binding: Literal["node", "socket", "exclusive", "core-complex"] | None = free(
+        None, "torchrun's --numa-binding: keep each rank on cores near its GPU. It needs numactl.", since=4
+    )
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = free(
         (), "Where to send the metrics live: tensorboard, wandb or both.", since=2
     )
@@ -364,6 +370,13 @@ class SystemConfig(Section):
             raise Conflict(
                 "system.engine_tensor_parallel", "system.engine_tensor_parallel above 1 needs system.engine=vllm"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _profiled_ranks_exist(self) -> Self:
+        if self.profile_steps and (unknown := [rank for rank in self.profile_ranks if rank not in range(self.ranks)]):
+            message = f"system.profile_ranks: there is no rank {unknown[0]}. Choose from 0 to {self.ranks - 1}"
+            raise Conflict("system.profile_ranks", message)
         return self
 
     @property

@@ -20,7 +20,9 @@ class EngineLayout:
     ranks: int = 1
     expert_parallel: bool = False
     sleeps: bool = True  # during an update, if it is colocated
-    memory_share: float | None = None  # of a device, where that is less than system.engine_memory
+    # An engine that stays awake gets only what it can use: this share of a device, with a cache of this size.
+    memory_share: float | None = None
+    cache_bytes: int | None = None
 
     def own_experts(self, rank: int, experts: int) -> range:
         """Return the experts of which this rollout rank holds any part, as vLLM divides them."""

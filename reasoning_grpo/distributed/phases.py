@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -15,6 +15,7 @@ from reasoning_grpo.distributed.devices import synchronize
 class PhaseTimer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.traces: dict[int, Path] = {}  # where this rank writes a trace, by step
         self._inside = False
         self.start_step()
 
@@ -35,12 +36,29 @@ class PhaseTimer:
             return
         self._inside, start, activity.phase = True, time.perf_counter(), name.replace("_", " ")
         try:
-            with torch.profiler.record_function(name):
+            with self._range(name):
                 yield
             synchronize(self._device)  # or queued kernels would count toward the next phase
         finally:
             self._inside, activity.phase = False, f"the work after {activity.phase}"
             self._seconds[name] += time.perf_counter() - start
+
+    @contextmanager
+    def traced(self, step: int) -> Iterator[None]:
+        """Mark a step for profilers, and write a torch.profiler trace of it if one is wanted."""
+        path = self.traces.get(step)
+        with torch.profiler.profile() if path else nullcontext() as profiler, self._range(f"step {step}"):
+            yield
+        if path and profiler:
+            path.parent.mkdir(exist_ok=True)
+            profiler.export_chrome_trace(str(path))
+
+    @contextmanager
+    def _range(self, name: str) -> Iterator[None]:
+        """Name a span of time for torch.profiler, and through NVTX for Nsight Systems."""
+        nvtx = torch.cuda.nvtx.range(name) if self._device.type == "cuda" else nullcontext()
+        with nvtx, torch.profiler.record_function(name):
+            yield
 
     def seconds(self) -> dict[str, float]:
         """Return the time in each phase since `start_step`, and the separately measured wall time as `step`."""
@@ -49,15 +67,3 @@ class PhaseTimer:
 
 def _compiled_graphs() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
-
-
-@contextmanager
-def traced(path: Path | None) -> Iterator[None]:
-    """Write a torch.profiler trace of the block, if there is a path for it."""
-    if path is None:
-        yield
-        return
-    with torch.profiler.profile() as profiler:
-        yield
-    path.parent.mkdir(exist_ok=True)
-    profiler.export_chrome_trace(str(path))

@@ -10,7 +10,6 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.channel import TIMEOUT
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Grade, Problem, Sample, Status, Verdict
-from reasoning_grpo.verifier.grading import Verifier
 from reasoning_grpo.verifier.rewards import Reward
 
 Cases = Sequence[tuple[Problem, str]]  # each with the text of a completion
@@ -68,6 +67,8 @@ def open_reward_function(config: Config) -> Iterator[RewardFunction]:
         ) as custom:
             yield custom.grade
         return
+    from reasoning_grpo.verifier.grading import Verifier  # `doctor` and `bench` run without its packages
+
     with Verifier(workers) as verifier:
 
         def grade(cases: Cases) -> list[Grade]:

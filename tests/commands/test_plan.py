@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+from statistics import fmean
 
 import pytest
 
@@ -10,7 +12,13 @@ from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.models.files import fetch_model_config
 from reasoning_grpo.tools.plan.plan import make_plan
-from reasoning_grpo.tools.plan.step_time import Segment, _Engine
+from reasoning_grpo.tools.plan.step_time import (
+    DENSE_TENSOR_SECONDS,
+    EXPERT_MATRIX_SECONDS,
+    Segment,
+    _Engine,
+    draw_lengths,
+)
 from tests.processes import DEADLINE, ROOT
 from tests.training.parity import make_learner
 
@@ -48,7 +56,8 @@ def test_deepseek_v3_fits_512_gpus(cli):
     assert max(result["sync_gb"].values()) < 100
     out = cli("plan", "deepseek_v3", "system=64x8xh100", "--network-gb=10")[1]
     assert "4 × 32 (engines × ranks), disaggregated, with expert parallelism" in out
-    assert f"weight sync {max(result['sync_gb'].values()) / 10:.3g}" in out
+    (sync,) = re.findall(r"weight sync ([\d.]+)", out)
+    assert 0 < float(sync) - max(result["sync_gb"].values()) / 10 < 1  # the rest is time in Python
     assert "estimates, not measurements" in out
 
 
@@ -128,8 +137,45 @@ def test_only_a_job_on_several_nodes_pays_for_the_network(cli):
         job = ["openmath", "system=8xh100", f"system.nodes={nodes}", f"system.ranks={8 * nodes}"]
         return plan(cli, *job, *rates)["estimated_seconds"]["weight_sync"]
 
-    assert sync(1) == sync(1, "--network-gb=1") == pytest.approx(sync(1, "--nvlink-gb=35") / 10)
-    assert sync(2, "--network-gb=1") == pytest.approx(sync(2) * 350 / 8)
+    host = 338 * DENSE_TENSOR_SECONDS
+    assert sync(1) == sync(1, "--network-gb=1") == pytest.approx((sync(1, "--nvlink-gb=35") - host) / 10 + host)
+    assert sync(2, "--network-gb=1") - host == pytest.approx((sync(2) - host) * 350 / 8)
+
+
+@pytest.mark.parametrize(("expert_parallel", "own_experts"), [("true", 64), ("false", 128)])
+def test_a_sync_pays_for_each_tensor_however_fast_the_links(cli, expert_parallel, own_experts):
+    job = ["qwen3_30b", "system=4x8xh100", f"system.engine_expert_parallel={expert_parallel}"]
+    sync = plan(cli, *job, "--network-gb=1e6", "--nvlink-gb=1e6")["estimated_seconds"]["weight_sync"]
+    assert sync == pytest.approx(435 * DENSE_TENSOR_SECONDS + 48 * 3 * own_experts * EXPERT_MATRIX_SECONDS, rel=1e-3)
+
+
+def test_fp8_halves_the_projections_and_the_cache(cli):
+    def engine(*keys):
+        parts = plan(cli, "openmath", "system=8xh100", *keys)["gib"]["generating"]
+        return parts["engine's weights"] * 2**30, parts["engine's cache"] * 2**30
+
+    fp8 = ["system.engine_options.quantization=fp8", "system.engine_options.kv_cache_dtype=fp8"]
+    weights, cache = engine()
+    projections = 28 * 1536 * (2 * 1536 + 2 * 256 + 3 * 8960)
+    assert engine(*fp8) == (weights - projections, cache / 2)
+    assert engine(*fp8, "system.engine=transformers") == (weights, cache)  # it ignores them
+
+
+def test_the_transformers_engine_takes_a_cache_up_to_its_cap_and_frees_it(cli):
+    def memory(*keys):
+        return plan(cli, "deepscaler", "system=1xh100", "system.engine=transformers", *keys)["gib"]
+
+    full, few = memory(), memory("system.engine_sequences=8")
+    assert full["generating"]["engine's weights"] + full["generating"]["engine's cache"] == pytest.approx(0.5 * 79)
+    assert few["generating"]["engine's cache"] == pytest.approx(8 * 8192 * 28 * 2 * 2 * 128 * 2 / 2**30, rel=0.01)
+    for gib in (full, few):
+        assert [part for part in gib["training"] if part.startswith("engine")] == ["engine's weights"]
+
+
+def test_the_moe_benchmarks_work_has_the_size_of_the_published_step():
+    steps = draw_lengths(load_config("qwen3_30b"))
+    assert fmean(length for step in steps for group in step for length in group) == pytest.approx(3100, rel=0.01)
+    assert load_config("qwen3_30b", ["division=open", "rollout.max_new_tokens=512"]).bench.median_tokens is None
 
 
 def test_completions_that_the_model_cannot_hold_are_refused(cli):

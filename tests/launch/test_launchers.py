@@ -45,6 +45,15 @@ def test_the_manifest_has_the_published_schema():
         kubernetes_validate.validate(MANIFEST[-1] | {"spek": {}}, "1.33", strict=True)
 
 
+def test_the_manifest_asks_for_rdma_and_names_its_whole_size():
+    (container,) = MANIFEST[-1]["spec"]["template"]["spec"]["containers"]
+    variables = {variable["name"]: variable["value"] for variable in container["env"]}
+    assert any(resource.startswith("rdma/") for resource in container["resources"]["limits"])
+    assert container["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+    assert "submission.platform=$(PLATFORM)" in container["command"]
+    assert variables["PLATFORM"] == f"{MANIFEST[-1]['spec']['completions']}x{variables['SYSTEM']}"
+
+
 def test_two_nodes_reach_the_target_by_the_manifests_command(benchmark_file, finished_run, tmp_path):
     """Only the values that its user must choose are changed. Kubernetes adds the index."""
     (container,) = MANIFEST[-1]["spec"]["template"]["spec"]["containers"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from urllib.request import urlopen
 
 import pytest
 
+from examples import server_engine
 from reasoning_grpo.runtime.launch.torchrun import rank_environment
 from reasoning_grpo.runtime.output.log import read_log
 from tests import comparing
@@ -22,6 +24,13 @@ from tests.processes import DEADLINE, ROOT, command
 from tests.rollout import contract
 
 ENGINE = "examples.server_engine:ServerEngine"
+
+
+def test_the_example_gives_the_server_and_the_trainer_a_gpu_each():
+    commands = re.findall(
+        r"^CUDA_VISIBLE_DEVICES=(\d+) .*(vllm serve|run_and_time)", server_engine.__doc__, re.MULTILINE
+    )
+    assert sorted(commands) == [("0", "run_and_time"), ("1", "vllm serve")]
 
 
 def keys(port, folder):

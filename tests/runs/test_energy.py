@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import time
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.runtime.output.mllog import write_power_log
 from reasoning_grpo.runtime.output.rows import append_rows
+from tests.miniature import read_rows
+from tests.processes import DEADLINE, is_alive
 
 RULESET = "6.1.0"
 
@@ -74,6 +77,7 @@ def test_a_submission_has_the_files_from_which_mlperf_gets_our_energy(quick_cli,
     steps = log.all("tracked_stats")
     assert metrics["joules_to_target"] == pytest.approx(250 * log.seconds) == metrics["joules_per_step"] * len(steps)
     assert metrics["joules_per_token"] == metrics["joules"] / sum(step.value["generated_tokens"] for step in steps)
+    assert (metrics["missed_readings"], 0 < metrics["longest_gap_seconds"] < 10) == (0, True)
     # It would first look for MLPerf's own rules for this benchmark's name.
     monkeypatch.setattr(result_summarizer, "_read_result_file", lambda path, *_: parse_file(path, RULESET)[0])
     _, joules, _ = result_summarizer._compute_strong_score_standalone(
@@ -101,13 +105,49 @@ def test_a_meter_that_fails_stops_no_run(quick_cli, benchmark_file, tmp_path, mo
     assert (status, message in err, "Energy" in out, (tmp_path / "run/energy.json").exists()) == (1, True, False, False)
 
 
-def test_without_a_command_the_ranks_own_gpus_are_read_as_board_power(tmp_path, monkeypatch):
-    (tmp_path / "nvidia-smi").write_text('#!/bin/sh\n[ "$1" = --id=4,6 ] && printf "300.5\\n200\\n"\n')
+def readings_of(system, path, count):
+    """Meter until there are so many readings."""
+    deadline = time.monotonic() + DEADLINE
+    with power_meter.metering(system, path):
+        while not (path.exists() and len(path.read_text().splitlines()) >= count) and time.monotonic() < deadline:
+            time.sleep(0.01)
+    return read_rows(path)
+
+
+def test_a_short_gap_is_bridged_and_recorded(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(power_meter, "INTERVAL_SECONDS", 0.01)
+    calls, folder = tmp_path / "calls", RunFolder(tmp_path)
+    monkeypatch.setenv(
+        "REASONING_GRPO_POWER", f"echo >>{calls}; case $(wc -l <{calls}) in 2|3) exit 1;; esac; echo 100"
+    )
+    rows = readings_of(SystemConfig(), folder.power(0), count=3)
+    assert [row["missed"] for row in rows[:3]] == [0, 2, 0]
+    start, stop = rows[0]["time_ms"], rows[-1]["time_ms"]
+    measured = energy.measured_energy(folder, 1, start, stop)
+    assert (measured.joules, measured.missed_readings) == (pytest.approx(100 * (stop - start) / 1000), 2)
+    assert capsys.readouterr().err.count("the power meter failed") == 1
+
+
+@pytest.mark.parametrize(("fault", "starts"), [(":", 1), ("echo '[N/A]'", 2), ("exit 1", 2), ("sleep 999", 2)])
+def test_one_nvidia_smi_reads_the_ranks_own_gpus_until_it_fails(tmp_path, monkeypatch, fault, starts):
+    (tmp_path / "nvidia-smi").write_text(
+        f"""#!/bin/sh
+        [ "$1 $4" = "--id=4,6 --loop-ms=10" ] || exit 2
+        echo $$ >>{tmp_path}/started
+        echo 300.5; echo 200
+        if mkdir {tmp_path}/once 2>/dev/null; then {fault}; fi
+        while sleep 0.01; do echo 300.5; echo 200; done
+        """
+    )
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: torch.device("cuda"))
-    with power_meter.metering(SystemConfig(ranks=2), tmp_path / "readings"):
-        pass
-    last = json.loads((tmp_path / "readings").read_text().splitlines()[-1])
-    assert (last["watts"], last["source"]) == (500.5, "board")
+    monkeypatch.setattr(power_meter, "INTERVAL_SECONDS", 0.01)
+    if "sleep" in fault:
+        monkeypatch.setattr(power_meter, "REPLY_SECONDS", 2)
+    rows = readings_of(SystemConfig(ranks=2), tmp_path / "readings", count=5)
+    assert {(row["watts"], row["source"]) for row in rows} == {(500.5, "board")}
+    started = (tmp_path / "started").read_text().split()
+    assert (len(started), sum(row["missed"] for row in rows)) == (starts, starts - 1)
+    assert not any(map(is_alive, started))

@@ -5,7 +5,7 @@ import shutil
 
 from tests.processes import ROOT
 
-UNUSED_PACKAGES = ["vllm", "datasets", "mlperf_logging", "math_verify", "matplotlib"]
+UNUSED_PACKAGES = ["vllm", "datasets", "mlperf_logging", "math_verify", "latex2mathml", "matplotlib"]
 
 
 def without_unused_packages(folder):

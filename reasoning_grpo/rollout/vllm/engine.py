@@ -88,6 +88,8 @@ def _gpu_arguments(setup: EngineSetup, family: Family) -> dict[str, Any]:
         "gpu_memory_utilization": setup.layout.memory_share or system.engine_memory,
         "enable_sleep_mode": setup.layout.sleeps and not system.rollout_ranks,
     }
+    if setup.layout.cache_bytes and "gpu_memory_utilization" not in system.engine_options:  # this would override that
+        arguments["kv_cache_memory_bytes"] = setup.layout.cache_bytes
     # From Blackwell on, vLLM would choose FlashInfer, which builds its kernels with an nvcc that few hosts have.
     is_ours_to_choose = not (is_fp32 or family.has_latent_attention or names_attention_backend(system.engine_options))
     if is_ours_to_choose and current_platform.is_cuda() and current_platform.has_device_capability(100):

@@ -10,8 +10,8 @@ from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.data.sources import local_file
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import user_path
-from reasoning_grpo.models.files import fetch_model, fetch_model_config, require_room, require_trainable
-from reasoning_grpo.models.pins import require_named_model
+from reasoning_grpo.models.files import require_room
+from reasoning_grpo.runtime.launch.model import ready_model
 from reasoning_grpo.verifier.rewards import import_reward
 
 RUN, EVALUATE = "reasoning_grpo.runtime.launch.tasks:run", "reasoning_grpo.runtime.launch.tasks:evaluate"
@@ -47,22 +47,6 @@ def ready_inputs(config: Config, for_training: bool) -> Inputs:
         import_reward(config.verifier.reward)
     model_folder = ready_model(config, for_training)
     return Inputs(model_folder, ready_data(config, model_folder))
-
-
-def ready_model(config: Config, for_training: bool, needs_weights: bool = True) -> Path:
-    # No earlier refusal waits for torch, and none of these for a download.
-    from reasoning_grpo.runtime.launch.host import require_host
-    from reasoning_grpo.runtime.launch.sizing import require_possible_layout
-
-    require_host(config.system)
-    model_folder = fetch_model(config.model) if needs_weights else fetch_model_config(config.model)
-    if needs_weights and config.division == "closed":
-        require_named_model(config.model, model_folder)
-    if for_training:
-        require_trainable(model_folder, config.max_sequence_length)
-    require_room(model_folder, config.max_sequence_length)
-    require_possible_layout(config.system, model_folder)
-    return model_folder
 
 
 def resolved(config: Config) -> Config:

@@ -1,5 +1,6 @@
 """Estimate the memory that one rank needs, in bytes by part, and from that whether its engine must sleep."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,12 +10,14 @@ from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.models.families import FAMILIES
 from reasoning_grpo.models.shape import ModelShape, model_shape
 from reasoning_grpo.models.weights import holds_experts
-from reasoning_grpo.runtime.launch.sizing import choose_layout
+from reasoning_grpo.runtime.launch.sizing import cache_token_bytes, choose_layout, engine_weight_bytes
 from reasoning_grpo.training.fsdp.logprobs import CPU_CHUNK_LOGITS, DEVICE_CHUNK_LOGITS
 
 # Libraries, kernels and communication buffers. Both are rough, and the accelerator's is unmeasured.
 CPU_RUNTIME = 0.6 * 2**30
 DEVICE_RUNTIME = 3 * 2**30
+USABLE_SHARE = 0.9  # of a device; the rest is for the estimate's error
+CACHE_BLOCK_TOKENS = 128  # the largest blocks in which our engines keep their caches
 Parts = dict[str, float]
 
 
@@ -24,9 +27,12 @@ def peaks(config: Config, shape: ModelShape, layout: Layout, accelerator: float 
     width = compute_dtype(config.system, on_cpu).itemsize
     runtime = {"runtime": CPU_RUNTIME if on_cpu else DEVICE_RUNTIME}
     kept, engine = _persistent(config, shape, layout, width), _engine(config, shape, layout, width, accelerator)
-    awake = {"engine's weights": engine["engine's weights"]} if on_cpu and colocated else {}  # no sleep on a CPU
-    if colocated and not layout.engine.sleeps:
+    awake: Parts = {}
+    is_vllm = config.system.engine != "transformers"
+    if colocated and is_vllm and not layout.engine.sleeps:
         awake = engine
+    elif colocated and (on_cpu or not is_vllm):  # neither can sleep, but the Transformers engine frees its cache
+        awake = {"engine's weights": engine["engine's weights"]}
     return {
         "training": runtime | kept | _transient(config, shape, layout, width, on_cpu) | awake,
         "generating": runtime | (kept if colocated else {}) | engine | _reload(shape, layout, width),
@@ -97,11 +103,28 @@ def _transient(config: Config, shape: ModelShape, layout: Layout, width: int, on
 
 def _engine(config: Config, shape: ModelShape, layout: Layout, width: int, accelerator: float | None) -> Parts:
     system, ranks = config.system, layout.engine.ranks
-    weights = width * shape.count() / ranks
-    one_sequence = width * shape.cache_per_token(ranks) * config.max_sequence_length
-    share = layout.engine.memory_share or system.engine_memory
-    given = share * accelerator - weights if accelerator else system.engine_cpu_cache_gib * 2**30
-    return {"engine's weights": weights, "engine's cache": max(given, one_sequence)}
+    weights = engine_weight_bytes(system, shape, width) / ranks
+    if layout.engine.cache_bytes:  # otherwise the workspace comes out of the cache
+        return {
+            "engine's weights": weights,
+            "engine's cache": layout.engine.cache_bytes,
+            "engine's workspace": DEVICE_RUNTIME,
+        }
+    cache = system.engine_memory * accelerator - weights if accelerator else system.engine_cpu_cache_gib * 2**30
+    if system.engine == "transformers":  # vLLM takes all that it is given
+        cache = min(cache, _usable_cache(config, shape, ranks, width))
+    one_sequence = cache_token_bytes(system, shape, width, ranks) * config.max_sequence_length
+    return {"engine's weights": weights, "engine's cache": max(cache, one_sequence)}
+
+
+def _usable_cache(config: Config, shape: ModelShape, engine_ranks: int, width: int) -> int:
+    """Size the cache of a full batch of the longest sequences. An engine keeps one more block to itself."""
+    system = config.system
+    sequences = system.engine_sequences
+    if system.engine != "transformers" and isinstance(given := system.engine_options.get("max_num_seqs"), int):
+        sequences = given
+    blocks = sequences * math.ceil(config.max_sequence_length / CACHE_BLOCK_TOKENS) + 1
+    return math.ceil(blocks * CACHE_BLOCK_TOKENS * cache_token_bytes(system, shape, width, engine_ranks))
 
 
 def _reload(shape: ModelShape, layout: Layout, width: int) -> Parts:
@@ -110,24 +133,29 @@ def _reload(shape: ModelShape, layout: Layout, width: int) -> Parts:
     return {"weights being reloaded": 2 * width * max(experts, shape.count("model.embed_tokens."))}
 
 
-USABLE_SHARE = 0.9  # the rest is for the estimate's error
-
-
 def layout_with_sleep(config: Config, model_folder: Path, offers_shards: bool = False) -> Layout:
-    """Keep an engine awake if training leaves room for its whole cache, since each wake maps that cache anew."""
+    """Keep an engine awake if training leaves room for all the cache that it can use, since a wake maps that anew."""
     system, layout = config.system, choose_layout(config.system, model_folder, offers_shards)
-    if system.engine_sleeps is not None:
-        return replace(layout, engine=replace(layout.engine, sleeps=system.engine_sleeps))
+    as_asked = replace(layout, engine=replace(layout.engine, sleeps=system.engine_sleeps is not False))
     device_bytes = accelerator_bytes(system)
-    if not device_bytes or system.rollout_ranks or system.has_custom_trainer or system.has_custom_engine:
-        return layout
-    shape = model_shape(model_folder)
+    if system.engine_sleeps or not device_bytes or system.rollout_ranks or system.has_custom_engine:
+        return as_asked
+    shape, ranks = model_shape(model_folder), layout.engine.ranks
     if shape.config.model_type not in FAMILIES:
-        return layout
-    held = peaks(config, shape, layout, device_bytes)
-    room = min(USABLE_SHARE * device_bytes - sum(held["training"].values()), system.engine_memory * device_bytes)
-    token_bytes = compute_dtype(system, on_cpu=False).itemsize * shape.cache_per_token(layout.engine.ranks)
-    cache = system.engine_sequences * config.max_sequence_length * token_bytes
-    if held["generating"]["engine's weights"] + cache + DEVICE_RUNTIME > room:
-        return layout
-    return replace(layout, engine=replace(layout.engine, sleeps=False, memory_share=room / device_bytes))
+        return as_asked
+
+    width = compute_dtype(system, on_cpu=False).itemsize
+    cache = _usable_cache(config, shape, ranks, width)
+    share = (engine_weight_bytes(system, shape, width) / ranks + cache + DEVICE_RUNTIME) / device_bytes
+    if share > system.engine_memory:
+        return as_asked
+    awake = replace(layout, engine=replace(layout.engine, sleeps=False, memory_share=share, cache_bytes=cache))
+    if system.engine_sleeps is False:
+        return awake
+    if system.has_custom_trainer:  # its memory is unknown
+        return as_asked
+    fits = all(
+        sum(parts.values()) <= USABLE_SHARE * device_bytes
+        for parts in peaks(config, shape, awake, device_bytes).values()
+    )
+    return awake if fits else as_asked

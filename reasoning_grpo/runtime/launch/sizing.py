@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from reasoning_grpo.config.engine_options import lowered_precisions
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.devices import accelerator_bytes, compute_dtype
 from reasoning_grpo.distributed.layout import EngineLayout, Layout
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 WEIGHTS_SHARE = 0.75
 # The most of a device that gathered weights and their gradients may take: the whole model's, or one layer's experts'.
 GATHERED_SHARE = 0.2
+VALUE_BYTES = {"bfloat16": 2, "fp16": 2, "fp8": 1, "nvfp4": 0.5 + 1 / 16}  # nvfp4 has a scale per 16 values
 
 
 def choose_layout(system: SystemConfig, model_folder: Path, offers_shards: bool = False) -> Layout:
@@ -56,6 +58,23 @@ def rank_bytes(system: SystemConfig) -> float:
     return accelerator_bytes(system) or host / system.ranks_per_node
 
 
+def engine_weight_bytes(system: SystemConfig, shape: "ModelShape", width: int) -> float:
+    """Size a whole engine's weights. vLLM quantizes only the layers' projections."""
+    quantized = sum(shape.count(name) for name in shape.parameters if "_proj" in name and not name.endswith("bias"))
+    return width * (shape.count() - quantized) + _engine_width(system, "linear", width) * quantized
+
+
+def cache_token_bytes(system: SystemConfig, shape: "ModelShape", width: int, engine_ranks: int) -> float:
+    """Size one token in the key-value cache of one rank."""
+    return _engine_width(system, "attn", width) * shape.cache_per_token(engine_ranks)
+
+
+def _engine_width(system: SystemConfig, part: str, width: int) -> float:
+    is_vllm = system.engine in ("auto", "vllm")
+    lowered = lowered_precisions(system.engine_options) if is_vllm else {}
+    return VALUE_BYTES[lowered[part]] if part in lowered else width
+
+
 def _expert_ranks(system: SystemConfig, shape: "ModelShape", crowded: bool) -> int:
     if not shape.experts:
         return 1
@@ -83,7 +102,8 @@ def _engine_layout(system: SystemConfig, shape: "ModelShape", width: int, accele
     ]
     if ranks is None:
         room = WEIGHTS_SHARE * system.engine_memory * (accelerator or 0)
-        ranks = next((size for size in possible if width * shape.count() / size <= room), possible[-1])
+        weights = engine_weight_bytes(system, shape, width)
+        ranks = next((size for size in possible if weights / size <= room), possible[-1])
     elif ranks not in possible:
         raise BadInput(
             f"system.engine_tensor_parallel={ranks} does not divide the model's {heads} attention heads and "

@@ -40,9 +40,16 @@ def start_stages(
         import_trainer(config.system.trainer)  # so that a fault in it does not wait for the engine's start
     rollouts = start_rollouts(rank, environment, for_training=True)
     rollouts.sleep()
+    if job.everyone.rank in config.system.profile_ranks:
+        rollouts.timer.traces = {step: _trace_path(rank, step) for step in config.system.profile_steps}
     _, lowered = _describe_engine(rollouts)
     guard = Guard.of(config.rollout, job.precision, bool(model_shape(rank.model_folder).experts), lowered)
     return rollouts, start_learner(rank, guard, read) if job.trains else None
+
+
+def _trace_path(rank: RankContext, step: int) -> Path:
+    path, number = rank.folder.trace(step), rank.job.everyone.rank
+    return path.with_stem(f"{path.stem}_rank_{number}") if number else path
 
 
 def warm_up(rank: RankContext, rollouts: RolloutManager, learner: Learner | None, version: int = 0) -> Platform:

@@ -121,6 +121,8 @@ def run_ranks(call: Call, node: Node) -> Any:
             options, heartbeats = one_host_options(system.ranks, scratch), Path(scratch) / "heartbeats"
         else:
             options, heartbeats = _cluster_options(system, node, scratch), folder.heartbeats
+        if system.numa_binding:
+            options.append(f"--numa-binding={system.numa_binding}")
         if node.is_main:
             shutil.rmtree(heartbeats, ignore_errors=True)  # those of an attempt that failed
         beat = system.stall_seconds / BEATS_IN_A_STALL

@@ -23,6 +23,7 @@ class Reading(BaseModel):
     time_ms: int
     watts: float
     source: Source
+    missed: int = 0  # failed readings since the one before
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class Energy:
     @property
     def longest_gap_ms(self) -> float:
         return max(later - earlier for readings in self.by_node for earlier, later in self._spans(readings))
+
+    @property
+    def missed_readings(self) -> int:
+        return sum(reading.missed for readings in self.by_node for reading in readings)
 
     def during(self, start_ms: float, stop_ms: float) -> "Energy":
         """Return the energy of a part of the time."""

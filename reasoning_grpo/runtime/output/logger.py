@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.prepared import problems_sha256
@@ -45,9 +44,6 @@ class Logger:
     def record_evaluation(self, step: int, samples: Sequence[Sample]) -> None: ...
     def record_step(self, step: int, measured: Metrics) -> None: ...
     def stop_run(self, reached: bool) -> None: ...
-
-    def trace_path(self, step: int) -> Path | None:
-        return None
 
 
 NO_LOGGER = Logger()
@@ -91,9 +87,6 @@ class MetricsLogger(Logger):
 
     def stop_run(self, reached: bool) -> None:
         self._trackers.finish()
-
-    def trace_path(self, step: int) -> Path | None:
-        return self._folder.trace(step) if step in self._config.system.profile_steps else None
 
     def _summary(self, metrics: Metrics) -> str:
         return f"{metrics['generated_tokens']:,} tokens  mismatch {metrics['logprob_gap']:.0e}"

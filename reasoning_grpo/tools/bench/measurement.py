@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.distributed.phases import traced
 from reasoning_grpo.loop import train_step
 from reasoning_grpo.models.weight_files import ReadRows
 from reasoning_grpo.runtime.launch.context import RankContext
@@ -45,7 +44,7 @@ def measure(rank: RankContext, read: ReadRows) -> Measurement | None:
     logger.start_run()
     job.barrier()
     for step in range(1, config.max_steps + 1):
-        with traced(logger.trace_path(step)):
+        with rollouts.timer.traced(step):
             metrics = train_step(config, step, problems, rollouts, learner, logger) | rollouts.performance_metrics()
         ends_ms.append(time.time() * 1000)
         logger.record_step(step, metrics)

@@ -8,8 +8,8 @@ from typing import Any
 
 from reasoning_grpo import __version__
 from reasoning_grpo.config import Config
-from reasoning_grpo.runtime.launch.inputs import ready_model
 from reasoning_grpo.runtime.launch.jobs import job_folder, require_new_folder, run_job
+from reasoning_grpo.runtime.launch.model import ready_model
 from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.runtime.output.energy import measured_energy
 from reasoning_grpo.runtime.output.folder import RunFolder

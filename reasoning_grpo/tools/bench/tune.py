@@ -10,7 +10,7 @@ from reasoning_grpo.config.schema import FORMAT_VERSION
 from reasoning_grpo.config.yaml_values import yaml_text
 from reasoning_grpo.distributed.devices import accelerator_bytes
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.launch.inputs import ready_model
+from reasoning_grpo.runtime.launch.model import ready_model
 from reasoning_grpo.tools.bench.choices import Choices, default_choices
 from reasoning_grpo.tools.bench.random_weights import initial_weights
 from reasoning_grpo.tools.bench.search import Search

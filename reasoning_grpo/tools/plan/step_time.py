@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -12,12 +13,15 @@ import numpy as np
 from reasoning_grpo.algorithm.seeds import derive_seed
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.models.weights import holds_experts
+from reasoning_grpo.models.weights import checkpoint_tensors, holds_experts
+from reasoning_grpo.runtime.launch.sizing import cache_token_bytes
 from reasoning_grpo.tools.bench.lengths import completion_length, prompt_length
 from reasoning_grpo.tools.plan.plan import Plan
 
 MAX_STEPS = 8
 MAX_COMPLETIONS = 2**15  # the number of lengths drawn; a larger step is priced as several steps of this size
+# A sync's time in Python, as measured with vLLM's CPU build. Experts are loaded stacked, which costs less.
+DENSE_TENSOR_SECONDS, EXPERT_MATRIX_SECONDS = 400e-6, 100e-6
 Lengths = list[list[int]]  # one step's completion lengths, by problem
 
 
@@ -70,13 +74,21 @@ def step_seconds(plan: Plan, rates: Rates, sync_bytes: float, steps: list[Length
     training = [scale * _training(plan, rates, lengths) for lengths in steps]
     overlaps = plan.config.rollout.schedule.overlaps_training and plan.layout.rollout_ranks
     work = [max(both) if overlaps else sum(both) for both in zip(generation, training, strict=True)]
-    sync = sync_bytes / _sync_rate(plan, rates)
+    sync = sync_bytes / _sync_rate(plan, rates) + _sync_host_seconds(plan)
     return {
         "generation": fmean(generation),
         "training": fmean(training),
         "weight_sync": sync,
         "step": fmean(work) + sync,
     }
+
+
+def _sync_host_seconds(plan: Plan) -> float:
+    """Estimate a rollout rank's time in Python, which goes by the number of tensors and not by their size."""
+    model, engine = plan.shape.model, plan.layout.engine
+    dense = len(checkpoint_tensors(model, lambda experts: range(0)))
+    expert_matrices = len(checkpoint_tensors(model, partial(engine.own_experts, 0))) - dense
+    return dense * DENSE_TENSOR_SECONDS + expert_matrices * EXPERT_MATRIX_SECONDS
 
 
 def _sync_rate(plan: Plan, rates: Rates) -> float:
@@ -157,7 +169,7 @@ class _Engine:
 
     def __init__(self, plan: Plan, rates: Rates) -> None:
         shape, ranks, system = plan.shape, plan.layout.engine.ranks, plan.config.system
-        held, token_bytes = plan.peaks["generating"], plan.dtype.itemsize * shape.cache_per_token(ranks)
+        held, token_bytes = plan.peaks["generating"], cache_token_bytes(system, shape, plan.dtype.itemsize, ranks)
         self._shape, self._slots = shape, system.engine_sequences
         self._cache_tokens = round(held["engine's cache"] / token_bytes)
         self._flop_rate = rates.tflops * 1e12 * ranks

@@ -29,6 +29,8 @@ def record_energy(log: Log, folder: RunFolder) -> None:
         "joules_to_target": energy.joules if has_time_to_target else None,
         "joules_per_step": energy.joules / len(steps),
         "joules_per_token": energy.joules / max(tokens, 1),
+        "missed_readings": energy.missed_readings,
+        "longest_gap_seconds": energy.longest_gap_ms / 1000,
     }
     write_whole(folder.energy, json.dumps({"format_version": FORMAT_VERSION, "source": energy.source} | metrics) + "\n")
     rates = f"{metrics['joules_per_step']:,.1f} J per step and {metrics['joules_per_token']:.3g} J per generated token"

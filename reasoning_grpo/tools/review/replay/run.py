@@ -12,8 +12,8 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import user_path
 from reasoning_grpo.models.pins import model_sha256, require_named_model
 from reasoning_grpo.runtime.launch.console import kept_console
-from reasoning_grpo.runtime.launch.inputs import ready_model
 from reasoning_grpo.runtime.launch.jobs import job_folder, run_job
+from reasoning_grpo.runtime.launch.model import ready_model
 from reasoning_grpo.runtime.launch.nodes import this_node
 from reasoning_grpo.runtime.output.log import Log
 from reasoning_grpo.tools.findings import CheckResult, Finding, printable
