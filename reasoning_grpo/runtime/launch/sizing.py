@@ -60,7 +60,9 @@ def rank_bytes(system: SystemConfig) -> float:
 
 def engine_weight_bytes(system: SystemConfig, shape: "ModelShape", width: int) -> float:
     """Size a whole engine's weights. vLLM quantizes only the layers' projections."""
-    quantized = sum(shape.count(name) for name in shape.parameters if "_proj" in name and not name.endswith("bias"))
+    quantized = sum(
+        rows * length for name, (rows, length) in shape.parameters.items() if "_proj" in name and length > 1
+    )
     return width * (shape.count() - quantized) + _engine_width(system, "linear", width) * quantized
 
 
