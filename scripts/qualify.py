@@ -246,7 +246,7 @@ def main() -> int:
 
     folder = RunFolder.create(config.output_dir, "qualify").path.absolute()
     stages = [stage for stage in plan_stages(folder, keys, device, timed) if stage.name in (options.only or STAGES)]
-    heading = f"{system.ranks} × {device_name(torch.device(device))}, torch {torch.__version__}, keys: {' '.join(keys) or 'none'}"
+    heading = ", ".join([f"{system.ranks} × {device_name(torch.device(device))}, torch {torch.__version__}", *keys])
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
