@@ -104,6 +104,6 @@ _THIRD = replace(
     pins_definition=True,
     logs_speed=True,
 )
-_FOURTH = replace(_THIRD, version=4, widens_mismatch=True)
+_FOURTH = replace(_THIRD, version=4, grading_contract=4, widens_mismatch=True)
 RULES = {rules.version: rules for rules in (_FIRST, _SECOND, _THIRD, _FOURTH)}
 RULES_VERSION = max(RULES)

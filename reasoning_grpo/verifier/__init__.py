@@ -4,15 +4,16 @@ from functools import cache
 from typing import NamedTuple
 
 # Logged with every run. It goes up with any change that can alter a verdict.
-CONTRACT_VERSION = 3
+CONTRACT_VERSION = 4
 
 
 class Contract(NamedTuple):
     """What differs between the versions of the grading contract that the verifier can apply."""
 
     respells: bool  # accepts the equivalent spellings of spelling.py, such as Unicode symbols and font commands
+    reads_forms: bool  # knows the forms of choices.py, forms.py and readings.py, such as "(C) 14" and "14th"
 
 
 @cache
 def resolve_contract(version: int) -> Contract:
-    return Contract(respells=version >= 3)
+    return Contract(respells=version >= 3, reads_forms=version >= 4)

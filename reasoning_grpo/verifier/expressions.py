@@ -45,7 +45,7 @@ class _Parser(_Latex2Sympy):
 
 
 def same_expression(gold: str, answer: str) -> bool:
-    first, second = _parse(gold), _parse(answer)
+    first, second = exact_value(gold), exact_value(answer)
     if first is None or second is None:
         return compare_plain(gold, answer) is True
     if first == second:
@@ -58,14 +58,14 @@ def same_expression(gold: str, answer: str) -> bool:
 
 def same_equation(gold_sides: Sequence[str], sides: Sequence[str], solved: bool) -> bool:
     """Check that one equation is a multiple of the other. 2x = 10 does not match the solved form x = 5."""
-    gold_left, gold_right, left, right = parsed = [_parse(side) for side in (*gold_sides, *sides)]
+    gold_left, gold_right, left, right = parsed = [exact_value(side) for side in (*gold_sides, *sides)]
     if any(side is None for side in parsed) or len((gold_left - gold_right).free_symbols) < 1 + solved:
         return False
     ratio = sympy.simplify((left - right) / (gold_left - gold_right))
     return bool(ratio.is_number and ratio.is_finite and ratio.is_nonzero)
 
 
-def _parse(text: str) -> Any:
+def exact_value(text: str) -> Any:
     """Return the exact value, or None for anything that is not one defined expression."""
     if (number := exact_number(text)) is not None:
         return sympy.Rational(number)

@@ -6,6 +6,7 @@ from functools import partial
 from reasoning_grpo.records import Verdict
 from reasoning_grpo.verifier import CONTRACT_VERSION, resolve_contract, worker
 from reasoning_grpo.verifier.extraction import Extraction, extract_answer
+from reasoning_grpo.verifier.forms import compare_forms
 from reasoning_grpo.verifier.notation import normalise
 from reasoning_grpo.verifier.plain import compare_plain
 from reasoning_grpo.verifier.pool import MEMORY_LIMIT_BYTES, KillablePool
@@ -31,16 +32,16 @@ class Verifier(KillablePool):
         """Return a verdict for each (reference answer, completion), under a version of the grading contract."""
         results = [grade_plain(gold, completion, extraction, contract) for gold, completion in cases]
         pairs = [pair for pair in dict.fromkeys(results) if isinstance(pair, tuple)]
-        compared = self.results(worker.compare, [(*pair, self._seconds) for pair in pairs])
+        compared = self.results(worker.compare, [(*pair, self._seconds, contract) for pair in pairs])
         verdicts = dict(zip(pairs, map(_verdict, compared), strict=True))
         return [verdicts[result] if isinstance(result, tuple) else result for result in results]
 
-    def grade_within(self, pairs: Sequence[Pair], seconds: float) -> list[Verdict]:
+    def grade_within(self, pairs: Sequence[Pair], seconds: float, contract: int) -> list[Verdict]:
         """Compare normalised answers, and report a timeout for those that took over `seconds`.
 
         The workers keep the full time limit, so a short limit kills none of them.
         """
-        results = self.results(worker.timed_compare, [(*pair, TIME_LIMIT_SECONDS) for pair in pairs])
+        results = self.results(worker.timed_compare, [(*pair, TIME_LIMIT_SECONDS, contract) for pair in pairs])
         return [_timed_verdict(result, seconds) for result in results]
 
 
@@ -69,6 +70,7 @@ def grade_plain(gold: str, completion: str, extraction: Extraction, contract: in
         return Verdict.WRONG
     pair = normalise(gold, rules), normalise(answer, rules)
     agree = compare_plain(*pair)
-    if agree is None:
-        return pair
-    return Verdict.CORRECT if agree else Verdict.WRONG
+    if agree is not None:
+        return _verdict(agree)
+    outcome = compare_forms(*pair) if rules.reads_forms else pair
+    return outcome if isinstance(outcome, tuple) else _verdict(outcome)

@@ -13,9 +13,9 @@ from reasoning_grpo.verifier.plain import compare_plain, exact_number, units_agr
 from reasoning_grpo.verifier.units import alters_value, split_unit
 
 _OPENERS, _CLOSERS = "([{", ")]}"
-_OR = r"\\text\{ ?or ?\}|\bor\b"
-_LISTED = rf",? ?(?:{_OR}|\\text\{{ ?and ?\}}|\band\b)|[,;]"
-_ORDER = r"<|>|\\[lgn]e\b"
+OR = r"\\text\{ ?or ?\}|\bor\b"
+_LISTED = rf",? ?(?:{OR}|\\text\{{ ?and ?\}}|\band\b)|[,;]"
+ORDER = r"<|>|\\[lgn]e\b"
 _MIRRORED = {"<": ">", ">": "<", r"\le": r"\ge", r"\ge": r"\le", r"\ne": r"\ne"}
 _MATRIX = re.compile(r"\\begin\{([pb]?matrix)\}((?:(?!\\begin).)*)\\end\{\1\}")
 _LETTERS = f"{GREEK} zeta iota upsilon vartheta Gamma Delta Theta Lambda Xi Sigma Phi Psi Omega"
@@ -39,7 +39,7 @@ def equivalent(gold: str, answer: str) -> bool:
     if {gold_kind, kind} == {"single", "set"} and _is_named(gold if kind == "set" else answer):
         return _same_statement(gold, answer)
     if {gold_kind, kind} <= {"single", "set"} or gold_kind == kind == "union":
-        names = {_split(part, "=")[0] for part in gold_parts if _is_named(part)}
+        names = {split_outside(part, "=")[0] for part in gold_parts if _is_named(part)}
         if len(names) > 1 and not all(map(_is_named, parts)):  # only order tells x from y
             return _same_in_order(gold_parts, parts)
         return _same_in_any_order(gold_parts, parts)
@@ -53,30 +53,35 @@ def _parts(text: str) -> tuple[str, list[str]]:
     if exact_number(split_unit(text)[0]) is not None:  # its commas group thousands
         return "single", [text]
     if matrix := _MATRIX.fullmatch(text):
-        rows = [_split(row, "&") for row in _split(matrix[2], r"\\\\") if row]
+        rows = [split_outside(row, "&") for row in split_outside(matrix[2], r"\\\\") if row]
         return f"matrix {[len(row) for row in rows]}", [cell for row in rows for cell in row]
-    if re.search(_ORDER, text) and len(parts := _split(text, _OR)) > 1:
+    if re.search(ORDER, text) and len(parts := split_outside(text, OR)) > 1:
         return "union", parts
-    if text.startswith(r"\{") and text.endswith(r"\}") and _encloses(text[2:-2]):
-        return "set", _with_both_signs(_split(text[2:-2], _LISTED)) if text[2:-2].strip() else []
-    if len(parts := _with_both_signs(_split(text, _LISTED))) > 1:
+    if text.startswith(r"\{") and text.endswith(r"\}") and encloses(text[2:-2]):
+        return "set", with_both_signs(split_outside(text[2:-2], _LISTED)) if text[2:-2].strip() else []
+    if len(parts := with_both_signs(split_outside(text, _LISTED))) > 1:
         return "set", parts
     if _is_named(text):
         return "single", [text]
-    if len(parts := _split(text, r"\\cup\b")) > 1:
+    if len(parts := split_outside(text, r"\\cup\b")) > 1:
         return "union", parts
-    if text[0] in "([" and text[-1] in ")]" and _encloses(text[1:-1]) and len(parts := _split(text[1:-1], ",")) > 1:
+    if (
+        text[0] in "(["
+        and text[-1] in ")]"
+        and encloses(text[1:-1])
+        and len(parts := split_outside(text[1:-1], ",")) > 1
+    ):
         return text[0] + text[-1], parts
-    if len(parts := _split(text, ":")) > 1:
+    if len(parts := split_outside(text, ":")) > 1:
         return "ratio or time", parts
     return "single", [text]
 
 
 def _same_statement(gold: str, answer: str) -> bool:
     """Compare single values, which may be named (x = 3), worked out (3 · 4 = 12) or related (x + y < 1)."""
-    gold_sides, sides = _split(gold, r"=|\\in\b"), _split(answer, r"=|\\in\b")
+    gold_sides, sides = split_outside(gold, r"=|\\in\b"), split_outside(answer, r"=|\\in\b")
     if len(gold_sides) == len(sides) == 1:
-        return _same_inequality(gold, answer) if re.search(_ORDER, gold + answer) else _same_value(gold, answer)
+        return _same_inequality(gold, answer) if re.search(ORDER, gold + answer) else _same_value(gold, answer)
     gold_name = as_written(gold_sides[0]) if _is_named(gold) else None
     name = as_written(sides[0]) if _is_named(answer) else None
     if len(gold_sides) == len(sides) == 2 and (gold_name is None or gold_name != name):
@@ -91,8 +96,8 @@ def _same_statement(gold: str, answer: str) -> bool:
 
 
 def _same_inequality(gold: str, answer: str) -> bool:
-    gold_signs, signs = re.findall(_ORDER, gold), re.findall(_ORDER, answer)
-    gold_sides, sides = _split(gold, _ORDER), _split(answer, _ORDER)
+    gold_signs, signs = re.findall(ORDER, gold), re.findall(ORDER, answer)
+    gold_sides, sides = split_outside(gold, ORDER), split_outside(answer, ORDER)
     if len(gold_sides) == 1 or len(sides) == 1:
         return False
     return (gold_signs == signs and _same_in_order(gold_sides, sides)) or (
@@ -123,7 +128,7 @@ def _same_in_any_order(gold_parts: Sequence[str], parts: Sequence[str]) -> bool:
 
 def _name_first(text: str) -> str:
     """Rewrite 5 = x as x = 5."""
-    sides = _split(text, "=")
+    sides = split_outside(text, "=")
     turns = (
         len(sides) == 2 and re.fullmatch(_VARIABLE, sides[1]) and not re.search(r"(?<![A-Za-z\\])[A-Za-z]", sides[0])
     )
@@ -132,20 +137,20 @@ def _name_first(text: str) -> str:
 
 def _as_separate_equations(text: str) -> str | None:
     """Rewrite (x, y) = (2, 1) as x = 2, y = 1."""
-    sides = _split(text, "=")
+    sides = split_outside(text, "=")
     if (
         len(sides) != 2
         or not _is_named(text)
-        or not all(side[:1] + side[-1:] == "()" and _encloses(side[1:-1]) for side in sides)
+        or not all(side[:1] + side[-1:] == "()" and encloses(side[1:-1]) for side in sides)
     ):
         return None
-    names, values = (_split(side[1:-1], ",") for side in sides)
+    names, values = (split_outside(side[1:-1], ",") for side in sides)
     return ", ".join(map("=".join, zip(names, values, strict=True))) if len(names) == len(values) > 1 else None
 
 
 def _as_interval(text: str) -> str:
     """Rewrite bounds on one variable, such as 1 < x ≤ 4, as x ∈ (1, 4]."""
-    sides, signs = _split(text, _ORDER), re.findall(_ORDER, text)
+    sides, signs = split_outside(text, ORDER), re.findall(ORDER, text)
     if set(signs) <= {">", r"\ge"}:
         sides, signs = sides[::-1], [_MIRRORED[sign] for sign in reversed(signs)]
     variables = [index for index, side in enumerate(sides) if re.fullmatch(_VARIABLE, side)]
@@ -155,32 +160,32 @@ def _as_interval(text: str) -> str:
         sides, signs = [r"-\infty", *sides], ["<", *signs]
     elif len(sides) == 2:
         sides, signs = [*sides, r"\infty"], [*signs, "<"]
-    if len(sides) != 3 or variables == [2] or any(len(_split(side, _LISTED)) > 1 for side in sides):
+    if len(sides) != 3 or variables == [2] or any(len(split_outside(side, _LISTED)) > 1 for side in sides):
         return text
     return rf"{sides[1]} \in {'(' if signs[0] == '<' else '['}{sides[0]},{sides[2]}{')' if signs[1] == '<' else ']'}"
 
 
-def _with_both_signs(parts: list[str]) -> list[str]:
+def with_both_signs(parts: list[str]) -> list[str]:
     return [
         part.replace(r"\pm", sign) for part in parts for sign in (("+", "-") if part.count(r"\pm") == 1 else (r"\pm",))
     ]
 
 
 def _is_named(text: str) -> bool:
-    sides = _split(text, r"=|\\in\b")
+    sides = split_outside(text, r"=|\\in\b")
     is_word = sides[0].startswith("\\text")
     return len(sides) > 1 and bool(_NAME.fullmatch(sides[0])) and not (is_word and alters_value(unwrap(sides[0])))
 
 
-def _encloses(inside: str) -> bool:
+def encloses(inside: str) -> bool:
     return balanced(inside, _OPENERS, _CLOSERS)
 
 
-def _split(text: str, separator: str) -> list[str]:
+def split_outside(text: str, separator: str) -> list[str]:
     """Split at the separators that lie outside all brackets."""
     parts, start = [], 0
     for match in re.finditer(separator, text):
-        if _encloses(text[start : match.start()]):
+        if encloses(text[start : match.start()]):
             parts.append(text[start : match.start()].strip())
             start = match.end()
     return [*parts, text[start:].strip()]

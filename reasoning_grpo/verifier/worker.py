@@ -8,23 +8,28 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from reasoning_grpo.verifier import CONTRACT_VERSION, resolve_contract
+
 
 def start_algebra(memory_bytes: int) -> None:
     logging.disable()  # math-verify warns that its own timeout is off
-    compare("x+x", "2x", seconds=600)  # loads the parser, which must not count against an answer
+    compare(
+        "x+x", "2x", seconds=600, contract=CONTRACT_VERSION
+    )  # loads the parser, which must not count against an answer
     confine(memory_bytes)
 
 
-def compare(gold: str, answer: str, seconds: float) -> bool:
-    from reasoning_grpo.verifier.structure import equivalent  # sympy loads in workers only
+def compare(gold: str, answer: str, seconds: float, contract: int) -> bool:
+    from reasoning_grpo.verifier import readings, structure  # sympy loads in workers only
 
+    equivalent = readings.equivalent_in_any_reading if resolve_contract(contract).reads_forms else structure.equivalent
     with processor_time_limit(seconds):
         return equivalent(gold, answer)
 
 
-def timed_compare(gold: str, answer: str, seconds: float) -> tuple[bool, float]:
+def timed_compare(gold: str, answer: str, seconds: float, contract: int) -> tuple[bool, float]:
     began = time.process_time()
-    return compare(gold, answer, seconds), time.process_time() - began
+    return compare(gold, answer, seconds, contract), time.process_time() - began
 
 
 def confine(memory_bytes: int) -> None:

@@ -124,6 +124,11 @@ def test_a_timeout_is_believed_only_of_algebra_that_is_slow_here_too(verifier, m
 @pytest.mark.parametrize(
     ("contract", "text", "stored", "severity"),
     [
+        (4, "(C) ⅔", Verdict.CORRECT, None),
+        (4, "(C) ⅔", Verdict.WRONG, True),
+        (3, "(C) ⅔", Verdict.WRONG, None),
+        (3, "(C) ⅔", Verdict.CORRECT, True),
+        (3, "⅔ or 4/6", Verdict.WRONG, None),
         (3, "⅔", Verdict.WRONG, True),
         (2, "⅔", Verdict.WRONG, None),
         (2, "⅔", Verdict.CORRECT, True),

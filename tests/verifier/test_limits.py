@@ -20,6 +20,7 @@ PIECES = [
     *"0123456789.,-+/^_!%$=<>:&|(){}[] xei\n\0²½−٣\ud800",
     *(r"\frac", r"\sqrt", r"\text{", r"\boxed{", r"\pm", r"\cup", r"\infty", r"\\", r"\,", r"\{", r"\}"),
     *(r"\overline{", r"\times", "10^{", r"\begin{pmatrix}", "or", "cm"),
+    *("(C)", "OR", "_{10}", "th", "pm", r"\forall x", r"\setminus", "(0,2)"),
 ]
 latex = st.lists(st.sampled_from(PIECES), max_size=14).map("".join)
 # Far above the time that grading needs, and far below that of a hang.

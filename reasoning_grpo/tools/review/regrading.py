@@ -8,7 +8,6 @@ from typing import NamedTuple
 from reasoning_grpo.config import Config
 from reasoning_grpo.records import Grade, Problem, Verdict
 from reasoning_grpo.tools.findings import Finding
-from reasoning_grpo.verifier import CONTRACT_VERSION
 from reasoning_grpo.verifier.grading import TIME_LIMIT_SECONDS, Pair, Verifier, grade_plain
 from reasoning_grpo.verifier.rewards import Reward
 
@@ -31,6 +30,7 @@ class StoredCompletion(NamedTuple):
 class Regrader:
     def __init__(self, config: Config, contract: int, verifier: Verifier, named_reward: str | None) -> None:
         self._settings, self._contract, self._verifier = config.verifier, contract, verifier
+        self._applied_contract = max(contract, OLDEST_KEPT)
         self._reward = None
         self._tried: dict[Pair, Verdict] = {}  # a second try would be quicker, from the algebra's cache
         if self._settings.reward and named_reward:  # a name from the log is never imported
@@ -79,15 +79,16 @@ class Regrader:
     def _verifier_grades(self, completions: Sequence[StoredCompletion]) -> list[Grade]:
         """Run the verifier. A stored timeout or fault is accepted only if the answer is slow to grade here too."""
         judged = [(stored.problem.answer, stored.text) for stored in completions if stored.verdict in JUDGED]
-        regraded = iter(self._verifier.grade(judged, self._settings.extract, max(self._contract, OLDEST_KEPT)))
+        regraded = iter(self._verifier.grade(judged, self._settings.extract, self._applied_contract))
         plain = [self._plain(stored) for stored in completions if stored.verdict not in JUDGED]
         untried = [pair for pair in dict.fromkeys(plain) if isinstance(pair, tuple) and pair not in self._tried]
-        self._tried |= zip(untried, self._verifier.grade_within(untried, QUICK_SECONDS), strict=True)
+        verdicts = self._verifier.grade_within(untried, QUICK_SECONDS, self._applied_contract)
+        self._tried |= zip(untried, verdicts, strict=True)
         unjudged = (self._tried[outcome] if isinstance(outcome, tuple) else outcome for outcome in plain)
         return [(next(regraded if stored.verdict in JUDGED else unjudged), None) for stored in completions]
 
     def _plain(self, stored: StoredCompletion) -> Verdict | Pair:
-        return grade_plain(stored.problem.answer, stored.text, self._settings.extract, max(self._contract, OLDEST_KEPT))
+        return grade_plain(stored.problem.answer, stored.text, self._settings.extract, self._applied_contract)
 
     def _finding(self, stored: StoredCompletion, verdict: Verdict, score: float | None) -> Finding | None:
         settings, is_correct = self._settings, stored.verdict is Verdict.CORRECT
@@ -112,7 +113,7 @@ class Regrader:
 
     def _may_differ(self, stored: StoredCompletion, verdict: Verdict) -> bool:
         """Test whether the run's contract, which this release no longer fully implements, may give another verdict."""
-        if self._contract == CONTRACT_VERSION or self._settings.reward:
+        if self._contract > OLDEST_KEPT or self._settings.reward:
             return False
         if self._contract == OLDEST_KEPT:  # it took fewer names before an equals sign
             is_newly_correct = (stored.verdict, verdict) == (Verdict.WRONG, Verdict.CORRECT)

@@ -1,0 +1,73 @@
+"""Compare multiple-choice answers, which may give an option's letter, its value or both."""
+
+import re
+from typing import NamedTuple
+
+from reasoning_grpo.verifier.notation import balanced, unwrap
+
+_LETTER = "(?P<letter>[A-Ha-h])"
+_IN_BRACKETS = re.compile(rf"(?P<text>\\text\{{ ?)?\(?{_LETTER}\)(?:[.:] | ?)(?P<value>.+)")
+_PUNCTUATED = re.compile(r"(?P<text>\\text\{ ?)?(?P<letter>[A-H])(?:\. ?+|: )(?![A-Z]\b)(?P<value>[^=]+)")
+_TRAILING = re.compile(r"(?P<value>.*(?:[\d})%]|\\pi|\\circ)) ?\((?P<letter>[A-H])\)")
+_LETTER_ALONE = re.compile(rf"\(?{_LETTER}\)?")
+_LABEL = re.compile(r"(?<![\w}^])\(([A-H])\)")
+_ODD_LABEL = re.compile(r"[(\[]?[A-Za-z][)\]]? ?\d")
+# How a value can begin. After a small letter, a bracket or a variable is more likely a factor, as in (a)(b+c).
+_NUMBER_START = re.compile(r"-? ?(?:\.?\d|\\(?:frac|sqrt|text|pi|\$))")
+_NO_VALUE_START = re.compile(
+    r"[\^_',;:=+*/!?<>&)\]}]|\\(?:cdot|div|cup|cap|[lgn]e|in|to|approx|vee|lor|wedge|land)(?![A-Za-z])"
+    r"|(?:\\text\{ ?)?\(?(?i:or|and|nor|is|isn|was|but|if|unless|maybe|perhaps|possibly)\b"
+)
+# Such a value hedges between options, or takes the choice back. The C of 20°C is no option.
+_HEDGE = re.compile(
+    r"(?<![A-Za-z\\])(?<!\\circ )[A-H]++(?![A-Za-z])|(?<![A-Za-z])\([a-h]\)|[,;] [a-h]\) "
+    r"|\b(?:or|and)\W+[a-h]\b|\b(?i:wrong|incorrect)\b"
+)
+
+
+class Choice(NamedTuple):
+    letter: str | None
+    value: str | None
+    # The letter may be no option, but a unit or a name, as in "5 (A)" or "B: 7". Alone, it then answers nothing.
+    is_doubtful: bool = False
+
+
+def compare_choices(gold: str, answer: str) -> bool | tuple[str, str]:
+    """Return the verdict if the letters decide it, or else the two values that are left to compare."""
+    gold_choice, choice = _split_choice(gold, beside=answer), _split_choice(answer, beside=gold)
+    if not any(side.letter and side.value for side in (gold_choice, choice)):
+        # The algebra would multiply a letter by its value, so that "(E) 0, 1" would equal "(C) 0, 1".
+        gold_labels, labels = set(_LABEL.findall(gold)), set(_LABEL.findall(answer))
+        return False if gold_labels and labels and gold_labels != labels else (gold, answer)
+    if gold_choice.letter and choice.letter:
+        if gold_choice.letter != choice.letter:
+            return False
+        if gold_choice.value is None or choice.value is None:
+            return not gold_choice.is_doubtful
+    elif _is_variable(gold_choice.letter, answer) or _is_variable(choice.letter, gold):
+        return gold, answer
+    elif gold_choice.letter and _ODD_LABEL.match(answer) and not _ODD_LABEL.match(gold_choice.value or ""):
+        return False  # as a product, "[E] 0" would equal the value of "(C) 0"
+    return gold_choice.value or gold, choice.value or answer
+
+
+def _split_choice(text: str, beside: str) -> Choice:
+    if alone := _LETTER_ALONE.fullmatch(text):
+        is_value = text.islower() and re.search("[A-H]", beside)  # beside "(B) e", the e is no option
+        return Choice(None, text) if is_value else Choice(alone["letter"], None)
+    for pattern in (_IN_BRACKETS, _PUNCTUATED, _TRAILING):
+        if match := pattern.fullmatch(text):
+            letter = match["letter"]
+            value = unwrap((match.groupdict().get("text") or "") + match["value"])
+            if _is_value(value) and (letter.isupper() or _NUMBER_START.match(value)):
+                return Choice(letter, value, is_doubtful=pattern is not _IN_BRACKETS or letter.islower())
+    return Choice(None, text)
+
+
+def _is_value(text: str) -> bool:
+    return bool(text) and balanced(text) and not _NO_VALUE_START.match(text) and not _HEDGE.search(text)
+
+
+def _is_variable(letter: str | None, text: str) -> bool:
+    """Test whether the other answer computes with this letter, as 2A does beside 2(A)."""
+    return bool(letter and re.search(rf"(?<![A-Za-z\\])(?<!\\circ ){letter}(?![a-z])", text))
