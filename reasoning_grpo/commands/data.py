@@ -3,7 +3,7 @@
 import sys
 
 from reasoning_grpo.config import Config
-from reasoning_grpo.data.preparation import describe_data
+from reasoning_grpo.data.preparation import describe_data, describe_near_duplicates
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.runtime.launch.inputs import ready_data
 from reasoning_grpo.tools.prepare import prepare_model, verify_data
@@ -13,7 +13,9 @@ def prepare(config: Config, model_only: bool) -> int:
     model_folder = prepare_model(config, model_only)
     print(f"Model: {model_folder}")
     if not model_only:
-        _print_data(ready_data(config, model_folder, afresh=True))
+        data = ready_data(config, model_folder, afresh=True)
+        _print_data(data)
+        print(describe_near_duplicates(data))
     return 0
 
 

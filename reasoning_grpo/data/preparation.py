@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import DataConfig
+from reasoning_grpo.data.duplicates import near_duplicates, question_key, without_spacing
 from reasoning_grpo.data.prepared import FILES, FORMAT_VERSION, SPLITS, PreparedData, bare_answer, problem_id
 from reasoning_grpo.data.sources import GENERATED, data_files, local_file, read_problems
 from reasoning_grpo.errors import BadInput
@@ -84,8 +85,8 @@ def prepare_data(config: Config, model_folder: Path, destination: PreparedData) 
             (Path(scratch) / name).replace(destination.folder / name)
 
 
-def _distinct_problems(source: str, config: Config, dropped: Counter[str]) -> dict[str, Problem]:
-    problems: dict[str, Problem] = {}
+def _distinct_problems(source: str, config: Config, dropped: Counter[str]) -> dict[bytes, Problem]:
+    problems: dict[bytes, Problem] = {}
     conflicting = set()
     rows = read_problems(source, config.data, config.prompt.system, custom_reward=bool(config.verifier.reward))
     for question, answer, fault, others in _progress(rows, "Reading rows"):
@@ -93,13 +94,14 @@ def _distinct_problems(source: str, config: Config, dropped: Counter[str]) -> di
             dropped[fault] += 1
             continue
         problem = Problem(problem_id(question), question, answer, others or NO_COLUMNS)
-        if known := problems.get(problem.id):
+        key = question_key(question)
+        if known := problems.get(key):
             dropped["duplicate"] += 1
-            if bare_answer(known.answer).split() != bare_answer(answer).split():
-                conflicting.add(problem.id)
+            if without_spacing(bare_answer(known.answer)) != without_spacing(bare_answer(answer)):
+                conflicting.add(key)
             # Keep the same duplicate whatever the order of the rows.
             problem = min(known, problem, key=lambda kept: (kept.question, kept.answer, repr(kept.columns)))
-        problems[problem.id] = problem
+        problems[key] = problem
     for key in conflicting:
         dropped["conflicting answers"] += 1
         del problems[key]
@@ -151,6 +153,13 @@ def describe_data(data: PreparedData, hashes: bool) -> str:
             line += f"; SHA-256 {manifest[split]['sha256']}"
         lines.append(line)
     return "\n".join(lines)
+
+
+def describe_near_duplicates(data: PreparedData) -> str:
+    held_out = data.load("eval")
+    found = near_duplicates(held_out, _progress(data.load("train"), "Finding near-duplicates"))
+    example = f", such as {found[0].question[:80]!r}" if found else ""
+    return f"Near-duplicates: {len(found):,} of {len(held_out):,} eval problems have one in train{example}"
 
 
 def describe_dropped(dropped: dict[str, int]) -> str:

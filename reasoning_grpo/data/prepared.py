@@ -22,7 +22,7 @@ _SPREADSHEET_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?")
 
 
 def problem_id(question: str) -> str:
-    """Hash a question, ignoring case and spacing."""
+    """Hash a question, ignoring case and the width of its spaces. The ids decide the order, so they cannot change."""
     return hashlib.sha256(" ".join(question.casefold().split()).encode()).hexdigest()[:20]
 
 

@@ -63,6 +63,15 @@ def test_the_split_is_by_problem_whatever_the_seed_or_row_order(prepare):
     assert first.manifest() == second.manifest()
 
 
+def test_twins_that_differ_in_spacing_are_one_problem(prepare):
+    rows = [(form.format(number), "7") for number in range(20) for form in ("{}+1=?", "{} + 1 = ?", r"{}\,+1=?")]
+    rows += [("a+b", "a+1"), ("a + b", "a + 1"), ("a+c", "1"), ("a + c", "2"), ("1 2", "3"), ("12", "4")]
+    data = prepare(rows, "data.eval=null", "data.holdout=10")
+    assert (len(data.load("train")), len(data.load("eval"))) == (13, 10)
+    assert data.manifest()["dropped"]["train"] == {"duplicate": 42, "conflicting answers": 1}
+    assert prepare(rows[::-1], "data.eval=null", "data.holdout=10").manifest() == data.manifest()
+
+
 def test_the_hash_follows_the_problems_and_not_their_formatting(prepare):
     def sha256(question, answer):
         return prepare([(question, answer)]).manifest()["train"]["sha256"]
@@ -75,6 +84,7 @@ def test_the_hash_follows_the_problems_and_not_their_formatting(prepare):
     ("pairs", "overrides", "message"),
     [
         ([("a", "1"), ("0+1? ", "3")], [], r"overlap in 1 problems, such as '0\+1\?'"),
+        ([("a", "1"), ("0 + 1 ?", "3")], [], r"overlap in 1 problems, such as '0 \+ 1 \?'"),
         ([("a", "")], [], "no usable problem. Dropped: 1 missing answer"),
         ([("a", "1")], ["data.eval=null"], "leaves none"),
         ([("a", "1")], ["rollout.max_new_tokens=1000"], "the model holds 1024"),
