@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.functional import pad
 
 from reasoning_grpo.distributed.layout import Layout
-from reasoning_grpo.models.weights import Rows, expert_matrices, holds_experts, stored_name
+from reasoning_grpo.models.weights import Rows, expert_matrices, holds_experts
 
 
 @dataclass(frozen=True)
@@ -28,11 +27,6 @@ def local(tensor: Tensor) -> Tensor:
 def whole(tensor: Tensor) -> Tensor:
     """Gather a tensor if it is a DTensor."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def buffer_names(model: Any) -> set[str]:
-    """Name the tensors that are not trained. They are never sharded, and keep their precision."""
-    return {stored_name(name, model) for name, _ in model.named_buffers()}
 
 
 def shard_shape(name: str, shape: torch.Size, layout: Layout, trainer: int) -> tuple[int, ...]:

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from reasoning_grpo.distributed.layout import Layout
-from reasoning_grpo.distributed.shards import buffer_names, overlap
+from reasoning_grpo.distributed.shards import overlap
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weights import (
     Bucket,
     buckets,
+    buffer_names,
     expert_matrices,
     holds_experts,
     stored_tensors,

@@ -13,8 +13,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from reasoning_grpo.models.files import STORAGE_SETTINGS, weight_files
+from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weight_files import open_weights
-from reasoning_grpo.models.weights import WeightStream, buckets, checkpoint_views
+from reasoning_grpo.models.weights import WeightStream, buckets, buffer_names, checkpoint_views
 
 PORTABLE_WEIGHTS = "portable_weights"  # in the last checkpoint of a custom trainer
 FILE_BYTES = 4 * 2**30
@@ -22,14 +23,25 @@ COPIED = ["*token*.json", "*.jinja", "*.model", "vocab.*", "merges.txt", "genera
 
 
 def export_model(checkpoint: Path, initial_model: Path, destination: Path, dtype: str) -> None:
-    converted = ((name, tensor.to(getattr(torch, dtype))) for name, tensor in saved_weights(checkpoint))
-    write_weights(converted, destination)
+    buffers = buffer_names(model_shape(initial_model).model)
+    write_weights(_converted(saved_weights(checkpoint), getattr(torch, dtype), buffers), destination)
     for path in (path for pattern in COPIED for path in initial_model.glob(pattern)):
         shutil.copyfile(path, destination / path.name)
     settings = json.loads((initial_model / "config.json").read_bytes())
     for key in (*STORAGE_SETTINGS, "torch_dtype"):
         settings.pop(key, None)
     (destination / "config.json").write_text(json.dumps(settings | {"dtype": dtype}, indent=2))
+
+
+def _converted(weights: WeightStream, dtype: torch.dtype, buffers: set[str]) -> Iterator[tuple[str, Tensor]]:
+    """Convert the parameters. Buffers, such as a router's bias, stay in fp32 and come last, to share one file."""
+    unconverted = {}
+    for name, tensor in weights:
+        if name in buffers:
+            unconverted[name] = tensor
+        else:
+            yield name, tensor.to(dtype)
+    yield from unconverted.items()
 
 
 def write_weights(weights: WeightStream, folder: Path) -> list[Path]:

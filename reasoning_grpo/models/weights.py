@@ -38,7 +38,11 @@ def empty_model(folder: Path, **options: Any) -> Any:
 
 def blank_model(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
     """Build the model without loading its weights, and unquantised however they are stored."""
-    return AutoModelForCausalLM.from_config(plain_config(folder), dtype=dtype, **options)
+    model = AutoModelForCausalLM.from_config(plain_config(folder), dtype=dtype, **options)
+    for buffer in model.buffers():  # from_pretrained keeps a router's bias in fp32, but from_config does not
+        if buffer.is_floating_point():
+            buffer.data = buffer.float()
+    return model
 
 
 def stored_config(folder: Path) -> Any:
@@ -65,6 +69,11 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
 def stored_name(name: str, model: Any) -> str:
     experts = family_of(model.config.model_type).experts
     return name.replace(".mlp.", f".{experts.block}.") if experts else name
+
+
+def buffer_names(model: Any) -> set[str]:
+    """Name the tensors that are not trained. They are never sharded, and keep their precision."""
+    return {stored_name(name, model) for name, _ in model.named_buffers()}
 
 
 def holds_experts(name: str) -> bool:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.layout import Layout
-from reasoning_grpo.distributed.shards import buffer_names, local, shard_shape
+from reasoning_grpo.distributed.shards import local, shard_shape
 from reasoning_grpo.errors import BadInput, first_line
 from reasoning_grpo.models.shape import ModelShape
-from reasoning_grpo.models.weights import WeightStream, checkpoint_views, holds_experts, stored_tensors
+from reasoning_grpo.models.weights import WeightStream, buffer_names, checkpoint_views, holds_experts, stored_tensors
 from reasoning_grpo.records import Sample
 from reasoning_grpo.training.protocol import Gradient, MicroBatch, ShardedTrainer, Trainer
 
