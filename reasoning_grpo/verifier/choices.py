@@ -16,7 +16,7 @@ _ODD_LABEL = re.compile(r"[(\[]?[A-Za-z][)\]]? ?\d")
 _NUMBER_START = re.compile(r"-? ?(?:\.?\d|\\(?:frac|sqrt|text|pi|\$))")
 _NO_VALUE_START = re.compile(
     r"[\^_',;:=+*/!?<>&)\]}]|\\(?:cdot|div|cup|cap|[lgn]e|in|to|approx|vee|lor|wedge|land)(?![A-Za-z])"
-    r"|(?:\\text\{ ?)?\(?(?i:or|and|nor|is|isn|was|but|if|unless|maybe|perhaps|possibly)\b"
+    r"|(?:\\text\{ ?)?\(?(?i:or|and|nor|is|isn|was|but|if|unless|maybe|perhaps|possibly)(?![A-Za-z])"
 )
 # Such a value hedges between options, or takes the choice back. The C of 20°C is no option.
 _HEDGE = re.compile(

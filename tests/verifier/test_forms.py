@@ -24,6 +24,7 @@ B | \text{(B) two} | (B) \text{ or } (C) ;; (B) 5 \text{ or } C ;; (B) \text{ is
 e | (B) e | (B) 2e
 (B) e | e ;; B | b
 \text{A.P.} | A.P. | P ;; A
+B | (B) 20 | (B)\text{ or }20 ;; (B)or20 ;; \text{(B) or c}
 2A | 2(A) ;; (A)2 | 2
 b+c | c+b | (a)(b+c)
 B+C | C+B | (A)(B+C)
