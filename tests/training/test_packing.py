@@ -107,7 +107,8 @@ def test_each_kernel_equals_dense_attention(kernel, device):
 def test_attention_costs_no_more_for_a_token_in_a_larger_pack():
     def pairs_for_a_token(groups):
         ends = ragged_pack(groups).ends
-        return sum(mask.numel() for mask in GatheredAttention(ends, CPU).masks) / len(ends)
+        attention = GatheredAttention(ends, CPU)
+        return sum(queries * keys for queries, keys in zip(attention.queries, attention.keys, strict=True)) / len(ends)
 
     assert pairs_for_a_token(60) < 1.2 * pairs_for_a_token(6)
 

@@ -1,7 +1,8 @@
 """Attention over a pack, at a cost that follows what each token really sees (see packing.py)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -28,22 +29,47 @@ def sees(query: Tensor, key: Tensor, ends: Tensor) -> Tensor:
 
 
 class GatheredAttention:
-    """For any device: each block of queries meets only the keys that one of them sees."""
+    """For any device: each span of queries meets only the keys that one of them sees."""
 
     def __init__(self, ends: Tensor, device: torch.device) -> None:
-        blocks = torch.arange(len(ends)).split(BLOCK)
-        keys = [(ends[: block[-1] + 1] > block[0]).nonzero()[:, 0] for block in blocks]
-        self._keys = to_device(torch.cat(keys), device)
-        self._counts = [len(seen) for seen in keys]
+        spans = list(_spans(ends))
+        seen = [(ends[: span[-1] + 1] > span[0]).nonzero()[:, 0] for span, _ in spans]
+        self._seen = to_device(torch.cat(seen), device)
+        self.queries, self.keys = [len(span) for span, _ in spans], list(map(len, seen))  # counts, for each span
         self.masks = [
-            to_device(sees(block[:, None], seen, ends), device) for block, seen in zip(blocks, keys, strict=True)
+            None if is_chain else to_device(sees(span[:, None], keys, ends), device)
+            for (span, is_chain), keys in zip(spans, seen, strict=True)
         ]
 
     @torch.compiler.disable  # its shapes differ in every pack
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        keys, values = (tensor.index_select(2, self._keys).split(self._counts, 2) for tensor in (key, value))
-        blocks = zip(query.split(BLOCK, 2), keys, values, self.masks, strict=True)
-        return torch.cat([scaled_dot_product_attention(*block, scale=scale, enable_gqa=True) for block in blocks], 2)
+        # With tokens first, as they lie in memory, each copy takes whole rows.
+        queries = query.transpose(1, 2).split(self.queries, 1)
+        keys, values = (part.transpose(1, 2).index_select(1, self._seen).split(self.keys, 1) for part in (key, value))
+        spans = zip(queries, keys, values, self.masks, strict=True)
+        return torch.cat([_attend_span(*span, scale) for span in spans], 1).transpose(1, 2)
+
+
+def _spans(ends: Tensor) -> Iterator[tuple[Tensor, bool]]:
+    """Divide the tokens into long chains, in which each token continues the one before, and blocks of the rest."""
+    tokens, done = torch.arange(len(ends)), 0
+    stops = (tokens[ends == tokens + 1] + 1).tolist()
+    for start, stop in pairwise([0, *stops]):
+        if stop - start >= max(BLOCK, int((ends[:start] > start).sum())):
+            yield from ((block, False) for block in tokens[done:start].split(BLOCK) if len(block))
+            yield tokens[start:stop], True
+            done = stop
+    yield from ((block, False) for block in tokens[done:].split(BLOCK) if len(block))
+
+
+def _attend_span(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Tensors are (1, tokens, heads, size). A chain takes the faster causal kernel, which needs a query per key."""
+    dummies = key.shape[1] - query.shape[1] if mask is None else 0
+    if dummies:
+        query = pad(query, (0, 0, 0, 0, dummies, 0))
+    by_head = (part.transpose(1, 2) for part in (query, key, value))
+    output = scaled_dot_product_attention(*by_head, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+    return output.transpose(1, 2)[:, dummies:]
 
 
 class BlockSparseAttention:
