@@ -49,6 +49,7 @@ class Engine(Protocol):
 
         A completion ends with its first token among `EngineSetup.stop_ids`, or else after `max_new_tokens`.
         Log-probs are those of softmax(logits / temperature). At temperature 0 they are unused.
+        An engine should draw by the rule in algorithm/sampling.py, so that a reviewer can confirm every token.
         """
 
     def load_weights(self, weights: WeightStream) -> None:

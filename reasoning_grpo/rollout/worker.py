@@ -12,6 +12,7 @@ from reasoning_grpo.models.weights import Checksums, WeightStream, checksummed
 from reasoning_grpo.records import NO_PROBLEM, Completion, Problem, Request, Sample, Status
 from reasoning_grpo.rollout.engine import Engine, EngineExtras, checked_completions
 from reasoning_grpo.rollout.environment import Environment
+from reasoning_grpo.rollout.sampling_rule import follows_sampling_rule
 
 # Rounding acts on a real prompt as it does on a step's samples, so the guard needs only one limit.
 PROBE_PROBLEM = Problem("probe", "A train covers 180 km in 2.5 hours. How long does it need for 252 km?", "")
@@ -75,6 +76,9 @@ class RolloutWorker:
             self.engine.generate(
                 [Request(prompt, seed, temperature, lengths[seed]) for seed, prompt in enumerate(prompts)]
             )
+
+    def follows_sampling_rule(self) -> bool:
+        return follows_sampling_rule(self._complete, self._vocabulary, self._config.max_sequence_length)
 
     def _request(self, sample: Sample, temperature: float, segment_tokens: int) -> Request:
         """Make a partial rollout part of the prompt, so that each log-prob belongs to one version of the weights."""

@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -18,7 +19,7 @@ from reasoning_grpo.models.weights import require_complete
 from reasoning_grpo.records import Request
 from reasoning_grpo.rollout.engine import EngineSetup
 from reasoning_grpo.rollout.transformers import engine as decoding
-from reasoning_grpo.rollout.transformers.row_cache import assign_rows
+from reasoning_grpo.rollout.transformers.paged_cache import BLANK, compacted
 from reasoning_grpo.runtime.launch import stages
 from tests import miniature
 from tests.processes import DEADLINE, ROOT, on_ranks
@@ -115,11 +116,11 @@ def test_greedy_and_sampled_requests_share_a_batch(models, job):
     assert [one.token_ids for one in generate(requests)] == alone
 
 
-@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 3)), unique=True))
-def test_only_branches_that_must_move_leave_their_row(branches):
-    assigned = assign_rows(branches)
-    assert sorted(assigned) == sorted(branches)
-    assert all(assigned[parent][0] == parent for parent, _ in branches if parent < len(branches))
+@given(st.lists(st.integers(BLANK, 12), max_size=10))
+def test_only_blocks_that_must_move_leave_their_place(sources):
+    places = compacted(np.array(sources, dtype=np.int64)).tolist()
+    assert sorted(places) == list(range(len(sources)))
+    assert all(sources[places.index(source)] == source for source in sources if 0 <= source < len(sources))
 
 
 def test_layers_without_a_key_value_cache_are_refused(models, job, tmp_path):
