@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data import columns, text_tables
 from reasoning_grpo.data.golds import find_gold, listed_answers
+from reasoning_grpo.data.puzzles import puzzles
 from reasoning_grpo.data.text_tables import SourceRow
 from reasoning_grpo.data.word_problems import word_problems
 from reasoning_grpo.errors import BadInput, first_line
 from reasoning_grpo.files import user_path
 
-GENERATED = ("word_problems:train", "word_problems:eval")
+GENERATORS = {"word_problems": word_problems, "puzzles": puzzles}
+GENERATED = [f"{name}:{split}" for name in GENERATORS for split in ("train", "eval")]
 SET_QUESTION, SET_ANSWER = "Set data.question_column.", "Set data.answer_column."
 MAX_ROWS = 20_000_000
 ROWS_TO_FIND_COLUMNS = 100  # a JSON row may leave a key out
@@ -86,7 +88,8 @@ def read_problems(
 ) -> Iterator[RawProblem]:
     """Yield a problem for each row. A custom reward needs no reference answer, and gets the other columns too."""
     if source in GENERATED:
-        yield from starmap(RawProblem, word_problems(source.partition(":")[2]))
+        name, _, split = source.partition(":")
+        yield from starmap(RawProblem, GENERATORS[name](split))
         return
     names, rows = open_table(source)
     questions = _question_columns(source, names, data)

@@ -154,6 +154,9 @@ def _require_readable(path: Path) -> None:
 
 
 def _cached(model: ModelConfig) -> Path | None:
+    """Find the model among those that ship with their weights, or else in the hub's cache."""
+    if ((shipped := CONFIGS / "models" / model.name) / "model.safetensors").exists():
+        return shipped
     try:
         found = huggingface_hub.try_to_load_from_cache(model.name, "config.json", revision=model.revision)
     except ValueError:  # not a hub name, as the download will report

@@ -105,7 +105,7 @@ def test_the_context_follows_yarn(quick_cli, benchmark_file, models, tmp_path):
 
 @pytest.mark.parametrize(
     ("reward", "status", "message"),
-    [("batched", 2, "failed on all"), ("silent", 1, "every group of step 1 was dropped")],
+    [("batched", 2, "failed on all"), ("silent", 1, "every group of step 1 was filtered out")],
 )
 def test_another_frameworks_reward_is_met_in_the_first_step(
     quick_cli, benchmark_file, tmp_path, reward, status, message

@@ -1,0 +1,42 @@
+# A model of half a million parameters learns to check its work and keep searching. It needs no download.
+format_version: 1
+benchmark: puzzle
+max_steps: 40
+prompts_per_step: 16
+
+model:
+  name: reasoning-grpo/puzzle  # in configs/models/, from scripts/pretrain_puzzle_model.py
+  sha256: d5d1759b7a5d8a9b990340f1d17e8edd2a49aa14f782dc188b2c05b5265c41ba
+
+data:
+  train: puzzles:train
+  eval: puzzles:eval
+  max_prompt_tokens: 16
+  train_sha256: b520e09d9679dc2f2a9126f96973a6105036360857ef6e47c70246cfbd2202f4
+  eval_sha256: 84163508682365294d293ca1d2259a1b8c62053593eb782058e901090ce0ce83
+
+prompt:
+  chat: false
+  template: "{question}\n"
+
+rollout:
+  max_new_tokens: 384
+
+selection:
+  strategy: balanced
+  group_size: 4
+  candidates: 8
+  bounds: [0, 1]
+
+optimizer:
+  learning_rate: 5e-4
+  dither: true
+
+eval:
+  target: 0.65
+  samples: 1
+  first_samples: 1152
+  every_samples: 128
+
+system:
+  micro_batch_tokens: 2048  # a CPU's default suits a larger model
