@@ -85,8 +85,18 @@ class RunFolder:
         return CheckpointFolder(self.path / "checkpoints")
 
     @property
+    def passing_weights(self) -> Path:
+        """The model that reached the target, which a submission's run keeps."""
+        return self.path / "passing_weights"
+
+    @property
     def memory(self) -> Path:
         return self.path / "memory.json"
+
+    @property
+    def revisited(self) -> Path:
+        """The final weights' completions of a few of step 1's problems, for the report."""
+        return self.path / "revisited.jsonl"
 
     @property
     def report(self) -> Path:
@@ -116,6 +126,7 @@ class RunFolder:
         return self.path / "power" / f"node_{node}.txt"
 
     def drop_records_after(self, step: int) -> None:
+        self.revisited.unlink(missing_ok=True)
         if self.metrics.exists():
             with self.metrics.open(encoding="utf-8") as lines:
                 write_whole(self.metrics, "".join(islice(lines, step)))

@@ -26,7 +26,7 @@ class Event:
 @dataclass(frozen=True)
 class Evaluation:
     samples: float
-    minutes: float
+    minutes: float  # until its weights were made, since the run's clock stops there too
     accuracy: float
 
 
@@ -93,10 +93,12 @@ class Log:
     def curve(self) -> list[Evaluation]:
         """Return the well-formed evaluations. In official MLPerf benchmarks, the metric may be a loss."""
         start, points, is_fraction = self.first("run_start"), [], self.is_ours
+        updates = {number(event.metadata.get("samples_count")): event for event in self.all("weights_update")}
         for event in self.all("eval_accuracy"):
             samples, accuracy = number(event.metadata.get("samples_count")), number(event.value)
             if start and samples and accuracy is not None and (0 <= accuracy <= 1 or not is_fraction):
-                points.append(Evaluation(samples, (event.time_ms - start.time_ms) / 60_000, accuracy))
+                made = updates.get(samples, event)  # a log without updates stops its clock at the evaluation
+                points.append(Evaluation(samples, (made.time_ms - start.time_ms) / 60_000, accuracy))
         return points
 
     @property

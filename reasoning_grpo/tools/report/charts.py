@@ -14,6 +14,7 @@ from reasoning_grpo.tools.review.references import References
 
 # In the order of a stacked bar, with the wait for disaggregated rollouts in their place.
 STACKED_PHASES = list(dict.fromkeys([*ROLLOUT_PHASES, "waiting", *PHASES]))
+ROUNDING_ERROR = 1e-7
 GROUPS = {"groups_kept": "kept", "groups_dropped": "dropped", "groups_rescued": "rescued"}
 DIVERGENCES = {"kl": "to the reference policy", "sampling_kl": "engine to trainer"}
 LENGTHS = {
@@ -53,34 +54,39 @@ class Series:
     references: References | None
 
     def by_step(self, name: str) -> dict[float, float]:
+        """Return a metric's value in each step, or nothing if it is zero throughout."""
         points = {}
         for event in self.log.all("tracked_stats"):
             stats = event.value if isinstance(event.value, dict) else {}
             value = next((number(stats[key]) for key in stats if OFFICIAL_NAMES.get(key, key) == name), None)
             if value is not None and (step := number(event.metadata.get("step"))) is not None:
                 points[step] = value
-        return points
+        return points if any(abs(value) > ROUNDING_ERROR for value in points.values()) else {}
 
 
-def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> list[Chart]:
-    """Draw every chart for which the logs hold data."""
-    charts: dict[str, Draw] = {
+def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> tuple[list[Chart], list[Chart]]:
+    """Draw the main charts and the others, where the logs hold values that are not all zero."""
+    main: dict[str, Draw] = {
         "Accuracy against time": lambda axes: _accuracy(axes, runs, targets, "minutes"),
-        "Accuracy against samples": lambda axes: _accuracy(axes, runs, targets, "samples"),
         "Mean reward": lambda axes: _by_step(axes, runs, "reward"),
         "Completion length (tokens)": lambda axes: _metric_group(axes, runs, LENGTHS),
+        "Loss": lambda axes: _by_step(axes, runs, "loss"),
+        "Gradient norm": lambda axes: _by_step(axes, runs, "grad_norm"),
+        "Time by phase": lambda axes: _phases(axes, runs),
+    }
+    others: dict[str, Draw] = {
+        "Accuracy against samples": lambda axes: _accuracy(axes, runs, targets, "samples"),
         "Groups after selection": lambda axes: _metric_group(axes, runs, GROUPS),
         "Entropy (nats per token)": lambda axes: _by_step(axes, runs, "entropy"),
         "KL divergence (nats per token)": lambda axes: _metric_group(axes, runs, DIVERGENCES),
         "Clip fraction": lambda axes: _by_step(axes, runs, "clip_fraction"),
-        "Time by phase": lambda axes: _phases(axes, runs),
         "Throughput (tokens/s per device)": lambda axes: _metric_group(axes, runs, THROUGHPUTS),
         "Training MFU and idle fraction": lambda axes: _metric_group(axes, runs, UTILIZATION),
         "Decoding slot utilization": lambda axes: _by_step(axes, runs, "slot_use"),
         "Straggler wait (s)": lambda axes: _by_step(axes, runs, "straggler_seconds"),
         "Peak memory per rank (GiB)": lambda axes: _by_step(axes, runs, "peak_memory_gib"),
     }
-    return draw_all(charts)
+    return draw_all(main), draw_all(others)
 
 
 def _accuracy(axes: Axes, runs: Sequence[Series], targets: Sequence[float], against: str) -> None:
@@ -90,7 +96,8 @@ def _accuracy(axes: Axes, runs: Sequence[Series], targets: Sequence[float], agai
             axes.plot(
                 x, [point.accuracy for point in curve], "o-", color=run.colour, markersize=4, alpha=0.8, clip_on=False
             )
-    if not axes.has_data():
+    if not axes.has_data() or axes.dataLim.ymax == 0:
+        axes.clear()
         return
     for target in targets:
         axes.axhline(target, color="#333333", linestyle="--", linewidth=1, label=f"target {target:g}")

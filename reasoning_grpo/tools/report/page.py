@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +9,18 @@ from matplotlib.colors import to_hex
 
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.runtime.output.log import Log, number
-from reasoning_grpo.runtime.output.rows import EvalRow, UnreadableRecord, read_rows
+from reasoning_grpo.tools.findings import CheckResult
 from reasoning_grpo.tools.report.charts import Series, draw_charts
 from reasoning_grpo.tools.report.drawing import require_replaceable, write_page
+from reasoning_grpo.tools.report.examples import pick_examples
 from reasoning_grpo.tools.review.check import check_set
 from reasoning_grpo.tools.review.ranking import ranked
 from reasoning_grpo.tools.review.references import References, shipped_references
-from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, failed_manifests, records_of
+from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, failed_manifests
 from reasoning_grpo.tools.review.score import score_runs
 from reasoning_grpo.tools.review.secrets import masked
 
-COMPLETIONS_PER_VERDICT = 3
-RUNS_WITH_COMPLETIONS = 3
+CAUSES_SHOWN = 3
 
 
 def write_report(
@@ -47,20 +46,24 @@ def write_report(
 
     logs = [run.log for run in series]
     targets = [target] if target else sorted(set(filter(None, (number(log.value("target_accuracy")) for log in logs))))
-    completions = [(run, graded) for run, log in enumerate(logs, 1) if (graded := _graded_completions(log))]
+    main_charts, other_charts = draw_charts(series, targets)
     passed = all(result.passed for result in checks)
     write_page(
         "page.html",
         path,
         benchmarks=", ".join(dict.fromkeys(log.benchmark for log in logs)),
         passed=passed,
+        causes=_causes(logs, checks)[:CAUSES_SHOWN],
+        models=list(dict.fromkeys(str(_setting(log, "model.name")) for log in logs if log.is_ours)),
+        hardware=list(dict.fromkeys(map(_hardware, logs))),
         provisional=any(log.value("target_provisional") for log in logs),
         targets=targets,
         scores=[(score, standing.cells(), colours[id(score.runs)]) for score, standing in ranked(scores)],
         rows=rows,
         checks=[result for result in checks if result.findings],
-        charts=draw_charts(series, targets),
-        completions=completions[:RUNS_WITH_COMPLETIONS],
+        main_charts=main_charts,
+        other_charts=other_charts,
+        examples=pick_examples(logs[0]),
     )
     return passed
 
@@ -78,13 +81,15 @@ def _setting(log: Log, name: str) -> Any:
     return json.loads(json.dumps(key.field.default))
 
 
-def _graded_completions(log: Log) -> list[EvalRow]:
-    """Return the first few correct and wrong completions of the last evaluation."""
-    evaluations = log.all("eval_accuracy")
-    step = evaluations[-1].metadata.get("step") if evaluations else None
-    rows: list[EvalRow] = []
-    if type(step) is int:
-        with suppress(UnreadableRecord, OSError):  # a log may come without its records
-            rows = [row for _, row in read_rows(records_of(log).evaluation(step), EvalRow)]
-    correct, wrong = [row for row in rows if row.correct], [row for row in rows if not row.correct]
-    return correct[:COMPLETIONS_PER_VERDICT] + wrong[:COMPLETIONS_PER_VERDICT]
+def _causes(logs: Sequence[Log], checks: Sequence[CheckResult]) -> list[str]:
+    """Say why runs ended early, and then which rules they break."""
+    stops = [stop for log in logs for stop in log.all("run_stop")]
+    faults = [str(stop.metadata["reason"]) for stop in stops if "reason" in stop.metadata]
+    return list(dict.fromkeys([*faults, *(finding.message for result in checks for finding in result.failures)]))
+
+
+def _hardware(log: Log) -> str:
+    if not (log.value("device") and log.value("system.ranks")):
+        return str(log.value("submission_platform") or "not logged")
+    devices = f"{log.value('devices') or log.value('system.ranks')} × {log.value('device')}"
+    return f"{devices} in {log.value('lowest_numerical_precision_in_linear')}, engine {log.value('generation_backend')}"
