@@ -44,7 +44,7 @@ class CommandsByUser(TyperGroup):
 app = typer.Typer(
     cls=CommandsByUser,
     help=f"Measure the time to teach a language model to reason with GRPO.\n\nBenchmarks: {BENCHMARKS}.",
-    epilog="Exit status: 0 target reached or check passed; 1 target missed or check failed; 2 bad input; 3 crash.",
+    epilog="Exit status: 0 target reached or check passed; 1 target missed or check failed; 2 bad input; 3 run failed.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -68,6 +68,7 @@ CustomReward = Annotated[str | None, typer.Option(help="Run this custom reward f
 ReplaySystem = Annotated[
     list[str] | None, typer.Argument(metavar="[system.KEY=VALUE]...", help="The system to replay on.")
 ]
+ReplaySteps = Annotated[int | None, typer.Option(min=1, help="Stop a replay after this step.")]
 RcpFile = Annotated[Path | None, typer.Option("--rcp", help="An RCP file to use in place of the shipped one.")]
 
 
@@ -289,6 +290,10 @@ def review(
     submission: Annotated[Path, typer.Argument(help="A submission, or a run's folder.")],
     overrides: ReplaySystem = None,
     replay: Annotated[bool, typer.Option("--replay", help="Also train each run again on its records.")] = False,
+    steps: ReplaySteps = None,
+    weights: Annotated[
+        Path | None, typer.Option(help="A folder with the runs' passing weights, if they came apart from the package.")
+    ] = None,
     reward: CustomReward = None,
     rcp: RcpFile = None,
     as_json: AsJson = False,
@@ -297,19 +302,20 @@ def review(
     _import_nothing_from_here()
     from reasoning_grpo.commands import review
 
-    raise typer.Exit(review.review(submission, overrides or [], replay, reward, rcp, as_json))
+    raise typer.Exit(review.review(submission, overrides or [], replay, steps, weights, reward, rcp, as_json))
 
 
 @app.command()
 def package(
     submission: Annotated[Path, typer.Argument(help="The output_dir of `run --runs`.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: its name with .tar.gz.")] = None,
+    weights: Annotated[bool, typer.Option("--weights", help="Include each run's passing weights.")] = False,
 ) -> None:
     """Review a submission, and write the archive to hand in. Status 1 if the review fails."""
     _import_nothing_from_here()
     from reasoning_grpo.commands import submit
 
-    raise typer.Exit(submit.package(submission, output))
+    raise typer.Exit(submit.package(submission, output, weights))
 
 
 @app.command()
@@ -337,7 +343,11 @@ def audit(
 def replay(
     run: Annotated[Path, typer.Argument(help="A run's folder, or a submission's result_N.txt.")],
     overrides: ReplaySystem = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Stop after this many steps.")] = None,
+    steps: ReplaySteps = None,
+    from_checkpoint: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="STEP", help="Start from the checkpoint that the run kept of this step."),
+    ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Of the evaluations, confirm only the last.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -345,9 +355,8 @@ def replay(
     _import_nothing_from_here()
     from reasoning_grpo.commands import replay
 
-    raise typer.Exit(
-        replay.replay(run, [*(overrides or []), *launcher_settings(overrides or [])], steps, quick, as_json)
-    )
+    system = [*(overrides or []), *launcher_settings(overrides or [])]
+    raise typer.Exit(replay.replay(run, system, replay.Extent(steps, from_checkpoint, quick), as_json))
 
 
 @app.command()

@@ -205,10 +205,11 @@ def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
 
 @pytest.fixture
 def submission(made_submission, tmp_path, monkeypatch):
-    """A copy to tamper with. Returns the folder of its results."""
+    """A copy to tamper with, without the weights. Returns the folder of its results."""
     root, configs = made_submission
     monkeypatch.setattr("reasoning_grpo.config.definitions.CONFIGS", configs)
-    return shutil.copytree(root, tmp_path / "submission") / "results" / "unnamed" / "sevens"
+    copy = shutil.copytree(root, tmp_path / "submission", ignore=shutil.ignore_patterns("passing_weights"))
+    return copy / "results" / "unnamed" / "sevens"
 
 
 @pytest.fixture(scope="session")

@@ -42,6 +42,7 @@ def _print_layout(estimate: Estimate) -> None:
     print(f"Training: {training}")
     print(f"Rollout:  {rollout}")
     print(f"Sync:     at most {sent:.3g} GB sent and {received:.3g} GB received per rank")
+    print(f"Disk:     {estimate.passing_weights_gb:.3g} GB of passing weights per run of a submission")
 
 
 def _memory_table(plan: Plan) -> str:

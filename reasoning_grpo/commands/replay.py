@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from reasoning_grpo.tools.review.replay.run import Replayed, find_log, replay_log
+from reasoning_grpo.tools.review.replay.run import Extent, Replayed, find_log, replay_log
 
 
-def replay(path: Path, overrides: Sequence[str], steps: int | None, quick: bool, as_json: bool) -> int:
-    if not (replayed := replay_log(find_log(path), overrides, steps, quick, to_stderr=as_json)):
+def replay(path: Path, overrides: Sequence[str], extent: Extent, as_json: bool) -> int:
+    if not (replayed := replay_log(find_log(path), overrides, extent, to_stderr=as_json)):
         return 0
     if as_json:
         print(json.dumps(_as_json(replayed)))
@@ -21,7 +21,7 @@ def replay(path: Path, overrides: Sequence[str], steps: int | None, quick: bool,
 
 def _headline(replayed: Replayed) -> str:
     if replayed.result.passed:
-        return f"Replay: CONFIRMED, {replayed.confirmed_steps} of the run's {replayed.run_steps} steps"
+        return f"Replay: CONFIRMED, {replayed.summary}. The draws were tested by {replayed.outcome.evidence}."
     if replayed.first_false_step:
         return f"Replay: FAILED. Step {replayed.first_false_step} is the first that is false."
     return "Replay: FAILED."
@@ -32,6 +32,9 @@ def _as_json(replayed: Replayed) -> dict[str, Any]:
         "confirmed": replayed.result.passed,
         "first_false_step": replayed.first_false_step,
         "confirmed_steps": replayed.confirmed_steps,
+        "undecided_steps": replayed.undecided_steps,
+        "first_step": replayed.first_step,
+        "evidence": replayed.outcome.evidence,
         "run_steps": replayed.run_steps,
         "precision": replayed.outcome.precision,
         "limits": asdict(replayed.outcome.limits),

@@ -16,17 +16,28 @@ from reasoning_grpo.tools.tables import table_text
 
 
 def review(
-    path: Path, overrides: Sequence[str], replay: bool, reward: str | None, rcp_file: Path | None, as_json: bool
+    path: Path,
+    overrides: Sequence[str],
+    replay: bool,
+    steps: int | None,
+    weights: Path | None,
+    reward: str | None,
+    rcp_file: Path | None,
+    as_json: bool,
 ) -> int:
     changes = read_changes(overrides)
-    if changes and not replay:
-        raise BadInput("System keys say where to replay.", "Add --replay, or give only the submission.")
+    if steps and not replay:
+        raise BadInput("--steps says how far to replay.", "Add --replay.")
+    if weights and not weights.is_dir():
+        raise BadInput(f"--weights: {weights} is no folder.", "Give one that holds the runs' passing_weights folders.")
+    if changes and not (replay or weights):
+        raise BadInput("System keys say where to replay.", "Add --replay or --weights, or give only the submission.")
     if changes.get("system.nodes", 1) != 1 or "output_dir" in changes:
         raise BadInput("`review` replays on one node, in temporary folders.", "For more, use `replay` on each run.")
     from reasoning_grpo.tools.review.review import Options, review_results
 
     references = References.read(rcp_file) if rcp_file else None
-    results = list(review_results(path, Options(replay, overrides, reward, references)))
+    results = list(review_results(path, Options(replay, overrides, reward, references, steps, weights)))
     passed = all(result.passed for result in results)
     if as_json:
         print(json.dumps({"passed": passed, "tests": list(map(_test_fields, results))}))

@@ -30,12 +30,12 @@ def submit(config: Config, config_filename: str, node: Node, runs: int, scored: 
     return 0 if submission.succeeded() else 1
 
 
-def package(root: Path, output: Path | None) -> int:
+def package(root: Path, output: Path | None, with_weights: bool = False) -> int:
     output = output or Path(f"{root.resolve().name}.tar.gz")
     if output.exists() or not output.name.endswith((".tar.gz", ".tgz")) or not output.parent.is_dir():
         raise BadInput(f"--output: {output} exists already, or is no .tar.gz file in a folder. Choose a new file.")
-    files = files_to_package(root)  # first, so that a secret is refused before anything is printed
-    results = list(review_results(root, Options()))
+    files = files_to_package(root, with_weights)  # first, so that a secret is refused before anything is printed
+    results = list(review_results(root, Options(confirms_weights=with_weights)))
     print(describe_review(results))
     if not all(result.passed for result in results):
         print("No package was written.")

@@ -62,6 +62,11 @@ def lowered_precisions(options: dict[str, Any]) -> dict[str, str]:
     return {part: names[options[name]] for name, (part, names) in LOWERING.items() if options.get(name) in names}
 
 
+def speculates_with(options: dict[str, Any]) -> bool:
+    """Test for speculative decoding, which keeps the distribution but not the seeded draws."""
+    return any(value and name.startswith(("spec_", "speculative_")) for name, value in options.items())
+
+
 def names_attention_backend(options: dict[str, Any]) -> bool:
     """Test for a backend in `attention_config`, beside which vLLM refuses `attention_backend`."""
     return "backend" in _attention_config(options)

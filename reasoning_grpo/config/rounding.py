@@ -12,7 +12,8 @@ class Rounding:
     gradient: float  # between gradients at the same weights, as a share of their norm
     grad_norm: float  # the same once both sides have made updates of their own
     near_tie: float  # nats by which a greedy token may trail the best
-    seeded_draw: float  # distance of a token's random number from its share of [0, 1]
+    seeded_draw: float  # the same for a sampled token, with its seed's noise
+    cdf_draw: float  # before rules version 4: the distance of a token's random number from its share of [0, 1]
     count_slack: float  # relative error of an expected count
     lean_slack: float  # error of a token's expected rank, which runs from 0 to 1
 
@@ -39,7 +40,8 @@ ROUNDING = {
         gradient=1e-4,
         grad_norm=3e-3,
         near_tie=0.01,
-        seeded_draw=3e-3,
+        seeded_draw=0.01,
+        cdf_draw=3e-3,
         count_slack=0.01,
         lean_slack=0.001,
     ),
@@ -50,7 +52,8 @@ ROUNDING = {
         gradient=0.15,  # a token near a tie goes to another expert, which moves a small model's a lot
         grad_norm=0.3,
         near_tie=1.0,
-        seeded_draw=0.5,
+        seeded_draw=0.4,
+        cdf_draw=0.5,
         count_slack=0.1,
         lean_slack=0.01,
     ),

@@ -33,6 +33,8 @@ class Rules:
     pins_definition: bool = False  # the log holds the hashes of the model and of the benchmark's definition
     logs_speed: bool = False  # throughput metrics must follow from the token counts and times
     widens_mismatch: bool = False  # an MoE model and a quantized engine are allowed a larger log-prob mismatch
+    defines_sampling: bool = False  # the Transformers engine draws by algorithm/sampling.py
+    keeps_passing_weights: bool = False  # a submission's run logs the hash of the weights that reached the target
 
     @property
     def config_keys(self) -> set[str]:
@@ -104,6 +106,14 @@ _THIRD = replace(
     pins_definition=True,
     logs_speed=True,
 )
-_FOURTH = replace(_THIRD, version=4, grading_contract=4, widens_mismatch=True)
+_FOURTH = replace(
+    _THIRD,
+    version=4,
+    grading_contract=4,
+    events=(*_THIRD.events, "follows_sampling_rule"),
+    widens_mismatch=True,
+    defines_sampling=True,
+    keeps_passing_weights=True,
+)
 RULES = {rules.version: rules for rules in (_FIRST, _SECOND, _THIRD, _FOURTH)}
 RULES_VERSION = max(RULES)

@@ -1,4 +1,4 @@
-"""Write a checkpoint's model as a Hugging Face folder, one file at a time."""
+"""Write a trained model as a Hugging Face folder, one file at a time."""
 
 import json
 import shutil
@@ -22,9 +22,14 @@ FILE_BYTES = 4 * 2**30
 COPIED = ["*token*.json", "*.jinja", "*.model", "vocab.*", "merges.txt", "generation_config.json"]
 
 
-def export_model(checkpoint: Path, initial_model: Path, destination: Path, dtype: str) -> None:
+def export_model(weights: WeightStream, initial_model: Path, destination: Path, dtype: str) -> None:
     buffers = buffer_names(model_shape(initial_model).model)
-    write_weights(_converted(saved_weights(checkpoint), getattr(torch, dtype), buffers), destination)
+    write_weights(_converted(weights, getattr(torch, dtype), buffers), destination)
+    copy_description(initial_model, destination, dtype)
+
+
+def copy_description(initial_model: Path, destination: Path, dtype: str) -> None:
+    """Copy all of a model but its weights: the architecture, the tokenizer and the stop tokens."""
     for path in (path for pattern in COPIED for path in initial_model.glob(pattern)):
         shutil.copyfile(path, destination / path.name)
     settings = json.loads((initial_model / "config.json").read_bytes())

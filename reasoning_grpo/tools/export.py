@@ -21,7 +21,7 @@ def export_checkpoint(source: Path, destination: Path, dtype: str) -> int:
     config = build_config(manifest.config)
     initial_model = fetch_model(config.model)
 
-    from reasoning_grpo.models.export import PORTABLE_WEIGHTS, export_model  # slow to import
+    from reasoning_grpo.models.export import PORTABLE_WEIGHTS, export_model, saved_weights  # slow to import
 
     if config.system.has_custom_trainer and not (checkpoint / PORTABLE_WEIGHTS).is_dir():
         raise BadInput(
@@ -33,6 +33,6 @@ def export_checkpoint(source: Path, destination: Path, dtype: str) -> int:
     with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
         unfinished = Path(scratch) / "model"
         unfinished.mkdir()
-        export_model(checkpoint, initial_model, unfinished, dtype)
+        export_model(saved_weights(checkpoint), initial_model, unfinished, dtype)
         unfinished.replace(destination)
     return manifest.progress.step

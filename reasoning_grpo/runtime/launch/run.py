@@ -116,7 +116,7 @@ def _train(
     folder.energy.unlink(missing_ok=True)  # that of an earlier attempt
     save_config(config, folder.config)  # from here on the folder holds a run, and can be resumed
     with kept_console(config, folder), named_in_errors(folder):
-        _introduce(config, folder)
+        _introduce(config, folder, series)
         events = EventLog(folder.log)
         events.point("cache_clear", _clear_caches(config))
         events.start("init")
@@ -129,7 +129,7 @@ def _train(
             events.point("interrupted_attempts", series.interrupted_attempts)
         try:
             with _sparing_the_result(folder):
-                run_job(RUN, config, folder, model_folder, node, is_metered=True)
+                run_job(RUN, config, folder, model_folder, node, bool(series.draw), is_metered=True)
         except BenchmarkError as error:
             # With the disk full the log stays without an end, which no check accepts.
             with suppress(OSError):
@@ -141,11 +141,11 @@ def _train(
         return log
 
 
-def _introduce(config: Config, folder: RunFolder) -> None:
+def _introduce(config: Config, folder: RunFolder, series: InSeries) -> None:
     target = f"target {config.eval.target:g}{' (provisional)' if config.eval.provisional else ''}"
     print(f"{config.benchmark}, {config.division} division, seed {config.seed}, {target}")
     print(describe_data(folder.data, hashes=False), flush=True)
-    if not config.system.keeps_weights:
+    if not (config.system.keeps_weights or series.draw):
         print("No weights will be kept. To `export` the trained model, add system.checkpoint_last=true.", flush=True)
 
 

@@ -64,7 +64,8 @@ def warm_up(rank: RankContext, rollouts: RolloutManager, learner: Learner | None
     rollouts.sync_weights(learner.weights() if learner else None, version)  # the engine may have started blank
     tflops = rates / rank.config.system.training_ranks / 1e12
     engine, precisions = _describe_engine(rollouts)
-    return Platform(engine, device_name(job.device), job.precision, precisions, parallelism, tflops)
+    follows_rule = all(job.everyone.all_gather(not rollouts.worker or rollouts.worker.follows_sampling_rule()))
+    return Platform(engine, device_name(job.device), job.precision, precisions, parallelism, tflops, follows_rule)
 
 
 def _describe_engine(rollouts: RolloutManager) -> tuple[str, dict[str, str]]:

@@ -2,21 +2,34 @@
 
 import json
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from reasoning_grpo import activity
+from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.loop import train_to_target
+from reasoning_grpo.models.export import export_model
+from reasoning_grpo.models.pins import model_sha256
 from reasoning_grpo.models.tokens import Tokens
+from reasoning_grpo.records import group_samples
 from reasoning_grpo.rollout.environment import VerifiedEnvironment, open_reward_function, shared_among
+from reasoning_grpo.rollout.manager import RolloutManager
 from reasoning_grpo.runtime.launch.context import RankContext
 from reasoning_grpo.runtime.launch.stages import start_rollouts, start_stages, warm_up
+from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.runtime.output.logger import Logger, RunLogger
-from reasoning_grpo.runtime.output.rows import EvalRow, append_rows
+from reasoning_grpo.runtime.output.mllog import EventLog
+from reasoning_grpo.runtime.output.rows import EvalRow, GroupRow, append_rows
 from reasoning_grpo.runtime.output.saving import Checkpoints
+from reasoning_grpo.training.learner import Learner
+
+REVISITED_PROBLEMS, REVISITED_SAMPLES = 3, 8
 
 
-def run(rank: RankContext) -> None:
+def run(rank: RankContext, is_submitted: bool = False) -> None:
+    """Only rank 0 is told whether the run is one of a submission's."""
     config, folder, job = rank.config, rank.folder, rank.job
     with _verified_environment(rank) as environment:
         rollouts, learner = start_stages(rank, environment)
@@ -32,10 +45,38 @@ def run(rank: RankContext) -> None:
         data = folder.data if job.is_main else None
         train_to_target(config, data, start.step + 1, rollouts, learner, checkpoints, logger)
 
+        if job.broadcast(job.is_main and is_submitted and read_log(folder.log).succeeded):
+            _keep_passing_weights(rank, learner)
+        _revisit_first_problems(rank, rollouts)
         peaks = job.everyone.gather(rollouts.memory.gib(), range(job.everyone.ranks))
         if job.is_main:
             folder.memory.write_text(json.dumps({"peak_gib_by_rank": peaks}) + "\n")
         rollouts.close()
+
+
+def _keep_passing_weights(rank: RankContext, learner: Learner | None) -> None:
+    """Save the model in the precision of computation, off the clock, and log its hash."""
+    activity.phase, weights = activity.SAVING, learner.trainer.weights() if learner else []
+    if rank.job.is_main:
+        export_model(
+            weights, rank.model_folder, rank.folder.passing_weights, str(rank.job.dtype).removeprefix("torch.")
+        )
+        EventLog(rank.folder.log).point("passing_weights_sha256", model_sha256(rank.folder.passing_weights))
+    else:
+        deque(weights, maxlen=0)
+    rank.job.barrier()
+    activity.phase = "the work after the run"
+
+
+def _revisit_first_problems(rank: RankContext, rollouts: RolloutManager) -> None:
+    """Sample a few of step 1's problems again, off the clock, so that the report can show what changed."""
+    config, problems = rank.config, []
+    if rank.job.is_main:
+        order = ProblemOrder(rank.folder.data.load("train"), config.seed or 0, config.prompts_per_step)
+        problems = order.problems(1)[:REVISITED_PROBLEMS]
+    groups = group_samples(rollouts.evaluate(problems, min(config.selection.candidates, REVISITED_SAMPLES)))
+    if rank.job.is_main:
+        append_rows(rank.folder.revisited, map(GroupRow.of, groups))
 
 
 def evaluate(rank: RankContext, data: PreparedData) -> None:

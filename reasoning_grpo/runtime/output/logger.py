@@ -28,6 +28,7 @@ class Platform:
     engine_precisions: dict[str, str]  # by part, where the engine's is lower
     parallelism: dict[str, int]  # by the log's key
     matmul_tflops: float
+    follows_sampling_rule: bool  # as measured on every engine
 
 
 class Logger:
@@ -121,6 +122,7 @@ class RunLogger(MetricsLogger):
         super().record_platform(platform)
         events = self._events
         events.point("generation_backend", platform.engine)
+        events.point("follows_sampling_rule", platform.follows_sampling_rule)
         events.point("device", platform.device)
         for part in ("linear", "attn", "comm"):
             lowest = platform.engine_precisions.get(part, platform.precision)

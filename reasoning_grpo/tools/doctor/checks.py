@@ -24,6 +24,7 @@ CHECKS = {
         "engine", "Sample from the whole vocabulary at the request's temperature, with no top-k or top-p."
     ),
     "seeds": Check("engine", "Give each request its own random generator, seeded by its seed alone."),
+    "sampling rule": Check("engine", "Return a log-prob for each token, at any temperature up to 2.", ("sampling",)),
     "stop tokens": Check("engine", "End a completion with any of EngineSetup.stop_ids, or else at max_new_tokens."),
     "greedy": Check("engine", "Take the likeliest token at temperature 0."),
     "new weights": Check("engine", "In load_weights, take every tensor and clear every cache.", ("engine",)),

@@ -9,6 +9,7 @@ from reasoning_grpo.config.rounding import ROUNDING
 from reasoning_grpo.models.weights import checkpoint_tensors
 from reasoning_grpo.records import Completion, Request
 from reasoning_grpo.rollout.engine import Engine, EngineExtras
+from reasoning_grpo.rollout.sampling_rule import follows_sampling_rule
 from reasoning_grpo.runtime.launch.context import RankContext
 from reasoning_grpo.tools.doctor.checks import found, passed_if, within
 from reasoning_grpo.tools.doctor.plain_model import PlainModel
@@ -65,6 +66,15 @@ class EngineChecks:
             f"32 seeds gave {len(set(first))} different completions, and {repeated} gave the same in another batch."
         )
         return passed_if(len(set(first)) > 16 and repeated >= needed, message)
+
+    def sampling_rule(self) -> Finding:
+        if follows_sampling_rule(self._engine.generate, len(self._plain.next_logits(SHORT_PROMPT)), len(LONG_PROMPT)):
+            return found("passed", "Its draws follow the sampling rule, so `replay` can confirm every token.")
+        return found(
+            "warning",
+            "Its draws do not follow the sampling rule, so `replay` can judge them only by statistics.",
+            "Runs are valid as they are. reasoning_grpo/algorithm/sampling.py has the rule.",
+        )
 
     def stop_tokens(self) -> Finding:
         completions = self._sample(SHORT_PROMPT, 600, 2, 2.0)

@@ -11,7 +11,7 @@ import torch
 from huggingface_hub import constants
 
 from reasoning_grpo.config import Config, changed
-from reasoning_grpo.distributed.devices import accelerator_bytes, device_type
+from reasoning_grpo.distributed.devices import accelerator_bytes, compute_dtype, device_type
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import user_path
 from reasoning_grpo.models.files import is_downloaded
@@ -112,7 +112,8 @@ class HostChecks:
         records = completions * config.rollout.max_new_tokens * 12  # a token's text, id and log-prob
         # A new checkpoint is written before the oldest is dropped.
         checkpoints = system.checkpoints_kept + 1 if system.checkpoint_every else int(system.checkpoint_last)
-        needed = records + checkpoints * checkpoint_bytes
+        passing_weights = parameters * compute_dtype(system, device_type(system) == "cpu").itemsize
+        needed = records + checkpoints * checkpoint_bytes + passing_weights
         fix = "Free some space, choose another output_dir, or lower system.checkpoints_kept."
         findings = [_room(Path(config.output_dir or "results"), needed, fix)]
         if not is_downloaded(config.model):

@@ -28,6 +28,10 @@ class Estimate:
     def fits(self) -> bool:
         return not self.plan.shortfall
 
+    @property
+    def passing_weights_gb(self) -> float:
+        return self.plan.shape.count() * self.plan.dtype.itemsize / 1e9
+
     def as_json(self) -> dict[str, Any]:
         plan = self.plan
         return {
@@ -40,6 +44,7 @@ class Estimate:
             "gib": {phase: {part: size / GIB for part, size in parts.items()} for phase, parts in plan.peaks.items()},
             "change": self.changes,
             "sync_gb": {"most_sent": self.max_sent_bytes / 1e9, "most_received": self.max_received_bytes / 1e9},
+            "passing_weights_gb": self.passing_weights_gb,
             "estimated_seconds": self.seconds,
             "assumed_rates": asdict(self.rates),
             "assumed_lengths": self.lengths,

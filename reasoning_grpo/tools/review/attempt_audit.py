@@ -28,7 +28,8 @@ from reasoning_grpo.runtime.output.rows import (
     read_rows,
 )
 from reasoning_grpo.runtime.output.tokens import read_versions
-from reasoning_grpo.tools.findings import Finding
+from reasoning_grpo.tools.findings import Finding, printable
+from reasoning_grpo.tools.progress import with_progress
 from reasoning_grpo.tools.review.agreement import metrics_findings
 from reasoning_grpo.tools.review.regrading import Regrader, StoredCompletion
 
@@ -68,7 +69,8 @@ class AttemptAudit:
         steps = resumed_from(log) + len(log.all("tracked_stats"))
         if len(metrics) != len(rows) or (self._last_step is None and log.succeeded and len(rows) != steps):
             yield Finding("metrics", f"It has {len(rows)} lines for {steps} steps.", file=self._folder.metrics)
-        for event in sorted([*self._events("tracked_stats"), *self._events("eval_accuracy")], key=self._step):
+        events = sorted([*self._events("tracked_stats"), *self._events("eval_accuracy")], key=self._step)
+        for event in with_progress(events, printable(f"Auditing {log.path.name}"), "step"):
             step = self._step(event)
             if event.key == "eval_accuracy":
                 found = self._evaluation(event, held_out)

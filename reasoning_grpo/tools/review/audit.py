@@ -13,7 +13,7 @@ from reasoning_grpo.runtime.output.rows import UnreadableRecord
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.agreement import config_findings, copy_findings, data_findings
 from reasoning_grpo.tools.review.attempt_audit import AttemptAudit, resumed_from
-from reasoning_grpo.tools.review.regrading import AUDIT_SECONDS, Regrader
+from reasoning_grpo.tools.review.regrading import Regrader, audit_verifier
 from reasoning_grpo.tools.review.run_rules import logged_config
 from reasoning_grpo.tools.review.run_sets import failed_manifests, find_run_sets, records_of
 from reasoning_grpo.verifier.grading import Verifier
@@ -26,7 +26,7 @@ def audit_runs(paths: Sequence[Path], reward: str | None) -> list[CheckResult]:
     if reward:
         import_reward(reward)
     sets = find_run_sets(paths)
-    with Verifier(seconds=AUDIT_SECONDS) as verifier:
+    with audit_verifier() as verifier:
         results = [audit_run(log, verifier, reward) for runs in sets for log in runs.logs]
     return results + failed_manifests(sets)
 

@@ -1,22 +1,24 @@
 """Write the archive of a submission. The same files give the same bytes, and reveal no secret or home folder."""
 
-import gzip
 import hashlib
 import io
 import json
 import os
 import tarfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
 import yaml
+from isal import igzip_threaded
 
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.config.secrets import environment_secrets
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import without_home
 from reasoning_grpo.runtime.output.log import MARK
+from reasoning_grpo.tools.progress import with_progress
 from reasoning_grpo.tools.review import manifest
 from reasoning_grpo.tools.review.run_sets import find_run_sets
 from reasoning_grpo.tools.review.secrets import secrets_in_file, values_without_home
@@ -32,21 +34,24 @@ BENCHMARK_FILES = [
     *(f"run_*/{pattern}" for pattern in RUN_FILES),
 ]
 PATTERNS = ["systems/*.json", *(f"results/*/*/{pattern}" for pattern in BENCHMARK_FILES)]
+WEIGHTS = "results/*/*/run_*/passing_weights/*"
 # Files of these kinds describe a run. The others hold problems, completions and numbers, and are archived untouched.
 DESCRIPTIVE = (".txt", ".yaml", ".json")
 PROMPT_EVENTS = [key.log_name for name, key in KEYS.items() if name.startswith("prompt.")]
 
 
-def files_to_package(root: Path) -> list[Path]:
+def files_to_package(root: Path, with_weights: bool = False) -> list[Path]:
     """List the files that the archive will hold, and refuse a submission that holds anything private."""
     if any(runs.submission != root.resolve() for runs in find_run_sets([root])):
         raise BadInput(f"{root} is not the root of one submission.", "Give the output_dir of `run --runs`.")
-    files = sorted({path for pattern in PATTERNS for path in root.glob(pattern) if path.is_file()})
+    patterns = [*PATTERNS, WEIGHTS] if with_weights else PATTERNS
+    files = sorted({path for pattern in patterns for path in root.glob(pattern) if path.is_file()})
     secrets = {name: os.fsencode(value) for name, value in environment_secrets().items()}
-    for path in files:
+    for path in with_progress(files, "Searching for secrets", "file"):
         if not path.resolve().is_relative_to(root.resolve()):
             raise BadInput(f"{path} is a link to a file outside the submission.", "Put a copy in its place.")
-        _require_no_secret(path, secrets)
+        if not path.match(WEIGHTS):
+            _require_no_secret(path, secrets)
     return files
 
 
@@ -74,31 +79,38 @@ def write_package(root: Path, files: Sequence[Path], output: Path) -> None:
 
 
 def _write_archive(root: Path, files: Sequence[Path], destination: IO[bytes]) -> None:
+    def sha256(name: str) -> str:
+        with _archived(root, name) as content:
+            return hashlib.file_digest(content, "sha256").hexdigest()
+
     names = [path.relative_to(root).as_posix() for path in files]
-    hashes = {name: hashlib.sha256(_archived_bytes(root, name)).hexdigest() for name in names}
+    with ThreadPoolExecutor() as threads:
+        hashes = dict(zip(names, threads.map(sha256, names), strict=True))
     listing = manifest.Manifest(format_version=1, files=hashes).model_dump_json(indent=1).encode() + b"\n"
     with (
-        gzip.GzipFile("", "wb", compresslevel=6, fileobj=destination, mtime=0) as compressed,
-        tarfile.open(fileobj=compressed, mode="w", format=tarfile.PAX_FORMAT) as archive,
+        igzip_threaded.open(destination, "wb", threads=os.cpu_count() or 1) as compressed,
+        tarfile.open(fileobj=compressed, mode="w|", format=tarfile.PAX_FORMAT, bufsize=2**20) as archive,
     ):
-        _add(archive, manifest.NAME, listing)
-        for name in names:
-            _add(archive, name, _archived_bytes(root, name))
+        _add(archive, manifest.NAME, io.BytesIO(listing))
+        for name in with_progress(names, "Compressing", "file"):
+            with _archived(root, name) as content:
+                _add(archive, name, content)
 
 
-def _add(archive: tarfile.TarFile, name: str, content: bytes) -> None:
+def _add(archive: tarfile.TarFile, name: str, content: IO[bytes]) -> None:
     """Add a file without this host's time, owner or mode."""
     entry = tarfile.TarInfo(f"{TOP}/{name}")
-    entry.size = len(content)
-    archive.addfile(entry, io.BytesIO(content))
+    entry.size = content.seek(0, os.SEEK_END)
+    content.seek(0)
+    archive.addfile(entry, content)
 
 
-def _archived_bytes(root: Path, name: str) -> bytes:
-    """Return a file as it is archived: with ~ for home folders, and with each system description marked."""
+def _archived(root: Path, name: str) -> io.BufferedReader | io.BytesIO:
+    """Open a file as it is archived: with ~ for home folders, and with each system description marked."""
     path = root / name
+    if path.suffix not in DESCRIPTIVE or path.match(WEIGHTS):
+        return path.open("rb")
     content = path.read_bytes()
-    if path.suffix not in DESCRIPTIVE:
-        return content
     text = content.decode(errors="surrogateescape")
     if name.startswith("systems/"):
         fields = values_without_home(json.loads(content)) | {manifest.PACKAGED_FIELD: manifest.NAME}
@@ -109,7 +121,7 @@ def _archived_bytes(root: Path, name: str) -> bytes:
         text = _config_without_home(text)
     else:
         text = _json_without_home(text)
-    return text.encode(errors="surrogateescape")
+    return io.BytesIO(text.encode(errors="surrogateescape"))
 
 
 def _log_line_without_home(line: str) -> str:

@@ -1,6 +1,7 @@
 """Grade a run's stored completions again, as far as this machine can."""
 
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,10 +15,16 @@ from reasoning_grpo.verifier.rewards import Reward
 JUDGED = (Verdict.CORRECT, Verdict.WRONG)
 PATIENCE = 12  # times the run's limit, so that a slow machine finishes what a fast one did
 AUDIT_SECONDS = PATIENCE * TIME_LIMIT_SECONDS
+MAX_WORKERS = 64
 QUICK_SECONDS = TIME_LIMIT_SECONDS / PATIENCE  # and the reverse: what takes no longer here timed out nowhere
 OLDEST_KEPT = 2  # of the grading contracts
 # Endings that every contract reads alike.
 _WHOLE_NUMBER = {"boxed": re.compile(r"\\boxed\{\d+\}[^{]*\Z"), "last_number": re.compile(r"= ?\d+\.?\s*\Z")}
+
+
+def audit_verifier() -> Verifier:
+    """Return a verifier with a worker for each core, and the audit's time limit."""
+    return Verifier(min(os.cpu_count() or 1, MAX_WORKERS), AUDIT_SECONDS)
 
 
 class StoredCompletion(NamedTuple):

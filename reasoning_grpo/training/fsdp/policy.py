@@ -1,6 +1,7 @@
 """The model under FSDP2: fp32 shards, gathered a layer at a time in the precision of computation."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ from reasoning_grpo.distributed.shards import local, local_rows
 from reasoning_grpo.models.weights import empty_model, holds_experts, stored_tensors
 from reasoning_grpo.training.fsdp.attention import IMPLEMENTATION, packed_attention
 from reasoning_grpo.training.fsdp.experts import ParallelExperts
-from reasoning_grpo.training.fsdp.logprobs import target_logprobs
+from reasoning_grpo.training.fsdp.logprobs import map_logit_chunks, target_logprobs
 from reasoning_grpo.training.fsdp.packing import Pack, padded
-from reasoning_grpo.training.protocol import TrainerSetup
+from reasoning_grpo.training.protocol import LogitsFunction, TrainerSetup
 
 
 class Policy(nn.Module):
@@ -45,6 +46,9 @@ class Policy(nn.Module):
             return head(hidden, projection)
         logprobs = target_logprobs(hidden, projection, pack.predictors, pack.targets, self._temperature, self._compiled)
         return logprobs.index_select(0, to_device(pack.places, device))
+
+    def map_logits(self, pack: Pack, function: LogitsFunction) -> Tensor:
+        return self(pack, partial(map_logit_chunks, pack, function))
 
     def stored(self) -> dict[str, Tensor]:
         """Return the live weights. This also makes FSDP drop what it has gathered, which a change would leave stale."""
@@ -80,6 +84,9 @@ def load_policy(setup: TrainerSetup, meshes: Meshes | None, frozen: bool = False
             layer.compile(dynamic=True)
     if meshes:
         _shard(policy, meshes, setup.dtype, layout.keeps_gathered, frozen)
+    elif frozen:  # no master weights are needed, and buffers keep their precision
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(setup.dtype)
 
     policy.to_empty(device=setup.device)
     model.tie_weights()

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,7 +15,6 @@ from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weights import WeightStream, checkpoint_views, holds_experts
 from reasoning_grpo.records import Sample
 from reasoning_grpo.training.fsdp.experts import ExpertLoad
-from reasoning_grpo.training.fsdp.logprobs import map_logit_chunks
 from reasoning_grpo.training.fsdp.packing import pack_samples
 from reasoning_grpo.training.fsdp.policy import load_policy
 from reasoning_grpo.training.protocol import Gradient, LogitsFunction, MicroBatch, TrainerSetup, loss_metrics
@@ -91,8 +89,7 @@ class FsdpTrainer:
 
     @torch.no_grad()
     def map_logits(self, samples: Sequence[Sample], function: LogitsFunction) -> Tensor:
-        pack = pack_samples(samples)
-        return self.policy(pack, partial(map_logit_chunks, pack, function))
+        return self.policy.map_logits(pack_samples(samples), function)
 
     def save(self, folder: Path) -> list[Path]:
         with _first_failure():

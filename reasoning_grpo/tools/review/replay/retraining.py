@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
-
 from reasoning_grpo.config.rounding import ROUNDING, lowest_rounding
+from reasoning_grpo.errors import BadInput, first_line
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.runtime.launch.context import RankContext
@@ -14,85 +13,116 @@ from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.rows import UnreadableRecord
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review.replay.claims import Claims, Outcome
+from reasoning_grpo.tools.review.replay.drift import OUTLIER_SHARE, ROUTED_OUTLIER_SHARE, Drift, Outliers
 from reasoning_grpo.tools.review.replay.recorded import FalseText, Recorded, RecordReader
-from reasoning_grpo.tools.review.replay.scoring import Scorer, Tally
+from reasoning_grpo.tools.review.replay.scoring import FrozenModel, LogitsCopy, Scorer
 from reasoning_grpo.tools.review.replay.verdicts import StepVerdict
+from reasoning_grpo.training.learner import Learner
+from reasoning_grpo.training.protocol import LogitsTrainer
 
 
 def retrain(rank: RankContext, claims: Claims) -> Outcome:
-    return _Replay(rank, claims).run()
+    learner = start_learner(rank, guard=None)  # the scorer compares the log-probs of every completion
+    if claims.checkpoint:
+        try:
+            learner.trainer.load(claims.checkpoint)
+        except Exception as error:  # a trainer's files may be of any kind
+            raise BadInput(f"The checkpoint {claims.checkpoint} does not load: {first_line(error)}.") from error
+        learner.version = claims.start
+    model = learner.trainer if isinstance(learner.trainer, LogitsTrainer) else LogitsCopy(rank, learner)
+    return _Replay(rank, claims, model).train(learner)
+
+
+def confirm_evaluation(rank: RankContext, claims: Claims) -> Outcome:
+    """Check the last step's evaluation. The rank's model folder holds that step's weights, so nothing is trained."""
+    return _Replay(rank, claims, FrozenModel(rank)).evaluate()
 
 
 class _Replay:
     """Every rank trains and scores. Only rank 0 reads the records and checks the results."""
 
-    def __init__(self, rank: RankContext, claims: Claims) -> None:
-        config, job, model_folder = rank.config, rank.job, rank.model_folder
-        self._config, self._job = config, job
-        precisions = [*claims.precisions, job.precision]
-        self._precision = lowest_rounding(precisions)
-        self._limits = ROUNDING[self._precision]
+    def __init__(self, rank: RankContext, claims: Claims, model: LogitsTrainer) -> None:
+        config, job, shape = rank.config, rank.job, model_shape(rank.model_folder)
+        self._config, self._job, self._start = config, job, claims.start
+        precisions, has_experts = [*claims.precisions, job.precision], bool(shape.experts)
+        limits = ROUNDING[precision := lowest_rounding(precisions)]
         if claims.widens_mismatch:
-            self._limits = self._limits.widened(bool(model_shape(model_folder).experts), precisions)
-        self._verdicts = [StepVerdict(config, claim, self._limits) for claim in claims.steps]
-        self._learner = start_learner(rank, guard=None)  # the scorer compares the log-probs of every completion
-        self._scorer = Scorer(rank, self._learner)
-        vocabulary = model_shape(model_folder).config.vocab_size
-        self._reader = RecordReader(config, RunFolder(claims.run), Tokens(model_folder, config), vocabulary)
-        self._tally = Tally(torch.zeros(()), torch.zeros(()))
+            limits = limits.widened(has_experts, precisions)
+        share = ROUTED_OUTLIER_SHARE if has_experts and precision != "fp32" else OUTLIER_SHARE
+        self._drift, self._outcome = Drift(Outliers(share, claims.tokens)), Outcome(precision=precision, limits=limits)
+        self._verdicts = [StepVerdict(config, claim, limits, self._drift, has_experts) for claim in claims.steps]
+        self._scorer = Scorer(rank, model)
+        tokens = Tokens(rank.model_folder, config)
+        self._reader = RecordReader(config, RunFolder(claims.run), tokens, shape.config.vocab_size)
 
-    def run(self) -> Outcome:
-        outcome = Outcome(precision=self._precision, limits=self._limits)
-        for step, verdict in enumerate(self._verdicts, 1):
+    def train(self, learner: Learner) -> Outcome:
+        for verdict in self._verdicts[self._start :]:
+            step = verdict.claim.step
             self._check_segments_of(version=step - 1)
             rollouts = self._read(self._reader.rollouts, verdict)
             if rollouts.groups:
                 verdict.check_mismatch(rollouts)
             if self._holds(verdict):
-                verdict.check_gradient(self._learner.update(step, rollouts.groups)["grad_norm"], rollouts)
+                verdict.check_gradient(learner.update(step, rollouts.groups)["grad_norm"], rollouts)
             if verdict.claim.is_evaluated and self._holds(verdict):
                 self._check_evaluation(verdict)
-            outcome.steps.append({"step": step} | verdict.metrics)
+            self._record(verdict)
             if not self._holds(verdict):
-                outcome.findings = verdict.findings
                 break
             if self._job.is_main:
                 metrics = "  ".join(f"{name} {value:.2g}" for name, value in verdict.metrics.items())
-                print(f"step {step:3}/{len(self._verdicts)}  {metrics}", flush=True)
-        return outcome
+                remark = "  undecided" if self._outcome.first_undecided_step else ""
+                print(f"step {step:3}/{len(self._verdicts)}  {metrics}{remark}", flush=True)
+            self._drift.end_step(verdict.level)
+        return self._outcome
 
-    def _check_evaluation(self, verdict: StepVerdict) -> None:
+    def evaluate(self) -> Outcome:
+        verdict = self._verdicts[-1]
+        evaluation = self._check_evaluation(verdict)
+        if verdict.tokens:
+            verdict.check_mismatch(evaluation)
+        self._record(verdict)
+        return self._outcome
+
+    def _record(self, verdict: StepVerdict) -> None:
+        outcome, step = self._outcome, verdict.claim.step
+        outcome.steps.append({"step": step, "noise": self._drift.noise} | verdict.metrics)
+        outcome.findings += verdict.findings
+        outcome.tokens += verdict.tokens
+        outcome.recomputed_tokens += verdict.recomputed_tokens
+        outcome.outliers += verdict.excused_tokens
+        if verdict.is_undecided:
+            outcome.first_undecided_step = outcome.first_undecided_step or step
+
+    def _check_evaluation(self, verdict: StepVerdict) -> Recorded:
         evaluation = self._read(self._reader.evaluation, verdict)
         if self._config.eval.samples:
-            self._check_draws(verdict, evaluation, verdict.claim.has_seeded_draws)
+            self._check_draws(verdict, evaluation, made_by=verdict)
         elif shortfalls := self._scorer.shortfalls(evaluation.samples):
             verdict.check_greedy(shortfalls, evaluation)
+        return evaluation
 
     def _check_segments_of(self, version: int) -> None:
         """Check all that the trainer's current weights generated. Records are read anew, so memory stays flat."""
-        is_seeded = self._verdicts[version].claim.has_seeded_draws  # step `version + 1` generated all of them
         for segments in self._config.rollout.schedule.rounds(version):
             for step, segment in segments.items():
                 if step <= len(self._verdicts):
                     verdict, read = self._verdicts[step - 1], partial(self._reader.segments, segment=segment)
-                    self._check_draws(verdict, self._read(read, verdict), is_seeded)
+                    self._check_draws(verdict, self._read(read, verdict), made_by=self._verdicts[version])
 
-    def _check_draws(self, verdict: StepVerdict, recorded: Recorded, is_seeded: bool) -> None:
-        draws = self._scorer.draws(recorded.samples)
+    def _check_draws(self, verdict: StepVerdict, recorded: Recorded, made_by: StepVerdict) -> None:
+        draws = self._scorer.draws(recorded.samples, recorded.segment)
         if recorded.samples:
-            self._tally += draws.tally
-            verdict.check_draws(draws, self._tally, is_seeded, recorded)
+            verdict.check_draws(draws, made_by.claim, recorded)
 
     def _read(self, read: Callable[[int], Recorded], verdict: StepVerdict) -> Recorded:
         try:
             return read(verdict.claim.step) if self._job.is_main else Recorded()
         except UnreadableRecord as error:
             rule = "text" if isinstance(error, FalseText) else "records"
-            finding = Finding(rule, str(error), error.line, file=error.path, step=verdict.claim.step)
-            if finding not in verdict.findings:
-                verdict.findings.append(finding)
+            verdict.fail(Finding(rule, str(error), error.line, file=error.path, step=verdict.claim.step))
             return Recorded()
 
     def _holds(self, verdict: StepVerdict) -> bool:
-        """Tell every rank whether rank 0 has found the step true so far."""
+        """Tell every rank whether rank 0 has found nothing false in the step so far."""
         return self._job.broadcast(not verdict.findings)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
+from reasoning_grpo.algorithm.sampling import CPU_CHUNK_LOGITS, noised_logits, request_states
+from reasoning_grpo.algorithm.seeds import sample_seed, segment_seed
 from reasoning_grpo.config import changed
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.shards import local
@@ -23,7 +26,8 @@ from reasoning_grpo.runtime.launch.context import RankContext
 from reasoning_grpo.runtime.launch.stages import trainer_setup
 from reasoning_grpo.training.batching import DUMMY_SAMPLE
 from reasoning_grpo.training.checked import protocol_error
-from reasoning_grpo.training.fsdp.packing import common_length
+from reasoning_grpo.training.fsdp.packing import common_length, pack_samples
+from reasoning_grpo.training.fsdp.policy import load_policy
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from reasoning_grpo.training.learner import Learner
 from reasoning_grpo.training.protocol import LogitsFunction, LogitsTrainer
@@ -52,6 +56,7 @@ class Draws:
     logprobs: list[Tensor]
     rarity: list[Tensor]  # the probability of drawing a token that is no likelier
     below: list[Tensor]  # the probability of drawing a lower id
+    shortfalls: list[Tensor]  # by how many nats the token trails the one that its seed draws
     tally: Tally
 
 
@@ -61,44 +66,75 @@ class LogitsCopy:
     def __init__(self, rank: RankContext, learner: Learner) -> None:
         without_reference = replace(rank, config=changed(rank.config, {"loss.kl_weight": 0}))
         self._copy = FsdpTrainer(trainer_setup(without_reference))
-        self._learner, self._version = learner, learner.version
+        self.learner, self._version = learner, 0
 
     def map_logits(self, samples: Sequence[Sample], function: LogitsFunction) -> Tensor:
-        if self._version != self._learner.version:
-            weights = self._learner.weights()
+        if self._version != self.learner.version:
+            weights = self.learner.weights()
             for name, tensor in self._copy.sharded_weights().items():
                 local(tensor).copy_(weights.shard(name))
             self._version = weights.version
         return self._copy.map_logits(samples, function)
 
 
+class FrozenModel:
+    """Implements `LogitsTrainer` with the weights alone, so that it fits on fewer devices than a trainer does."""
+
+    def __init__(self, rank: RankContext) -> None:
+        setup = trainer_setup(rank)
+        meshes = rank.layout.meshes(setup.device.type) if rank.job.ranks > 1 else None
+        self._policy = load_policy(setup, meshes, frozen=True)
+
+    def map_logits(self, samples: Sequence[Sample], function: LogitsFunction) -> Tensor:
+        return self._policy.map_logits(pack_samples(samples), function)
+
+
 class Scorer:
     """Every rank calls every method. Only rank 0 passes the samples, and gets the result."""
 
-    def __init__(self, rank: RankContext, learner: Learner) -> None:
-        self._learner, self._job, self._temperature = learner, rank.job, rank.config.rollout.temperature
+    def __init__(self, rank: RankContext, model: LogitsTrainer) -> None:
+        self._config, self._job, self._model = rank.config, rank.job, model
         self._vocabulary = model_shape(rank.model_folder).config.vocab_size
-        trainer = learner.trainer
-        self._logits = trainer if isinstance(trainer, LogitsTrainer) else LogitsCopy(rank, learner)
 
-    def draws(self, samples: Sequence[Sample]) -> Draws:
+    def draws(self, samples: Sequence[Sample], segment: int) -> Draws:
         counts = torch.zeros(2, len(TAILS) + self._vocabulary, device=self._job.device)
-        measured = self._score(samples, partial(self._map_logits, partial(measure_draws, self._temperature, counts)))
+        segment = self._job.broadcast(segment)
+        measured = self._score(samples, partial(self._measure, counts, segment))
         dist.all_reduce(counts)
-        logprobs, rarity, below = ([values[:, column] for values in measured] for column in range(3))
-        if isinstance(self._logits, LogitsCopy):  # the log-probs to confirm are those of the trainer itself
-            logprobs = self._score(samples, lambda batch: self._learner.score(batch or [DUMMY_SAMPLE]).cpu())
-        rank_bias = sum((values[:, 3:].double().sum(0) for values in measured), torch.zeros(2).double())
-        return Draws(logprobs, rarity, below, Tally(counts.cpu().double(), rank_bias))
+        shortfalls, logprobs, rarity, below = ([values[:, column] for values in measured] for column in range(4))
+        if isinstance(model := self._model, LogitsCopy):  # the log-probs to confirm are those of the trainer itself
+            logprobs = self._score(samples, lambda batch: model.learner.score(batch or [DUMMY_SAMPLE]).cpu())
+        rank_bias = sum((values[:, 4:].double().sum(0) for values in measured), torch.zeros(2).double())
+        return Draws(logprobs, rarity, below, shortfalls, Tally(counts.cpu().double(), rank_bias))
 
     def shortfalls(self, samples: Sequence[Sample]) -> list[Tensor]:
         """Return by how many nats each token trails the greedy one: (tokens,) per sample."""
         return self._score(samples, partial(self._map_logits, _shortfall))
 
+    def _measure(self, counts: Tensor, segment: int, batch: list[Sample]) -> Tensor:
+        """Return (tokens, 6): each token's shortfall, and then the columns of `measure_draws`."""
+        temperature, order = self._config.rollout.temperature, self._order_of_targets(batch)
+        remaining = _noise_states(batch or [DUMMY_SAMPLE], self._config.seed or 0, segment)[order].to(self._job.device)
+
+        def measure(logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+            nonlocal remaining
+            states, remaining = remaining[: len(targets)], remaining[len(targets) :]
+            shortfalls = seeded_shortfalls(temperature, states, logits, rows, targets)
+            return torch.cat([shortfalls[:, None], measure_draws(temperature, counts, logits, rows, targets)], dim=1)
+
+        return self._map_logits(measure, batch)
+
+    def _order_of_targets(self, batch: list[Sample]) -> Tensor:
+        """Return the numbers of the batch's tokens, in the order in which `map_logits` will pass them."""
+        if not self._config.system.has_custom_trainer or isinstance(self._model, LogitsCopy):
+            return pack_samples(batch or [DUMMY_SAMPLE]).places.argsort()
+        numbers = count()
+        return self._map_logits(lambda *given: torch.tensor([next(numbers) for _ in given[-1]]), batch).argsort()
+
     def _score(self, samples: Sequence[Sample], per_token: Callable[[list[Sample]], Tensor]) -> list[Tensor]:
         """Divide the samples among the ranks, and gather each sample's part of what `per_token` returns."""
-        job, ranks = self._job, range(self._job.ranks)
-        budget = self._learner.micro_batch_tokens * (CPU_BATCH_FACTOR if job.device.type == "cpu" else 1)
+        job, ranks, on_cpu = self._job, range(self._job.ranks), self._job.device.type == "cpu"
+        budget = self._config.system.micro_batch(on_cpu) * (CPU_BATCH_FACTOR if on_cpu else 1)
         batches = list(_micro_batches(samples, budget))
         batches += [[]] * (-len(batches) % job.ranks)  # every rank must join every collective
         scored: dict[SampleId, Tensor] = {}
@@ -116,11 +152,28 @@ class Scorer:
         if not batch:  # `function` may keep counts, to which a dummy batch must not add
             batch, function = [DUMMY_SAMPLE], _shortfall
         with fast_matmul(self._job):
-            values = self._logits.map_logits(batch, function)
+            values = self._model.map_logits(batch, function)
         tokens = sum(len(sample.completion.token_ids) for sample in batch)
         if not isinstance(values, Tensor) or values.shape[:1] != (tokens,):
             raise protocol_error("`map_logits` must return a tensor with one row per completion token")
         return values.cpu()
+
+
+def _noise_states(samples: Sequence[Sample], run_seed: int, segment: int) -> Tensor:
+    """Return the sampling rule's state for each completion token: (tokens,)."""
+    seeds = torch.tensor([segment_seed(sample_seed(run_seed, sample.id), segment) for sample in samples])
+    positions = [len(sample.prompt_ids) - 1 + torch.arange(len(sample.completion.token_ids)) for sample in samples]
+    return request_states(seeds.repeat_interleave(torch.tensor(list(map(len, positions)))), torch.cat(positions))
+
+
+def seeded_shortfalls(temperature: float, states: Tensor, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    """Return by how many nats each target trails the token that its seed draws: (targets,)."""
+    size = max(1, CPU_CHUNK_LOGITS // logits.shape[1] if logits.is_cpu else len(logits))
+    shortfalls = []
+    for own_rows, own_states, tokens in zip(rows.split(size), states.split(size), targets.split(size), strict=True):
+        noised = noised_logits(logits[own_rows], own_states, temperature)
+        shortfalls.append(noised.amax(-1) - noised.gather(1, tokens[:, None])[:, 0])
+    return torch.cat(shortfalls) / temperature
 
 
 def measure_draws(temperature: float, counts: Tensor, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:

@@ -1,0 +1,75 @@
+"""Choose the config under which a run is replayed on this host."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from reasoning_grpo.config import Config, changed
+from reasoning_grpo.config.loading import read_changes
+from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.distributed.devices import device_type
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.files import user_path
+from reasoning_grpo.models.files import fetch_model_config
+from reasoning_grpo.runtime.launch.host import require_host
+from reasoning_grpo.runtime.output.log import Log
+from reasoning_grpo.tools.findings import printable
+from reasoning_grpo.tools.plan.plan import make_plan
+from reasoning_grpo.tools.review.audit import logged_attempts
+from reasoning_grpo.tools.review.replay.claims import trainer_precision
+from reasoning_grpo.tools.review.run_rules import logged_config
+
+# The keys that change how sums are rounded, besides the precision. None of them can name code or hold a secret.
+LAYOUT_KEYS = ("ranks", "shard_ranks", "expert_ranks", "keep_gathered")
+ALL_TRAIN = {"system.rollout_ranks": 0, "system.engine": "transformers", "system.engine_tensor_parallel": None}
+
+
+def replay_config(log: Log, overrides: Sequence[str]) -> Config:
+    """Put the logged recipe on this system, with as many of the run's numerical settings as it can hold."""
+    config = plain_config(log, overrides)
+    if not config.system.has_custom_trainer:
+        for settings in _numerical_settings(log, config.system):
+            try:
+                candidate = changed(config, settings | read_changes(overrides) | ALL_TRAIN)
+                require_host(candidate.system)
+                if not make_plan(candidate, fetch_model_config(candidate.model)).shortfall:
+                    return candidate
+            except BadInput:
+                continue
+    return config
+
+
+def plain_config(log: Log, overrides: Sequence[str]) -> Config:
+    """Return the logged recipe with the reviewer's system keys. The run's own can name code or hold a secret."""
+    config, changes = logged_config(log), read_changes(overrides)
+    model_path = user_path(config.model.name)  # a package writes a home folder as ~
+    model_moved = model_path.is_absolute() and not model_path.is_dir()
+    for key in changes:
+        is_of_this_host = key.startswith(("system.", "submission.", "output_dir", "format_"))
+        if not (is_of_this_host or (model_moved and key == "model.name")):
+            raise BadInput(f"{key} comes from the run's log. `replay` takes only system keys.")
+    if model_moved and "model.name" not in changes:
+        raise BadInput(f"The run's model was in {printable(config.model.name)}. Give its folder here with model.name=.")
+    defaults = {f"system.{name}": value for name, value in SystemConfig(precision=trainer_precision(log))}
+    dither = {"optimizer.dither": first_attempt(log).value("optimizer.dither") is True}
+    as_new_job = {"division": "open", "resume": False, "output_dir": None}
+    return changed(config, defaults | dither | as_new_job | changes | ALL_TRAIN)
+
+
+def first_attempt(log: Log) -> Log:
+    """Return the log of the attempt that read the initial checkpoint."""
+    return logged_attempts(log)[-1][0]
+
+
+def _numerical_settings(log: Log, here: SystemConfig) -> Iterator[dict[str, Any]]:
+    """Yield the run's settings with its layout, and then without."""
+    run, on_cpu = logged_config(log).system, device_type(here) == "cpu"
+    batching = {
+        "system.micro_batch_tokens": run.micro_batch(on_cpu=log.value("device") == "cpu"),
+        "system.skip_zero_advantage": run.skip_zero_advantage,
+        "system.activation_checkpointing": run.activation_checkpointing,
+    }
+    layout = {f"system.{name}": getattr(run, name) for name in LAYOUT_KEYS} | {"system.ranks": run.training_ranks}
+    if here.ranks == run.training_ranks or (here.ranks == 1 and not (on_cpu and run.ranks > (os.cpu_count() or 1))):
+        yield batching | layout
+    yield batching
