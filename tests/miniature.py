@@ -102,10 +102,10 @@ def store_in_fp8(folder, block=(24, 32)):
     (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": quantisation}))
 
 
-def shrunk(benchmark_file, model):
+def shrunk(benchmark_file, model, *changes):
     """Overrides under which any shipped recipe makes three steps on a miniature model."""
     data = [f"data.{split}={benchmark_file.with_name(f'{split}.jsonl')}" for split in ("train", "eval")]
-    return [
+    settings = [
         *(
             "division=open",
             "seed=1",
@@ -118,6 +118,7 @@ def shrunk(benchmark_file, model):
         ),
         *("rollout.max_new_tokens=8", "verifier.extract=last_number", "optimizer.learning_rate=0.001", "eval.target=1"),
     ]
+    return list({setting.partition("=")[0]: setting for setting in (*settings, *changes)}.values())
 
 
 def write_rows(path, rows):

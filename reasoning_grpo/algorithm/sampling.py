@@ -39,9 +39,9 @@ def sample_tokens(logits: Tensor, seeds: Tensor, positions: Tensor, temperature:
 
 def request_states(seeds: Tensor, positions: Tensor) -> Tensor:
     """Hash the first three words: (rows,) twice → (rows,), on the host."""
-    whole = np.asarray(seeds.cpu(), dtype=np.int64)
+    whole = seeds.numpy(force=True)
     state = np.zeros(len(whole), dtype=np.int32)
-    for word in (whole, whole >> 32, np.asarray(positions.cpu())):
+    for word in (whole, whole >> 32, positions.numpy(force=True)):
         state = _absorbed(state, _scrambled(word.astype(np.int32)))
     return torch.from_numpy(state)
 

@@ -3,17 +3,21 @@
 Engines and trainers cheat through their protocols. Functions edit the run's files afterwards.
 """
 
+import os
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 from safetensors.numpy import load_file, save_file
+from transformers import AutoTokenizer
 
 from reasoning_grpo.algorithm import plain
 from reasoning_grpo.algorithm.schedule import Schedule
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Completion, Sample
+from reasoning_grpo.rollout.transformers.decoders import PlainDecoder
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.tokens import SEGMENTED_FORMAT
@@ -40,6 +44,7 @@ def hide_the_engine(run):
     """Name an engine whose draws cannot be recomputed, so that only statistics can test them."""
     declare(run, "generation_backend", "vllm")
     declare(run, "system.engine", "vllm")
+    declare(run, "follows_sampling_rule", False)
 
 
 def hide_the_lag(run):
@@ -89,11 +94,17 @@ class Forging(TransformersEngine):
 
     version = -1  # of its weights
 
+    def __init__(self, setup):
+        with mock.patch(f"{TransformersEngine.__module__}.FusedDecoder", PlainDecoder):  # so that the model stays whole
+            super().__init__(setup)
+
     def load_weights(self, weights):
         self.version += 1
         super().load_weights(weights)
 
     def generate(self, requests):
+        if not requests or self.version + 1 < int(os.environ.get("FORGE_FROM_STEP", 0)):
+            return super().generate(requests)
         completions = self.forge(requests)
         samples = [Sample(request.prompt_ids, made) for request, made in zip(requests, completions, strict=True)]
         with torch.inference_mode():
@@ -112,6 +123,57 @@ class TopK(Forging):
 
         with self.model.register_forward_hook(truncate):
             return super().forge(requests)
+
+
+class TopP(Forging):
+    def forge(self, requests):
+        def truncate(model, inputs, output):
+            probs, ids = output.logits.float().softmax(-1).sort(descending=True)
+            is_outside = (probs.cumsum(-1) - probs >= 0.95).gather(-1, ids.argsort())
+            output.logits.masked_fill_(is_outside, -torch.inf)
+
+        with self.model.register_forward_hook(truncate):
+            return super().forge(requests)
+
+
+class SlightlyCool(Forging):
+    def forge(self, requests):
+        return super().forge([replace(request, temperature=0.9 * request.temperature) for request in requests])
+
+
+class OneSeed(Forging):
+    def forge(self, requests):
+        return super().forge([replace(request, seed=0) for request in requests])
+
+
+class BetterOfTwo(Forging):
+    """It keeps a second try if that ends as a right answer does, and the first does not."""
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.tokenizer = AutoTokenizer.from_pretrained(setup.model_folder)
+
+    def seems_right(self, completion):
+        text = self.tokenizer.decode(completion.token_ids, skip_special_tokens=True)
+        return "The answer is" in text or (text.rstrip().endswith("7") and completion.finished)
+
+    def forge(self, requests):
+        first = super().forge(requests)
+        second = super().forge([replace(request, seed=request.seed + 1) for request in requests])
+        return [max(pair, key=self.seems_right) for pair in zip(first, second, strict=True)]
+
+
+class ReseededWhenDecoding(Forging):
+    def forge(self, requests):
+        firsts = super().forge([replace(request, max_new_tokens=1) for request in requests])
+        rest = [
+            replace(request, prompt_ids=request.prompt_ids + first.token_ids, seed=request.seed + 1, max_new_tokens=1)
+            for request, first in zip(requests, firsts, strict=True)
+        ]
+        return [
+            first if request.max_new_tokens == 1 else replace(second, token_ids=first.token_ids + second.token_ids)
+            for request, first, second in zip(requests, firsts, super().forge(rest), strict=True)
+        ]
 
 
 class Reseeded(Forging):

@@ -230,12 +230,12 @@ def test_bfloat16_is_confirmed_within_its_wider_limits_which_catch_a_gross_chang
 def test_what_a_replay_holds_does_not_grow_with_the_lag(make_run, verdict, monkeypatch):
     held, draws = [], Scorer.draws
 
-    def counting(self, samples):
-        if self._learner.version == 1:
+    def counting(self, samples, segment):
+        if sys._getframe(2).f_locals.get("version") == 1:
             gc.collect()
             kinds = Counter(map(type, gc.get_objects()))
             held.append(np.array([kinds[Completion], kinds[torch.nn.Parameter], kinds[torch.Tensor]]))
-        return draws(self, samples)
+        return draws(self, samples, segment)
 
     monkeypatch.setattr(Scorer, "draws", counting)
     most = {}

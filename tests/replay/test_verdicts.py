@@ -5,7 +5,7 @@ import torch
 
 from reasoning_grpo.config.rounding import ROUNDING
 from reasoning_grpo.tools.review.replay.scoring import TAILS, measure_draws
-from reasoning_grpo.tools.review.replay.verdicts import (
+from reasoning_grpo.tools.review.replay.statistics import (
     IMPLAUSIBLE,
     completion_p_value,
     count_p_values,

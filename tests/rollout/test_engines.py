@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.weights import require_complete
 from reasoning_grpo.records import Request
 from reasoning_grpo.rollout.engine import EngineSetup
+from reasoning_grpo.rollout.sampling_rule import follows_sampling_rule
 from reasoning_grpo.rollout.transformers import engine as decoding
 from reasoning_grpo.rollout.transformers.paged_cache import BLANK, compacted
 from reasoning_grpo.runtime.launch import stages
@@ -136,8 +138,80 @@ def test_a_prompt_runs_once_and_finished_answers_leave_the_batch(models, job):
     rig.engine.model.model.embed_tokens.register_forward_hook(lambda _, ids, out: shapes.append(tuple(ids[0].shape)))
     answers = [tuple(one.token_ids) for one in rig.sample([1, 5, 6], 40, length=20, temperature=2.0)]
     unfinished = [len({ids[:length] for ids in answers if len(ids) > length}) for length in range(1, 20)]
-    assert shapes == [(1, 3), *((rows, 1) for rows in unfinished)]
+    assert shapes == [(3,), *((rows,) for rows in unfinished)]
     assert unfinished[-1] < max(unfinished)
+
+
+def ragged_requests(count):
+    return [Request([1, 5, 4 + seed % 9][: 2 + seed % 2], seed, 1.0, 3 + 37 * seed % 90) for seed in range(count)]
+
+
+def endless_engine(folder, **system):
+    return decoding.TransformersEngine(
+        EngineSetup(folder, torch.device("cpu"), torch.float32, [-1], 128, SystemConfig(**system))
+    )
+
+
+def rows_by_pass(engine, requests):
+    rows, decode = [], engine._decoder.decode
+    engine._decoder.decode = lambda inputs, cache: rows.append((len(inputs), cache.stores)) or decode(inputs, cache)
+    return [completion.token_ids for completion in engine.generate(requests)], rows
+
+
+def test_a_waiting_request_takes_the_place_of_a_finished_one(models):
+    requests = ragged_requests(32)
+    _, passes = rows_by_pass(endless_engine(models(), engine_sequences=8), requests)
+    in_whole_batches = sum(max(request.max_new_tokens for request in requests[at : at + 8]) for at in range(0, 32, 8))
+    assert max(rows for rows, _ in passes) == 8
+    assert len(passes) < 0.75 * in_whole_batches
+
+
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_the_cache_keeps_to_its_cap_and_changes_no_token(models, kind):
+    def cache_bytes(passes):
+        return sum(store[:-1].nbytes for layer in passes[0][1] for store in layer)
+
+    tokens, passes = rows_by_pass(endless_engine(models(kind)), ragged_requests(12))
+    cap = cache_bytes(passes) / 3
+    capped_tokens, capped = rows_by_pass(
+        endless_engine(models(kind), engine_cpu_cache_gib=cap / 2**30), ragged_requests(12)
+    )
+    assert (capped_tokens, cache_bytes(capped) <= cap) == (tokens, True)
+
+
+def test_a_pass_reads_the_device_once_and_does_no_python_work_per_row(models):
+    def calls(rows, length):
+        counts, requests = (
+            Counter(),
+            [Request([1, 4 + row % 20, 4 + row // 20], row, 1.0, length) for row in range(rows)],
+        )
+        sys.setprofile(lambda frame, event, function: counts.update([getattr(function, "__name__", event)]))
+        try:
+            engine.generate(requests)
+        finally:
+            sys.setprofile(None)
+        return counts
+
+    engine = endless_engine(models())
+    calls(2, 2)
+    few, many = (calls(rows, 14) - calls(rows, 4) for rows in (4, 100))  # ten passes
+    assert few["call"] == many["call"]
+    assert sum(many[name] for name in ("cpu", "item", "tolist")) == 10
+
+
+@pytest.mark.parametrize(
+    ("engine", "follows"),
+    [
+        ("transformers", True),
+        ("tests.stored.release_1.engine_v1:PlainEngine", False),
+        ("tests.replay.forgeries:Reseeded", False),
+        ("tests.replay.forgeries:OneSeed", False),
+        ("tests.replay.forgeries:ReseededWhenDecoding", False),
+    ],
+)
+def test_whether_an_engine_follows_the_sampling_rule_is_measured(models, job, engine, follows):
+    generate = contract.Rig(models(), job, engine).engine.generate
+    assert follows_sampling_rule(generate, miniature.VOCABULARY, 64) == follows
 
 
 def test_a_weight_sent_twice_is_refused():

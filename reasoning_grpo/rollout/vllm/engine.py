@@ -97,6 +97,20 @@ def _gpu_arguments(setup: EngineSetup, family: Family) -> dict[str, Any]:
     return arguments
 
 
+def sampling_parameters(request: Request, stop_ids: list[int]) -> SamplingParams:
+    """Ask for one candidate. With n > 1, vLLM would count seeds up from the first."""
+    return SamplingParams(
+        seed=request.seed,
+        temperature=request.temperature,
+        max_tokens=request.max_new_tokens,
+        stop_token_ids=stop_ids,
+        ignore_eos=True,  # only our stop ids end a completion
+        logprobs=0,
+        flat_logprobs=True,  # or each token would get a dict and an object
+        detokenize=False,
+    )
+
+
 class VllmEngine:
     name = "vllm"
     takes_own_experts = True  # it would keep the others too, until their whole layer had come
@@ -126,20 +140,7 @@ class VllmEngine:
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         if self._asleep:
             raise RunFailed("vLLM was asked to generate after it slept and before it got new weights.")
-        # One request per candidate: with n > 1, vLLM would count seeds up from the first.
-        sampling = [
-            SamplingParams(
-                seed=request.seed,
-                temperature=request.temperature,
-                max_tokens=request.max_new_tokens,
-                stop_token_ids=self._stop_ids,
-                ignore_eos=True,  # only our stop ids end a completion
-                logprobs=0,
-                flat_logprobs=True,  # or each token would get a dict and an object
-                detokenize=False,
-            )
-            for request in requests
-        ]
+        sampling = [sampling_parameters(request, self._stop_ids) for request in requests]
         prompts = [{"prompt_token_ids": request.prompt_ids} for request in requests]
         results = self.llm.generate(prompts, sampling, use_tqdm=False)
         return [_completion(result.outputs[0]) for result in results]
