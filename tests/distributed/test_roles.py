@@ -44,6 +44,16 @@ def test_separate_workers_repeat_the_segments_of_a_shared_engine_of_two_ranks(qu
 
 
 @pytest.mark.vllm
+def test_stacked_experts_are_divided_within_a_tensor_parallel_engine(models, tmp_path):
+    """The guard and the read-back judge each sync. The next test has whole experts on each rank."""
+    work = ["bench", "deepscaler", f"model.name={models('qwen3_moe')}", "--steps=1", "rollout.max_new_tokens=8"]
+    work += ["prompts_per_step=2", "optimizer.mini_batches=2", "optimizer.learning_rate=0.1", "bench.prompt_tokens=8"]
+    out = finish(0, *work, *VLLM, "system.ranks=2", "system.engine_tensor_parallel=2", f"output_dir={tmp_path}")
+    assert "cannot be read back" not in out
+    assert max(row["logprob_gap"] for row in comparing.metrics(tmp_path)) < 1e-4
+
+
+@pytest.mark.vllm
 def test_deepseek_v3_over_two_nodes_is_killed_and_resumes_to_the_same_bits(
     cli, quick_cli, benchmark_file, models, tmp_path
 ):
