@@ -7,7 +7,7 @@ from typing import Any
 from reasoning_grpo.config.closed import in_its_division
 from reasoning_grpo.config.definitions import build_config, closed_benchmarks, read_layer, shipped
 from reasoning_grpo.config.messages import require_known, suggest
-from reasoning_grpo.config.schema import KEYS, Config
+from reasoning_grpo.config.schema import KEYS, Config, short_name
 from reasoning_grpo.config.secrets import require_no_secrets
 from reasoning_grpo.config.yaml_values import parse_override, yaml_text
 from reasoning_grpo.errors import BadInput
@@ -38,7 +38,7 @@ def load_config(benchmark: str, overrides: Sequence[str] = ()) -> Config:
 def _still_applicable(definition: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     """Drop the free keys that a benchmark set for an engine or a length limit that the user has replaced."""
     outdated: tuple[str, ...] = ()
-    if _changes(later, definition, "system.engine") and later["system.engine"] not in ("auto", "vllm"):
+    if _changes(later, definition, "system.engine") and short_name(str(later["system.engine"])) not in ("auto", "vllm"):
         outdated += ("system.engine_options",)
     if _changes(later, definition, "rollout.max_new_tokens"):
         outdated += ("bench.median_tokens",)

@@ -20,6 +20,11 @@ SHA256 = r"^[0-9a-f]{64}$"
 SHORT_NAMES = {"VllmEngine": "vllm", "TransformersEngine": "transformers", "FsdpTrainer": "fsdp"}
 
 
+def short_name(name: str) -> str:
+    """Give our own classes one name each, so that the same rules apply however the user names them."""
+    return SHORT_NAMES.get(name.partition(":")[2], name) if name.startswith("reasoning_grpo.") else name
+
+
 class ModelConfig(Section):
     name: str = fixed(..., "A Hugging Face model, or a folder that holds one.", min_length=1)
     revision: str | None = fixed(None, "The hub commit. Reset when model.name is changed.")
@@ -324,8 +329,7 @@ class SystemConfig(Section):
     @field_validator("engine", "trainer")
     @classmethod
     def _short_name(cls, name: str) -> str:
-        """Give our own classes one name each, so that the same rules apply however the user names them."""
-        return SHORT_NAMES.get(name.partition(":")[2], name) if name.startswith("reasoning_grpo.") else name
+        return short_name(name)
 
     @model_validator(mode="after")
     def _engine_and_trainer_are_known(self) -> Self:

@@ -114,10 +114,11 @@ def test_the_all_reduce_needs_no_nvcc_unless_it_is_asked_for(monkeypatch, asked,
 
 
 @pytest.mark.vllm
-def test_deepscaler_runs_without_inductor_and_the_rotary_kernel():
+@pytest.mark.parametrize("engine", ["auto", "reasoning_grpo.rollout.vllm.engine:VllmEngine"])
+def test_deepscaler_runs_without_inductor_and_the_rotary_kernel(engine):
     from vllm.config import CompilationConfig
 
-    options = load_config("deepscaler", ["system=8xh100"]).system.engine_options
+    options = load_config("deepscaler", ["system=8xh100", f"system.engine={engine}"]).system.engine_options
     compilation = CompilationConfig(**options["compilation_config"])
     assert (compilation.backend, compilation.custom_ops) == ("eager", ["all", "-rotary_embedding"])
 
