@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -150,12 +151,15 @@ def hide_packages(monkeypatch):
 @contextmanager
 def ranks_in_this_process(job):
     """Saves the 15 seconds that a rank takes to start, for tests that are not about processes."""
+    import torch
+
     from reasoning_grpo.runtime.launch.context import perform
     from reasoning_grpo.runtime.launch.power_meter import metering
 
     def run_ranks(call, node):
+        dtype = torch.bfloat16 if call.config.system.precision == "bfloat16" else job.dtype
         with metering(call.config.system, call.folder.power(0)) if call.is_metered else nullcontext():
-            return perform(call, job)
+            return perform(call, replace(job, dtype=dtype))
 
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     with pytest.MonkeyPatch.context() as patch:

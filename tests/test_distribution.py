@@ -13,14 +13,15 @@ from packaging.requirements import Requirement
 from tests.processes import DEADLINE, ROOT
 
 
-def test_the_wheel_runs_outside_the_checkout(tmp_path, benchmark_file):
+def test_the_wheel_runs_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "text": True}
     program = "from reasoning_grpo.config.definitions import shipped; print(shipped('benchmarks')['tiny'])"
     assert subprocess.check_output([sys.executable, "-c", program], **options).startswith(str(tmp_path))
-    run = [sys.executable, "-m", "reasoning_grpo", "run", benchmark_file]
-    assert "Check: PASSED" in subprocess.check_output(run, timeout=DEADLINE, **options)
+    run = [sys.executable, "-m", "reasoning_grpo", "run", "puzzle", "system.engine=transformers"]
+    shortened = ["division=open", "seed=1", "max_steps=1", "data.eval_limit=64", "eval.target=0.05"]
+    assert "Check: PASSED" in subprocess.check_output([*run, *shortened], timeout=DEADLINE, **options)
 
 
 def test_the_lock_pins_every_dependency_and_the_official_vllm():

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -18,46 +18,16 @@ from reasoning_grpo.models.pins import model_sha256
 from reasoning_grpo.records import Completion
 from reasoning_grpo.runtime.output.tokens import FORMAT, SEGMENTED_FORMAT
 from reasoning_grpo.tools.review.replay.scoring import Scorer
-from tests.conftest import ranks_in_this_process
 from tests.miniature import SEGMENTED
 from tests.processes import DEADLINE, ROOT
 from tests.replay import forgeries
-from tests.replay.forgeries import declare_a_schedule, hide_the_engine, hide_the_forger, plugged_in
+from tests.replay.forgeries import declare_a_schedule, hide_the_engine, plugged_in
 from tests.tampering import declare, failed_rules, rewrite, rewrite_steps
-
-
-@pytest.fixture
-def make_run(quick_cli, benchmark_file, tmp_path):
-    def make(*settings, steps=4, forger=None):
-        if forger:
-            settings = (*settings, plugged_in(forger))
-        status, _, err = quick_cli(
-            "run", benchmark_file, f"max_steps={steps}", f"output_dir={tmp_path / 'run'}", *settings
-        )
-        assert status in (0, 1), err
-        if forger:
-            hide_the_forger(tmp_path / "run")
-        return tmp_path / "run"
-
-    return make
 
 
 @pytest.fixture
 def run(finished_run, tmp_path):
     return shutil.copytree(finished_run[0], tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints", "wandb"))
-
-
-@pytest.fixture
-def verdict(quick_cli):
-    """Replay a run, and return the first false step and the rules that it breaks."""
-
-    def replay(*arguments):
-        status, out, err = quick_cli("replay", *arguments, "--json")
-        reply = json.loads(last := out.splitlines()[-1])  # in one process, the rank's lines come first
-        assert (status, reply["confirmed"]) in ((0, True), (1, False)), err
-        return reply["first_false_step"], failed_rules(last)
-
-    return replay
 
 
 @dataclass
@@ -191,7 +161,9 @@ def test_another_engines_honest_draws_are_confirmed_with_a_warning(quick_cli, ma
     assert "error [platform] generation_backend is 'vllm', but system.engine is" in quick_cli("replay", run)[1]
     hide_the_engine(run)
     status, out, _ = quick_cli("replay", run)
-    assert (status, "warning [draws]" in out) == (0, True), out
+    assert (status, "warning [draws]" in out, "tested by statistics." in out) == (0, True, True), out
+    declare(run, "follows_sampling_rule", True)  # a claim cannot make the evidence any better
+    assert "error [seeded_draw]" in quick_cli("replay", run)[1]
 
 
 @pytest.mark.slow
@@ -206,12 +178,11 @@ def test_a_lagged_run_may_resume_with_another_engine(quick_cli, benchmark_file, 
 
 @pytest.mark.slow
 def test_bfloat16_is_confirmed_within_its_wider_limits_which_catch_a_gross_change(
-    cli, quick_cli, job, verdict, benchmark_file, tmp_path
+    quick_cli, verdict, benchmark_file, tmp_path
 ):
     in_bfloat16 = ["system.precision=bfloat16", "optimizer.dither=true"]
-    with ranks_in_this_process(replace(job, dtype=torch.bfloat16)):
-        assert cli("run", benchmark_file, "max_steps=3", *in_bfloat16, f"output_dir={tmp_path}")[0] == 1
-        status, out, _ = cli("replay", tmp_path)
+    assert quick_cli("run", benchmark_file, "max_steps=3", *in_bfloat16, f"output_dir={tmp_path}")[0] == 1
+    status, out, _ = quick_cli("replay", tmp_path)
     assert (status, "warning [precision]" in out) == (0, True)
     assert "other-precision" not in out
     status, out, _ = quick_cli("replay", tmp_path, "system.precision=fp32")

@@ -37,7 +37,12 @@ def test_one_run_in_a_browser(cli, browser, submission):
     browser.get((run / "report.html").as_uri())
     assert texts(browser, "h1") == [f"Reached the target in {read_log(run).seconds / 60:.2f} minutes"]
     assert all(word in texts(browser, "body > :first-child")[0] for word in ("PASSED", "provisional"))
-    assert len(texts(browser, "figcaption")) == 14
+    captions = texts(browser, "figcaption")
+    assert {"Loss", "Gradient norm"} <= set(captions[:6])
+    assert "Clip fraction" not in captions  # with one update per step, it is flat at zero
+    assert all(word in texts(browser, "#verdict")[0] for word in ("Model:", "1 × cpu"))
+    assert len(texts(browser, ".early-and-late")) == 3
+    assert {text[0] for text in texts(browser, "#group td:nth-child(2)")[:4]} == {"+", "-"}
     assert all(chart.size["width"] > 250 for chart in browser.find_elements("css selector", "figure > svg"))
     assert ATTACK in texts(browser, ".answers td")
     assert texts(browser, "script, img, link") == []

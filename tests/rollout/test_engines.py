@@ -185,7 +185,9 @@ def test_a_pass_reads_the_device_once_and_does_no_python_work_per_row(models):
             Counter(),
             [Request([1, 4 + row % 20, 4 + row // 20], row, 1.0, length) for row in range(rows)],
         )
-        sys.setprofile(lambda frame, event, function: counts.update([getattr(function, "__name__", event)]))
+        sys.setprofile(
+            lambda frame, event, function: counts.update([function.__name__ if event == "c_call" else event])
+        )
         try:
             engine.generate(requests)
         finally:

@@ -13,9 +13,23 @@ from reasoning_grpo.tools.review.replay.scoring import Tally
 
 STRICT_STEPS = 16  # after known weights, in which drift excuses nothing
 MAX_GROWTH = 10  # of drift within a step. More is a sudden departure.
+GRADIENT_FACTOR = 300  # one token that crosses a clip bound changes a gradient by much more than it does a log-prob
 NOISE_QUANTILE, NOISE_FACTOR = 0.999, 5  # a token is far off at this many times that quantile of the mismatch
+ADDED_NOISE_FACTOR = 20  # drift is largest in the logits that are seldom drawn, and so seldom recorded
 # The share of tokens that may be far off. In low precision, a near-tie in an MoE router often goes the other way.
 OUTLIER_SHARE, ROUTED_OUTLIER_SHARE = 5e-5, 5e-3
+
+
+@dataclass
+class Levels:
+    """How far the weights are apart by two measures, each as a multiple of its limit."""
+
+    mismatch: float = 0.0
+    gradient: float = 0.0
+
+    @property
+    def are_exceeded(self) -> bool:
+        return max(self.mismatch, self.gradient) > 1
 
 
 @dataclass
@@ -42,33 +56,35 @@ class Drift:
 
     outliers: Outliers
     steps: int = 0
-    level: float = 0.0  # the largest mismatch or gradient error, as a multiple of its limit
-    noise_by_step: list[float] = field(default_factory=lambda: [0.0])  # in nats. The last is the current step's.
+    levels: Levels = field(default_factory=Levels)  # the highest of any step
+    noise: float = 0.0  # the size of the larger errors in a token's log-prob, in nats
+    rounding_noise: float = 0.0  # the same in the first step, whose weights are known
     tally: Tally = field(default_factory=lambda: Tally(torch.zeros(()), torch.zeros(())))
     shortfall_counts: Tensor = field(default_factory=lambda: torch.zeros(2))
 
     def see(self, mismatches: Tensor) -> None:
         rank = max(1, min(int(NOISE_QUANTILE * len(mismatches)), len(mismatches) - 2))
-        noise = mismatches.abs().nan_to_num(0, 0).kthvalue(rank).values.item()
-        self.noise_by_step[-1] = max(self.noise_by_step[-1], noise)
-
-    @property
-    def noise(self) -> float:
-        """The size of the larger errors in a token's log-prob, lately."""
-        return max(self.noise_by_step[-4:])
+        self.noise = max(self.noise, mismatches.abs().nan_to_num(0, 0).kthvalue(rank).values.item())
+        if not self.steps:
+            self.rounding_noise = self.noise
 
     @property
     def added_noise(self) -> float:
-        """The part of the noise that the first step's rounding does not explain."""
-        return max(0.0, self.noise - 2 * self.noise_by_step[0])
+        """The part of the noise that comes from differing weights."""
+        return max(0.0, self.noise - 2 * self.rounding_noise)
 
     def tolerance(self, least: float) -> float:
-        return max(least, NOISE_FACTOR * self.noise)
+        """Return the error, in nats, past which a token is far off."""
+        return max(least, NOISE_FACTOR * self.noise + ADDED_NOISE_FACTOR * self.added_noise)
 
-    def explains(self, level: float) -> bool:
-        """Say whether drift may have taken a step to this multiple of its limits."""
-        return self.steps >= STRICT_STEPS and level <= MAX_GROWTH * self.level
+    def explains(self, step: Levels) -> bool:
+        """Say whether drift may have taken a step this far."""
+        # An error in one update's gradient shows in the next step's log-probs.
+        so_far = max(self.levels.mismatch, min(self.levels.gradient, 1))
+        is_gradual = step.mismatch <= max(1, MAX_GROWTH * so_far)
+        follows_mismatch = step.gradient <= max(1, GRADIENT_FACTOR * max(so_far, step.mismatch))
+        return self.steps >= STRICT_STEPS and is_gradual and follows_mismatch
 
-    def end_step(self, level: float) -> None:
-        self.steps, self.level = self.steps + 1, max(self.level, level)
-        self.noise_by_step.append(0.0)
+    def end_step(self, step: Levels) -> None:
+        self.steps += 1
+        self.levels = Levels(max(self.levels.mismatch, step.mismatch), max(self.levels.gradient, step.gradient))

@@ -73,7 +73,7 @@ class _Replay:
                 metrics = "  ".join(f"{name} {value:.2g}" for name, value in verdict.metrics.items())
                 remark = "  undecided" if self._outcome.first_undecided_step else ""
                 print(f"step {step:3}/{len(self._verdicts)}  {metrics}{remark}", flush=True)
-            self._drift.end_step(verdict.level)
+            self._drift.end_step(verdict.levels)
         return self._outcome
 
     def evaluate(self) -> Outcome:

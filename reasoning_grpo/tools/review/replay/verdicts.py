@@ -14,15 +14,15 @@ from reasoning_grpo.config.rounding import Rounding
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review.replay import statistics
 from reasoning_grpo.tools.review.replay.claims import StepClaim
-from reasoning_grpo.tools.review.replay.drift import Drift, Outliers
+from reasoning_grpo.tools.review.replay.drift import Drift, Levels, Outliers
 from reasoning_grpo.tools.review.replay.recorded import Recorded
 from reasoning_grpo.tools.review.replay.scoring import TAILS, Draws, Tally
 
 EXACT = 1e-4  # a token that misses its seed's draw by no more than this is a hit
 MISMATCH_MESSAGE = "The model's log-probs differ from the recorded ones by {:.2g} nats per token"
-# What a failed test shows. `drift` tests measure how far the weights are apart, and `assuming` ones take them to be
-# the same. A `decisive` test holds at any distance.
-Kind = Literal["drift", "assuming", "decisive"]
+# The first two kinds of test measure how far the weights are apart, and `assuming` ones take them to be the same.
+# A `decisive` test holds at any distance.
+Kind = Literal["mismatch", "gradient", "assuming", "decisive"]
 
 
 @dataclass
@@ -33,7 +33,7 @@ class StepVerdict:
     drift: Drift
     has_experts: bool
     metrics: dict[str, float] = field(default_factory=dict)
-    level: float = 0.0  # the largest result of a `drift` test, as a multiple of its limit
+    levels: Levels = field(default_factory=Levels)
     tokens: int = 0  # of the segments so far
     recomputed_tokens: int = 0
     excused_tokens: int = 0
@@ -43,7 +43,7 @@ class StepVerdict:
 
     @property
     def is_undecided(self) -> bool:
-        return max(self.level, self.drift.level) > 1 and self.drift.explains(self.level)
+        return (self.levels.are_exceeded or self.drift.levels.are_exceeded) and self.drift.explains(self.levels)
 
     @property
     def findings(self) -> list[Finding]:
@@ -75,7 +75,7 @@ class StepVerdict:
             [mismatch.abs().mean() for mismatch in kept_mismatches],
             f"{MISMATCH_MESSAGE} in one completion",
         )
-        self._check_limit("drift", "answer_gap", means, self._scaled(self.limits.answer_gap), message, recorded)
+        self._check_limit("mismatch", "answer_gap", means, self._scaled(self.limits.answer_gap), message, recorded)
 
         if is_seeded:
             self._check_shortfalls(shortfalls, torch.cat(kept_mismatches), recorded)
@@ -86,13 +86,15 @@ class StepVerdict:
     def check_mismatch(self, recorded: Recorded) -> None:
         """Check the step's mean log-prob mismatch, once `check_draws` has seen all its segments."""
         mean, limit = self._mismatch_sum / max(self._mismatch_tokens, 1), self._scaled(self.limits.step_gap)
-        self._check_limit("drift", "logprob_gap", [torch.tensor(mean)], limit, MISMATCH_MESSAGE, recorded)
+        self._check_limit("mismatch", "logprob_gap", [torch.tensor(mean)], limit, MISMATCH_MESSAGE, recorded)
 
     def check_gradient(self, norm: float, recorded: Recorded) -> None:
         logged = self.claim.grad_norm
         error = torch.inf if logged is None else abs(norm - logged) / max(norm, abs(logged), 1e-6)
         message = f"The gradient norm is {norm:.6g} and the log says {logged}, a relative difference of {{:.2g}}"
-        self._check_limit("drift", "grad_norm_error", [torch.tensor(error)], self.limits.grad_norm, message, recorded)
+        self._check_limit(
+            "gradient", "grad_norm_error", [torch.tensor(error)], self.limits.grad_norm, message, recorded
+        )
 
     def check_greedy(self, shortfalls: Sequence[Tensor], recorded: Recorded) -> None:
         """An evaluation has an allowance of its own, since each outlier could change a verdict."""
@@ -192,8 +194,8 @@ class StepVerdict:
         """Fail if any value exceeds the limit. There is one value for the step, or one per sample."""
         worst, index = torch.stack(list(values)).nan_to_num(1e30, 1e30).max(0)
         self.metrics[name] = max(self.metrics.get(name, 0), worst.item())
-        if kind == "drift":
-            self.level = max(self.level, worst.item() / limit)
+        if kind in ("mismatch", "gradient"):
+            setattr(self.levels, kind, max(getattr(self.levels, kind), worst.item() / limit))
         if worst > limit:
             line = recorded.lines[int(index)] if len(values) == len(recorded.lines) else None
             message = f"{message.format(worst)}, past the limit of {limit:.2g}."

@@ -1,0 +1,71 @@
+"""The passing weights: kept by a submission's runs, and confirmed by `review`."""
+
+import json
+import shutil
+import tarfile
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from reasoning_grpo.models.pins import model_sha256
+from reasoning_grpo.runtime.output.log import read_log
+from tests.tampering import rewrite, set_event
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def weights_test(quick_cli, submission):
+    def review(*arguments):
+        reply = json.loads(quick_cli("review", submission / "result_0.txt", *arguments, "--json")[1].splitlines()[-1])
+        (test,) = (test for test in reply["tests"] if test["test"] == "weights")
+        return test["status"], test["detail"]
+
+    return review
+
+
+@pytest.fixture
+def weights(made_submission, submission):
+    kept = made_submission[0] / "results/unnamed/sevens/run_0/passing_weights"
+    return shutil.copytree(kept, submission / "run_0" / "passing_weights")
+
+
+def test_only_a_submissions_run_keeps_its_weights_and_logs_their_hash(submission, weights, finished_run):
+    assert read_log(submission / "result_0.txt").value("passing_weights_sha256") == model_sha256(weights)
+    assert not (finished_run[0] / "passing_weights").exists()
+
+
+def test_they_confirm_the_last_evaluation_wherever_they_are_given(weights_test, weights, tmp_path):
+    status, detail = weights_test()
+    assert (status, "wrote the evaluation of step" in detail) == ("passed", True)
+    (tmp_path / "apart" / "empty").mkdir(parents=True)
+    shutil.move(weights, tmp_path / "apart")
+    assert weights_test()[0] == weights_test("--weights", tmp_path / "apart" / "empty")[0] == "skipped"
+    assert weights_test("--weights", tmp_path / "apart")[0] == "passed"
+
+
+def test_other_weights_fail_even_under_their_own_hash(weights_test, weights, submission, models):
+    save_file(load_file(models() / "model.safetensors"), next(weights.glob("*.safetensors")), {"format": "pt"})
+    assert "not the logged weights" in weights_test()[1]
+    set_event(submission / "result_0.txt", "passing_weights_sha256", value=model_sha256(weights))
+    status, detail = weights_test()
+    assert (status, "greedy_shortfall" in detail) == ("failed", True)
+
+
+def test_a_false_verdict_fails(weights_test, weights, submission):
+    rewrite(max((submission / "run_0" / "evals").iterdir()), lambda rows: rows[0].update(completion="3"))
+    assert weights_test()[0] == "failed"
+
+
+def test_the_architecture_is_the_benchmarks_and_not_the_submitters(weights_test, weights, submission):
+    (weights / "config.json").write_text(json.dumps({"model_type": "none", "auto_map": {"AutoConfig": "code.Config"}}))
+    set_event(submission / "result_0.txt", "passing_weights_sha256", value=model_sha256(weights))
+    assert weights_test()[0] == "passed"
+
+
+@pytest.mark.parametrize("asked", [[], ["--weights"]])
+def test_they_stay_out_of_the_archive_unless_asked_for(quick_cli, weights, submission, tmp_path, asked):
+    status, out, err = quick_cli("package", submission.parents[2], "-o", tmp_path / "out.tar.gz", *asked)
+    assert status == 0, out + err
+    with tarfile.open(tmp_path / "out.tar.gz") as archive:
+        assert any("passing_weights" in name for name in archive.getnames()) == bool(asked)
