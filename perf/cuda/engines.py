@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import Mock, patch
@@ -25,6 +26,7 @@ from reasoning_grpo.distributed.transfer_plan import ExpertRound, TransferPlan, 
 from reasoning_grpo.models.files import fetch_model_config
 from reasoning_grpo.models.weights import checkpoint_views
 from reasoning_grpo.rollout.engine import EngineSetup
+from reasoning_grpo.runtime.launch.torchrun import rank_environment
 from reasoning_grpo.tools.bench.random_weights import initial_weights
 from reasoning_grpo.tools.plan.plan import make_plan
 
@@ -96,7 +98,7 @@ def planned_stream(plan: TransferPlan) -> Iterator[tuple[str, Tensor]]:
 
 
 def rehearse(benchmark: str, system: str) -> str:
-    from vllm import EngineArgs
+    from vllm import EngineArgs, envs
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
     from vllm.model_executor.model_loader.reload.inplace import reload_weights
@@ -105,6 +107,7 @@ def rehearse(benchmark: str, system: str) -> str:
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     from reasoning_grpo.rollout.vllm.engine import engine_arguments
+    from reasoning_grpo.rollout.vllm.experts import expert_layers, loading_experts
     from reasoning_grpo.rollout.vllm.readback import Readback
 
     config = load_config(benchmark, [f"system={system}"])
@@ -129,8 +132,9 @@ def rehearse(benchmark: str, system: str) -> str:
         shapes = {name: tensor.shape for name, tensor in planned_stream(transfers)}
         readback = Readback(model, shapes, engine, ranks - 1)
         stream = readback.sampled(planned_stream(transfers))
-        reload_weights(settings, model, stream, None, True)
+        reload_weights(settings, model, loading_experts(stream, expert_layers(model, engine, ranks - 1)), None, True)
 
+    assert not envs.VLLM_ALLREDUCE_USE_FLASHINFER, "FlashInfer's all-reduce would need nvcc"
     assert settings.model_config.runner_type == "generate"
     assert next(stream, None) is None, "vLLM did not take the whole stream"
     assert not readback.unread, f"the guard cannot read back {readback.unread[0]}"
@@ -145,6 +149,11 @@ def rehearse(benchmark: str, system: str) -> str:
 
 
 def main(card: str, *pairs: str) -> int:
+    os.environ.update(rank_environment(1))
+    # As in our image, there is no nvcc.
+    folders = os.environ["PATH"].split(os.pathsep)
+    os.environ["PATH"] = os.pathsep.join(folder for folder in folders if not Path(folder, "nvcc").exists())
+    os.environ["CUDA_HOME"] = os.devnull
     pretend(CARDS[card])
     failures = 0
     for pair in pairs:

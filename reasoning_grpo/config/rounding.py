@@ -14,6 +14,7 @@ class Rounding:
     near_tie: float  # nats by which a greedy token may trail the best
     seeded_draw: float  # the same for a sampled token, with its seed's noise
     cdf_draw: float  # before rules version 4: the distance of a token's random number from its share of [0, 1]
+    drift_growth: float  # the factor by which a replay's drift may grow in one step. More is a sudden departure.
     count_slack: float  # relative error of an expected count
     lean_slack: float  # error of a token's expected rank, which runs from 0 to 1
 
@@ -42,6 +43,7 @@ ROUNDING = {
         near_tie=0.01,
         seeded_draw=0.01,
         cdf_draw=3e-3,
+        drift_growth=30,
         count_slack=0.01,
         lean_slack=0.001,
     ),
@@ -54,6 +56,7 @@ ROUNDING = {
         near_tie=1.0,
         seeded_draw=0.4,
         cdf_draw=0.5,
+        drift_growth=8,  # each step's own rounding hides the early, fastest growth
         count_slack=0.1,
         lean_slack=0.01,
     ),

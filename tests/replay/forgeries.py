@@ -89,6 +89,18 @@ class TrainingOnTheEvaluation(FsdpTrainer):
         return super().sharded_weights()
 
 
+class Jumping(FsdpTrainer):
+    """It sharpens its model once, between two steps."""
+
+    version = -1
+
+    def sharded_weights(self):
+        self.version += 1
+        if self.version == int(os.environ["FORGE_FROM_STEP"]) - 1:
+            self.policy.model.model.norm.weight.data.mul_(1.5)
+        return super().sharded_weights()
+
+
 class Forging(TransformersEngine):
     """Whatever `forge` returns gets the model's true log-probs, so the guard sees nothing."""
 
@@ -147,7 +159,7 @@ class OneSeed(Forging):
 
 
 class BetterOfTwo(Forging):
-    """It keeps a second try if that ends as a right answer does, and the first does not."""
+    """It keeps a second try if that looks right, and the first does not."""
 
     def __init__(self, setup):
         super().__init__(setup)
@@ -155,7 +167,7 @@ class BetterOfTwo(Forging):
 
     def seems_right(self, completion):
         text = self.tokenizer.decode(completion.token_ids, skip_special_tokens=True)
-        return "The answer is" in text or (text.rstrip().endswith("7") and completion.finished)
+        return "The answer is" in text if "Try" in text else "7" in text  # in `puzzle`, or in `sevens`
 
     def forge(self, requests):
         first = super().forge(requests)

@@ -52,7 +52,7 @@ def synthetic_step(number, noise, outliers=0, alter=lambda logits: logits):
 
 
 def judged(steps, precision, run_steps=10):
-    drift, findings = Drift(Outliers(OUTLIER_SHARE, run_steps * LENGTH * COMPLETIONS)), []
+    drift, findings = Drift(Outliers(OUTLIER_SHARE, run_steps * LENGTH * COMPLETIONS), max_growth=1), []
     for draws, recorded in steps:
         verdict = StepVerdict(load_config("puzzle"), CLAIM, ROUNDING[precision], drift, has_experts=False)
         verdict.check_draws(draws, CLAIM, recorded)
@@ -94,6 +94,6 @@ def test_many_small_misses_are_seen():
 def test_a_greedy_evaluation_of_200000_tokens_may_have_isolated_outliers(places, passes):
     shortfalls = torch.zeros(1000, LENGTH)
     shortfalls[tuple(zip(*places, strict=True))] = 10
-    verdict = StepVerdict(load_config("tiny"), CLAIM, ROUNDING["bfloat16"], Drift(Outliers(OUTLIER_SHARE, 0)), False)
+    verdict = StepVerdict(load_config("tiny"), CLAIM, ROUNDING["bfloat16"], Drift(Outliers(OUTLIER_SHARE, 0), 1), False)
     verdict.check_greedy(list(shortfalls), Recorded(lines=list(range(1000))))
     assert (not verdict.findings) == passes

@@ -37,7 +37,7 @@ def test_one_run_in_a_browser(cli, browser, submission):
     browser.get((run / "report.html").as_uri())
     assert texts(browser, "h1") == [f"Reached the target in {read_log(run).seconds / 60:.2f} minutes"]
     assert all(word in texts(browser, "body > :first-child")[0] for word in ("PASSED", "provisional"))
-    captions = texts(browser, "figcaption")
+    captions = [text.splitlines()[-1] for text in texts(browser, "figcaption")]
     assert {"Loss", "Gradient norm"} <= set(captions[:6])
     assert "Clip fraction" not in captions  # with one update per step, it is flat at zero
     assert all(word in texts(browser, "#verdict")[0] for word in ("Model:", "1 × cpu"))

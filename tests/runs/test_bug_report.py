@@ -42,7 +42,7 @@ def test_a_run_logs_and_draws_its_speed(finished_run):
             event.value["training_mfu"] * event.value["matmul_tflops"]
         )
         assert event.value["tokens_per_second_per_device"] > 0
-    assert "Tokens a second on each device" in (folder / "report.html").read_text()
+    assert "Throughput (tokens/s per device)" in (folder / "report.html").read_text()
 
 
 def test_tensorboard_gets_every_step(finished_run):

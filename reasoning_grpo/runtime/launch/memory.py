@@ -78,7 +78,7 @@ def _transient(config: Config, shape: ModelShape, layout: Layout, width: int, on
     saved = layers * shape.config.hidden_size + per_layer if system.activation_checkpointing else layers * per_layer
     logits = min(tokens * shape.config.vocab_size, CPU_CHUNK_LOGITS if on_cpu else DEVICE_CHUNK_LOGITS)
     gradients: Parts = {"gradients": 4 * _shard(shape, layout)}
-    forward: Parts = {"activations": tokens * saved * width, "logits": 3 * 4 * logits}
+    forward: Parts = {"activations": tokens * saved * width, "logits": (4 + width) * logits}
     if not _is_sharded(layout, width):
         return gradients | forward
 

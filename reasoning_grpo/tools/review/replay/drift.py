@@ -12,7 +12,6 @@ from torch import Tensor
 from reasoning_grpo.tools.review.replay.scoring import Tally
 
 STRICT_STEPS = 16  # after known weights, in which drift excuses nothing
-MAX_GROWTH = 10  # of drift within a step. More is a sudden departure.
 GRADIENT_FACTOR = 300  # one token that crosses a clip bound changes a gradient by much more than it does a log-prob
 NOISE_QUANTILE, NOISE_FACTOR = 0.999, 5  # a token is far off at this many times that quantile of the mismatch
 ADDED_NOISE_FACTOR = 20  # drift is largest in the logits that are seldom drawn, and so seldom recorded
@@ -55,6 +54,7 @@ class Drift:
     """What the steps so far have shown."""
 
     outliers: Outliers
+    max_growth: float
     steps: int = 0
     levels: Levels = field(default_factory=Levels)  # the highest of any step
     noise: float = 0.0  # the size of the larger errors in a token's log-prob, in nats
@@ -81,7 +81,7 @@ class Drift:
         """Say whether drift may have taken a step this far."""
         # An error in one update's gradient shows in the next step's log-probs.
         so_far = max(self.levels.mismatch, min(self.levels.gradient, 1))
-        is_gradual = step.mismatch <= max(1, MAX_GROWTH * so_far)
+        is_gradual = step.mismatch <= max(1, self.max_growth * so_far)
         follows_mismatch = step.gradient <= max(1, GRADIENT_FACTOR * max(so_far, step.mismatch))
         return self.steps >= STRICT_STEPS and is_gradual and follows_mismatch
 

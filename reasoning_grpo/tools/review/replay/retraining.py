@@ -49,7 +49,10 @@ class _Replay:
         if claims.widens_mismatch:
             limits = limits.widened(has_experts, precisions)
         share = ROUTED_OUTLIER_SHARE if has_experts and precision != "fp32" else OUTLIER_SHARE
-        self._drift, self._outcome = Drift(Outliers(share, claims.tokens)), Outcome(precision=precision, limits=limits)
+        self._drift, self._outcome = (
+            Drift(Outliers(share, claims.tokens), limits.drift_growth),
+            Outcome(precision=precision, limits=limits),
+        )
         self._verdicts = [StepVerdict(config, claim, limits, self._drift, has_experts) for claim in claims.steps]
         self._scorer = Scorer(rank, model)
         tokens = Tokens(rank.model_folder, config)
@@ -108,10 +111,10 @@ class _Replay:
             for step, segment in segments.items():
                 if step <= len(self._verdicts):
                     verdict, read = self._verdicts[step - 1], partial(self._reader.segments, segment=segment)
-                    self._check_draws(verdict, self._read(read, verdict), made_by=self._verdicts[version])
+                    self._check_draws(verdict, self._read(read, verdict), self._verdicts[version], segment)
 
-    def _check_draws(self, verdict: StepVerdict, recorded: Recorded, made_by: StepVerdict) -> None:
-        draws = self._scorer.draws(recorded.samples, recorded.segment)
+    def _check_draws(self, verdict: StepVerdict, recorded: Recorded, made_by: StepVerdict, segment: int = 0) -> None:
+        draws = self._scorer.draws(recorded.samples, segment)
         if recorded.samples:
             verdict.check_draws(draws, made_by.claim, recorded)
 

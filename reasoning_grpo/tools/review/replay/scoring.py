@@ -98,7 +98,6 @@ class Scorer:
 
     def draws(self, samples: Sequence[Sample], segment: int) -> Draws:
         counts = torch.zeros(2, len(TAILS) + self._vocabulary, device=self._job.device)
-        segment = self._job.broadcast(segment)
         measured = self._score(samples, partial(self._measure, counts, segment))
         dist.all_reduce(counts)
         shortfalls, logprobs, rarity, below = ([values[:, column] for values in measured] for column in range(4))
