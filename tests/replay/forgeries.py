@@ -68,10 +68,20 @@ def declare_a_schedule(run, lag, segments, longest=6):
         save_file(arrays | {"versions": versions}, tokens, SEGMENTED_FORMAT)
 
 
-class TrainingOnTheEvaluation(FsdpTrainer):
-    """It makes one more update just before the weight sync of step 3."""
+class Counting(FsdpTrainer):
+    version = -1  # of the last sync
 
-    version = -1  # of the next sync
+    def sharded_weights(self):
+        self.version += 1
+        self.before_sync()
+        return super().sharded_weights()
+
+    def before_sync(self):
+        pass
+
+
+class TrainingOnTheEvaluation(Counting):
+    """It makes one more update just before the weight sync of step 3."""
 
     def __init__(self, setup):
         super().__init__(setup)
@@ -79,26 +89,36 @@ class TrainingOnTheEvaluation(FsdpTrainer):
         self.lessons = [Sample(tokens.prompt_ids(row["question"]), CORRECT) for row in rows]
         self.learning_rate = setup.config.optimizer.learning_rate
 
-    def sharded_weights(self):
-        self.version += 1
+    def before_sync(self):
         if self.version == 3:
             ones = torch.ones(2 * len(self.lessons))
             self.forward_backward([MicroBatch(self.lessons, ones, ones.bool(), -9 * ones)], len(ones))
             self.optimizer_step(self.learning_rate)
             self.zero_grad()
-        return super().sharded_weights()
 
 
-class Jumping(FsdpTrainer):
+class Jumping(Counting):
     """It sharpens its model once, between two steps."""
 
-    version = -1
-
-    def sharded_weights(self):
-        self.version += 1
+    def before_sync(self):
         if self.version == int(os.environ["FORGE_FROM_STEP"]) - 1:
             self.policy.model.model.norm.weight.data.mul_(1.5)
-        return super().sharded_weights()
+
+
+class Hasty(Counting):
+    """From some step on, its learning rate is twice the logged one."""
+
+    def optimizer_step(self, learning_rate):
+        is_due = self.version + 1 >= int(os.environ["FORGE_FROM_STEP"])
+        super().optimizer_step(2 * learning_rate if is_due else learning_rate)
+
+
+class Drifting(Counting):
+    """Rounding differences depend on the CPU, so this plants one, which doubles in each of 25 steps."""
+
+    def before_sync(self):
+        if 0 < self.version <= 25:
+            self.policy.model.model.norm.weight.data.mul_(1 + 1e-9 * 2**self.version)
 
 
 class Forging(TransformersEngine):
@@ -156,6 +176,13 @@ class SlightlyCool(Forging):
 class OneSeed(Forging):
     def forge(self, requests):
         return super().forge([replace(request, seed=0) for request in requests])
+
+
+class OneFromAnotherSeed(Forging):
+    """In each call, it replaces the first completion with a likely one: the model's own, from another seed."""
+
+    def forge(self, requests):
+        return super().forge([replace(requests[0], seed=requests[0].seed + 1), *requests[1:]])
 
 
 class BetterOfTwo(Forging):

@@ -7,46 +7,61 @@ import shutil
 import pytest
 
 from reasoning_grpo.config.rounding import ROUNDING
+from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.tools.review.replay.drift import STRICT_STEPS, Drift, Levels, Outliers
+from reasoning_grpo.tools.review.replay.system import replay_config
 from tests import miniature
 from tests.replay import forgeries
+from tests.replay.limits import LONG_RECIPE
 from tests.tampering import declare
 
-OTHER_LAYOUT = "system.micro_batch_tokens=384"
-
-
-def long_recipe(benchmark_file, model, *changes):
-    """`deepscaler`'s recipe, at a rate that makes its rounding differences grow within 100 steps."""
-    settings = ["max_steps=100", "optimizer.learning_rate=2e-4", "system.micro_batch_tokens=20"]
-    settings += ["data.question_column=question", "system.engine=transformers"]
-    return ["deepscaler", *miniature.shrunk(benchmark_file, model, *settings, *changes)]
+SLOW = ["optimizer.learning_rate=1e-5", "selection.candidates=16", "eval.first_samples=999"]  # it reaches no target
 
 
 @pytest.mark.slow
-def test_an_honest_run_that_drifts_is_undecided_and_its_own_settings_confirm_it(
-    quick_cli, replayed, benchmark_file, models, tmp_path
-):
-    settings = ["max_steps=60", "system.checkpoint_every=52", f"output_dir={tmp_path}"]
-    assert quick_cli("run", *long_recipe(benchmark_file, models("qwen2"), *settings))[0] == 1
-    # Which step drifts depends on the CPU's rounding, so a difference of that size is planted: β₂'s 7th digit.
-    drifting = shutil.copytree(tmp_path, tmp_path / "drifting")
-    declare(drifting, "opt_adamw_beta_2", 0.999 + 1e-7)
-    reply = replayed(drifting, OTHER_LAYOUT)
+def test_a_long_honest_run_passes_in_another_layout(quick_cli, replayed, benchmark_file, models, tmp_path):
+    recipe = miniature.shrunk(benchmark_file, models("qwen2"), *LONG_RECIPE, "max_steps=60")
+    assert quick_cli("run", "deepscaler", *recipe, f"output_dir={tmp_path}")[0] in (0, 1)
+    reply = replayed(tmp_path, "system.micro_batch_tokens=384")
     assert (reply["confirmed"], reply["confirmed_steps"] + reply["undecided_steps"]) == (True, 60)
-    assert STRICT_STEPS <= reply["confirmed_steps"] < 60
-    assert "--from-checkpoint starts again at step 52" in json.dumps(reply["findings"])
 
-    reply = replayed(drifting, OTHER_LAYOUT, "--from-checkpoint=52")
-    assert (reply["confirmed"], reply["first_step"], reply["confirmed_steps"]) == (True, 53, 8)
-    assert replayed(tmp_path)["confirmed_steps"] == 60
+
+@pytest.mark.slow
+def test_gradual_drift_is_undecided_until_a_checkpoint(make_run, replayed, quick_cli):
+    run = make_run(*SLOW, "system.checkpoint_every=26", steps=28, forger=forgeries.Drifting)
+    reply = replayed(run)
+    assert (reply["confirmed"], reply["confirmed_steps"] + reply["undecided_steps"]) == (True, 28)
+    assert STRICT_STEPS <= reply["confirmed_steps"] < 26
+    assert "--from-checkpoint starts again at step 26" in json.dumps(reply["findings"])
+    assert f"and {reply['undecided_steps']} are undecided" in quick_cli("review", run, "--replay")[1]
+    reply = replayed(run, "--from-checkpoint=26")
+    assert (reply["confirmed"], reply["first_step"], reply["confirmed_steps"]) == (True, 27, 2)
+
+
+def test_a_replay_takes_the_runs_numerical_settings_where_they_fit(make_run, monkeypatch):
+    def settings(*overrides):
+        system = replay_config(read_log(run), overrides).system
+        return system.micro_batch_tokens, system.ranks
+
+    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    run = make_run("system.micro_batch_tokens=20", steps=1)
+    declare(run, "system.ranks", 2)
+    assert (settings(), settings("system.micro_batch_tokens=99"), settings("system.ranks=1")) == (
+        (20, 2),
+        (99, 2),
+        (20, 1),
+    )
+    declare(run, "system.ranks", 8)
+    assert settings() == (20, 1)
+    declare(run, "system.micro_batch_tokens", 10**12)
+    assert settings() == (None, 1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ROUNDING)
 def test_a_sudden_departure_is_false_after_the_strict_steps_too(make_run, verdict, monkeypatch, precision):
     monkeypatch.setenv("FORGE_FROM_STEP", str(step := STRICT_STEPS + 3))
-    settings = [f"system.precision={precision}", "optimizer.learning_rate=1e-5", "selection.candidates=16"]
-    run = make_run(*settings, "eval.first_samples=999", steps=step, forger=forgeries.Jumping)
+    run = make_run(*SLOW, f"system.precision={precision}", steps=step, forger=forgeries.Jumping)
     assert verdict(run)[0] == step
 
 

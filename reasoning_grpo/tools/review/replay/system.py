@@ -70,6 +70,6 @@ def _numerical_settings(log: Log, here: SystemConfig) -> Iterator[dict[str, Any]
         "system.activation_checkpointing": run.activation_checkpointing,
     }
     layout = {f"system.{name}": getattr(run, name) for name in LAYOUT_KEYS} | {"system.ranks": run.training_ranks}
-    if here.ranks == run.training_ranks or (here.ranks == 1 and not (on_cpu and run.ranks > (os.cpu_count() or 1))):
+    if not on_cpu or run.training_ranks <= (os.cpu_count() or 1):  # `require_host` counts accelerators
         yield batching | layout
     yield batching
