@@ -2,7 +2,7 @@
 
 import json
 
-from measuring import run_tiny
+from measuring import run_ours
 
 # The weights stay where they are, so that all steps do similar work.
 STEADY = ["division=open", "seed=1", "optimizer.learning_rate=1e-12", "eval.first_samples=1000000", "data.eval_limit=1"]
@@ -11,8 +11,8 @@ ENGINE = ["system.engine=transformers", "system.engine_sequences=64"]
 
 
 def main() -> None:
-    large = run_tiny([*STEADY, *ENGINE, "prompts_per_step=80", "max_steps=2"])
-    small = run_tiny([*STEADY, *ENGINE, "prompts_per_step=8", "max_steps=7"])
+    large = run_ours([*STEADY, *ENGINE, "prompts_per_step=80", "max_steps=2"])
+    small = run_ours([*STEADY, *ENGINE, "prompts_per_step=8", "max_steps=7"])
     metrics = {
         name: {"step_seconds": run.step_seconds, "peak_gb": run.peak_gb}
         for name, run in (("8_prompts", small), ("80_prompts", large))

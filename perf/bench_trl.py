@@ -1,4 +1,4 @@
-"""Compare our loop with TRL's GRPOTrainer on `tiny`, long completions and a long tail, each in a new process.
+"""Compare our loop with TRL's GRPOTrainer on `tiny`, `puzzle` and two fixed workloads, each in a new process.
 
 Needs `scripts/install.sh --trl`. Progress goes to stderr; the last line of stdout is JSON.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from measuring import Run, measure_run, run_tiny
+from measuring import Run, measure_run, run_ours
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.runtime.launch.torchrun import ALLOCATOR_SETTINGS
@@ -30,10 +30,16 @@ LONG_TAIL = [
     *("rollout.max_new_tokens=1024", "bench.median_tokens=128", "bench.spread=0.8", "bench.problem_spread=0.7"),
     *("prompts_per_step=4", "system.skip_zero_advantage=false", "seed=1"),
 ]
+SEGMENTS, UNSKIPPED = ["rollout.segments=4", "rollout.max_lag=3"], "system.skip_zero_advantage=false"
+# For each benchmark: our ways to run it.
+VARIANTS = {
+    "tiny": {"ours": [], "ours_without_skipping": [UNSKIPPED]},
+    "puzzle": {"ours": [UNSKIPPED], "ours_with_segments": [UNSKIPPED, *SEGMENTS]},
+}
 # For each kind of fixed work: its keys, and our schedules on it.
 FIXED_WORK: dict[str, tuple[list[str], dict[str, list[str]]]] = {
     "long": (LONG_COMPLETIONS, {"ours": []}),
-    "tail": (LONG_TAIL, {"ours": ["rollout.segments=4", "rollout.max_lag=3"], "ours_without_segments": []}),
+    "tail": (LONG_TAIL, {"ours": SEGMENTS, "ours_without_segments": []}),
 }
 SMALL_MODEL = {
     "model_type": "llama",
@@ -84,30 +90,27 @@ def compare_fixed_work(kind: str, steps: int, micro_batches: list[int], engine: 
     return {f"{kind}_{name}": value for name, value in result.items()}
 
 
-def compare_steps(steps: int, micro_batches: list[int], engine: str) -> dict[str, Any]:
+def compare_steps(benchmark: str, steps: int, micro_batches: list[int], engine: str) -> dict[str, Any]:
     work = [*SELECTION_OFF, *NO_EVALUATION, "seed=1", f"max_steps={steps + 1}", engine]
 
     def reported(name: str, run: Run) -> Run:
         length = run.mean("completion_length")
         print(
-            f"{name}: {run.step_seconds:.1f} s per step, {run.peak_gb:.2f} GB, {length:.1f} tokens per completion",
+            f"{name}: {run.step_seconds:.2f} s per step, {run.peak_gb:.2f} GB, {length:.1f} tokens per completion",
             flush=True,
         )
         return run
 
-    ours = reported("ours", run_tiny(work))
-    trials = {size: reported(f"TRL, micro-batch {size}", run_trl(size, work)) for size in micro_batches}
-    unskipped = reported("ours, skipping nothing", run_tiny([*work, "system.skip_zero_advantage=false"]))
+    ours = {name: reported(name, run_ours([*work, *keys], benchmark)) for name, keys in VARIANTS[benchmark].items()}
+    trials = {size: reported(f"TRL, micro-batch {size}", run_trl(size, [benchmark, *work])) for size in micro_batches}
     best = min(trials, key=lambda size: trials[size].step_seconds)
-    return {
-        "step_speedup": trials[best].step_seconds / ours.step_seconds,
-        "step_speedup_without_skipping": trials[best].step_seconds / unskipped.step_seconds,
-        "trl_micro_batch": best,
-        **{
-            name: {"step_seconds": run.step_seconds, "peak_gb": run.peak_gb}
-            for name, run in {"ours": ours, "ours_without_skipping": unskipped, "trl": trials[best]}.items()
-        },
-    }
+    result: dict[str, Any] = {"trl_micro_batch": best}
+    for name, run in ours.items():
+        result[name.replace("ours", "step_speedup")] = trials[best].step_seconds / run.step_seconds
+    for name, run in (ours | {"trl": trials[best]}).items():
+        length = run.mean("completion_length")
+        result[name] = {"step_seconds": run.step_seconds, "peak_gb": run.peak_gb, "completion_length": length}
+    return result if benchmark == "tiny" else {f"{benchmark}_{name}": value for name, value in result.items()}
 
 
 def compare_to_target(seeds: list[int], micro_batch: int, engine: str) -> dict[str, Any]:
@@ -125,8 +128,8 @@ def compare_to_target(seeds: list[int], micro_batch: int, engine: str) -> dict[s
 
     ours, theirs = [], []
     for seed in seeds:
-        ours.append(reported("ours", seed, run_tiny([f"seed={seed}", engine])))
-        theirs.append(reported("TRL", seed, run_trl(micro_batch, [f"seed={seed}"])))
+        ours.append(reported("ours", seed, run_ours([f"seed={seed}", engine])))
+        theirs.append(reported("TRL", seed, run_trl(micro_batch, ["tiny", f"seed={seed}"])))
     ratio = fmean(run["seconds"] for run in theirs) / fmean(run["seconds"] for run in ours)
     all_reached = all(run["reached"] for run in ours + theirs)
     return {"target_speedup": ratio if all_reached else None, "ours_to_target": ours, "trl_to_target": theirs}
@@ -143,7 +146,7 @@ def main() -> None:
     parser.add_argument(
         "--long-micro-batches", type=int, nargs="+", default=[1, 2, 4, 8], choices=[2**n for n in range(6)]
     )
-    parser.add_argument("--work", nargs="+", default=["tiny", *FIXED_WORK], choices=["tiny", *FIXED_WORK])
+    parser.add_argument("--work", nargs="+", default=[*VARIANTS, *FIXED_WORK], choices=[*VARIANTS, *FIXED_WORK])
     parser.add_argument("--engine", default="transformers", choices=["transformers", "vllm"], help="ours")
     parser.add_argument("--to-target", action="store_true", help="also time whole runs, ours with its own selection")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
@@ -156,13 +159,13 @@ def main() -> None:
     result: dict[str, Any] = {}
     for kind in (kind for kind in FIXED_WORK if kind in options.work):
         result |= compare_fixed_work(kind, options.steps, options.long_micro_batches, engine)
-    if "tiny" in options.work:
+    for benchmark in (benchmark for benchmark in VARIANTS if benchmark in options.work):
         for overrides in ([], [*SELECTION_OFF, *NO_EVALUATION]):  # so that no measured process prepares data
-            prepare = [sys.executable, "-m", "reasoning_grpo", "prepare", *overrides]
+            prepare = [sys.executable, "-m", "reasoning_grpo", "prepare", benchmark, *overrides]
             subprocess.run(prepare, stdout=sys.stderr, check=True)
-        result |= compare_steps(options.steps, options.trl_micro_batches, engine)
-        if options.to_target:
-            result |= compare_to_target(options.seeds, result["trl_micro_batch"], engine)
+        result |= compare_steps(benchmark, options.steps, options.trl_micro_batches, engine)
+    if options.to_target and "tiny" in options.work:
+        result |= compare_to_target(options.seeds, result["trl_micro_batch"], engine)
     print(json.dumps(result))
 
 

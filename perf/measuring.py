@@ -53,5 +53,5 @@ def measure_run(program: Sequence[str], overrides: Sequence[str]) -> Run:
     return Run([json.loads(line) for line in lines], peak)
 
 
-def run_tiny(overrides: Sequence[str]) -> Run:
-    return measure_run([sys.executable, "-m", "reasoning_grpo", "run", "tiny"], overrides)
+def run_ours(overrides: Sequence[str], benchmark: str = "tiny") -> Run:
+    return measure_run([sys.executable, "-m", "reasoning_grpo", "run", benchmark], overrides)

@@ -1,4 +1,4 @@
-"""Run `tiny` on TRL's GRPOTrainer, for bench_trl.py. Usage: trl_baseline.py MICRO_BATCH key=value ...
+"""Run a benchmark on TRL's GRPOTrainer, for bench_trl.py. Usage: trl_baseline.py MICRO_BATCH BENCHMARK key=value ...
 
 It has our model, prompts in our order, stop ids, verifier, loss, optimizer and evaluation. TRL has
 no candidate selection, so it trains on all `selection.candidates` samples of each problem.
@@ -127,4 +127,4 @@ class Baseline(TrainerCallback):
 
 if __name__ == "__main__":
     with Verifier() as shared_verifier:
-        Baseline(load_config("tiny", sys.argv[2:]), shared_verifier).train(int(sys.argv[1]))
+        Baseline(load_config(sys.argv[2], sys.argv[3:]), shared_verifier).train(int(sys.argv[1]))

@@ -71,10 +71,8 @@ def main():
             for seed in options.seeds:
                 for forger in forgers:
                     verdict = run_and_replay(options.recipe, [*settings, f"seed={seed}"], forger)
-                    print(
-                        f"{options.recipe}, {options.precision}, seed {seed}, {(forger and forger.__name__) or 'honest'}: {verdict}",
-                        flush=True,
-                    )
+                    name = forger.__name__ if forger else "honest"
+                    print(f"{options.recipe}, {options.precision}, seed {seed}, {name}: {verdict}", flush=True)
 
 
 if __name__ == "__main__":
