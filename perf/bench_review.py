@@ -25,6 +25,7 @@ GROUPS, GROUP_SIZE, VOCABULARY = 128, 8, 20_000
 
 
 def write_records(folder: RunFolder, steps: int, tokens: int) -> None:
+    folder.path.mkdir(parents=True)
     chance = random.Random(0)
     words = ["".join(chance.choices(string.ascii_lowercase, k=chance.randint(1, 5))) for _ in range(VOCABULARY)]
     stream = chance.choices(range(VOCABULARY), [1 / rank for rank in range(1, VOCABULARY + 1)], k=10**6)
