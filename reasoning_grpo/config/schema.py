@@ -290,8 +290,8 @@ class SystemConfig(Section):
         0, "Devices outside our ranks on which a custom engine runs, such as a server's.", ge=0, le=2**20, since=3
     )
     engine_sequences: int = free(256, "Most sequences that an engine generates at once.", ge=1)
-    engine_memory: float = free(0.4, "Share of a GPU's memory that vLLM takes.", gt=0, lt=1)
-    engine_cpu_cache_gib: float = free(0.5, "Size of vLLM's key-value cache on a CPU.", gt=0)
+    engine_memory: float = free(0.4, "Share of a GPU's memory that an engine takes.", gt=0, lt=1)
+    engine_cpu_cache_gib: float = free(0.5, "Largest size of an engine's key-value cache on a CPU.", gt=0)
     engine_batch_invariant: bool = free(
         False, "Use vLLM's slower GPU kernels whose results do not depend on the batch.", since=2
     )
