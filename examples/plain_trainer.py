@@ -4,7 +4,7 @@
 reasoning-grpo doctor tiny system.trainer=examples.plain_trainer:PlainTrainer
 
 reasoning_grpo/training/protocol.py says what each method must do, and reasoning_grpo/algorithm/plain.py holds the
-two functions of the mathematics.
+functions of the mathematics.
 """
 
 from collections.abc import Sequence
@@ -16,19 +16,24 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reasoning_grpo.algorithm import plain
-from reasoning_grpo.models.weights import Rows, WeightStream, blank_model, checkpoint_tensors
+from reasoning_grpo.models.weights import Rows, WeightStream, blank_model, checkpoint_tensors, is_router
 from reasoning_grpo.records import Sample
-from reasoning_grpo.training.protocol import Gradient, MicroBatch, TrainerSetup
+from reasoning_grpo.training.protocol import VARIANT_KEYS, Gradient, MicroBatch, TrainerSetup
 
 
 class PlainTrainer:
+    supported_keys = VARIANT_KEYS  # list only those that you implement
+
     def __init__(self, setup: TrainerSetup) -> None:
         self.setup, self.config = setup, setup.config
         self.model = self.starting_model()
         self.reference = self.starting_model() if self.config.loss.kl_weight else None
         adamw = self.config.optimizer
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(not (adamw.freeze_routers and is_router(name)))
+        self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(
-            self.model.parameters(),
+            self.trained,
             betas=(adamw.beta1, adamw.beta2),
             eps=adamw.epsilon,
             weight_decay=adamw.weight_decay,
@@ -53,20 +58,19 @@ class PlainTrainer:
         for batch in micro_batches:
             logprobs = self.logprobs(self.model, batch.samples)
             old = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs
-            losses = plain.token_losses(
-                logprobs, old, batch.engine_logprobs, batch.reference_logprobs, batch.advantages, self.config.loss
-            )
-            # The whole update's count, so that it does not matter how the samples were divided.
-            share = losses[batch.in_loss].sum() / loss_tokens
+            inputs = logprobs, old, batch.engine_logprobs, batch.reference_logprobs, batch.advantages
+            losses = plain.token_losses(*inputs, self.config.loss, batch.lengths).where(batch.in_loss, 0)
+            # The whole update's counts, so that it does not matter how the samples were divided.
+            share = plain.aggregate(losses, batch.lengths, self.config, loss_tokens, batch.loss_samples)
             share.backward()
             loss += share.detach()
             scored.append(logprobs.detach())
 
-        for parameter in self.model.parameters():
+        for parameter in self.trained:
             if parameter.grad is None:  # no token of this rank reached it
                 parameter.grad = torch.zeros_like(parameter)
             dist.all_reduce(parameter.grad)  # a sum, and not a mean
-        norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in self.model.parameters()])
+        norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in self.trained])
         dist.all_reduce(loss)
         return Gradient(norm.item(), scored, metrics={"loss": loss.item()})
 

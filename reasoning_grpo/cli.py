@@ -83,16 +83,18 @@ def _job_config(benchmark: str, overrides: list[str]) -> Config:
 
 
 def _config(benchmark: str, overrides: list[str]) -> Config:
-    """Load a config to train with. A run's stored config may be anyone's, so it alone starts no custom trainer."""
-    config = _job_config(benchmark, overrides)
-    path, name = user_path(benchmark), config.system.trainer
+    """Load a config to train with. A stored config may be anyone's, so it alone imports no trainer or objective."""
+    config, path = _job_config(benchmark, overrides), user_path(benchmark)
     is_stored = path.name == "config.yaml" and any(path.with_name(file).exists() for file in STORED_BESIDE_A_CONFIG)
-    if is_stored and config.system.has_custom_trainer and "system.trainer" not in read_changes(overrides):
-        raise BadInput(
-            f"{path} was stored by a run, and names the trainer {name}, which is code to run.",
-            f"If you trust it, add system.trainer={name}. Otherwise add system.trainer=fsdp.",
-            key="system.trainer",
-        )
+    is_custom = {"system.trainer": config.system.has_custom_trainer, "loss.objective": config.loss.has_custom_objective}
+    for key in is_custom:
+        if is_stored and is_custom[key] and key not in read_changes(overrides):
+            name = config.value(key)
+            raise BadInput(
+                f"{path} was stored by a run, and names the {key.partition('.')[2]} {name}, which is code to run.",
+                f"If you trust it, add {key}={name}. Otherwise add {key}={KEYS[key].field.default}.",
+                key=key,
+            )
     return config
 
 

@@ -250,7 +250,7 @@ def main() -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
-    return qualify(stages, folder, heading, 60 * options.minutes, secret_texts(system.engine_options))
+    return qualify(stages, folder, heading, 60 * options.minutes, secret_texts(system))
 
 
 if __name__ == "__main__":

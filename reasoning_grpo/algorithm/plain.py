@@ -4,6 +4,7 @@ It shares no code with our trainer or with loss.py. The example trainer is built
 compare every trainer with it.
 """
 
+import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,18 +26,54 @@ def logprobs(model: Any, samples: Sequence[Sample], temperature: float) -> Tenso
 
 
 def token_losses(
-    now: Tensor, old: Tensor, engine: Tensor, reference: Tensor | None, advantages: Tensor, settings: Any
+    now: Tensor,
+    old: Tensor,
+    engine: Tensor,
+    reference: Tensor | None,
+    advantages: Tensor,
+    settings: Any,
+    lengths: Sequence[int] | None = None,
 ) -> Tensor:
     """Return each token's loss. Every tensor is (tokens,), and `settings` is the config's `loss` section.
 
     The first four are log-probs: under the policy as it is now, under the policy before the step's first update, from
-    the engine, and under the reference policy.
+    the engine, and under the reference policy. Without `lengths`, the tokens are those of one completion.
     """
-    ratio = torch.exp(now - old)
-    clipped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
-    losses = -torch.minimum(ratio * advantages, clipped * advantages)
-    if settings.importance_cap is not None:
-        losses = losses * torch.exp(old - engine).clamp(max=settings.importance_cap)
+    parts = (values.split(list(lengths or [len(now)])) for values in (now, old, engine, advantages))
+    losses = torch.cat([_weighted_objective(settings, *completion) for completion in zip(*parts, strict=True)])
     if reference is not None:
-        losses = losses + settings.kl_weight * (torch.exp(reference - now) - (reference - now) - 1)
+        kl = torch.exp(reference - now) - (reference - now) - 1
+        losses = losses + settings.kl_weight * (kl if settings.kl_cap is None else kl.clamp(max=settings.kl_cap))
+    return losses
+
+
+def aggregate(losses: Tensor, lengths: Sequence[int], config: Any, loss_tokens: int, loss_samples: int) -> Tensor:
+    """Return these completions' share of an update that has so many tokens and samples: (tokens,) → a scalar."""
+    if config.loss.aggregation == "sequence_mean":
+        return torch.stack([part.mean() for part in losses.split(list(lengths))]).sum() / loss_samples
+    if config.loss.aggregation == "constant":
+        return losses.sum() / (loss_samples * config.rollout.max_new_tokens)
+    return losses.sum() / loss_tokens
+
+
+def _weighted_objective(settings: Any, now: Tensor, old: Tensor, engine: Tensor, advantages: Tensor) -> Tensor:
+    """Return the objective of one completion's tokens, times their importance weights."""
+    ratio = torch.exp(now - old)
+    if settings.objective == "gspo":
+        ratio = torch.exp((now - old).mean()).detach() * ratio / ratio.detach()
+    clipped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    if settings.objective in ("clip", "gspo"):
+        losses = -torch.minimum(ratio * advantages, clipped * advantages)
+    elif settings.objective == "cispo":
+        losses = -clipped.detach() * advantages * now
+    else:
+        losses = pkgutil.resolve_name(settings.objective)(now, old, engine, advantages, settings)
+
+    weights = torch.exp(old - engine)
+    if settings.importance_mask:
+        low, high = settings.importance_bounds
+        judged = weights if settings.importance_mask == "token" else torch.exp((old - engine).mean())
+        return losses * torch.where((low <= judged) & (judged <= high), weights, 0)
+    if settings.importance_cap is not None:
+        return losses * weights.clamp(max=settings.importance_cap)
     return losses

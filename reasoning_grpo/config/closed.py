@@ -57,7 +57,7 @@ def closed_division_violations(config: Config, rules_version: int = RULES_VERSIO
 def fixed_differences(config: Config, reference: Config) -> list[str]:
     """Return the fixed keys that differ. Lag needs importance sampling, so a recipe without it takes the default."""
     values = reference.values()
-    if config.rollout.max_lag and reference.loss.importance_cap is None:
+    if config.rollout.max_lag and reference.loss.importance_cap is None and not reference.loss.importance_mask:
         values["loss.importance_cap"] = KEYS["loss.importance_cap"].field.default
     fixed = [name for name, key in KEYS.items() if key.kind == "fixed"]
     return [name for name in fixed if _portable(config.value(name)) != _portable(values[name])]

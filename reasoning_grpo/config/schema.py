@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
 IMPORT_PATH = r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$"
 SHA256 = r"^[0-9a-f]{64}$"
+OBJECTIVES = ("clip", "gspo", "cispo")
 SHORT_NAMES = {"VllmEngine": "vllm", "TransformersEngine": "transformers", "FsdpTrainer": "fsdp"}
 
 
@@ -155,6 +156,47 @@ class LossConfig(Section):
     kl_weight: float = fixed(
         0.0, "Weight of the KL term to the reference policy, which is the initial checkpoint.", ge=0
     )
+    kl_cap: float | None = fixed(
+        None, "The cap on each token's KL term. A capped term has no gradient. null is no cap.", gt=0, since=4
+    )
+    objective: str = fixed("clip", "clip (PPO's), gspo, cispo, or a custom module:function.", since=4)
+    aggregation: Literal["token_mean", "sequence_mean", "constant"] = fixed(
+        "token_mean",
+        "token_mean, sequence_mean (within completions first), or constant (÷ completions × rollout.max_new_tokens).",
+        since=4,
+    )
+    importance_mask: Literal["token", "sequence"] | None = fixed(
+        None, "token or sequence: in place of the cap, give weight 0 outside loss.importance_bounds.", since=4
+    )
+    importance_bounds: tuple[float, float] | None = fixed(
+        None, "[low, high]: the trainer-to-engine ratios that loss.importance_mask keeps.", since=4
+    )
+    mask_truncated: bool = fixed(
+        False, "Leave truncated completions out of the loss. Their rewards stay in the baseline.", since=4
+    )
+
+    @model_validator(mode="after")
+    def _objective_is_known(self) -> Self:
+        if self.has_custom_objective and not re.fullmatch(IMPORT_PATH, self.objective):
+            message = f"loss.objective: {self.objective!r} is not one of {', '.join(OBJECTIVES)}, or a module:function"
+            raise Conflict("loss.objective", message)
+        return self
+
+    @model_validator(mode="after")
+    def _mask_has_bounds(self) -> Self:
+        key, bounds = "loss.importance_bounds", self.importance_bounds
+        if self.importance_mask and not bounds:
+            usual = "[0.5,5]" if self.importance_mask == "token" else "[0.99,1.01]"
+            raise Conflict(key, f"loss.importance_mask={self.importance_mask} needs bounds, such as {key}={usual}")
+        if bounds and not self.importance_mask:
+            raise Conflict(key, f"{key} has no effect alone. Set loss.importance_mask to token or sequence")
+        if bounds and not 0 <= bounds[0] < bounds[1]:
+            raise Conflict(key, f"{key} must be [low, high] with 0 ≤ low < high, not {list(bounds)}")
+        return self
+
+    @property
+    def has_custom_objective(self) -> bool:
+        return self.objective not in OBJECTIVES
 
 
 class OptimizerConfig(Section):
@@ -183,6 +225,7 @@ class OptimizerConfig(Section):
     dither: bool = fixed(
         False, "In bfloat16, add under half a ULP of noise to the fp32 master weights, so small updates show.", since=3
     )
+    freeze_routers: bool = fixed(False, "Do not train an MoE model's routers. A dense model has none.", since=4)
 
     def rate_at(self, step: int) -> float:
         return self.learning_rate * min(1, step / max(self.warmup_steps, 1))
@@ -265,6 +308,9 @@ class SystemConfig(Section):
         "auto", "vllm, transformers or a custom module:Class. auto is vLLM where it is installed for the device."
     )
     trainer: str = free("fsdp", "fsdp, or a custom module:Class.", since=3)
+    trainer_options: Annotated[dict[str, Any], BeforeValidator(partial(named_values, "system.trainer_options"))] = free(
+        {}, "Settings for a custom trainer, each as system.trainer_options.NAME=VALUE.", since=4
+    )
     precision: Literal["auto", "fp32", "bfloat16"] = free(
         "auto", "Precision of computation. auto is bfloat16 on a GPU and fp32 on a CPU."
     )
@@ -476,7 +522,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
-        if self.rollout.max_lag and self.loss.importance_cap is None:
+        if self.rollout.max_lag and self.loss.importance_cap is None and not self.loss.importance_mask:
             raise Conflict(
                 "rollout.max_lag",
                 f"rollout.max_lag={self.rollout.max_lag} needs loss.importance_cap, which corrects for the older "
@@ -514,6 +560,11 @@ class Config(Section):
     def max_sequence_length(self) -> int:
         return self.data.max_prompt_tokens + self.rollout.max_new_tokens
 
+    @property
+    def skips_zero_advantage(self) -> bool:
+        """A sample with no advantage has no gradient, unless a KL term or a custom objective gives it one."""
+        return self.system.skip_zero_advantage and not self.loss.kl_weight and not self.loss.has_custom_objective
+
     def next_evaluation(self, after: int) -> int:
         """Return the first step past `after` whose samples reach a new multiple of eval.every_samples."""
         earliest = max(after * self.samples_per_step + 1, self.eval.first_samples)
@@ -532,7 +583,8 @@ class Config(Section):
 
 KEYS = {key.name: key for key in declared_keys(Config)}
 UNBOUNDED_KEYS = ("rollout.max_logprob_gap", "optimizer.clip_norm")  # a huge value switches these off
-OPEN_KEYS = ("system.engine_options", "prompt.chat_options")  # any name may follow these
+OPTION_KEYS = ("system.engine_options", "system.trainer_options")  # these may refer to secrets
+OPEN_KEYS = (*OPTION_KEYS, "prompt.chat_options")  # any name may follow these
 # What decides each step's mathematics. The problems are known by their hashes, wherever they came from.
 RECIPE_KEYS = [
     name

@@ -1,7 +1,7 @@
 """Keep credentials out of everything that a run records.
 
-A config is logged, stored, sent to trackers and packaged, so it may never hold a secret. An engine option names one
-instead, as `env:NAME`. Only the engine gets the variable's value, and `redact` removes it from what is printed.
+A config is logged, stored, sent to trackers and packaged, so it may never hold a secret. An engine's or a trainer's
+option names one instead, as `env:NAME`. Only they get the variable's value, and `redact` removes it from all output.
 """
 
 import os
@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from reasoning_grpo.config.schema import OPTION_KEYS, SystemConfig
 from reasoning_grpo.errors import BadInput
 
 REDACTED = "***"
@@ -38,7 +39,7 @@ def keys_with_secrets(values: Mapping[str, Any]) -> list[str]:
     known = environment_secrets().values()
     found = []
     for key, value in values.items():
-        is_option = key.startswith("system.engine_options")
+        is_option = key.startswith(OPTION_KEYS)
         for name, leaf in _leaves(key, value):
             text = str(leaf)
             if isinstance(leaf, bool) or leaf in (None, "") or (is_option and REFERENCE.fullmatch(text)):
@@ -56,23 +57,27 @@ def keys_with_secrets(values: Mapping[str, Any]) -> list[str]:
 
 def require_no_secrets(values: Mapping[str, Any]) -> None:
     if names := keys_with_secrets(values):
-        if names[0].startswith("system.engine_options."):
+        if names[0].startswith(OPTION_KEYS):
             fix = "Put the whole value in an environment variable, and give env:VARIABLE in its place."
         else:
             fix = "Leave the credential out. If it is none, unset the environment variable that has the same value."
         raise BadInput(f"{names[0]} seems to hold a secret, and a run records its whole config.", fix, key=names[0])
 
 
-def resolve_references(value: Any) -> Any:
-    """Return engine options with each `env:NAME` replaced by the text of that variable."""
+def with_secrets(system: SystemConfig, options: str) -> SystemConfig:
+    """Replace each `env:NAME` in the field `engine_options` or `trainer_options` by the text of that variable."""
+    return system.model_copy(update={options: _resolved(getattr(system, options), f"system.{options}")})
+
+
+def _resolved(value: Any, key: str) -> Any:
     if isinstance(value, dict):
-        return {name: resolve_references(item) for name, item in value.items()}
+        return {name: _resolved(item, key) for name, item in value.items()}
     if isinstance(value, list):
-        return [resolve_references(item) for item in value]
+        return [_resolved(item, key) for item in value]
     if isinstance(value, str) and (reference := REFERENCE.fullmatch(value)):
         if reference[1] not in os.environ:
-            cause = f"system.engine_options refers to {value}, but {reference[1]} is not set."
-            raise BadInput(cause, "Export it on every node.", key="system.engine_options")
+            cause = f"{key} refers to {value}, but {reference[1]} is not set."
+            raise BadInput(cause, "Export it on every node.", key=key)
         return os.environ[reference[1]]
     return value
 
@@ -86,9 +91,11 @@ def environment_secrets() -> dict[str, str]:
     }
 
 
-def secret_texts(engine_options: Mapping[str, Any]) -> list[str]:
+def secret_texts(system: SystemConfig) -> list[str]:
     """Return the texts that no output may show, longest first."""
-    references = (REFERENCE.fullmatch(str(leaf)) for _, leaf in _leaves("", dict(engine_options)))
+    references = (
+        REFERENCE.fullmatch(str(leaf)) for _, leaf in _leaves("", [system.engine_options, system.trainer_options])
+    )
     texts = set(environment_secrets().values())
     for value in (os.environ.get(reference[1], "") for reference in references if reference):
         # An engine may print a URL or a header in another form, or in parts.

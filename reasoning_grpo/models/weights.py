@@ -80,6 +80,10 @@ def holds_experts(name: str) -> bool:
     return name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
 
 
+def is_router(name: str) -> bool:
+    return name.endswith(".gate.weight")
+
+
 def checkpoint_views(name: str, tensor: Tensor, first_expert: int = 0) -> Iterator[tuple[str, Tensor]]:
     """Yield views under checkpoint names. Transformers stacks a layer's experts, and checkpoints keep them apart."""
     if not holds_experts(name):

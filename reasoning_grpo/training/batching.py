@@ -40,21 +40,27 @@ def shard_mini_batch(
     groups: Sequence[Group], config: Config, shape: ModelShape, ranks: int, token_budget: int
 ) -> list[tuple[MicroBatches, dict[str, int]]]:
     """Return each rank's micro-batches, with the counts of the whole mini-batch."""
-    # A sample with no advantage has no gradient, so it can be skipped, unless there is a KL term.
-    skips = config.system.skip_zero_advantage and not config.loss.kl_weight
-    needed = ([sample for sample in group.selected if sample.advantage or not skips] for group in groups)
+    in_loss = [[sample for sample in group.selected if not is_masked(sample, config)] for group in groups]
+    needed = ([sample for sample in group if sample.advantage or not config.skips_zero_advantage] for group in in_loss)
     # A trainer needs no text, so none is sent.
     trained = [[replace(sample, text="", problem=NO_PROBLEM) for sample in group] for group in needed if group]
-    selected = [sample for group in groups for sample in group.selected]
+    counted = [sample for group in in_loss for sample in group]  # the loss's denominators count skipped samples too
     flops = sum(shape.training_flops(len(group[0].prompt_ids), _lengths(group)) for group in trained)
     counts = {
-        "loss_tokens": sum(_lengths(selected)),  # the loss's denominator, which counts skipped samples too
-        "skipped_samples": len(selected) - sum(map(len, trained)),
+        "loss_tokens": sum(_lengths(counted)),
+        "loss_samples": len(counted),
+        "skipped_samples": len(counted) - sum(map(len, trained)),
         "trained_tokens": sum(sum(_lengths(group)) for group in trained),
         "training_flops": flops * config.optimizer.updates_per_step,
     }
     for_guard = [Sample(sample.prompt_ids, sample.completion) for sample in groups[0].samples[:GUARD_SAMPLES]]
     return [(batches, counts) for batches in plan_micro_batches(trained or [for_guard], ranks, token_budget)]
+
+
+def is_masked(sample: Sample, config: Config) -> bool:
+    """Test whether loss.mask_truncated takes this sample out of the loss. Under `bench`, no completion is finished."""
+    is_at_limit = len(sample.completion.token_ids) == config.rollout.max_new_tokens
+    return config.loss.mask_truncated and is_at_limit and not sample.completion.finished
 
 
 def shard_probes(probes: Sequence[list[Sample]], ranks: int) -> list[MicroBatches]:

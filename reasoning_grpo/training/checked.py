@@ -1,4 +1,4 @@
-"""Hold a trainer to the protocol, and name the method where it does not keep it."""
+"""Hold a trainer and a custom objective to their protocols, and name the place where they do not keep them."""
 
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reasoning_grpo.config.schema import KEYS, Config, LossConfig
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.distributed.shards import local, shard_shape
@@ -14,7 +15,14 @@ from reasoning_grpo.errors import BadInput, first_line
 from reasoning_grpo.models.shape import ModelShape
 from reasoning_grpo.models.weights import WeightStream, buffer_names, checkpoint_views, holds_experts, stored_tensors
 from reasoning_grpo.records import Sample
-from reasoning_grpo.training.protocol import Gradient, MicroBatch, ShardedTrainer, Trainer
+from reasoning_grpo.training.protocol import (
+    VARIANT_KEYS,
+    Gradient,
+    MicroBatch,
+    ShardedTrainer,
+    Trainer,
+    custom_objective,
+)
 
 METHODS = [name for name in vars(Trainer) if not name.startswith("_")]
 
@@ -34,6 +42,45 @@ def import_trainer(name: str) -> Any:
     if missing := [method for method in METHODS if not callable(getattr(found, method, None))]:
         raise protocol_error(f"{name} lacks {', '.join(missing)}")
     return found
+
+
+def checked_trainer_class(config: Config, has_experts: bool) -> Any:
+    """Return the trainer's class, if it can train with this config."""
+    trainer = import_trainer(config.system.trainer)
+    # What a base class declares says nothing about a loss that a subclass computes itself.
+    bases = (base for base in trainer.__mro__ if {"supported_keys", "forward_backward"} & vars(base).keys())
+    owner = next(bases, trainer)
+    supported = vars(owner).get("supported_keys", ())
+    has_effect = {"loss.kl_cap": bool(config.loss.kl_weight), "optimizer.freeze_routers": has_experts}
+    for key in VARIANT_KEYS:
+        if config.value(key) != KEYS[key].field.default and has_effect.get(key, True) and key not in supported:
+            raise BadInput(
+                f"{key} is {config.value(key)!r}, and the trainer {config.system.trainer} might ignore it.",
+                f"If it implements that key, list it in {owner.__name__}.supported_keys, and check it with `doctor`.",
+                key=key,
+            )
+    if config.loss.has_custom_objective:
+        require_working_objective(config.loss)
+    return trainer
+
+
+def require_working_objective(settings: LossConfig) -> None:
+    """Call a custom objective on a synthetic completion."""
+    logprobs, advantages = torch.tensor([-1.0, -2.0, -3.0], requires_grad=True), torch.ones(3)
+    try:
+        losses = custom_objective(settings)(logprobs, logprobs.detach(), logprobs.detach(), advantages)
+    except Exception as error:  # its module or its function may raise anything
+        fault = f"cannot be imported or called ({type(error).__name__}: {first_line(error)})"
+    else:
+        if isinstance(losses, Tensor) and losses.shape == logprobs.shape and losses.requires_grad:
+            return
+        fault = "does not return a tensor with one loss per token and a gradient"
+    raise BadInput(
+        f"loss.objective: {settings.objective} {fault}.",
+        "Put its module on PYTHONPATH, and write it as in examples/soft_gate.py: "
+        "`def objective(logprobs, old_logprobs, engine_logprobs, advantages, settings) -> Tensor`.",
+        key="loss.objective",
+    )
 
 
 def checked_logprobs(logprobs: Any, samples: Sequence[Sample], method: str, device: torch.device) -> Tensor:

@@ -23,6 +23,7 @@ from reasoning_grpo.models.shape import ModelShape
 from reasoning_grpo.records import Group, Sample
 from reasoning_grpo.training.batching import (
     DUMMY_SAMPLE,
+    is_masked,
     shard_mini_batch,
     shard_probes,
     split_step,
@@ -30,7 +31,7 @@ from reasoning_grpo.training.batching import (
 )
 from reasoning_grpo.training.checked import checked_gradient, checked_logprobs, weight_reader
 from reasoning_grpo.training.guard import Guard
-from reasoning_grpo.training.protocol import Gradient, MicroBatch, Trainer, all_reduce_sums, loss_metrics
+from reasoning_grpo.training.protocol import Gradient, MicroBatch, Trainer, all_reduce_sums, loss_metrics, token_metrics
 
 
 class Learner:
@@ -76,6 +77,9 @@ class Learner:
         metrics["clip_fraction"] = fmean(update["clip_fraction"] for update in last_epoch)
         metrics |= {name: sum(counts[name] for _, counts in mini_batches) for name in mini_batches[0][1]}
         metrics["micro_batches"] = max(len(batches) for batches, _ in mini_batches)
+        if config.loss.mask_truncated:
+            masked = [is_masked(sample, config) for group in groups for sample in group.selected]
+            metrics["truncation_mask_fraction"] = sum(masked) / max(len(masked), 1)
         return metrics | {"learning_rate": learning_rate}
 
     def _check_mismatch(self, step: int, batches: list[MicroBatch], probe_mismatch: float | None) -> dict[str, float]:
@@ -96,7 +100,8 @@ class Learner:
         shard = job.everyone.scatter(dict(enumerate(shards)), range(job.ranks))
         assert shard
         micro_batches, counts = shard
-        return [self._micro_batch(samples or [DUMMY_SAMPLE]) for samples in micro_batches], counts
+        loss_samples = max(counts.pop("loss_samples"), 1)  # the other counts are logged
+        return [self._micro_batch(samples or [DUMMY_SAMPLE], loss_samples) for samples in micro_batches], counts
 
     def score(self, samples: Sequence[Sample], reference: bool = False) -> Tensor:
         return checked_logprobs(self.trainer.score(samples, reference), samples, "score", self._job.device)
@@ -108,7 +113,7 @@ class Learner:
         """Return the trainer's metrics, with the gradient norm."""
         settings, loss_tokens, metrics = self._config.loss, max(loss_tokens, 1), gradient.metrics
         scored = list(zip(batches, gradient.logprobs, strict=True))
-        if {"loss", "clip_fraction", "sampling_kl"} - metrics.keys() or (settings.kl_weight and "kl" not in metrics):
+        if {"loss", *token_metrics(settings)} - metrics.keys():
             sums = [batch.loss(logprobs, settings, loss_tokens)[1] for batch, logprobs in scored]
             metrics = loss_metrics(sums, settings, loss_tokens) | metrics
         return metrics | {"grad_norm": gradient.norm}
@@ -136,10 +141,10 @@ class Learner:
         largest = synthetic_samples(tokens, config.max_sequence_length, self._shape.config.vocab_size)
         for samples in (largest, [DUMMY_SAMPLE]):
             self.score(samples)
-            self.forward_backward([self._micro_batch(samples)], tokens)
+            self.forward_backward([self._micro_batch(samples, len(samples))], tokens)
             self.trainer.zero_grad()
 
-    def _micro_batch(self, samples: list[Sample]) -> MicroBatch:
+    def _micro_batch(self, samples: list[Sample], loss_samples: int) -> MicroBatch:
         lengths = torch.tensor([len(sample.completion.token_ids) for sample in samples])
         advantages = token_advantages(torch.tensor([sample.advantage for sample in samples]), lengths)
         in_loss = torch.tensor([sample.in_loss for sample in samples]).repeat_interleave(lengths)
@@ -149,6 +154,8 @@ class Learner:
             in_loss=to_device(in_loss, self._job.device),
             engine_logprobs=self._engine_logprobs(samples),
             reference_logprobs=self.score(samples, reference=True) if self._config.loss.kl_weight else None,
+            loss_samples=loss_samples,
+            max_new_tokens=self._config.rollout.max_new_tokens,
         )
 
     def _engine_logprobs(self, samples: Sequence[Sample]) -> Tensor:

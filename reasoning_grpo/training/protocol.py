@@ -5,6 +5,7 @@ the same calls in the same order, each with its own samples. A tensor of shape (
 token, through the samples end to end.
 """
 
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,17 +15,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reasoning_grpo.algorithm.loss import LossSums, TokenTerms, policy_loss, token_terms
+from reasoning_grpo.algorithm.loss import CustomObjective, LossSums, TokenTerms, policy_loss, token_terms
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import LossConfig
 from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.models.weights import Rows, WeightStream
 from reasoning_grpo.records import Sample
 
+# The keys that change a trainer's mathematics, and that it could overlook. The learner applies loss.mask_truncated.
+VARIANT_KEYS = ("loss.objective", "loss.aggregation", "loss.importance_mask", "loss.kl_cap", "optimizer.freeze_routers")
+
 
 @dataclass(frozen=True)
 class TrainerSetup:
-    config: Config  # the mathematics is in `loss`, `optimizer` and `rollout.temperature`
+    # The mathematics is in `loss`, `optimizer` and `rollout.temperature`. In `system.trainer_options`, each `env:NAME`
+    # has been replaced by that variable's text.
+    config: Config
     model_folder: Path  # it has the model's config.json, but under `bench` perhaps no weights
     device: torch.device
     dtype: torch.dtype  # of computation. Master weights and Adam's state are fp32.
@@ -42,13 +48,28 @@ class MicroBatch:
     engine_logprobs: Tensor
     old_logprobs: Tensor | None = None  # None in a step's first update, where they are the policy's own, detached
     reference_logprobs: Tensor | None = None  # the reference policy's, under a KL term
+    # What loss.aggregation may divide by: the completions in the whole update's loss, and rollout.max_new_tokens.
+    loss_samples: int = 1
+    max_new_tokens: int = 1
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(sample.completion.token_ids) for sample in self.samples]
 
     def loss(self, logprobs: Tensor, settings: LossConfig, loss_tokens: int) -> tuple[Tensor, LossSums]:
         """Return this micro-batch's share of the loss, to call `backward` on, and its sums for `loss_metrics`."""
-        return policy_loss(logprobs, total_tokens=loss_tokens, with_sums=True, **self._loss_inputs(logprobs, settings))
+        return policy_loss(
+            logprobs,
+            aggregation=settings.aggregation,
+            total_tokens=loss_tokens,
+            total_completions=self.loss_samples,
+            max_new_tokens=self.max_new_tokens,
+            with_sums=True,
+            **self._loss_inputs(logprobs, settings),
+        )
 
     def loss_terms(self, logprobs: Tensor, settings: LossConfig) -> TokenTerms:
-        """Return the loss per token, for a trainer that sums it in its own way."""
+        """Return the loss per token, for a trainer that aggregates it in its own way."""
         return token_terms(logprobs, **self._loss_inputs(logprobs, settings))
 
     def _loss_inputs(self, logprobs: Tensor, settings: LossConfig) -> dict[str, Any]:
@@ -58,25 +79,42 @@ class MicroBatch:
             "reference_logprobs": self.reference_logprobs,
             "advantages": self.advantages,
             "mask": self.in_loss,
+            "lengths": self.lengths,
+            "objective": custom_objective(settings) if settings.has_custom_objective else settings.objective,
             "clip_low": settings.clip_low,
             "clip_high": settings.clip_high,
             "importance_cap": settings.importance_cap,
+            "importance_mask": settings.importance_mask,
+            "importance_bounds": settings.importance_bounds,
             "kl_weight": settings.kl_weight,
+            "kl_cap": settings.kl_cap,
         }
+
+
+def custom_objective(settings: LossConfig) -> CustomObjective:
+    """Import the function that loss.objective names. Its last argument is the config's `loss` section."""
+    function = pkgutil.resolve_name(settings.objective)
+    return lambda *of_completion: function(*of_completion, settings)
+
+
+def token_metrics(settings: LossConfig) -> dict[str, str]:
+    """Name the metrics that are means over the tokens under these settings, each with its field of `TokenTerms`."""
+    metrics = {"clip_fraction": "clipped", "sampling_kl": "sampling_kl"}
+    if settings.kl_weight:
+        metrics["kl"] = "kl"
+    if settings.kl_weight and settings.kl_cap:
+        metrics["kl_cap_fraction"] = "kl_capped"
+    if settings.importance_mask:
+        metrics["importance_mask_fraction"] = "importance_masked"
+    return metrics
 
 
 def loss_metrics(sums: Sequence[LossSums], settings: LossConfig, loss_tokens: int) -> dict[str, float]:
     """Turn the sums of this rank's micro-batches into means over all ranks' tokens. Every trainer must call it."""
     totals = all_reduce_sums(sums)
     computed = max(totals["tokens"], 1)  # `loss_tokens` also counts the skipped samples, whose advantage is 0
-    metrics = {
-        "loss": totals["loss"] / loss_tokens,
-        "clip_fraction": totals["clipped"] / computed,
-        "sampling_kl": totals["sampling_kl"] / computed,
-    }
-    if settings.kl_weight:
-        metrics["kl"] = totals["kl"] / computed
-    return metrics
+    means = {name: totals[term] / computed for name, term in token_metrics(settings).items()}
+    return {"loss": totals["loss"] / loss_tokens} | means
 
 
 def all_reduce_sums(sums: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
@@ -96,7 +134,11 @@ class Gradient:
 
 
 class Trainer(Protocol):
-    """Its class is called with a `TrainerSetup`. The three protocols after this one are optional."""
+    """Its class is called with a `TrainerSetup`. The three protocols after this one are optional.
+
+    A class lists the keys of `VARIANT_KEYS` that it implements in the attribute `supported_keys`. A run that changes
+    any other of them is refused. A subclass that replaces `forward_backward` must list them again.
+    """
 
     def score(self, samples: Sequence[Sample], reference: bool = False) -> Tensor:
         """Return each completion token's log-prob under softmax(logits / temperature): (tokens,), without gradient.
@@ -107,6 +149,7 @@ class Trainer(Protocol):
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss_tokens: int) -> Gradient:
         """Compute and keep the gradient of: the sum of all ranks' token losses ÷ `loss_tokens`.
 
+        Under another `loss.aggregation`, the denominator is in the micro-batches.
         Every rank has equally many micro-batches, and none is empty. No weight moves yet, since the guard comes first.
         """
 

@@ -48,7 +48,7 @@ def kept_console(config: Config, folder: RunFolder, node: int = 0, all_to_stderr
     if not _keeping.acquire(blocking=False):
         yield
         return
-    secrets = secret_texts(config.system.engine_options)
+    secrets = secret_texts(config.system)
     copy = _Copy(folder, node, secrets)
     _flush()
     saved, relays = {number: os.dup(number) for number in (1, 2)}, []

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.config.secrets import resolve_references
+from reasoning_grpo.config.secrets import with_secrets
 from reasoning_grpo.distributed.devices import device_type
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.versions import driver_version
@@ -18,7 +18,8 @@ OLDEST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
 
 
 def require_host(system: SystemConfig) -> None:
-    resolve_references(system.engine_options)
+    for options in ("engine_options", "trainer_options"):
+        with_secrets(system, options)
     require_packages(system)
     require_devices(system)
     require_compiler(system)

@@ -53,7 +53,7 @@ def main(scratch: Path, heartbeats: str, beat_seconds: str, launcher: str) -> No
 
         call = pickle.loads((scratch / CALL).read_bytes())
         tracebacks, system = call.folder.tracebacks, call.config.system
-        redacted = partial(redact, secrets=secret_texts(system.engine_options))
+        redacted = partial(redact, secrets=secret_texts(system))
         pkgutil.resolve_name(call.task)  # for its imports
         gc.freeze()
         gc.enable()

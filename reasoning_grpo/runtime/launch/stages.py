@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from reasoning_grpo.config.secrets import resolve_references
+from reasoning_grpo.config.secrets import with_secrets
 from reasoning_grpo.distributed.devices import device_name, matmul_rate
 from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
@@ -18,14 +18,14 @@ from reasoning_grpo.distributed.weight_sync import WeightSync
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weight_files import ReadRows, read_rows
-from reasoning_grpo.models.weights import stored_config
+from reasoning_grpo.models.weights import is_router, stored_config, stored_tensors
 from reasoning_grpo.rollout.engine import Engine, EngineExtras, EngineSetup
 from reasoning_grpo.rollout.environment import Environment
 from reasoning_grpo.rollout.manager import RolloutManager
 from reasoning_grpo.rollout.worker import RolloutWorker
 from reasoning_grpo.runtime.launch.context import RankContext
 from reasoning_grpo.runtime.output.logger import Platform
-from reasoning_grpo.training.checked import import_trainer
+from reasoning_grpo.training.checked import checked_trainer_class
 from reasoning_grpo.training.dither import read_dithered
 from reasoning_grpo.training.guard import Guard
 from reasoning_grpo.training.learner import Learner
@@ -36,14 +36,15 @@ def start_stages(
     rank: RankContext, environment: Environment, read: ReadRows = read_rows
 ) -> tuple[RolloutManager, Learner | None]:
     config, job = rank.config, rank.job
+    has_experts = bool(model_shape(rank.model_folder).experts)
     if job.trains:
-        import_trainer(config.system.trainer)  # so that a fault in it does not wait for the engine's start
+        checked_trainer_class(config, has_experts)  # so that a fault in it does not wait for the engine's start
     rollouts = start_rollouts(rank, environment, for_training=True)
     rollouts.sleep()
     if job.everyone.rank in config.system.profile_ranks:
         rollouts.timer.traces = {step: _trace_path(rank, step) for step in config.system.profile_steps}
     _, lowered = _describe_engine(rollouts)
-    guard = Guard.of(config.rollout, job.precision, bool(model_shape(rank.model_folder).experts), lowered)
+    guard = Guard.of(config.rollout, job.precision, has_experts, lowered)
     return rollouts, start_learner(rank, guard, read) if job.trains else None
 
 
@@ -83,7 +84,7 @@ def start_rollouts(rank: RankContext, environment: Environment, for_training: bo
             job.dtype,
             environment.stop_ids,
             config.max_sequence_length,
-            config.system.model_copy(update={"engine_options": resolve_references(config.system.engine_options)}),
+            with_secrets(config.system, "engine_options"),
             rank.layout.engine,
             for_training,
         )
@@ -107,16 +108,22 @@ def _start_weight_sync(rank: RankContext, extras: EngineExtras) -> WeightSync:
 
 
 def start_learner(rank: RankContext, guard: Guard | None, read: ReadRows = read_rows) -> Learner:
-    trainer = import_trainer(rank.config.system.trainer)(trainer_setup(rank, read))
-    return Learner(rank.config, rank.job, rank.layout, model_shape(rank.model_folder), trainer, guard)
+    shape = model_shape(rank.model_folder)
+    trainer = checked_trainer_class(rank.config, bool(shape.experts))(trainer_setup(rank, read))
+    return Learner(rank.config, rank.job, rank.layout, shape, trainer, guard)
 
 
 def trainer_setup(rank: RankContext, read: ReadRows = read_rows) -> TrainerSetup:
     config, folder, job = rank.config, rank.model_folder, rank.job
     read_starting_weights = partial(read, folder)
     if config.optimizer.dither and job.precision == "bfloat16":
-        buffers = dict(model_shape(folder).model.named_buffers())
-        read_starting_weights = partial(read_dithered, read_starting_weights, config.seed or 0, buffers)
+        model = model_shape(folder).model
+        untrained = {name for name, _ in model.named_buffers()}
+        if config.optimizer.freeze_routers:
+            untrained |= set(filter(is_router, stored_tensors(model)))
+        read_starting_weights = partial(read_dithered, read_starting_weights, config.seed or 0, untrained)
+    # Not `changed`, whose messages could show a secret.
+    config = config.model_copy(update={"system": with_secrets(config.system, "trainer_options")})
     return TrainerSetup(config, folder, job.device, job.dtype, read_starting_weights, rank.layout)
 
 

@@ -72,6 +72,8 @@ class MetricsLogger(Logger):
             print(f"Trainer: {system.trainer}", flush=True)
         if system.engine_options and platform.engine == "transformers" and not system.has_custom_engine:
             print("Warning: the Transformers engine ignores system.engine_options.", file=sys.stderr)
+        if system.trainer_options and not system.has_custom_trainer:
+            print("Warning: the FSDP trainer ignores system.trainer_options.", file=sys.stderr)
 
     def start_run(self) -> None:
         self._started = time.monotonic()

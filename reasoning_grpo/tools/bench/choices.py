@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from reasoning_grpo.config.schema import KEYS, SystemConfig
+from reasoning_grpo.config.schema import KEYS, OPTION_KEYS, SystemConfig
 from reasoning_grpo.config.secrets import require_no_secrets
 from reasoning_grpo.config.yaml_values import parse_option, parse_override
 from reasoning_grpo.errors import BadInput
@@ -19,7 +19,7 @@ def split_choices(overrides: Sequence[str]) -> tuple[list[str], Choices]:
     settings, choices = [], {}
     for override in overrides:
         key, _, text = override.partition("=")
-        if key.startswith("system.engine_options.") and "," in text and text[0] not in "[{":
+        if key.startswith(tuple(f"{name}." for name in OPTION_KEYS)) and "," in text and text[0] not in "[{":
             choices[key] = [parse_option(part.strip()) for part in text.split(",")]
             _require_no_secrets(key, choices[key])
             continue

@@ -46,6 +46,11 @@ CHECKS = {
         ("weights",),
     ),
     "ratio and kl": Check("trainer", "Use each micro-batch's old_logprobs and reference_logprobs.", ("gradients",)),
+    "loss variants": Check(
+        "trainer",
+        "Implement each key in the trainer's `supported_keys`, or call `MicroBatch.loss`, which has them all.",
+        ("ratio and kl",),
+    ),
     "clipping": Check("trainer", "Scale the whole gradient down to optimizer.clip_norm before AdamW.", ("weights",)),
     "optimizer": Check("trainer", "Use the given learning rate, and each optimizer.* key.", ("gradients",)),
     "checkpoint": Check(

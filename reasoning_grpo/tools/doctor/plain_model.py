@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from reasoning_grpo.algorithm import plain
 from reasoning_grpo.config import Config
-from reasoning_grpo.models.weights import checkpoint_tensors, checkpoint_views, stored_name
+from reasoning_grpo.models.weights import checkpoint_tensors, checkpoint_views, is_router, stored_name
 from reasoning_grpo.records import Completion, Group, Sample
 
 Weights = dict[str, Tensor]
@@ -19,6 +19,8 @@ class PlainModel:
     def __init__(self, folder: Path, config: Config) -> None:
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
         self._config = config
+        for name, weight in self.model.named_parameters():
+            weight.requires_grad_(not (config.optimizer.freeze_routers and is_router(name)))
 
     def weights(self) -> Weights:
         return {name: tensor.clone() for name, tensor in checkpoint_tensors(self.model).items()}
@@ -42,16 +44,26 @@ class PlainModel:
         return (expected - engine).abs().mean().item() if expected.shape == engine.shape else torch.inf
 
     def gradient(
-        self, samples: Sequence[Sample], old: Tensor | None = None, reference: Tensor | None = None
+        self,
+        samples: Sequence[Sample],
+        old: Tensor | None = None,
+        reference: Tensor | None = None,
+        engine: Tensor | None = None,
     ) -> Weights:
-        """Return the gradient of the samples' mean token loss, and also leave it in the model's parameters."""
+        """Return the gradient of the samples' loss, and also leave it in the model's parameters."""
         self.model.zero_grad()
         now = plain.logprobs(self.model, samples, self._config.rollout.temperature)
-        engine = torch.tensor([value for sample in samples for value in sample.completion.logprobs])
+        if engine is None:
+            engine = torch.tensor([value for sample in samples for value in sample.completion.logprobs])
         advantages = torch.tensor([sample.advantage for sample in samples for _ in sample.completion.token_ids])
         old = now.detach() if old is None else old
-        plain.token_losses(now, old, engine, reference, advantages, self._config.loss).mean().backward()
-        stacked = {stored_name(name, self.model): weight.grad for name, weight in self.model.named_parameters()}
+        lengths = [len(sample.completion.token_ids) for sample in samples]
+        losses = plain.token_losses(now, old, engine, reference, advantages, self._config.loss, lengths)
+        plain.aggregate(losses, lengths, self._config, sum(lengths), len(samples)).backward()
+        stacked = {
+            stored_name(name, self.model): weight.grad if weight.requires_grad else torch.zeros_like(weight)
+            for name, weight in self.model.named_parameters()
+        }
         return {name: view for key, tensor in stacked.items() for name, view in checkpoint_views(key, tensor)}
 
 

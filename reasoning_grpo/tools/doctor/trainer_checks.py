@@ -9,6 +9,7 @@ from torch import Tensor
 
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.rounding import ROUNDING
+from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.distributed.shards import local_rows
 from reasoning_grpo.models.weights import checkpoint_views, stored_tensors
 from reasoning_grpo.records import Group, Progress, Sample
@@ -23,10 +24,16 @@ from reasoning_grpo.tools.doctor.plain_model import PlainModel, Weights, selecte
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.training.checked import StackedWeights
 from reasoning_grpo.training.learner import Learner
-from reasoning_grpo.training.protocol import ShardedTrainer
+from reasoning_grpo.training.protocol import MicroBatch, ShardedTrainer
 
 # Several micro-batches of unequal sizes, and a temperature that cannot be ignored.
 COMMON = {"system.micro_batch_tokens": 32, "rollout.temperature": 0.7, "loss.kl_weight": 0}
+# Only the check "loss variants" changes these, so that a fault in a variant fails nothing else.
+DEFAULT_LOSS = {
+    f"loss.{name}": KEYS[f"loss.{name}"].field.default
+    for name in ("objective", "aggregation", "importance_mask", "importance_bounds", "kl_cap")
+}
+LATER_UPDATE = LINEAR_ADAM | {"loss.kl_weight": 0.5, "loss.clip_low": 0.2, "loss.clip_high": 0.28}
 # Under these, each of AdamW's settings changes a second update by more than rounding does.
 ADAMW = {
     "optimizer.beta1": 0.5,
@@ -87,9 +94,7 @@ class TrainerChecks:
 
     def ratio_and_kl(self) -> Finding:
         """Imitate a later update: a third of the ratios lie below the clip range, and a third above it."""
-        learner, plain = self._start(
-            LINEAR_ADAM | {"loss.kl_weight": 0.5, "loss.clip_low": 0.2, "loss.clip_high": 0.28}
-        )
+        learner, plain = self._start(LATER_UPDATE)
 
         def earlier(samples: Sequence[Sample], shift: int) -> Tensor:
             ids = torch.tensor([token for sample in samples for token in sample.completion.token_ids])
@@ -109,6 +114,33 @@ class TrainerChecks:
         expected = plain.gradient(samples, old=earlier(samples, 0), reference=earlier(samples, 1))
         template = "With clipped ratios and a KL term, the gradient differs by {} of its norm"
         return within(relative_error(dict(applied_gradient(learner)), expected), self._rounding.gradient, template)
+
+    def loss_variants(self) -> Finding:
+        """Test the config's variants, with bounds and a cap that act on some tokens and not on others."""
+        config = self._rank.config
+        variants = {key: config.value(key) for key, default in DEFAULT_LOSS.items() if config.value(key) != default}
+        if not config.loss.kl_weight:
+            variants.pop("loss.kl_cap", None)
+        if not variants:
+            return found("passed", "The config has the default loss.")
+        acting = {"loss.importance_bounds": (0.5, 2), "loss.kl_cap": 0.9}
+        learner, plain = self._start(LATER_UPDATE | {key: acting.get(key, value) for key, value in variants.items()})
+
+        def logprobs(samples: Sequence[Sample]) -> dict[str, Tensor]:
+            now = plain.score(samples)
+            old = now + _log_ratios(samples, 0)
+            return {"old": old, "engine": old + _log_ratios(samples, 1), "reference": now + _log_ratios(samples, 2)}
+
+        def as_later_update(batch: MicroBatch) -> MicroBatch:
+            old, engine, reference = (values.to(self._rank.job.device) for values in logprobs(batch.samples).values())
+            return replace(batch, old_logprobs=old, engine_logprobs=engine, reference_logprobs=reference)
+
+        batches, counts = learner.dispatch(self._groups(1))
+        learner.forward_backward(list(map(as_later_update, batches)), counts["loss_tokens"])
+        samples = selected_samples(self._groups(1))
+        error = relative_error(dict(applied_gradient(learner)), plain.gradient(samples, **logprobs(samples)))
+        template = f"Under {', '.join(variants)}, the gradient differs by {{}} of its norm"
+        return within(error, self._rounding.gradient, template)
 
     def clipping(self) -> Finding:
         learner, plain = self._start(LINEAR_ADAM | {"optimizer.clip_norm": SMALL_CLIP_NORM})
@@ -155,7 +187,8 @@ class TrainerChecks:
         return within(error, self._rounding.gradient, template)
 
     def _config(self, keys: dict[str, Any]) -> Config:
-        return changed(self._rank.config, COMMON | keys)
+        # Lag would need the importance mask, and no check of the trainer generates anything.
+        return changed(self._rank.config, COMMON | DEFAULT_LOSS | {"rollout.max_lag": 0, "rollout.segments": 1} | keys)
 
     def _start(self, keys: dict[str, Any]) -> tuple[Learner, PlainModel]:
         rank = replace(self._rank, config=self._config(keys))
@@ -181,6 +214,18 @@ class TrainerChecks:
                 if not torch.equal(rows.view.cpu(), expected_rows):
                     wrong.append(rows.name)
         return wrong
+
+
+def _log_ratios(samples: Sequence[Sample], shift: int) -> Tensor:
+    """Give each completion a mean of −0.9, 0 or 0.9, and its tokens ±0.4 about that. None lies near a bound."""
+    values: list[float] = []
+    for sample in samples:
+        ids = sample.completion.token_ids
+        mean, (pairs, odd) = 0.9 * ((ids[0] + shift * len(ids)) % 3 - 1), divmod(len(ids), 2)
+        values += [mean + 0.4, mean - 0.4] * pairs
+        if odd:
+            values.append(mean)
+    return torch.tensor(values)
 
 
 def _mismatch(actual: Tensor, expected: Tensor) -> float:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from statistics import fmean
 from typing import Any
 
@@ -166,24 +166,28 @@ class AttemptAudit:
                 yield Finding(rule, message, line, file=path)
 
         rewards = [reward for group in groups for reward in group.rewards]
+        in_loss = self._in_loss(groups)
         recomputed = {
             "reward": sum(rewards) / len(rewards),
             "candidates": len(rewards),
             "groups_kept": sum(bool(group.chosen) for group in groups),
             "groups_dropped": sum(not group.chosen for group in groups),
             "groups_rescued": sum(group.rescued for group in groups),
-            "loss_tokens": sum(group.lengths[index] for group in groups for index in group.chosen),
+            "loss_tokens": sum(length for length, _ in in_loss),
         }
         lengths = [length for group in groups for length in group.lengths]
-        trained = self._trained_lengths(groups)
+        trained = [length for length, advantage in in_loss if advantage or not self._config.skips_zero_advantage]
         recomputed |= ungraded_counts(verdict for group in groups for verdict in group.verdicts)
         recomputed["completion_length"] = fmean(lengths)
-        recomputed["skipped_samples"] = sum(len(group.chosen) for group in groups) - len(trained)
+        recomputed["skipped_samples"] = len(in_loss) - len(trained)
         recomputed["trained_tokens"] = sum(trained)
         if not self._config.rollout.max_lag:  # under off-policy lag, a step generates for later steps
             recomputed["generated_tokens"] = sum(lengths)
         recomputed |= length_metrics(lengths)
         required = {name: value for name, value in recomputed.items() if name in self._log.rules.metrics}
+        if self._config.loss.mask_truncated:
+            selected = sum(len(group.chosen) for group in groups)
+            required["truncation_mask_fraction"] = (selected - len(in_loss)) / max(selected, 1)
         yield from _differences(event.value, required, event.line)
 
     def _token_versions(self, step: int, lengths: list[int]) -> Iterator[Finding]:
@@ -199,14 +203,14 @@ class AttemptAudit:
         except UnreadableRecord as error:
             yield Finding("records", str(error), file=path)
 
-    def _trained_lengths(self, groups: list[GroupRow]) -> list[int]:
-        skips = self._config.system.skip_zero_advantage and not self._config.loss.kl_weight
-        chosen = [
+    def _in_loss(self, groups: list[GroupRow]) -> list[tuple[int, float]]:
+        """Return the length and the advantage of each selected sample that the truncation mask leaves."""
+        return [
             (group.lengths[index], advantage)
             for group in groups
-            for index, advantage in zip(group.chosen, group.advantages, strict=False)
+            for index, advantage in zip(group.chosen, chain(group.advantages, repeat(0.0)), strict=False)
+            if not (self._config.loss.mask_truncated and group.verdicts[index] is Verdict.TRUNCATED)
         ]
-        return [length for length, advantage in chosen if advantage or not skips]
 
     def _group(self, group: GroupRow, version: int) -> Iterator[tuple[str, str]]:
         selection, loss, longest = self._config.selection, self._config.loss, self._config.rollout.max_new_tokens

@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from reasoning_grpo.config.schema import KEYS
+from reasoning_grpo.config.schema import KEYS, OPTION_KEYS
 from reasoning_grpo.config.secrets import REDACTED, keys_with_secrets
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.errors import BadInput
@@ -56,5 +56,5 @@ def secrets_in_file(path: Path) -> list[str]:
 
 def _holds_secret(line: str) -> bool:
     """Search a line that could not be parsed, such as the last one of a killed run."""
-    options = line.partition(f'"{ENGINE_OPTIONS}"')[2]
-    return bool(keys_with_secrets({"line": line.replace('"key":', ""), ENGINE_OPTIONS: options}))
+    options = {key: line.partition(f'"{key}"')[2] for key in OPTION_KEYS}
+    return bool(keys_with_secrets({"line": line.replace('"key":', ""), **options}))

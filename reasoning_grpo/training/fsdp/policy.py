@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from reasoning_grpo.distributed.devices import to_device
 from reasoning_grpo.distributed.layout import Meshes
 from reasoning_grpo.distributed.shards import local, local_rows
-from reasoning_grpo.models.weights import empty_model, holds_experts, stored_tensors
+from reasoning_grpo.models.weights import empty_model, holds_experts, is_router, stored_tensors
 from reasoning_grpo.training.fsdp.attention import IMPLEMENTATION, packed_attention
 from reasoning_grpo.training.fsdp.experts import ParallelExperts
 from reasoning_grpo.training.fsdp.logprobs import map_logit_chunks, target_logprobs
@@ -96,7 +96,9 @@ def load_policy(setup: TrainerSetup, meshes: Meshes | None, frozen: bool = False
         for name, tensor in policy.stored().items()
         for rows in local_rows(name, local(tensor), tensor.shape, layout, dist.get_rank())
     )
-    return policy.requires_grad_(not frozen)
+    for name, parameter in policy.named_parameters():
+        parameter.requires_grad_(not frozen and not (config.optimizer.freeze_routers and is_router(name)))
+    return policy
 
 
 def _shard(policy: Policy, meshes: Meshes, dtype: torch.dtype, keeps_gathered: bool, frozen: bool) -> None:

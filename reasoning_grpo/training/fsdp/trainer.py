@@ -17,11 +17,20 @@ from reasoning_grpo.records import Sample
 from reasoning_grpo.training.fsdp.experts import ExpertLoad
 from reasoning_grpo.training.fsdp.packing import pack_samples
 from reasoning_grpo.training.fsdp.policy import load_policy
-from reasoning_grpo.training.protocol import Gradient, LogitsFunction, MicroBatch, TrainerSetup, loss_metrics
+from reasoning_grpo.training.protocol import (
+    VARIANT_KEYS,
+    Gradient,
+    LogitsFunction,
+    MicroBatch,
+    TrainerSetup,
+    loss_metrics,
+)
 
 
 class FsdpTrainer:
     """Implements `Trainer`, `ShardedTrainer` and `LogitsTrainer`."""
+
+    supported_keys = VARIANT_KEYS
 
     def __init__(self, setup: TrainerSetup) -> None:
         layout = setup.layout
@@ -117,7 +126,7 @@ class FsdpTrainer:
         return state
 
     def _gradient_shards(self) -> list[Tensor]:
-        return [local(parameter.grad) for parameter in self.policy.model.parameters()]
+        return [local(parameter.grad) for parameter in self.policy.model.parameters() if parameter.requires_grad]
 
 
 @contextmanager

@@ -27,6 +27,12 @@ ALL_TRAIN = {"system.rollout_ranks": 0, "system.engine": "transformers", "system
 def replay_config(log: Log, overrides: Sequence[str]) -> Config:
     """Put the logged recipe on this system, with as many of the run's numerical settings as it can hold."""
     config = plain_config(log, overrides)
+    if config.loss.has_custom_objective and "loss.objective" not in read_changes(overrides):
+        raise BadInput(
+            f"The run's objective is {config.loss.objective}, which is code to run.",
+            f"If you trust it, put it on PYTHONPATH and add loss.objective={config.loss.objective}.",
+            key="loss.objective",
+        )
     if not config.system.has_custom_trainer:
         for settings in _numerical_settings(log, config.system):
             try:
@@ -46,7 +52,8 @@ def plain_config(log: Log, overrides: Sequence[str]) -> Config:
     model_moved = model_path.is_absolute() and not model_path.is_dir()
     for key in changes:
         is_of_this_host = key.startswith(("system.", "submission.", "output_dir", "format_"))
-        if not (is_of_this_host or (model_moved and key == "model.name")):
+        allows_objective = key == "loss.objective" and changes[key] == config.loss.objective
+        if not (is_of_this_host or allows_objective or (model_moved and key == "model.name")):
             raise BadInput(f"{key} comes from the run's log. `replay` takes only system keys.")
     if model_moved and "model.name" not in changes:
         raise BadInput(f"The run's model was in {printable(config.model.name)}. Give its folder here with model.name=.")
