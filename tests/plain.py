@@ -27,6 +27,8 @@ def selected_samples(groups):
 def loss(model, groups, config, start=None, old=None):
     """`start` is the model of the KL term, and `old` the one that the step began with."""
     samples, temperature = selected_samples(groups), config.rollout.temperature
+    if config.loss.mask_truncated:
+        samples = [sample for sample in samples if sample.completion.finished]
 
     def scored(scorer):  # one at a time, since padding would be most of the work
         return torch.cat([plain.logprobs(scorer, [sample], temperature) for sample in samples])
@@ -37,7 +39,9 @@ def loss(model, groups, config, start=None, old=None):
         first = scored(start or model) if config.loss.kl_weight else None
     engine = torch.tensor([value for sample in samples for value in sample.completion.logprobs])
     advantages = torch.tensor([sample.advantage for sample in samples for _ in sample.completion.token_ids])
-    return plain.token_losses(now, before, engine, first, advantages, config.loss).mean()
+    lengths = [len(sample.completion.token_ids) for sample in samples]
+    losses = plain.token_losses(now, before, engine, first, advantages, config.loss, lengths)
+    return plain.aggregate(losses, lengths, config, sum(lengths), len(samples))
 
 
 def group(number, prompt, completions, advantages):

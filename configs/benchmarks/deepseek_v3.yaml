@@ -30,12 +30,15 @@ selection:
 loss:
   baseline: leave_one_out
   clip_high: 0.2
+  importance_cap: 2
   kl_weight: 0.01
+  kl_cap: 10
 
 optimizer:
   learning_rate: 1.2e-6
   warmup_steps: 6
   weight_decay: 0.01
+  freeze_routers: true
   dither: true
 
 eval:

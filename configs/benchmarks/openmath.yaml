@@ -31,9 +31,11 @@ loss:
   baseline: leave_one_out
   clip_high: 0.2
   kl_weight: 0.01
+  kl_cap: 10
 
 optimizer:
   learning_rate: 5e-6
+  warmup_steps: 50
   weight_decay: 0.01
   dither: true
 

@@ -27,14 +27,15 @@ selection:
 loss:
   baseline: leave_one_out
   clip_high: 0.2
-  importance_cap: null
+  importance_cap: 2
   kl_weight: 0.01
+  kl_cap: 10
 
 optimizer:
   learning_rate: 3e-7
   warmup_steps: 50
   weight_decay: 0.01
-  mini_batches: 4 # of 512 samples
+  freeze_routers: true
   dither: true
 
 eval:

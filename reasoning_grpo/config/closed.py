@@ -11,6 +11,7 @@ from reasoning_grpo.config.definitions import (
     closed_benchmarks,
     shipped_benchmark,
 )
+from reasoning_grpo.config.engine_options import speculates_with
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import KEYS, RECIPE_KEYS, Config
 from reasoning_grpo.errors import BadInput, InvalidConfig
@@ -20,7 +21,8 @@ from reasoning_grpo.files import without_home
 def in_its_division(config: Config, from_file: dict[str, Any], overrides: dict[str, Any]) -> Config:
     """Refuse a closed config that breaks the division's rules. One that an earlier release stored runs as open."""
     if config.division == "closed" and (violations := closed_division_violations(config)):
-        if violations.keys() & overrides.keys() or not _is_earlier_definition(from_file):
+        is_overridden = any(key == name or key.startswith(f"{name}.") for key in overrides for name in violations)
+        if is_overridden or not _is_earlier_definition(from_file):
             raise _not_closed(violations)
         note = f"{config.benchmark} has changed in {', '.join(violations)}. With the earlier values, this run is open."
         print(f"Note: {note}", file=sys.stderr)
@@ -36,7 +38,7 @@ def require_closed_ranges(config: Config) -> None:
 
 
 def closed_division_violations(config: Config, rules_version: int = RULES_VERSION) -> dict[str, str]:
-    """Return a message for each fixed key that differs from the benchmark's definition."""
+    """Return a message for each fixed key that differs from the benchmark's definition, and for speculation."""
     if not (reference := shipped_benchmark(config.benchmark, rules_version)):
         message = (
             f"benchmark: the closed division has only {', '.join(closed_benchmarks())}. "
@@ -48,10 +50,15 @@ def closed_division_violations(config: Config, rules_version: int = RULES_VERSIO
         # With no hash to hold another source to, the source itself is fixed.
         sources = (name for name in KEYS if name.startswith("data."))
         names += [name for name in sources if _portable(config.value(name)) != _portable(reference.value(name))]
-    return {
+    violations = {
         name: f"{name} is fixed at {reference.value(name)!r} in the closed division, not {config.value(name)!r}."
         for name in names
     }
+    is_banned = RULES[rules_version].bans_speculation or not config.system.has_custom_engine
+    if is_banned and speculates_with(config.system.engine_options):
+        message = "system.engine_options asks for speculative decoding, which the closed division does not allow."
+        violations["system.engine_options"] = message
+    return violations
 
 
 def fixed_differences(config: Config, reference: Config) -> list[str]:

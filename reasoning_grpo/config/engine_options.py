@@ -9,7 +9,7 @@ KEY = "system.engine_options"
 # Patterns of names, by the reason for refusing them.
 REFUSED = {
     "it changes what is sampled, or the log-probs that the trainer is given": (
-        "logprobs_mode max_logprobs *generation_config logits_processors seed spec_* speculative_* watermark_config "
+        "logprobs_mode max_logprobs *generation_config logits_processors seed watermark_config "
         "structured_outputs_config reasoning_* diffusion_config enable_trace_replay"
     ),
     "the engine must run the trainer's model on token ids": (

@@ -35,6 +35,7 @@ class Rules:
     widens_mismatch: bool = False  # an MoE model and a quantized engine are allowed a larger log-prob mismatch
     defines_sampling: bool = False  # the Transformers engine draws by algorithm/sampling.py
     keeps_passing_weights: bool = False  # a submission's run logs the hash of the weights that reached the target
+    bans_speculation: bool = False  # the closed division refuses speculative decoding for a custom engine too
 
     @property
     def config_keys(self) -> set[str]:
@@ -114,6 +115,7 @@ _FOURTH = replace(
     widens_mismatch=True,
     defines_sampling=True,
     keeps_passing_weights=True,
+    bans_speculation=True,
 )
 RULES = {rules.version: rules for rules in (_FIRST, _SECOND, _THIRD, _FOURTH)}
 RULES_VERSION = max(RULES)

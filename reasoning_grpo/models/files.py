@@ -101,13 +101,36 @@ def require_trainable(folder: Path, length: int) -> None:
         )
     if is_quantised(folder) and not fp8_block(folder):
         raise BadInput("model.name: cannot train quantised weights other than block FP8. Convert them to bfloat16.")
+    require_fixed_rope(folder, length)
+
+
+def require_fixed_rope(folder: Path, length: int) -> None:
+    """Refuse a length at which Transformers would rescale RoPE for a whole batch, by its longest sequence."""
+    settings = model_settings(folder)
+    rope, limit = _rope(settings), length
+    if "long_factor" in rope:  # LongRoPE, which Phi's configs give several names
+        stated = rope.get("original_max_position_embeddings") or settings.get("max_position_embeddings", length)
+        limit = min(stated, settings.get("original_max_position_embeddings") or stated)
+    elif rope.get("rope_type", rope.get("type")) == "dynamic":
+        limit = settings.get("max_position_embeddings", length)
+    if length > limit:
+        raise BadInput(
+            f"model.name: past {limit} tokens this model rescales RoPE, so a completion would depend on the others in "
+            f"its batch. data.max_prompt_tokens + rollout.max_new_tokens is {length}.",
+            "Lower one of them.",
+            key="model.name",
+        )
+
+
+def _rope(settings: dict[str, Any]) -> dict[str, Any]:
+    return settings.get("rope_scaling") or settings.get("rope_parameters") or {}
 
 
 def context_length(folder: Path) -> int | None:
     """Return the context length, which RoPE scaling such as YaRN may extend past max_position_embeddings."""
     settings = model_settings(folder)
     stated = settings.get("max_position_embeddings") or settings.get("n_positions")
-    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    rope = _rope(settings)
     if stated and rope.get("rope_type", rope.get("type")) in ("yarn", "linear", "dynamic") and rope.get("factor"):
         return max(stated, int(rope.get("original_max_position_embeddings", stated) * rope["factor"]))
     return stated

@@ -1,5 +1,6 @@
 """Whole runs through the command line, with real ranks."""
 
+import json
 import os
 import signal
 import sys
@@ -74,6 +75,7 @@ def test_the_saved_config_repeats_the_run_on_two_ranks(finished_run, tmp_path):
 
 
 ON_VLLM = {"gsm8k_small": "qwen2", "deepscaler": "qwen2_untied", "qwen3_30b": "qwen3_moe_8"}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
 
 
 @pytest.mark.vllm
@@ -82,8 +84,12 @@ def test_a_published_recipe_runs_on_vllm_in_bfloat16(cli, job, models, benchmark
     small = miniature.shrunk(benchmark_file, models(ON_VLLM[benchmark]))
     small += ["verifier.reward=tests.verifier.own_rewards:like_a_coin"]  # a right answer would be too rare
     small += ["system.engine=vllm", "system.precision=bfloat16", "data.question_column=null"]
+    if benchmark == "gsm8k_small":
+        small += [f"system.engine_options.speculative_config={json.dumps(NGRAM)}"]
     process = command("run", benchmark, *small, f"output_dir={tmp_path}", cwd=ROOT)
     assert process.returncode == 1, process.stderr
+    speculation = read_log(tmp_path).value("system.engine_options").get("speculative_config")
+    assert speculation == (NGRAM if benchmark == "gsm8k_small" else None)
     assert min(row["grad_norm"] for row in read_rows(tmp_path / "metrics.jsonl")) > 0
     assert failed_rules(cli("check", "--json", tmp_path)[1]) == {"missed"}
     with ranks_in_this_process(replace(job, dtype=torch.bfloat16)):

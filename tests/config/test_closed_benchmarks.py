@@ -115,3 +115,12 @@ def test_every_benchmark_dithers_and_evaluates_late(name):
     config = load_config(name)
     assert config.optimizer.dither
     assert config.max_steps / 4 <= config.next_evaluation(after=0) < config.max_steps
+
+
+@pytest.mark.parametrize("name", shipped("benchmarks"))
+def test_a_kl_term_is_capped_and_an_moe_recipe_is_stabilized(name):
+    config = load_config(name)
+    assert config.loss.kl_cap == (10 if config.loss.kl_weight else None)
+    if name in ("qwen3_30b", "deepseek_v3"):
+        updates = config.optimizer.mini_batches * config.optimizer.updates_per_step
+        assert (updates, config.loss.importance_cap, config.optimizer.freeze_routers) == (1, 2, True)

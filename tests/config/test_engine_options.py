@@ -4,7 +4,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from reasoning_grpo.config import changed, load_config, save_config
+from reasoning_grpo.config import changed, closed_division_violations, load_config, save_config
+from reasoning_grpo.config.definitions import CONFIGS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import read_log
 
@@ -71,7 +72,7 @@ def test_our_engine_has_one_rule_under_any_name(name):
     "option",
     [
         *("logprobs_mode=raw_logprobs", "generation_config=auto", "override_generation_config.top_k=5", "seed=1"),
-        *("logits_processors=a:B", "speculative_config.method=ngram", "hf_overrides.a=1", "load_format=dummy"),
+        *("logits_processors=a:B", "hf_overrides.a=1", "load_format=dummy"),
         *("dtype=float16", "tensor_parallel_size=2", "max_model_len=8", "quantization=awq", "block-size=8"),
         *("kv_cache_dtype=turboquant_3bit_nc", "attention_config.use_prefill_query_quantization=true"),
     ],
@@ -79,6 +80,18 @@ def test_our_engine_has_one_rule_under_any_name(name):
 def test_what_would_break_the_contract_or_the_log_is_refused_by_name(option):
     with pytest.raises(BadInput, match=f"{KEY}.{option.replace('=', '.').partition('.')[0]}"):
         load_config("tiny", [f"{KEY}.{option}"])
+
+
+@pytest.mark.parametrize("engine", ["vllm", "vendor:Engine"])
+@pytest.mark.parametrize("option", ["speculative_config.method=ngram", "spec_tokens=2"])
+def test_only_the_open_division_may_speculate(engine, option):
+    settings = [f"system.engine={engine}", f"{KEY}.{option}"]
+    for benchmark in ("tiny", str(CONFIGS / "earlier_rules/3/tiny.yaml")):
+        with pytest.raises(BadInput, match=r"speculative decoding(.|\n)*Add division=open"):
+            load_config(benchmark, settings)
+    config = load_config("tiny", [*settings, "division=open"])
+    assert list(closed_division_violations(config)) == [KEY]
+    assert bool(closed_division_violations(config, rules_version=3)) == (engine == "vllm")
 
 
 def test_the_log_holds_the_options_and_the_true_precisions(quick_cli, benchmark_file, tmp_path):

@@ -11,6 +11,7 @@ from reasoning_grpo.tools.doctor.checks import CHECKS
 from reasoning_grpo.tools.doctor.miniature import miniature_config
 from tests.miniature import SEGMENTED
 from tests.processes import ROOT, command
+from tests.training.parity import VARIANTS
 from tests.tuning.bare import config_only, without_unused_packages
 
 FAULTY = "system.engine=tests.rollout.faulty_engines"
@@ -104,6 +105,25 @@ def test_a_hang_does_not_end_the_rest_which_need_no_weights_and_no_unused_packag
     assert (process.returncode, list(rows)) == (1, ["sleep and wake"])
     assert "did not finish in 15 s" in rows["sleep and wake"]["detail"]
     assert "faulty_engines.py" in process.stderr
+
+
+@pytest.mark.parametrize(
+    ("trainer", "variant", "dtype", "rows"),
+    [
+        ("fsdp", "gspo", torch.bfloat16, set()),
+        ("fsdp", "custom", torch.float32, set()),
+        ("tests.training.faulty_trainers:IgnoringTheObjective", "gspo", torch.bfloat16, {"loss variants"}),
+    ],
+)
+@pytest.mark.slow
+def test_a_trainer_must_compute_the_variants_of_the_config(
+    failing, models, job, monkeypatch, trainer, variant, dtype, rows
+):
+    monkeypatch.setitem(vars(job), "dtype", dtype)
+    settings = [*VARIANTS[variant], f"system.trainer={trainer}"]
+    if dtype == torch.float32:
+        settings += [f"model.name={models('mixtral')}", "optimizer.freeze_routers=true"]
+    assert failing("trainer", *settings) == rows
 
 
 def test_the_fsdp_trainer_is_held_to_the_same_checks(failing):

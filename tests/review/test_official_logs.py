@@ -1,6 +1,7 @@
 """MLPerf's own logs: the published ones, and synthetic ones in the form of earlier rounds."""
 
 import json
+from pathlib import Path
 
 import pytest
 from mlperf_logging.rcp_checker.rcp_checker import RCP_Checker, check_directory
@@ -48,6 +49,17 @@ def test_a_log_is_judged_by_a_ruleset_of_its_own_time_and_its_loss_makes_a_curve
     assert check_directory(str(tmp_path), "training", "5.0.0", False, False, rcp_pass="pruned_rcps")[0]
     set_event(tmp_path / "result_0.txt", "lora_rank", value=8)
     assert failed_rules(cli("check", "--json", tmp_path)[1]) == {"mlperf:lora_rank"}
+
+
+def test_an_offline_evaluation_is_dated_by_its_weights():
+    log = read_log(Path(__file__).parents[1] / "cases/files/mlperf_offline_eval/result_0.txt")
+    assert (log.first("eval_accuracy").time_ms - log.first("run_start").time_ms) / 60_000 == 36
+    assert [(point.minutes, point.accuracy) for point in log.curve()] == [(20, 0.75)]
+
+
+def test_our_passing_evaluation_is_dated_at_the_score(finished_run):
+    log = read_log(finished_run[0])
+    assert log.curve()[-1].minutes == pytest.approx(log.seconds / 60, rel=1e-9)
 
 
 def test_the_rcp_test_has_mlperfs_count_of_runs(cli, tmp_path):

@@ -44,6 +44,21 @@ class IgnoringOldLogprobs(PlainTrainer):
         return super().forward_backward([replace(one, old_logprobs=None) for one in micro_batches], loss_tokens)
 
 
+class IgnoringTheObjective(PlainTrainer):
+    def __init__(self, setup):
+        super().__init__(replace(setup, config=changed(setup.config, {"loss.objective": "clip"})))
+
+
+class NotingOptions(PlainTrainer):
+    """This one is sound."""
+
+    seen = None
+
+    def __init__(self, setup):
+        NotingOptions.seen = setup.config.system.trainer_options
+        super().__init__(setup)
+
+
 class WithoutDecay(PlainTrainer):
     def __init__(self, setup):
         super().__init__(replace(setup, config=changed(setup.config, {"optimizer.weight_decay": 0})))

@@ -31,6 +31,7 @@ from tests.training.parity import (
     assert_same_gradient,
     assert_same_mini_batches,
     assert_same_updates,
+    assert_same_variant,
     make_learner,
     raw_gradient,
     synced,
@@ -134,6 +135,7 @@ if __name__ == "__main__":
             assert_same_gradient(deepseek, own_job, groups, TWO_BY_TWO, key, *IN_TURN)
             assert_same_gradient(deepseek, own_job, groups[-1:], TWO_BY_TWO, key)  # two ranks have only filler
         assert_same_updates(mixtral, own_job, TWO_BY_TWO)
+        assert_same_variant(deepseek, own_job, "gspo", HYBRID, TWO_BY_TWO, *IN_TURN)
         assert_lag_is_judged_by_the_probes(deepseek, own_job, TWO_BY_TWO)
         assert_same_mini_batches(eight_experts, own_job, HYBRID, TWO_BY_TWO, *IN_TURN)
         for model, keys in ((deepseek, [TWO_BY_TWO]), (mixtral, [FOUR_BY_ONE]), (three_experts, [HYBRID])):

@@ -100,6 +100,48 @@ def assert_same_updates(folder, job, *overrides):
     torch.testing.assert_close(streamed, checkpoint_tensors(model), atol=1e-4, rtol=0)
 
 
+VARIANTS = {
+    "gspo": [
+        *("loss.objective=gspo", "loss.aggregation=sequence_mean", "loss.clip_low=0.02", "loss.clip_high=0.02"),
+        *("loss.importance_mask=token", "loss.importance_bounds=[0.5,2]"),
+    ],
+    "cispo": [
+        *("loss.objective=cispo", "loss.aggregation=constant", "loss.mask_truncated=true"),
+        *("loss.importance_mask=sequence", "loss.importance_bounds=[0.3,0.7]"),
+    ],
+    "custom": ["loss.objective=tests.training.objectives:with_a_bonus", "loss.kl_weight=0.3", "loss.kl_cap=0.01"],
+}
+
+
+def assert_same_variant(folder, job, variant, *overrides):
+    """Make two updates, so that the second has ratios other than 1. The completions of 30 tokens are truncated."""
+    settings = ["optimizer.learning_rate=0.02", "optimizer.epsilon=1e-2", "optimizer.weight_decay=0.1"]
+    settings += ["optimizer.updates_per_step=2", "optimizer.clip_norm=1e9", "optimizer.freeze_routers=true"]
+    settings += ["rollout.max_logprob_gap=100", "rollout.max_new_tokens=30"]
+    config, learner = make_learner(folder, job, *settings, *VARIANTS[variant], *overrides)
+    groups = plain.ragged_groups()
+    groups[1].selected.pop(0)  # it is longer than that limit
+    truncated = groups[1].selected[-1]
+    truncated.completion = replace(truncated.completion, finished=False)
+
+    model, start = plain.load(folder), plain.load(folder)
+    trained = [weight for name, weight in model.named_parameters() if not name.endswith("mlp.gate.weight")]
+    optimizer, first = torch.optim.AdamW(trained, lr=0.02, weight_decay=0.1, eps=1e-2), None
+    for _ in range(2):
+        optimizer.zero_grad()
+        (loss := plain.loss(model, groups, config, start=start, old=start)).backward()
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in trained])
+        first = first or {"loss": loss.item(), "grad_norm": norm.item()}
+        optimizer.step()
+
+    metrics, weights = learner.update(1, groups), dict(learner.trainer.weights())
+    assert {name: metrics[name] for name in first} == pytest.approx(first, rel=1e-4, abs=1e-6)
+    torch.testing.assert_close(weights, checkpoint_tensors(model), atol=2e-5, rtol=0)
+    for name, tensor in checkpoint_tensors(start).items():
+        assert not name.endswith(".gate.weight") or torch.equal(weights[name], tensor), name
+    return metrics
+
+
 def assert_same_mini_batches(folder, job, *overrides):
     """Four groups of three, in three parts. So one group is divided, and the last part is all dropped."""
     settings = ["optimizer.learning_rate=0.02", "optimizer.epsilon=1e-4", "rollout.max_logprob_gap=100"]
@@ -133,7 +175,8 @@ def assert_dither_follows_the_element(folder, job, *overrides):
     rank = rank_context(config, None, folder, replace(job, dtype=torch.bfloat16))
     for name, master in start_learner(rank, None, read_on_the_grid).trainer.weights():
         expected = published[name].float()
-        if "e_score_correction_bias" not in name:  # it is never trained, and is used in fp32
+        is_frozen = config.optimizer.freeze_routers and name.endswith(".gate.weight")
+        if "e_score_correction_bias" not in name and not is_frozen:  # the bias is never trained, and is used in fp32
             dither(Rows(name, expected), seed=5)
         assert torch.equal(master, expected), name
         assert torch.equal(master.bfloat16(), published[name]), name
@@ -213,6 +256,8 @@ def main(traffic, *folders):
                 Path(folder), job, groups, "system.keep_gathered=false", "system.micro_batch_tokens=40"
             )
         assert_same_updates(Path(folders[1]), job, "system.keep_gathered=false")
+        for variant, budget in zip(VARIANTS, (20, 40, 9999), strict=True):
+            assert_same_variant(Path(folders[1]), job, variant, f"system.micro_batch_tokens={budget}")
         assert_a_small_model_is_reduced_once(first, job)
         assert_a_custom_trainer_can_sync_shards(Path(folders[1]), job)
         note_traffic(first, job, Path(traffic))

@@ -19,7 +19,7 @@ from reasoning_grpo.algorithm.sampling import sample_tokens
 from reasoning_grpo.distributed.devices import accelerator_bytes
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.families import FAMILIES
-from reasoning_grpo.models.files import model_settings
+from reasoning_grpo.models.files import model_settings, require_fixed_rope
 from reasoning_grpo.models.weights import (
     Checksums,
     WeightStream,
@@ -51,6 +51,7 @@ class TransformersEngine:
         self._device, self._stop_ids, self._max_requests = setup.device, setup.stop_ids, system.engine_sequences
         self._prefill_tokens = CPU_PREFILL_TOKENS if on_cpu else DEVICE_PREFILL_TOKENS
         self._block_tokens = CPU_BLOCK_TOKENS if on_cpu else DEVICE_BLOCK_TOKENS
+        require_fixed_rope(setup.model_folder, setup.max_length)
         load = blank_model if setup.starts_blank else _load_whole
         self.model = load(setup.model_folder, dtype=setup.dtype).eval()
         if kinds := set(getattr(self.model.config, "layer_types", None) or ()) - LAYER_TYPES:

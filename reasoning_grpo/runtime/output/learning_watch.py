@@ -1,5 +1,6 @@
-"""Tell the user early that a run can learn nothing."""
+"""Tell the user early that a run can learn nothing, or truncates too much to reach its target."""
 
+import math
 import sys
 from collections.abc import Sequence
 
@@ -9,15 +10,30 @@ from reasoning_grpo.records import Group, Sample, Verdict, mean_reward, samples_
 from reasoning_grpo.runtime.output.folder import RunFolder
 
 IDLE_STEPS = 5
+FIRST_STEPS = 3  # over which truncation is judged
+STANDARD_ERRORS = 3
 SIGNATURE = (
     "A reward is `def reward(completion: str, problem: dict) -> float`. It is called once per completion, "
     'and the reference answer is problem["answer"].'
 )
 
 
+def truncates_too_much(finished: int, count: int, config: Config) -> bool:
+    """Test whether the share of finished completions is too low for the target, by Wilson's upper bound."""
+    needed = min(config.eval.target, 0.9)  # a run that is made for its whole curve has a target of 1
+    if config.rollout.stop_at_newline:  # a model learns within a few steps to end its line, as `tiny`'s does
+        needed /= 3
+    z = STANDARD_ERRORS
+    upper_bound = (finished + z**2 / 2 + z * math.sqrt(finished * (1 - finished / count) + z**2 / 4)) / (count + z**2)
+    return upper_bound < needed
+
+
 class LearningWatch:
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self._reward, self._folder = config.verifier.reward, folder
+        self._config = config
+        self._finished: list[bool] = []  # for each completion of the first steps
+        self._steps_to_judge = FIRST_STEPS
         self._idle_steps = 0
         self._reward_has_worked = False
 
@@ -25,6 +41,8 @@ class LearningWatch:
         samples = samples_of(groups)
         if self._reward and not self._reward_has_worked:
             self._require_working_reward(step, samples)
+        if self._steps_to_judge:
+            self._warn_of_truncation(samples)
         self._idle_steps = 0 if any(sample.advantage for sample in samples) else self._idle_steps + 1
         hint = f" {SIGNATURE}" if self._reward else ""
         if self._idle_steps and self._idle_steps % IDLE_STEPS == 0:
@@ -40,6 +58,21 @@ class LearningWatch:
         elif not any(group.selected for group in groups):
             dropped = f"every group of step {step} was filtered out, at a mean reward of {mean_reward(samples):.3g}"
             print(f"Warning: {dropped}, so it makes no update.{hint}", file=sys.stderr)
+
+    def _warn_of_truncation(self, samples: Sequence[Sample]) -> None:
+        """A truncated completion is wrong, so the share that finish is a ceiling on the accuracy."""
+        self._finished += [sample.verdict is not Verdict.TRUNCATED for sample in samples]
+        self._steps_to_judge -= 1
+        finished, count, config = sum(self._finished), len(self._finished), self._config
+        if truncates_too_much(finished, count, config):
+            self._steps_to_judge = 0
+            print(
+                f"Warning: {count - finished} of the first {count} completions were truncated at "
+                f"rollout.max_new_tokens={config.rollout.max_new_tokens}, and count as wrong. That limits the accuracy "
+                f"to {finished / count:.2f}, so the target of {config.eval.target:g} is out of reach unless the model "
+                "learns to write less. Raise rollout.max_new_tokens, or ask for shorter completions in the prompt.",
+                file=sys.stderr,
+            )
 
     def _require_working_reward(self, step: int, samples: Sequence[Sample]) -> None:
         """Fail if the custom reward has never worked. It is not called on truncated completions."""

@@ -26,7 +26,7 @@ class Event:
 @dataclass(frozen=True)
 class Evaluation:
     samples: float
-    minutes: float  # until its weights were made, since the run's clock stops there too
+    minutes: float  # until its weights were made
     accuracy: float
 
 
@@ -93,12 +93,16 @@ class Log:
     def curve(self) -> list[Evaluation]:
         """Return the well-formed evaluations. In official MLPerf benchmarks, the metric may be a loss."""
         start, points, is_fraction = self.first("run_start"), [], self.is_ours
-        updates = {number(event.metadata.get("samples_count")): event for event in self.all("weights_update")}
+        # MLPerf's offline evaluations come long after their weights. The first of these events dates the weights.
+        made_ms: dict[float | None, float] = {}
+        for event in self.events:
+            if event.key in ("weights_update", "tracked_stats", "block_stop", "run_stop", "eval_accuracy"):
+                samples = number(event.metadata.get("samples_count"))
+                made_ms[samples] = min(event.time_ms, made_ms.get(samples, event.time_ms))
         for event in self.all("eval_accuracy"):
             samples, accuracy = number(event.metadata.get("samples_count")), number(event.value)
             if start and samples and accuracy is not None and (0 <= accuracy <= 1 or not is_fraction):
-                made = updates.get(samples, event)  # a log without updates stops its clock at the evaluation
-                points.append(Evaluation(samples, (made.time_ms - start.time_ms) / 60_000, accuracy))
+                points.append(Evaluation(samples, (made_ms[samples] - start.time_ms) / 60_000, accuracy))
         return points
 
     @property

@@ -1,7 +1,8 @@
 """Draw the charts of the page about runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,6 +18,11 @@ STACKED_PHASES = list(dict.fromkeys([*ROLLOUT_PHASES, "waiting", *PHASES]))
 ROUNDING_ERROR = 1e-7
 GROUPS = {"groups_kept": "kept", "groups_dropped": "dropped", "groups_rescued": "rescued"}
 DIVERGENCES = {"kl": "to the reference policy", "sampling_kl": "engine to trainer"}
+MASKS = {
+    "importance_mask_fraction": "importance mask",
+    "truncation_mask_fraction": "truncation mask",
+    "kl_cap_fraction": "KL cap",
+}
 LENGTHS = {
     "completion_length": "mean",
     "length_median": "median",
@@ -42,6 +48,15 @@ OFFICIAL_NAMES = {
     "weight_sync_time": "weight_sync_seconds",
     "validation_time": "evaluation_seconds",
 }
+FAINT = {"alpha": 0.25, "linewidth": 0.6, "markersize": 1.5}  # for the runs behind a mean
+Curve = dict[float, tuple[float, float]]  # (x, y) by step or by sample count
+
+
+class Band(NamedTuple):
+    x: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -80,6 +95,7 @@ def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> tuple[list[
         "Entropy (nats per token)": lambda axes: _by_step(axes, runs, "entropy"),
         "KL divergence (nats per token)": lambda axes: _metric_group(axes, runs, DIVERGENCES),
         "Clip fraction": lambda axes: _by_step(axes, runs, "clip_fraction"),
+        "Masked and capped shares": lambda axes: _metric_group(axes, runs, MASKS),
         "Throughput (tokens/s per device)": lambda axes: _metric_group(axes, runs, THROUGHPUTS),
         "Training MFU and idle fraction": lambda axes: _metric_group(axes, runs, UTILIZATION),
         "Decoding slot utilization": lambda axes: _by_step(axes, runs, "slot_use"),
@@ -90,12 +106,10 @@ def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> tuple[list[
 
 
 def _accuracy(axes: Axes, runs: Sequence[Series], targets: Sequence[float], against: str) -> None:
-    for run in runs:
-        if curve := run.log.curve():
-            x = [getattr(point, against) for point in curve]
-            axes.plot(
-                x, [point.accuracy for point in curve], "o-", color=run.colour, markersize=4, alpha=0.8, clip_on=False
-            )
+    def curve(run: Series) -> Curve:
+        return {point.samples: (getattr(point, against), point.accuracy) for point in run.log.curve()}
+
+    _draw_curves(axes, runs, curve, marker="o", clip_on=False)
     if not axes.has_data() or axes.dataLim.ymax == 0:
         axes.clear()
         return
@@ -122,10 +136,37 @@ def _reference_band(run: Series) -> tuple[float, ...] | None:
 
 
 def _by_step(axes: Axes, runs: Sequence[Series], name: str) -> None:
-    for run in runs:
-        if points := run.by_step(name):
-            axes.plot(list(points), list(points.values()), ".-", color=run.colour, markersize=4, alpha=0.8)
+    _draw_curves(axes, runs, lambda run: {step: (step, value) for step, value in run.by_step(name).items()}, marker=".")
     _count_steps(axes)
+
+
+def _draw_curves(
+    axes: Axes, runs: Sequence[Series], curve_of: Callable[[Series], Curve], marker: str, clip_on: bool = True
+) -> None:
+    """Draw each run. Where variants are compared, draw each one's mean with the range of its runs as a band."""
+    variants: dict[tuple[str, str], list[Curve]] = {}
+    for run in runs:
+        if curve := curve_of(run):
+            variants.setdefault((run.label, run.colour), []).append(curve)
+    is_comparison = len({run.label for run in runs}) > 1
+    for (label, colour), curves in variants.items():
+        band = mean_and_range(curves) if is_comparison and len(curves) > 1 else None
+        style: dict[str, Any] = {"color": colour, "marker": marker, "markersize": 4, "clip_on": clip_on}
+        for curve in curves:
+            axes.plot(*zip(*curve.values(), strict=True), **style | (FAINT if band else {"alpha": 0.8}))
+        if band:
+            name, _, settings = label.partition("; ")
+            axes.plot(band.x, band.mean, label=f"mean of {len(curves)}: {(settings or name)[:50]}", **style)
+            # The edge keeps a band of one point visible.
+            axes.fill_between(band.x, band.low, band.high, color=colour, alpha=0.2, linewidth=2)
+
+
+def mean_and_range(curves: Sequence[Curve]) -> Band | None:
+    """Summarize the points that all runs have. A run ends at the target, so later means would be of the slow ones."""
+    if not (shared := [position for position in curves[0] if all(position in curve for curve in curves)]):
+        return None
+    x, y = np.array([[curve[position] for position in shared] for curve in curves]).transpose(2, 0, 1)
+    return Band(x.mean(0), y.mean(0), y.min(0), y.max(0))
 
 
 def _metric_group(axes: Axes, runs: Sequence[Series], labels: dict[str, str]) -> None:

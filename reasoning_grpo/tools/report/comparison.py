@@ -15,7 +15,7 @@ from reasoning_grpo.tools.review.secrets import masked
 # These decide the tokens of a step, and what is computed on them.
 WORKLOAD_KEYS = [
     *("prompts_per_step", "data.max_prompt_tokens", "rollout.max_new_tokens"),
-    *("loss.kl_weight", "optimizer.updates_per_step", "optimizer.mini_batches"),
+    *("loss.kl_weight", "loss.mask_truncated", "optimizer.updates_per_step", "optimizer.mini_batches"),
     *(name for name in KEYS if name.startswith(("selection.", "bench."))),
 ]
 SIZE_KEYS = ["system.ranks", "system.nodes", "system.rollout_ranks", "system.engine_devices"]

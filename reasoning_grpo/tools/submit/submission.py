@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reasoning_grpo.algorithm.seeds import SeedDraw
-from reasoning_grpo.config import Config
+from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.schema import KEYS, SubmissionConfig
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import write_whole
@@ -47,8 +47,10 @@ def make_submission(
     config: Config, config_filename: str, node: Node, runs: int, scored: int | None = None
 ) -> Submission | None:
     """Make or finish the runs of a submission. Return it on the main node, and None on the others."""
-    if config.seed is not None:
-        raise BadInput("--runs draws a fresh seed for each run. Leave out seed.")
+    if config.seed is not None and config.division == "closed":
+        cause = "In the closed division, --runs draws a fresh seed for each run."
+        raise BadInput(cause, "Leave out seed, or add division=open to compare variants on paired seeds.", key="seed")
+    seed, config = config.seed, changed(config, {"seed": None})  # each run's own seed follows from the draw
     if scored and scored > runs:
         raise BadInput(f"--scored is {scored}, but there are only {runs} runs. Lower it, or raise --runs.")
     if not node.is_main:
@@ -75,7 +77,7 @@ def make_submission(
 
     advice = f"To finish the submission, repeat the command with resume=true output_dir={root}"
     with RunFolder.create(str(results), "").claimed():
-        draw = _draw(folders[0], runs, scored or runs)
+        draw = _draw(folders[0], runs, scored or runs, seed)
         planned = [PlannedRun(config, folder, replace(draw, run=number)) for number, folder in enumerate(folders)]
         for number, folder in enumerate(make_runs(planned, config_filename, node, advice)):
             write_whole(copy := results / f"result_{number}.txt", folder.log.read_text(encoding="utf-8"))
@@ -105,10 +107,14 @@ def _folders(config: Config, root: Path, runs: int) -> list[RunFolder]:
     return [RunFolder(results / f"run_{number}") for number in range(runs)]
 
 
-def _draw(first: RunFolder, runs: int, scored: int) -> SeedDraw:
-    """Draw the seeds, or return the draw of a submission that was already begun."""
+def _draw(first: RunFolder, runs: int, scored: int, seed: int | None) -> SeedDraw:
+    """Draw the seeds, from `seed` if there is one, or return the draw of a submission that was already begun."""
+    text = secrets.token_hex(16) if seed is None else f"seed={seed}"
     begun = (read_log(run.log).seed_draw for run in (*interrupted_attempts(first), first) if run.log.exists())
-    draw = next(filter(None, begun), SeedDraw(secrets.token_hex(16), runs, scored))
+    draw = next(filter(None, begun), SeedDraw(text, runs, scored))
+    if seed is not None and draw.draw != text:
+        cause = f"This submission's seeds do not follow from seed={seed}."
+        raise BadInput(cause, "Leave out seed, or start a new one in another output_dir.", key="seed")
     if (draw.runs, draw.scored) != (runs, scored):
         raise BadInput(
             f"This submission's seeds were drawn for --runs {draw.runs} --scored {draw.scored}. "
