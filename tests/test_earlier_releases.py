@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from reasoning_grpo.config import definitions, load_config
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
-from reasoning_grpo.config.schema import KEYS, OPEN_KEYS
+from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.runtime.output.folder import FORMAT_VERSION
@@ -34,9 +34,12 @@ def rules_of(out):
 def test_every_new_key_says_which_rules_brought_it():
     assert {name for name, key in KEYS.items() if key.since == 1} == read_yaml_values(STORED / "run/config.yaml").keys()
     stored = read_yaml_values(SECOND / "run/config.yaml").keys()
-    assert {name for name, key in KEYS.items() if key.since <= 2} == stored | set(OPEN_KEYS)
+    assert {name for name, key in KEYS.items() if key.since <= 2} == stored | {
+        "system.engine_options",
+        "prompt.chat_options",
+    }
     stored = read_yaml_values(THIRD / "run/config.yaml").keys()
-    assert RULES[3].config_keys == stored | set(OPEN_KEYS)
+    assert RULES[3].config_keys == stored | {"system.engine_options", "prompt.chat_options"}
     assert (RULES[RULES_VERSION].grading_contract, RULES[RULES_VERSION].run_format) == (
         CONTRACT_VERSION,
         FORMAT_VERSION,

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from torch import Tensor
+from vllm.v1.sample import rejection_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -13,6 +14,8 @@ class Worker(CPUWorker):
         # one name. Ranks whose names differ use gloo instead.
         if self.parallel_config.distributed_executor_backend == "external_launcher":
             self.distributed_init_method = f"env://{os.getpid()}"
+        if self.speculative_config:
+            rejection_sampler.expand_batch_to_tokens = _expand_to_draft_tokens
         super().init_device()
 
     def load_model(self, *arguments: Any, **options: Any) -> None:
@@ -22,6 +25,17 @@ class Worker(CPUWorker):
     def reload_weights(self, *arguments: Any, **options: Any) -> None:
         super().reload_weights(*arguments, **options)
         repack_weights(self.get_model())
+
+
+def _expand_to_draft_tokens(
+    x: Tensor, cu_num_tokens: Tensor, num_tokens: int, replace_from: int = 0, replace_to: int = 0
+) -> Tensor:
+    """Repeat each request's value for its draft tokens: (requests,) → (num_tokens,).
+
+    The CPU's kernel writes to an int64 copy of its output, so temperatures would be uninitialized memory.
+    """
+    counts = cu_num_tokens.diff(prepend=cu_num_tokens.new_zeros(1))
+    return x.masked_fill(x == replace_from, replace_to).repeat_interleave(counts, output_size=num_tokens)
 
 
 class _OwnExperts:

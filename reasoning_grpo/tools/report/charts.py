@@ -48,7 +48,7 @@ OFFICIAL_NAMES = {
     "weight_sync_time": "weight_sync_seconds",
     "validation_time": "evaluation_seconds",
 }
-FAINT = {"alpha": 0.25, "linewidth": 0.6, "markersize": 1.5}  # for the runs behind a mean
+FAINT: dict[str, Any] = {"alpha": 0.25, "linewidth": 0.6, "markersize": 1.5}  # for the runs behind a mean
 Curve = dict[float, tuple[float, float]]  # (x, y) by step or by sample count
 
 
@@ -152,8 +152,9 @@ def _draw_curves(
     for (label, colour), curves in variants.items():
         band = mean_and_range(curves) if is_comparison and len(curves) > 1 else None
         style: dict[str, Any] = {"color": colour, "marker": marker, "markersize": 4, "clip_on": clip_on}
+        of_runs: dict[str, Any] = style | (FAINT if band else {"alpha": 0.8})
         for curve in curves:
-            axes.plot(*zip(*curve.values(), strict=True), **style | (FAINT if band else {"alpha": 0.8}))
+            axes.plot(*zip(*curve.values(), strict=True), **of_runs)
         if band:
             name, _, settings = label.partition("; ")
             axes.plot(band.x, band.mean, label=f"mean of {len(curves)}: {(settings or name)[:50]}", **style)
