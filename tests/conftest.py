@@ -183,7 +183,6 @@ def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
     """Three real closed runs. Returns the submission's root, and the configs/ that ships their benchmark."""
     from reasoning_grpo.commands import submit
     from reasoning_grpo.config import changed, definitions, load_config, save_config
-    from reasoning_grpo.runtime.launch import run
     from reasoning_grpo.runtime.launch.nodes import Node
     from reasoning_grpo.runtime.output.log import read_log
 
@@ -197,7 +196,6 @@ def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
     save_config(config, configs / "benchmarks" / "sevens.yaml")
     with pytest.MonkeyPatch.context() as patch, ranks_in_this_process(job):
         patch.setattr(definitions, "CONFIGS", configs)
-        patch.setattr(run, "_clear_caches", lambda config: True)  # a test must not flush the host's
         patch.setattr("secrets.token_hex", lambda size: "0" * 2 * size)
         assert submit.submit(changed(config, {"output_dir": str(root)}), "sevens", Node(), runs=3) == 0
     return root, configs

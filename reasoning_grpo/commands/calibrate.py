@@ -3,14 +3,14 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.definitions import BENCHMARKS_VARIABLE, shipped
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.tools.calibrate.references import RcpResult, write_references
-from reasoning_grpo.tools.calibrate.targets import require_accuracy
+from reasoning_grpo.tools.calibrate.targets import require_accuracy, variation
 from reasoning_grpo.tools.review.run_sets import find_run_sets
 
 
@@ -31,6 +31,9 @@ def calibrate(
     _print_rcp_result(calibration.rcp, as_json=False)
     if not calibration.benchmark_file:
         return 1
+    if not calibration.rcp.check.passed:
+        print(f"Wrote {calibration.benchmark_file}, but it is not fit for the closed division.")
+        return 1
     is_shipped = config.benchmark in shipped("benchmarks")
     place = "configs/rcps/ and configs/benchmarks/" if is_shipped else f"the folder that {BENCHMARKS_VARIABLE} names"
     print(f"Wrote {calibration.benchmark_file}\nTo use them in the closed division, copy both files to {place}.")
@@ -50,7 +53,7 @@ def _print_rcp_result(result: RcpResult, as_json: bool) -> None:
     points = []
     for point in result.references.points if result.references else []:
         samples = point.samples_to_converge
-        spread = {"mean": fmean(samples), "variation": stdev(samples) / fmean(samples)}
+        spread = {"mean": fmean(samples), "variation": variation(samples)}
         points.append({"global_batch_size": point.global_batch_size, "samples": samples} | spread)
     if as_json:
         print(json.dumps(result.check.as_json() | {"curves": str(result.curves), "points": points}))

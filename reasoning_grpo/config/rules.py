@@ -35,6 +35,7 @@ class Rules:
     widens_mismatch: bool = False  # an MoE model and a quantized engine are allowed a larger log-prob mismatch
     defines_sampling: bool = False  # the Transformers engine draws by algorithm/sampling.py
     keeps_passing_weights: bool = False  # a submission's run logs the hash of the weights that reached the target
+    pins_source: bool = False  # a submission holds the source that ran, and its runs log that source's hash
 
     @property
     def config_keys(self) -> set[str]:
@@ -110,10 +111,11 @@ _FOURTH = replace(
     _THIRD,
     version=4,
     grading_contract=4,
-    events=(*_THIRD.events, "follows_sampling_rule"),
+    events=(*_THIRD.events, "follows_sampling_rule", "source_sha256"),
     widens_mismatch=True,
     defines_sampling=True,
     keeps_passing_weights=True,
+    pins_source=True,
 )
 RULES = {rules.version: rules for rules in (_FIRST, _SECOND, _THIRD, _FOURTH)}
 RULES_VERSION = max(RULES)

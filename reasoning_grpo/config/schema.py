@@ -206,7 +206,7 @@ class EvalConfig(Section):
 class SubmissionConfig(Section):
     org: str = free("reference", "Who submits.", min_length=1, mlperf="submission_org")
     platform: str = free("unnamed", "The system's name, fit for a folder.", pattern=NAME, mlperf="submission_platform")
-    status: Literal["onprem", "cloud", "research"] = free(
+    status: Literal["onprem", "cloud", "preview", "research"] = free(
         "onprem", "The system's availability.", mlperf="submission_status"
     )
 

@@ -42,7 +42,6 @@ class RolloutManager:
         self._shard: list[Sample] | None = None  # this rank's part of the round in progress
         self.job, self.worker = job, worker
         self.samples: dict[SampleId, Sample] = {}  # begun, and not yet trained on
-        self.last_step: int | None = None  # if it is certain that no later step will run, none is begun
         self.timer, self.memory = PhaseTimer(job.device), PeakMemory(job.device)
         self.utilization = EngineUtilization(config.system.engine_sequences)
 
@@ -139,7 +138,7 @@ class RolloutManager:
 
     def _start_round(self, begun_step: int, problems: ProblemOrder) -> list[Sample]:
         with self._waiting():
-            if self.job.is_main and (self.last_step is None or begun_step <= self.last_step):
+            if self.job.is_main:  # even past max_steps, or that key would change the timed work
                 per_problem = self._config.selection.candidates_per_round
                 self.samples |= self._new_samples(begun_step, problems.problems(begun_step), per_problem)
             unfinished = [sample for sample in self.samples.values() if sample.status is Status.UNFINISHED]

@@ -14,7 +14,12 @@ from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import Evaluation, read_log
 from reasoning_grpo.tools.calibrate.results import _benchmark_text
 from reasoning_grpo.tools.calibrate.study import Study, _plan
-from reasoning_grpo.tools.calibrate.targets import Untrained, propose_first_evaluation, propose_target
+from reasoning_grpo.tools.calibrate.targets import (
+    Untrained,
+    propose_first_evaluation,
+    propose_target,
+    variation_findings,
+)
 from reasoning_grpo.tools.review.references import References, shipped_references
 from reasoning_grpo.training.learner import Learner
 from tests.processes import ROOT
@@ -37,9 +42,24 @@ def test_the_first_evaluation_is_the_earliest_from_which_the_samples_hardly_vary
     curves = [curve(0.7, 0.7, 0.7, 0.7), curve(0.1, 0.7, 0.7, 0.7), curve(0.1, 0.1, 0.7, 0.7)]
     assert propose_first_evaluation(0.6, 100, curves, []) == 300
     assert propose_first_evaluation(0.6, 100, curves, [curve(0.1, 0.7, 0.1, 0.1)]) == 200  # that run must still pass
+    dipping = [curve(0.1, 0.7, 0.7, 0.7), curve(0.1, 0.1, 0.1, 0.1, 0.7), curve(0.1, 0.7, 0.1, 0.7)]
+    assert propose_first_evaluation(0.6, 100, dipping, []) == 400  # none meets the aim, and this varies least
     stored = References.read(CONFIGS / "earlier_rules/2/tiny.json").points[1].samples_to_converge
     staying = [[Evaluation(count, 0, count >= needed) for count in range(128, 640, 64)] for needed in stored]
     assert propose_first_evaluation(0.6, 64, staying, []) == load_config("tiny").eval.first_samples
+
+
+@pytest.mark.parametrize(
+    ("samples", "is_proposed", "statuses"),
+    [
+        ([100, 102, 104], True, []),
+        ([100, 108, 116], True, ["warning"]),
+        ([100, 120, 140], True, ["failed"]),
+        ([100, 120, 140], False, ["warning"]),
+    ],
+)
+def test_a_proposal_that_misses_its_criterion_does_not_pass_silently(samples, is_proposed, statuses):
+    assert [finding.status for finding in variation_findings(samples, is_proposed)] == statuses
 
 
 def test_the_rate_and_the_steps_follow_the_batch(tmp_path):
@@ -104,9 +124,10 @@ def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchm
 
         patch.setattr(fcntl, "flock", killed_once_it_is_waited_for)
         status, out, err = quick_cli(*settings)
-    assert (status, out.partition("making the last 1 runs")[2].count(", at batch ")) == (0, 1), out + err
+    assert out.partition("making the last 1 runs")[2].count(", at batch ") == 1, out + err
+    assert (status, "error [variation]" in out, "not fit for the closed division" in out) == (1, True, True)
     assert ("Proposed target" in out, "Proposed first evaluation" in out) == (True, True)
-    assert ("the best accuracy in" in out, "missed" in out, "FAILED" in out) == (True, False, False)
+    assert ("the best accuracy in" in out, "missed" in out, "Check: FAILED" in out) == (True, False, False)
     assert (root / "rcp_logs/gbs16/result_0.txt").read_bytes() == first
     assert read_log(root / "rcp_logs/gbs32/result_0.txt").value("seed") == seed
 

@@ -11,7 +11,6 @@ import torch
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.definitions import shipped
 from reasoning_grpo.runtime.launch import inputs as launching
-from reasoning_grpo.runtime.launch import run
 from reasoning_grpo.runtime.output.log import read_log
 from tests import miniature
 from tests.conftest import ranks_in_this_process
@@ -162,16 +161,6 @@ def test_bad_input_leaves_nothing_behind(cli, tmp_path, monkeypatch, hide_packag
 
 def test_unseeded_runs_get_different_seeds():
     assert len({launching.resolved(load_config("tiny")).seed for _ in range(3)}) == 3
-
-
-def test_cache_clear_is_true_only_after_a_flush(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(run.os, "sync", lambda: None)
-    monkeypatch.setattr(run, "DROP_CACHES", tmp_path / "drop_caches")
-    assert run.flush_caches() is True
-    assert (tmp_path / "drop_caches").read_text() == "3"
-    monkeypatch.setattr(run, "DROP_CACHES", tmp_path)
-    assert run.flush_caches() is False
-    assert "needs root" in capsys.readouterr().err
 
 
 def test_a_log_that_cannot_be_written_is_an_error(tmp_path):

@@ -30,6 +30,8 @@ DECIDE_NOTHING = [
     # an outsider cannot know this, and `replay` tests that
     "change: result.txt: cache_clear.value",
     "change: result.txt: model_sha256.value",
+    # a submission holds the source, and a lone run does not
+    "change: result.txt: source_sha256.value",
     # keys that no run uses
     *(f"*: config.yaml: {key}" for key in ("output_dir", "resume", "bench*", "evaluate*")),
     *(f"delete: config.yaml: {key}" for key in ("prompt.chat_options", "system.engine_options")),

@@ -133,14 +133,13 @@ def test_seeds_differ_across_runs_steps_draws_and_candidates(make_rig):
 
 
 def test_segments_are_joined_and_only_a_completion_that_has_ended_is_graded(make_rig):
-    """At most 5 tokens, in segments of 2, 2 and 1. Later steps are not begun."""
+    """At most 5 tokens, in segments of 2, 2 and 1. Later steps have no problems."""
     first = [[*ids("7"), EOS], [EOS], ids("17"), ids("ab"), ids("77")]  # a stop at the edge, and one at once
     second = [[EOS], ids("c7"), ids("77")]  # a stop just past the edge
     third = [[EOS], ids("7")]  # a stop in the very last place, and a truncated completion
     schedule = ["rollout.max_new_tokens=5", "rollout.segments=3", "rollout.max_lag=2"]
     rig = make_rig([*first, *second, *third], *schedule, candidates=5)
-    rig.rollouts.last_step = 1
-    (group,) = rig.sample(1, [PROBLEM])
+    (group,) = rig.groups(1, SimpleNamespace(problems=lambda step: [PROBLEM] if step == 1 else []))
     assert [(sample.text, sample.verdict) for sample in group.samples] == [
         ("7", Verdict.CORRECT),
         ("", Verdict.WRONG),
@@ -173,9 +172,9 @@ class Counting:
         return [Completion(list(span), [-self.version] * len(span), finished=False) for span in spans]
 
 
-@given(st.integers(0, 15), st.integers(1, 16), st.integers(1, 20), st.integers(1, 20), st.booleans())
+@given(st.integers(0, 15), st.integers(1, 16), st.integers(1, 20), st.integers(1, 20))
 def test_each_step_gets_its_own_whole_completions_from_the_scheduled_weights(
-    models, job, lag, segments, longest, steps, ends
+    models, job, lag, segments, longest, steps
 ):
     keys = [f"rollout.max_lag={lag}", f"rollout.segments={min(segments, lag + 1)}", f"rollout.max_new_tokens={longest}"]
     keys += ["division=open", "bench.prompt_tokens=1", "bench.spread=1.5", "selection.candidates=4"]
@@ -185,7 +184,7 @@ def test_each_step_gets_its_own_whole_completions_from_the_scheduled_weights(
         ProblemOrder([Problem(str(number), "", "") for number in range(7)], seed=0, per_step=2),
     )
     rig, size = Rig(config, Counting(), environment, job), math.ceil(longest / config.rollout.segments)
-    rig.rollouts.last_step, generated, trained = steps if ends else None, 0, 0
+    generated, trained = 0, 0
     for step in range(1, steps + 1):
         rig.rollouts.start_step()
         groups = rig.groups(step, order)
@@ -202,7 +201,7 @@ def test_each_step_gets_its_own_whole_completions_from_the_scheduled_weights(
         assert {key.step for key in rig.rollouts.samples} <= set(range(step + 1, step + lag + 1))
         generated += rig.rollouts.utilization.tokens
         rig.worker.load_weights([], step)
-    assert (generated == trained) == (ends or lag == 0)
+    assert (generated == trained) == (lag == 0)
 
 
 @pytest.mark.parametrize(

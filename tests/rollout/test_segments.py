@@ -20,7 +20,7 @@ from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.runtime.output.metrics import length_metrics
 from reasoning_grpo.training.learner import Learner
 from tests import comparing, plain
-from tests.miniature import SEGMENTED, read_rows
+from tests.miniature import SEGMENTED
 from tests.processes import command, running
 from tests.training.parity import synced
 
@@ -88,13 +88,12 @@ def test_the_loss_weighs_each_token_by_the_log_prob_of_its_own_version(run, mode
 
 
 @pytest.mark.slow
-def test_steps_past_max_steps_are_begun_only_if_the_run_could_go_on(run):
-    settings = [*SEGMENTED, "rollout.max_lag=15", "max_steps=2"]
-    ending, kept = run("ending", *settings), run("kept", *settings, "system.checkpoint_last=true")
-    assert comparing.records(ending) == comparing.records(kept)
-    generated = [sum(row["generated_tokens"] for row in comparing.metrics(one)) for one in (ending, kept)]
-    assert generated[0] == sum(sum(row["lengths"]) for path in ending.glob("rollouts/*") for row in read_rows(path))
-    assert generated[1] > 5 * generated[0]
+def test_the_timed_work_depends_neither_on_max_steps_nor_on_checkpoints(run):
+    settings = [*SEGMENTED, "rollout.max_lag=3"]
+    ending = run("ending", *settings, "max_steps=2")
+    longer = run("longer", *settings, "max_steps=6", "system.checkpoint_last=true")
+    generated = [[row["generated_tokens"] for row in comparing.metrics(folder)[:2]] for folder in (ending, longer)]
+    assert generated[0] == generated[1]
 
 
 def test_a_run_that_is_killed_with_partial_rollouts_resumes_to_the_same_bits(quick_cli, run, benchmark_file, tmp_path):
@@ -123,8 +122,7 @@ def test_shared_ranks_repeat_one_rank_even_when_an_engine_has_no_work(run, bench
     process = command("run", benchmark_file, *settings, "system.ranks=3", f"output_dir={tmp_path / 'three'}")
     assert process.returncode == 1, process.stderr
     comparing.assert_equal_up_to_rounding(tmp_path / "three", run("one", *settings))
-    rows = comparing.metrics(tmp_path / "three")
-    assert (rows[-1]["generated_tokens"], max(row["grad_norm"] for row in rows) > 0) == (0, True)
+    assert max(row["grad_norm"] for row in comparing.metrics(tmp_path / "three")) > 0
 
 
 def test_the_large_probe_fits_the_model_and_changes_no_sample(run, requests, monkeypatch):

@@ -1,6 +1,5 @@
 """Make one run: get everything ready off the clock, and start or resume the ranks."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,10 +10,11 @@ from reasoning_grpo.algorithm.seeds import SeedDraw
 from reasoning_grpo.config import Config, changed, save_config
 from reasoning_grpo.config.closed import as_begun, require_closed_ranges
 from reasoning_grpo.data.preparation import describe_data
-from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted
+from reasoning_grpo.errors import BenchmarkError, Interrupted
 from reasoning_grpo.models.files import fetch_model
 from reasoning_grpo.models.pins import model_sha256, require_named_model
 from reasoning_grpo.runtime.launch import resuming
+from reasoning_grpo.runtime.launch.caches import clear_caches
 from reasoning_grpo.runtime.launch.console import kept_console
 from reasoning_grpo.runtime.launch.inputs import RUN, ready_inputs, resolved
 from reasoning_grpo.runtime.launch.jobs import named_in_errors, run_job
@@ -22,9 +22,7 @@ from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import Log, read_log
 from reasoning_grpo.runtime.output.mllog import EventLog
-
-DROP_CACHES = Path("/proc/sys/vm/drop_caches")
-
+from reasoning_grpo.runtime.output.source import source_of, source_sha256
 
 Conclude = Callable[[Log, RunFolder], None]  # called on node 0 once the log has ended, even if a fault ended it
 
@@ -34,7 +32,8 @@ class InSeries:
     """What a run of a submission or a calibration logs about its place in that series."""
 
     interrupted_attempts: int = 0
-    draw: SeedDraw | None = None
+    draw: SeedDraw | None = None  # known only to node 0
+    clears_caches: bool = False
 
 
 ALONE = InSeries()
@@ -43,7 +42,7 @@ ALONE = InSeries()
 def run(config: Config, config_filename: str, node: Node, conclude: Conclude, series: InSeries = ALONE) -> Log | None:
     """Return the run's log on node 0, and None on the other nodes."""
     if not node.is_main:
-        _join_run(config, node)
+        _join_run(config, node, series)
         return None
     if config.output_dir:
         existing = RunFolder.at(config.output_dir)
@@ -65,7 +64,7 @@ def run(config: Config, config_filename: str, node: Node, conclude: Conclude, se
         return _train(resolved(config), config_filename, folder, inputs.model_folder, node, conclude, series)
 
 
-def _join_run(config: Config, node: Node) -> None:
+def _join_run(config: Config, node: Node, series: InSeries) -> None:
     """Start the ranks of a node other than 0. Node 0 sets up the folder before it meets them."""
     from reasoning_grpo.runtime.launch.host import require_host  # imports torch
 
@@ -78,7 +77,7 @@ def _join_run(config: Config, node: Node) -> None:
     if config.division == "closed":
         require_named_model(config.model, model_folder)
     with kept_console(config, folder, node.number), _sparing_the_result(folder):
-        _clear_caches(config)
+        clear_caches([model_folder], config.system.nodes, series.clears_caches)  # only node 0 reads the problems
         run_job(RUN, config, resuming.rerun_folder(folder) if log else folder, model_folder, node, is_metered=not log)
 
 
@@ -113,17 +112,20 @@ def _train(
     conclude: Conclude,
     series: InSeries = ALONE,
 ) -> Log:
+    source = source_sha256(source_of(config))
     folder.energy.unlink(missing_ok=True)  # that of an earlier attempt
     save_config(config, folder.config)  # from here on the folder holds a run, and can be resumed
     with kept_console(config, folder), named_in_errors(folder):
         _introduce(config, folder, series)
         events = EventLog(folder.log)
-        events.point("cache_clear", _clear_caches(config))
+        method = clear_caches([model_folder, folder.data.folder], config.system.nodes, series.clears_caches)
+        events.point("cache_clear", bool(method), **({"method": method} if method else {}))
         events.start("init")
         if series.draw:
             events.seed_draw(series.draw)
         events.describe_run(config, filename)
         events.point("model_sha256", model_sha256(model_folder))
+        events.point("source_sha256", source)
         events.point("dropped_rows", folder.data.manifest()["dropped"])
         if series.interrupted_attempts:
             events.point("interrupted_attempts", series.interrupted_attempts)
@@ -162,30 +164,6 @@ def _sparing_the_result(folder: RunFolder) -> Iterator[None]:
             "If its last checkpoint is missing, resume=true makes it and keeps the log.",
             file=sys.stderr,
         )
-
-
-def _clear_caches(config: Config) -> bool:
-    if os.environ.get("CLEAR_CACHES") != "1":
-        return False
-    flushed = flush_caches()
-    if not flushed and config.system.nodes > 1:  # node 0 logs one value for them all
-        raise BadInput("On several nodes, CLEAR_CACHES=1 must succeed on each. Run as root, or leave it out.")
-    return flushed
-
-
-def flush_caches() -> bool:
-    try:
-        with DROP_CACHES.open("w") as control:
-            os.sync()
-            control.write("3")
-    except OSError as error:
-        print(
-            f"CLEAR_CACHES=1, but the caches could not be flushed ({error.strerror}), so the log says "
-            "cache_clear=false. Flushing needs root and, in a container, --privileged.",
-            file=sys.stderr,
-        )
-        return False
-    return True
 
 
 def _log_abort(folder: RunFolder, events: EventLog, error: BenchmarkError) -> None:

@@ -37,8 +37,6 @@ def run(rank: RankContext, is_submitted: bool = False) -> None:
         checkpoints = Checkpoints(config, folder, job, learner)
         start = checkpoints.restore()
         rollouts.samples = {sample.id: sample for sample in start.samples}
-        if not config.system.keeps_weights:  # from a checkpoint, the run could go on with a higher max_steps
-            rollouts.last_step = config.max_steps
         logger.record_start(start.step)
         logger.record_platform(warm_up(rank, rollouts, learner, start.step))
 

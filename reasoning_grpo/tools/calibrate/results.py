@@ -14,7 +14,12 @@ from reasoning_grpo.runtime.launch.inputs import Inputs, resolved
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import Evaluation
 from reasoning_grpo.tools.calibrate.references import RcpResult, scheduled_curve, write_references
-from reasoning_grpo.tools.calibrate.targets import Untrained, propose_first_evaluation, propose_target
+from reasoning_grpo.tools.calibrate.targets import (
+    Untrained,
+    propose_first_evaluation,
+    propose_target,
+    variation_findings,
+)
 from reasoning_grpo.tools.review.run_sets import find_run_sets
 
 Curves = Sequence[Sequence[Evaluation]]
@@ -56,6 +61,9 @@ def write_calibration(
     rcp = write_references(sets, root / f"{config.benchmark}.json", target, config.eval.first_samples)
     if not rcp.references:
         return Calibration(advice, rcp, None)
+    for point in rcp.references.points:
+        if point.global_batch_size == config.samples_per_step:
+            rcp.check.findings.extend(variation_findings(point.samples_to_converge, is_proposed=has_whole_curves))
     benchmark_file = root / f"{config.benchmark}.yaml"
     write_whole(benchmark_file, _benchmark_text(config, inputs, untrained, target))
     return Calibration(advice, rcp, benchmark_file)

@@ -1,16 +1,18 @@
 """Choose a benchmark's target and its first evaluation from its reference runs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from statistics import fmean, stdev
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Evaluation
+from reasoning_grpo.tools.findings import Finding
 
 STANDARD_ERRORS = 3
-MAX_VARIATION = 0.05  # half of what a benchmark may have, since a few runs only estimate it
+MAX_VARIATION = 0.10  # of the samples to converge, as a coefficient of variation
+AIMED_VARIATION = MAX_VARIATION / 2  # since a few runs only estimate it
 
 
 @dataclass(frozen=True)
@@ -87,16 +89,33 @@ def propose_target(
 def propose_first_evaluation(
     target: float, every: int, curves: Sequence[Sequence[Evaluation]], other_curves: Sequence[Sequence[Evaluation]]
 ) -> int:
-    """Propose the earliest start at which the runs' samples hardly vary, or else the latest that all still pass."""
-    proposal = 0
+    """Propose the earliest start at which the runs' samples hardly vary, or else the one at which they vary least.
+
+    A start counts only if every run still reaches the target from there.
+    """
+    variations = {}
     for first in sorted({int(point.samples) // every * every for curve in curves for point in curve}):
         needed = [samples_to_target(curve, target, first) for curve in (*curves, *other_curves)]
         if math.inf in needed:
             break
-        proposal, at_base_batch = first, needed[: len(curves)]
-        if stdev(at_base_batch) <= MAX_VARIATION * fmean(at_base_batch):
+        variations[first] = variation(needed[: len(curves)])
+        if variations[first] <= AIMED_VARIATION:
             break
-    return proposal
+    return min(variations, key=variations.__getitem__, default=0)
+
+
+def variation(samples: Sequence[float]) -> float:
+    return stdev(samples) / fmean(samples)
+
+
+def variation_findings(samples: Sequence[float], is_proposed: bool) -> Iterator[Finding]:
+    """Judge the spread of the samples to converge. A first evaluation that the user chose only gets a warning."""
+    if (measured := variation(samples)) > AIMED_VARIATION:
+        message = (
+            f"The samples to converge vary by {measured:.1%}. The aim is {AIMED_VARIATION:.0%}, and a benchmark may "
+            f"have {MAX_VARIATION:.0%}. Try a lower --target, more max_steps or a later first evaluation."
+        )
+        yield Finding("variation", message, status="failed" if is_proposed and measured > MAX_VARIATION else "warning")
 
 
 def samples_to_target(curve: Sequence[Evaluation], target: float, first_samples: int = 0) -> float:

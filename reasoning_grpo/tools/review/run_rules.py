@@ -36,7 +36,7 @@ def status_findings(log: Log) -> Iterator[Finding]:
 def run_findings(log: Log) -> Iterator[Finding]:
     for event in log.all("cache_clear"):
         if event.value is not True:
-            message = "The caches were not flushed. A submission needs CLEAR_CACHES=1, as root."
+            message = "The caches were not cleared. A submission's runs clear them, as does a run with CLEAR_CACHES=1."
             yield Finding("cache", message, event.line, status="warning")
     rules = log.rules
     if not log.has_known_rules or log.value("run_format_version") != rules.run_format:

@@ -16,6 +16,7 @@ from reasoning_grpo.tools.review.system_description import TO_FILL, accelerators
 STATUS = {
     "onprem": "Available on-premise",
     "cloud": "Available cloud",
+    "preview": "Preview",
     "research": "Research, Development, or Internal (RDI)",
 }
 UNKNOWN_HOST_FIELDS = (

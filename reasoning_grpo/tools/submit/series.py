@@ -29,6 +29,7 @@ class PlannedRun:
     folder: RunFolder
     draw: SeedDraw | None = None
     is_open_ended: bool = False
+    clears_caches: bool = False
 
 
 def require_same_work(planned: PlannedRun, inputs: Inputs) -> None:
@@ -51,7 +52,7 @@ def make_runs(
         config = changed(planned.config, {"output_dir": str(planned.folder.path), "resume": False})
         if not node.is_main:
             if not resuming.has_finished(planned.folder):
-                run(config, filename, node.for_job(number), conclude)
+                run(config, filename, node.for_job(number), conclude, InSeries(clears_caches=planned.clears_caches))
             continue
         with turn(planned.folder.path) as is_ours:
             if not is_ours:
@@ -86,7 +87,7 @@ def _make_run(config: Config, filename: str, planned: PlannedRun, node: Node, ad
             filename,
             node,
             partial(conclude, is_open_ended=planned.is_open_ended),
-            InSeries(len(attempts), planned.draw),
+            InSeries(len(attempts), planned.draw, planned.clears_caches),
         )
     except RunFailed as error:
         if isinstance(error, Interrupted):

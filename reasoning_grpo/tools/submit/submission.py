@@ -22,7 +22,7 @@ from reasoning_grpo.tools.review.run_sets import INTERRUPTED, MIN_RUNS, RunSet, 
 from reasoning_grpo.tools.submit.energy import copy_power_logs
 from reasoning_grpo.tools.submit.series import PlannedRun, make_runs, require_same_work
 
-TRIAL_RULES = {"cache", "runs"}  # a user who is only trying out --runs breaks these knowingly
+TRIAL_RULES = {"runs"}  # a user who is only trying out --runs breaks it knowingly
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ def make_submission(
         raise BadInput(f"--scored is {scored}, but there are only {runs} runs. Lower it, or raise --runs.")
     if not node.is_main:
         folders = _folders(config, RunFolder.at(config.output_dir or "").path, runs)
-        deque(make_runs([PlannedRun(config, folder) for folder in folders], config_filename, node, ""), maxlen=0)
+        planned = [PlannedRun(config, folder, clears_caches=True) for folder in folders]
+        deque(make_runs(planned, config_filename, node, ""), maxlen=0)
         return None
 
     inputs = ready_inputs(config, for_training=True)  # so that bad input leaves no folder behind
@@ -76,7 +77,10 @@ def make_submission(
     advice = f"To finish the submission, repeat the command with resume=true output_dir={root}"
     with RunFolder.create(str(results), "").claimed():
         draw = _draw(folders[0], runs, scored or runs)
-        planned = [PlannedRun(config, folder, replace(draw, run=number)) for number, folder in enumerate(folders)]
+        planned = [
+            PlannedRun(config, folder, replace(draw, run=number), clears_caches=True)
+            for number, folder in enumerate(folders)
+        ]
         for number, folder in enumerate(make_runs(planned, config_filename, node, advice)):
             write_whole(copy := results / f"result_{number}.txt", folder.log.read_text(encoding="utf-8"))
             logs.append(read_log(copy))

@@ -1,0 +1,99 @@
+"""Find and hash the source that a run executes: this package, and the modules that its config names."""
+
+import ast
+import hashlib
+import importlib.util
+import sys
+from collections.abc import Iterator, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import reasoning_grpo
+from reasoning_grpo.config import Config
+from reasoning_grpo.errors import BadInput
+
+CODE_KEYS = ("system.engine", "system.trainer", "verifier.reward", "loss.objective")  # each may be module:name
+SUFFIXES = (".py", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip")
+INSTALLED = ("site-packages", "dist-packages")
+MAX_BYTES = 2**28
+Source = dict[str, bytes]  # the files, by their path from the folder that they are imported from
+
+
+def own_source() -> Source:
+    """Read this package, with the templates and rule files that belong to its code."""
+    package = Path(reasoning_grpo.__file__).parent
+    files = _files(package.name, package, (*SUFFIXES, ".html", ".yaml"))
+    return _read({name: path for name, path in files.items() if not name.startswith(f"{package.name}/configs/")})
+
+
+def custom_source(config: Config) -> Source:
+    """Read the top-level package of each module that the config names, and the uninstalled ones that those import.
+
+    Nothing is imported. A module that cannot be found is left to the ranks, which report it.
+    """
+    values = config.values()
+    named = {str(values[key]).partition(":")[0].partition(".")[0] for key in CODE_KEYS if ":" in str(values.get(key))}
+    pending, seen, files = sorted(named), {reasoning_grpo.__name__, *sys.stdlib_module_names}, {}
+    while pending:
+        if (name := pending.pop()) in seen:
+            continue
+        seen.add(name)
+        for place in _locations(name):
+            if name in named or place.parent.name not in INSTALLED:
+                files |= (found := _files(name, place, SUFFIXES))
+                pending += [module for path in found.values() if path.suffix == ".py" for module in _imports(path)]
+    return _read(files)
+
+
+def source_of(config: Config) -> Source:
+    return own_source() | custom_source(config)
+
+
+def source_sha256(source: Mapping[str, bytes]) -> str:
+    """Hash the output that `sha256sum` would print for the files, sorted by name."""
+    listing = "".join(f"{hashlib.sha256(source[name]).hexdigest()}  {name}\n" for name in sorted(source))
+    return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()
+
+
+def _locations(name: str) -> list[Path]:
+    """Return a top-level module's file, or a package's folders. The ranks also import from the working folder."""
+    try:
+        spec = importlib.util.find_spec(name) or PathFinder.find_spec(name, [str(Path.cwd())])
+    except (ImportError, ValueError):
+        return []
+    if not spec:
+        return []
+    return [Path(place) for place in spec.submodule_search_locations or [spec.origin] if place and Path(place).exists()]
+
+
+def _files(name: str, place: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
+    if place.is_file():
+        return {place.name: place}
+    found = {path.relative_to(place): path for path in place.rglob("*") if path.suffix in suffixes and path.is_file()}
+    return {
+        f"{name}/{relative.as_posix()}": path
+        for relative, path in found.items()
+        if not any(part.startswith(".") or part in INSTALLED for part in relative.parts)
+    }
+
+
+def _imports(path: Path) -> Iterator[str]:
+    """Yield the top-level names in a file's absolute import statements."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError):  # importing it gives the better message
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _read(files: Mapping[str, Path]) -> Source:
+    if sum(path.stat().st_size for path in files.values()) > MAX_BYTES:
+        raise BadInput(
+            "The source of the custom modules is over 256 MiB.",
+            "Name a small module that imports the rest from an installed package.",
+        )
+    return {name: path.read_bytes() for name, path in files.items()}
