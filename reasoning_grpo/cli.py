@@ -29,6 +29,8 @@ COMMANDS_BY_USER = {
     "Submit": ("package", "score", "calibrate", "rcp"),
     "Review": ("review", "check", "audit", "replay"),
 }
+NETWORK_GB, TFLOPS, MEMORY_GB, NVLINK_GB = 45, 450, 2500, 350  # the rates that `plan` assumes
+SEEDS, OTHER_SEEDS = 20, 10  # of a calibration
 BENCHMARKS = ", ".join(shipped("benchmarks"))
 
 
@@ -214,17 +216,24 @@ def grade(
 @app.command()
 def plan(
     arguments: Arguments = None,
-    network_gb: Annotated[float, typer.Option(min=0.001, max=1e9, help="GB/s from a device to other nodes.")] = 45,
-    tflops: Annotated[float, typer.Option(min=0.001, max=1e9, help="TFLOP/s that a device reaches.")] = 450,
-    memory_gb: Annotated[float, typer.Option(min=0.001, max=1e9, help="GB/s of a device's memory.")] = 2500,
+    network_gb: Annotated[
+        float, typer.Option(min=0.001, max=1e9, help="GB/s from a device to other nodes.")
+    ] = NETWORK_GB,
+    tflops: Annotated[float, typer.Option(min=0.001, max=1e9, help="TFLOP/s that a device reaches.")] = TFLOPS,
+    memory_gb: Annotated[float, typer.Option(min=0.001, max=1e9, help="GB/s of a device's memory.")] = MEMORY_GB,
     as_json: AsJson = False,
-    nvlink_gb: Annotated[float, typer.Option(min=0.001, max=1e9, help="GB/s from a device within its node.")] = 350,
+    nvlink_gb: Annotated[
+        float, typer.Option(min=0.001, max=1e9, help="GB/s from a device within its node.")
+    ] = NVLINK_GB,
+    bench: BenchResult = None,
 ) -> None:
-    """Estimate the layout, memory and times of a benchmark on a system. Status 1 if it does not fit."""
+    """Estimate the layout, memory, times and device-hours of a benchmark. Status 1 if it does not fit."""
     config = _any_config(arguments)
     from reasoning_grpo.commands import plan
+    from reasoning_grpo.tools.calibrate.study import Study
 
-    raise typer.Exit(plan.plan(config, as_json, plan.Rates(network_gb, tflops, memory_gb, nvlink_gb)))
+    rates = plan.Rates(network_gb, tflops, memory_gb, nvlink_gb)
+    raise typer.Exit(plan.plan(config, as_json, rates, Study(SEEDS, OTHER_SEEDS, [], None), bench))
 
 
 @app.command()
@@ -262,7 +271,7 @@ def tune(
     output: Annotated[Path, typer.Option("--output", "-o", help="The system file to write.")] = Path("tuned.yaml"),
     random_weights: RandomWeights = False,
 ) -> None:
-    """Find fast system keys. To choose what is tried, give lists: system.micro_batch_tokens=256,512."""
+    """Find fast system keys, segments and lag. To choose what is tried, give lists: system.micro_batch_tokens=256,512."""
     from reasoning_grpo.tools.bench.choices import split_choices
 
     benchmark, overrides = _split(arguments)
@@ -392,23 +401,33 @@ def rcp(
 @app.command()
 def calibrate(
     arguments: Arguments = None,
-    seeds: Annotated[int, typer.Option(min=3, max=300, help="Runs at the benchmark's batch size.")] = 20,
-    other_seeds: Annotated[int, typer.Option(min=3, max=300, help="Runs at each other batch size.")] = 10,
+    seeds: Annotated[int, typer.Option(min=3, max=300, help="Runs at the benchmark's batch size.")] = SEEDS,
+    other_seeds: Annotated[int, typer.Option(min=3, max=300, help="Runs at each other batch size.")] = OTHER_SEEDS,
     prompts: Annotated[
         list[int] | None,
         typer.Option(min=1, help="Another prompts_per_step. Repeatable. Default: half and twice the benchmark's."),
     ] = None,
     target: Annotated[float | None, typer.Option(help="Use this target, in place of a proposed one.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs and their cost, and make none.")] = False,
+    bench: BenchResult = None,
 ) -> None:
     """Make a benchmark's reference runs, propose its target, and write its RCP file and its pinned YAML file."""
     benchmark, overrides = _split(arguments)
     config = _config(benchmark, overrides)
+    if bench and not dry_run:
+        raise BadInput("--bench prices a calibration.", "Add --dry-run.")
     from reasoning_grpo.commands import calibrate
+    from reasoning_grpo.tools.calibrate.study import Study
 
     if target is None and any(override.startswith("eval.target=") for override in overrides):
         target = config.eval.target
+    study = Study(seeds, other_seeds, prompts or [], target)
+    if dry_run:
+        from reasoning_grpo.tools.plan.step_time import Rates
+
+        raise typer.Exit(calibrate.dry_run(config, study, Rates(NETWORK_GB, TFLOPS, MEMORY_GB, NVLINK_GB), bench))
     name, node = Path(benchmark).name, this_node(config, copies_may_share=True)
-    raise typer.Exit(calibrate.calibrate(config, name, node, seeds, other_seeds, prompts or [], target))
+    raise typer.Exit(calibrate.calibrate(config, name, node, study))
 
 
 @app.command()

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.definitions import BENCHMARKS_VARIABLE, shipped
@@ -12,20 +13,18 @@ from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.tools.calibrate.references import RcpResult, write_references
 from reasoning_grpo.tools.calibrate.targets import require_accuracy, variation
 from reasoning_grpo.tools.review.run_sets import find_run_sets
+from reasoning_grpo.tools.tables import table_text
+
+if TYPE_CHECKING:  # `rcp` imports no torch
+    from reasoning_grpo.tools.calibrate.study import Study
+    from reasoning_grpo.tools.plan.step_time import Rates
 
 
-def calibrate(
-    config: Config,
-    config_filename: str,
-    node: Node,
-    seeds: int,
-    other_seeds: int,
-    other_prompts: Sequence[int],
-    target: float | None,
-) -> int:
-    from reasoning_grpo.tools.calibrate.study import Study, run_study
+def calibrate(config: Config, config_filename: str, node: Node, study: "Study") -> int:
+    from reasoning_grpo.tools.calibrate.results import shipped_base
+    from reasoning_grpo.tools.calibrate.study import run_study
 
-    if not (calibration := run_study(config, config_filename, Study(seeds, other_seeds, other_prompts, target), node)):
+    if not (calibration := run_study(config, config_filename, study, node)):
         return 0
     print(f"Proposed first evaluation: {calibration.first_evaluation_advice}")
     _print_rcp_result(calibration.rcp, as_json=False)
@@ -34,9 +33,36 @@ def calibrate(
     if not calibration.rcp.check.passed:
         print(f"Wrote {calibration.benchmark_file}, but it is not fit for the closed division.")
         return 1
-    is_shipped = config.benchmark in shipped("benchmarks")
-    place = "configs/rcps/ and configs/benchmarks/" if is_shipped else f"the folder that {BENCHMARKS_VARIABLE} names"
-    print(f"Wrote {calibration.benchmark_file}\nTo use them in the closed division, copy both files to {place}.")
+    print(f"Wrote {calibration.benchmark_file}")
+    place = f"the folder that {BENCHMARKS_VARIABLE} names"
+    if shipped_base(config):
+        print(f"It is the shipped {config.benchmark}, changed only in its target, first evaluation and hashes.")
+    elif config.benchmark in shipped("benchmarks"):
+        place = "configs/rcps/ and configs/benchmarks/"
+    print(f"To use them in the closed division, copy both files to {place}.")
+    return 0
+
+
+def dry_run(config: Config, study: "Study", rates: "Rates", bench: Path | None) -> int:
+    """List the runs that a calibration has yet to make, and their cost."""
+    from reasoning_grpo.commands.plan import NO_PACE
+    from reasoning_grpo.tools.calibrate.study import runs_to_make
+    from reasoning_grpo.tools.plan.cost import estimated_pace, measured_pace
+    from reasoning_grpo.tools.plan.estimate import make_estimate
+
+    runs, rows = runs_to_make(config, study), []
+    pace = measured_pace(config, bench) if bench else estimated_pace(make_estimate(config, rates))
+    for batch_size in sorted({run.config.samples_per_step for run in runs}):
+        alike = [run for run in runs if run.config.samples_per_step == batch_size]
+        first = alike[0].config
+        settings = [first.prompts_per_step, f"{first.optimizer.learning_rate:.3g}", first.max_steps]
+        rows.append([len(alike), batch_size, *settings, pace.total(alike) if pace else "–"])
+    header = ["Runs", "Batch", "Prompts", "Learning rate", "max_steps", "Device-hours"]
+    print(table_text(rows, header, right_aligned=range(len(header))))
+    if pace:
+        print(f"\n{len(runs)} runs, and {pace.total(runs)} device-hours in all.\n{pace.describe()}")
+    else:
+        print(f"\n{len(runs)} runs. {NO_PACE}")
     return 0
 
 

@@ -1,22 +1,34 @@
 """`plan`: print the layout, the memory and rough times of a benchmark on a system, without loading a weight."""
 
 import json
+from dataclasses import asdict
+from pathlib import Path
 
 from reasoning_grpo.config import Config
+from reasoning_grpo.tools.calibrate.study import Study
+from reasoning_grpo.tools.plan.cost import DeviceHours, Pace, costs, estimated_pace, measured_pace
 from reasoning_grpo.tools.plan.estimate import GIB, Estimate, make_estimate
 from reasoning_grpo.tools.plan.plan import Plan
 from reasoning_grpo.tools.plan.step_time import Rates
+from reasoning_grpo.tools.review.run_sets import MIN_RUNS
 from reasoning_grpo.tools.tables import table_text
 
+NO_PACE = "For the device-hours on a CPU, measure a step with `bench`, and give its folder with --bench."
 
-def plan(config: Config, as_json: bool, rates: Rates) -> int:
+
+def plan(config: Config, as_json: bool, rates: Rates, study: Study, bench: Path | None = None) -> int:
+    measured = measured_pace(config, bench) if bench else None
     estimate = make_estimate(config, rates)
+    pace = measured or estimated_pace(estimate)
+    priced = costs(config, pace, study) if pace else {}
     if as_json:
-        print(json.dumps(estimate.as_json()))
+        device_hours = {name: hours._asdict() for name, hours in priced.items()} or None
+        print(json.dumps(estimate.as_json() | {"device_hours": device_hours, "pace": pace and asdict(pace)}))
     else:
         _print_layout(estimate)
         print(f"\n{_memory_table(estimate.plan)}\n")
         _print_times(estimate)
+        _print_costs(pace, priced, study)
         print(_verdict(estimate))
     return 0 if estimate.fits else 1
 
@@ -68,6 +80,20 @@ def _print_times(estimate: Estimate) -> None:
         f"  per device, {rates.tflops:g} TFLOP/s, {rates.memory_gb:g} GB/s to memory, "
         f"{rates.nvlink_gb:g} GB/s within a node and {rates.network_gb:g} GB/s between nodes\n"
     )
+
+
+def _print_costs(pace: Pace | None, priced: dict[str, DeviceHours], study: Study) -> None:
+    if not pace:
+        print(f"{NO_PACE}\n")
+        return
+    labels = {
+        "run": "a run",
+        "submission": f"a submission of {MIN_RUNS} runs",
+        "calibration": f"a calibration of {study.seeds + 2 * study.other_seeds} runs",
+    }
+    print("Device-hours, up to the first evaluation or to max_steps:")
+    print(table_text([[f"  {labels[name]}", hours] for name, hours in priced.items()]))
+    print(f"{pace.describe()}\n")
 
 
 def _verdict(estimate: Estimate) -> str:

@@ -30,6 +30,10 @@ def tune(
     if not tuning.succeeded:
         print("That is more than rounding explains, so no system file was written.")
         return 1
+    print(
+        "`tune` measures speed, not convergence. With rollout.segments or rollout.max_lag, a run may need more "
+        "samples, so confirm the gain with whole runs."
+    )
     print(f"Wrote {output}. Use it with system={output}")
     return 0
 

@@ -35,9 +35,11 @@ def require_closed_ranges(config: Config) -> None:
         raise _not_closed(violations)
 
 
-def closed_division_violations(config: Config, rules_version: int = RULES_VERSION) -> dict[str, str]:
-    """Return a message for each fixed key that differs from the benchmark's definition."""
-    if not (reference := shipped_benchmark(config.benchmark, rules_version)):
+def closed_division_violations(
+    config: Config, rules_version: int = RULES_VERSION, definition: Config | None = None
+) -> dict[str, str]:
+    """Return a message for each fixed key that differs from the benchmark's definition, or from the given one."""
+    if not (reference := definition or shipped_benchmark(config.benchmark, rules_version)):
         message = (
             f"benchmark: the closed division has only {', '.join(closed_benchmarks())}. "
             f"If {config.benchmark} is a consortium's, set {BENCHMARKS_VARIABLE} to the folder of its definition."
@@ -99,9 +101,13 @@ def closed_ranges(config: Config, shipped_config: Config) -> dict[str, tuple[flo
     }
 
 
-def range_violations(config: Config, rules_version: int = RULES_VERSION) -> dict[str, str]:
+def range_violations(
+    config: Config, rules_version: int = RULES_VERSION, definition: Config | None = None
+) -> dict[str, str]:
     """Return a message for each tunable key that is outside its range."""
-    if config.division != "closed" or not (reference := shipped_benchmark(config.benchmark, rules_version)):
+    if config.division != "closed":
+        return {}
+    if not (reference := definition or shipped_benchmark(config.benchmark, rules_version)):
         return {}
     return {
         name: f"{name} is {config.value(name):g}, outside the closed division's {low:g} to {high:g}."

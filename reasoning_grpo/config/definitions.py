@@ -1,19 +1,19 @@
 """Find and read the definitions of closed benchmarks: the shipped ones, their earlier versions, and a consortium's.
 
-A consortium keeps NAME.yaml and its RCP file NAME.json in the folder that REASONING_GRPO_BENCHMARKS names.
+A consortium keeps NAME.yaml and its RCP file NAME.json in the folder that REASONING_GRPO_BENCHMARKS names. Under
+the name of a shipped provisional benchmark, that file is a calibration: it sets only the CALIBRATION_KEYS.
 """
 
 import hashlib
 import json
 import os
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from reasoning_grpo.config.messages import config_fault, require_known
-from reasoning_grpo.config.rules import RULES
+from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import FORMAT_VERSION, KEYS, OPEN_KEYS, Config
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.errors import BadInput, InvalidConfig
@@ -24,6 +24,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds configs/ inside the package, and a checkout beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
+PINS = ("model.revision", "model.sha256", "data.train_sha256", "data.eval_sha256")
+CALIBRATION_KEYS = ("eval.target", "eval.provisional", "eval.first_samples", *PINS)
 
 
 def shipped(kind: str) -> dict[str, Path]:
@@ -31,7 +33,30 @@ def shipped(kind: str) -> dict[str, Path]:
 
 
 def closed_benchmarks() -> dict[str, Path]:
-    return shipped("benchmarks") | consortium_benchmarks(taken=shipped("benchmarks"))
+    return shipped("benchmarks") | consortium_benchmarks()
+
+
+def read_definition(path: Path) -> dict[str, Any]:
+    """Read a closed benchmark's values. A consortium's calibration lies over the shipped file of its name."""
+    values, base = read_layer(path), shipped("benchmarks").get(path.stem)
+    if not base or path.is_relative_to(CONFIGS):
+        return values
+    values = read_layer(base) | values
+    _require_calibration(path, build_config(read_layer(base)), build_config(values))
+    return values
+
+
+def _require_calibration(path: Path, base: Config, calibrated: Config) -> None:
+    if not base.eval.provisional:
+        cause = f"{path} would replace the shipped benchmark {path.stem}, which is calibrated already."
+        raise BadInput(cause, "Give yours another name.")
+    settable = {"division", *(key for key in CALIBRATION_KEYS if not (key in PINS and base.value(key)))}
+    if others := [key for key in KEYS if key not in settable and calibrated.value(key) != base.value(key)]:
+        raise BadInput(
+            f"{path} would replace the shipped benchmark {path.stem}, since it changes {', '.join(others)}.",
+            "A calibration may set only the target, the first evaluation and the hashes that are not yet pinned. "
+            "Remove those keys, or give yours another name.",
+        )
 
 
 def build_config(values: dict[str, Any]) -> Config:
@@ -60,7 +85,7 @@ def shipped_benchmark(name: str, rules_version: int) -> Config | None:
     paths = closed_benchmarks() if rules.is_current else shipped(f"earlier_rules/{rules.version}")
     if rules.pins_definition:  # a consortium keeps one definition, and the log's hash says whether it is the run's
         paths = consortium_benchmarks() | paths
-    return build_config(read_layer(paths[name])) if name in paths else None
+    return build_config(read_definition(paths[name])) if name in paths else None
 
 
 def read_layer(path: Path) -> dict[str, Any]:
@@ -75,23 +100,21 @@ def read_layer(path: Path) -> dict[str, Any]:
     return values
 
 
-def consortium_benchmarks(taken: Collection[str] = ()) -> dict[str, Path]:
+def consortium_benchmarks() -> dict[str, Path]:
     if not (name := os.environ.get(BENCHMARKS_VARIABLE)):
         return {}
     if not (folder := user_path(name).absolute()).is_dir():
         raise BadInput(f"{BENCHMARKS_VARIABLE} names {folder}, which is not a folder.", "Correct it, or unset it.")
     found = {path.stem: path for path in sorted(folder.glob("[!.]*.yaml"))}
     for stem, path in found.items():
-        if stem in taken:
-            raise BadInput(f"{path} would replace the shipped benchmark {stem}.", "Give yours another name.")
         if str(read_yaml_values(path).get("benchmark")) != stem:
             raise BadInput(f"{path} is in {BENCHMARKS_VARIABLE}.", f"So it must say `benchmark: {stem}`.")
     return found
 
 
-def definition_sha256(benchmark: str) -> str | None:
+def definition_sha256(benchmark: str, rules_version: int = RULES_VERSION) -> str | None:
     """Hash a consortium's definition by its keys and texts, so that comments, order and line ends change nothing."""
-    if not (path := consortium_benchmarks().get(benchmark)):
+    if not (path := consortium_benchmarks().get(benchmark)) or benchmark in shipped(f"earlier_rules/{rules_version}"):
         return None
     texts = read_yaml_values(path, open_keys=())
     return hashlib.sha256(json.dumps(texts, sort_keys=True, default=str).encode()).hexdigest()

@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from reasoning_grpo.config.closed import in_its_division
-from reasoning_grpo.config.definitions import build_config, closed_benchmarks, read_layer, shipped
+from reasoning_grpo.config.definitions import build_config, closed_benchmarks, read_definition, read_layer, shipped
 from reasoning_grpo.config.messages import require_known, suggest
 from reasoning_grpo.config.schema import KEYS, Config, short_name
 from reasoning_grpo.config.secrets import require_no_secrets
 from reasoning_grpo.config.yaml_values import parse_override, yaml_text
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import user_path, write_whole
+
+SCHEDULE_KEYS = ("rollout.max_lag", "rollout.segments", "loss.importance_cap")  # `tune` may put these in a system file
 
 
 def load_config(benchmark: str, overrides: Sequence[str] = ()) -> Config:
@@ -20,7 +22,7 @@ def load_config(benchmark: str, overrides: Sequence[str] = ()) -> Config:
     given = {} if benchmark in closed else read_layer(_find("benchmarks", closed, benchmark))
     base = closed.get(str(given.get("benchmark")) if given else benchmark)
     # `calibrate` writes a new benchmark as open. It is closed once it is among these.
-    definition = {key: value for key, value in read_layer(base).items() if key != "division"} if base else {}
+    definition = {key: value for key, value in read_definition(base).items() if key != "division"} if base else {}
     changes = read_changes(overrides)
     definition = _still_applicable(definition, given | changes)
 
@@ -72,8 +74,9 @@ def _read_system(name: str | None) -> dict[str, Any]:
     path = _find("systems", shipped("systems"), name or "")
     values = read_layer(path)
     for key in values:
-        if not key.startswith(("system.", "submission.", "format_version")):
-            raise BadInput(f"{path}: a system file holds only system.* and submission.* keys, not {key}.")
+        if not key.startswith(("system.", "submission.", "format_version")) and key not in SCHEDULE_KEYS:
+            allowed = f"system.* and submission.* keys, and {', '.join(SCHEDULE_KEYS)}"
+            raise BadInput(f"{path}: a system file holds only {allowed}, not {key}.")
     return values
 
 

@@ -36,6 +36,7 @@ class Rules:
     defines_sampling: bool = False  # the Transformers engine draws by algorithm/sampling.py
     keeps_passing_weights: bool = False  # a submission's run logs the hash of the weights that reached the target
     pins_source: bool = False  # a submission holds the source that ran, and its runs log that source's hash
+    needs_whole_description: bool = False  # a package's system description has no field left to fill in
 
     @property
     def config_keys(self) -> set[str]:
@@ -116,6 +117,7 @@ _FOURTH = replace(
     defines_sampling=True,
     keeps_passing_weights=True,
     pins_source=True,
+    needs_whole_description=True,
 )
 RULES = {rules.version: rules for rules in (_FIRST, _SECOND, _THIRD, _FOURTH)}
 RULES_VERSION = max(RULES)

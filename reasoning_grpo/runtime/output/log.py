@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from reasoning_grpo.algorithm.seeds import SeedDraw
+from reasoning_grpo.config.definitions import build_config
 from reasoning_grpo.config.rules import RULES, RULES_VERSION, Rules
+from reasoning_grpo.config.schema import KEYS, Config
 from reasoning_grpo.errors import BadInput
 
 MARK = ":::MLLOG "
@@ -116,6 +118,10 @@ class Log:
             f"with accuracy {last.value:.3f} after {last.metadata['samples_count']} samples "
             f"in {seconds:.1f} s ({seconds / 60:.2f} min){since}; status {stop.metadata['status']}"
         )
+
+
+def logged_config(log: Log) -> Config:
+    return build_config({name: log.value(key.log_name) for name, key in KEYS.items() if log.first(key.log_name)})
 
 
 def read_log(path: Path) -> Log:

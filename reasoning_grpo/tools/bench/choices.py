@@ -5,12 +5,13 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from reasoning_grpo.config.schema import KEYS, SystemConfig
+from reasoning_grpo.config.schema import KEYS, Config, SystemConfig
 from reasoning_grpo.config.secrets import require_no_secrets
 from reasoning_grpo.config.yaml_values import parse_option, parse_override
 from reasoning_grpo.errors import BadInput
 
 Choices = dict[str, list[Any]]
+LAG, SEGMENTS = "rollout.max_lag", "rollout.segments"
 FSDP_TRAINER_KEYS = ("system.activation_checkpointing", "system.keep_gathered", "system.compile")
 
 
@@ -29,8 +30,8 @@ def split_choices(overrides: Sequence[str]) -> tuple[list[str], Choices]:
         )
         if "," not in text or takes_commas:
             settings.append(override)
-        elif not key.startswith("system."):
-            raise BadInput(f"{key} is not a free system.* key, so it cannot be tuned. Give it one value.")
+        elif not key.startswith("system.") and key not in (LAG, SEGMENTS):
+            raise BadInput(f"{key} cannot be tuned: only system.* keys, {SEGMENTS} and {LAG} can. Give it one value.")
         else:
             parsed = [parse_override(key, part.strip(), False) for part in text.strip("[]").split(",")]
             _require_no_secrets(key, parsed)  # before validation, whose messages show values
@@ -66,3 +67,23 @@ def default_choices(system: SystemConfig, on_cpu: bool) -> Choices:
     if system.has_custom_trainer:
         return {key: values for key, values in choices.items() if key not in FSDP_TRAINER_KEYS}
     return choices
+
+
+def schedule_choices(config: Config) -> Choices:
+    """List the schedules to try. Lag without segments gains only where rollouts can overlap training."""
+    choices: Choices = {} if config.selection.min_candidates else {SEGMENTS: [2, 4]}
+    return choices | ({LAG: [1, 4]} if config.system.ranks > 1 else {})
+
+
+def with_legal_schedule(config: Config, changes: dict[str, Any], tried: str) -> dict[str, Any]:
+    """Add what the tried key needs: lag for its segments, fewer segments for its lag, and importance sampling."""
+    if tried not in (LAG, SEGMENTS):
+        return changes
+    values = config.values() | changes
+    lag, segments = values[LAG], values[SEGMENTS]
+    if tried == SEGMENTS:
+        lag = max(lag, segments - 1)
+    else:
+        segments = min(segments, lag + 1)
+    cap = config.loss.importance_cap or (KEYS["loss.importance_cap"].field.default if lag else None)
+    return changes | {LAG: lag, SEGMENTS: segments, "loss.importance_cap": cap}

@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from scipy.special import stdtrit
 
 from reasoning_grpo.config import Config
-from reasoning_grpo.tools.bench.choices import Choices
+from reasoning_grpo.tools.bench.choices import Choices, with_legal_schedule
 from reasoning_grpo.tools.bench.trials import Changes, Trial, Trials
 
 LEAST_NOISE = 0.03
@@ -31,7 +31,7 @@ class Search:
         given = self._config.values()
         for key, values in choices.items():
             for value in values:
-                wanted = self.best.changes | {key: value}
+                wanted = with_legal_schedule(self._config, self.best.changes | {key: value}, key)
                 changes = {name: setting for name, setting in wanted.items() if setting != given.get(name)}
                 if all(changes != result.changes for result in self.results):
                     self._challenge(changes)

@@ -1,4 +1,4 @@
-"""Run `tune`: search the system keys, verify the winner's gradient, and write a system file."""
+"""Run `tune`: search the system keys and the rollout schedule, verify the winner's gradient, and write a system file."""
 
 import time
 from collections.abc import Callable
@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reasoning_grpo.config import Config, changed
+from reasoning_grpo.config.loading import SCHEDULE_KEYS
 from reasoning_grpo.config.schema import FORMAT_VERSION
 from reasoning_grpo.config.yaml_values import yaml_text
 from reasoning_grpo.distributed.devices import accelerator_bytes
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.launch.model import ready_model
-from reasoning_grpo.tools.bench.choices import Choices, default_choices
+from reasoning_grpo.tools.bench.choices import Choices, default_choices, schedule_choices
 from reasoning_grpo.tools.bench.random_weights import initial_weights
 from reasoning_grpo.tools.bench.search import Search
 from reasoning_grpo.tools.bench.trials import Trial, Trials
@@ -46,7 +47,9 @@ def run_tune(
     if output.exists() or not output.absolute().parent.is_dir():
         raise BadInput(f"--output: {output} already exists, or its folder does not. Choose a new file.")
     source = ready_model(config, for_training=True, needs_weights=not random_weights)
-    choices = choices or default_choices(config.system, on_cpu=accelerator_bytes(config.system) is None)
+    if not choices:
+        choices = default_choices(config.system, on_cpu=accelerator_bytes(config.system) is None)
+        choices |= schedule_choices(config)
     with initial_weights(source, random_weights) as (model_folder, read):
         trials = Trials(config, model_folder, read, steps)
         search = Search(config, trials, deadline=time.monotonic() + 60 * minutes)
@@ -58,5 +61,6 @@ def run_tune(
             tuning = Tuning(best, *trials.gradient_difference(reference, best.changes))
     if tuning.succeeded:
         values = changed(config, best.changes).model_dump(mode="json", include={"submission", "system"})
+        values |= {key: value for key, value in best.changes.items() if key in SCHEDULE_KEYS}
         output.write_text(yaml_text({"format_version": FORMAT_VERSION} | values), encoding="utf-8")
     return tuning

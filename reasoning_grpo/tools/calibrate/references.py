@@ -8,13 +8,13 @@ from pathlib import Path
 from reasoning_grpo.config import changed
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.files import write_whole
-from reasoning_grpo.runtime.output.log import Evaluation, Log
+from reasoning_grpo.runtime.output.log import Evaluation, Log, logged_config
 from reasoning_grpo.tools.calibrate.targets import samples_to_target
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.check import check_log
 from reasoning_grpo.tools.review.mlperf_checker import is_official
+from reasoning_grpo.tools.review.recalibration import definitions_so_far
 from reasoning_grpo.tools.review.references import FIXED_KEYS, FORMAT_VERSION, Point, References
-from reasoning_grpo.tools.review.run_rules import logged_config
 from reasoning_grpo.tools.review.run_sets import RunSet
 from reasoning_grpo.tools.review.secrets import masked
 from reasoning_grpo.tools.review.submission_rules import HYPERPARAMETERS, IDENTITY, differences, seed_findings
@@ -80,6 +80,7 @@ def build_references(
         rules_version=logs[0].rules.version,
         identity=identity,
         points=points,
+        earlier_definitions=definitions_so_far(logs[0].benchmark),
     )
     return references, [
         Finding("runs", f"Too few for MLPerf: {text}.", status="warning") for text in references.shortcomings()

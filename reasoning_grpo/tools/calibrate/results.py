@@ -7,6 +7,8 @@ from pathlib import Path
 import yaml
 
 from reasoning_grpo.config import Config, changed
+from reasoning_grpo.config.closed import fixed_differences
+from reasoning_grpo.config.definitions import CALIBRATION_KEYS, PINS, build_config, read_layer, shipped
 from reasoning_grpo.data.prepared import SPLITS
 from reasoning_grpo.files import user_path, write_whole
 from reasoning_grpo.models.pins import model_sha256
@@ -88,12 +90,23 @@ def _first_evaluation_advice(config: Config, target: float, curves: Curves) -> s
     return f"eval.first_samples={config.eval.first_samples}, as it is"
 
 
+def shipped_base(config: Config) -> Config | None:
+    """Return the shipped provisional benchmark whose recipe this is. Its calibration keeps its tunable keys."""
+    if not (path := shipped("benchmarks").get(config.benchmark)):
+        return None
+    base = build_config(read_layer(path))
+    return base if base.eval.provisional and set(fixed_differences(config, base)) <= set(CALIBRATION_KEYS) else None
+
+
 def _benchmark_text(config: Config, inputs: Inputs, untrained: Untrained, target: float) -> str:
     pins = {f"data.{split}_sha256": inputs.data.manifest()[split]["sha256"] for split in SPLITS}
     pins["model.sha256"] = model_sha256(inputs.model_folder)
-    if not user_path(config.model.name).is_dir():
+    if inputs.model_folder.parent.name == "snapshots" and not user_path(config.model.name).is_dir():
         pins["model.revision"] = inputs.model_folder.name  # the hub's cache names a folder after its commit
     pinned = changed(resolved(config), pins | {"eval.target": target, "eval.provisional": False})
+    if base := shipped_base(config):
+        pins = {key: base.value(key) or pinned.value(key) for key in PINS}
+        pinned = changed(base, {key: pinned.value(key) for key in CALIBRATION_KEYS} | pins)
     values = pinned.model_dump(mode="json", exclude=PER_RUN_KEYS)
     heading = f"# Calibrated. The untrained model solves {untrained.correct:g} of {untrained.problems} problems.\n"
     return heading + yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=110)

@@ -36,12 +36,7 @@ class Study:
 
 def run_study(config: Config, config_filename: str, study: Study, node: Node) -> Calibration | None:
     """Make or finish the reference runs. Return the results on the main node, and None on the others."""
-    if config.seed is not None:
-        raise BadInput("`calibrate` draws a fresh seed for each run. Leave out seed, or set seed=null.")
-    if config.next_evaluation(after=0) > config.max_steps:
-        raise BadInput("No evaluation is due within max_steps. Raise it, or lower eval.every_samples.")
-    require_accuracy(study.target)
-    target = study.target or (None if config.eval.provisional else config.eval.target)
+    target = _checked_target(config, study)
     inputs = ready_inputs(config, for_training=True)
     root = RunFolder.create(config.output_dir, f"calibration-{config.benchmark}").path
     if node.is_main and any(root.iterdir()) and not (root / ".untrained.lock").exists():  # its first file
@@ -69,6 +64,22 @@ def run_study(config: Config, config_filename: str, study: Study, node: Node) ->
     with _claim(root / "results", node, wait=True):
         folders, has_whole_curves = [run.folder for run in runs], runs[0].is_open_ended
         return write_calibration(config, inputs, folders, untrained, target, root, has_whole_curves)
+
+
+def runs_to_make(config: Config, study: Study) -> list[PlannedRun]:
+    """List the runs that the calibration has yet to finish, without writing or downloading anything."""
+    root = RunFolder.at(config.output_dir or f"results/calibration-{config.benchmark}").path
+    runs = _plan(config, study, _checked_target(config, study), root)
+    return [run for run in runs if not resuming.has_finished(run.folder)]
+
+
+def _checked_target(config: Config, study: Study) -> float | None:
+    if config.seed is not None:
+        raise BadInput("`calibrate` draws a fresh seed for each run. Leave out seed, or set seed=null.")
+    if config.next_evaluation(after=0) > config.max_steps:
+        raise BadInput("No evaluation is due within max_steps. Raise it, or lower eval.every_samples.")
+    require_accuracy(study.target)
+    return study.target or (None if config.eval.provisional else config.eval.target)
 
 
 def _plan(config: Config, study: Study, target: float | None, root: Path) -> list[PlannedRun]:

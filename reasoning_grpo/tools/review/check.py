@@ -7,6 +7,7 @@ from reasoning_grpo.runtime.output.log import MARK, Log
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.agreement import copy_findings
 from reasoning_grpo.tools.review.mlperf_checker import is_official, mlperf_findings
+from reasoning_grpo.tools.review.recalibration import may_miss_the_target
 from reasoning_grpo.tools.review.run_rules import run_findings, status_findings
 from reasoning_grpo.tools.review.run_sets import RunSet, failed_manifests
 from reasoning_grpo.tools.review.submission_rules import draw_findings, submission_findings
@@ -34,7 +35,8 @@ def check_sets(sets: Sequence[RunSet]) -> list[CheckResult]:
 def check_set(runs: RunSet, scoring: bool = False) -> list[CheckResult]:
     """Return a result per log, and one for a submission as a whole. In a scored set, one run may miss the target."""
     results = []
-    may_miss = (scoring or runs.submission) and sum(not log.succeeded for log in runs.scored) <= 1
+    few_missed = sum(not log.succeeded for log in runs.scored) <= 1
+    may_miss = (scoring or runs.submission) and (few_missed or may_miss_the_target(runs))
     for log in runs.logs:
         findings = check_log(log).findings
         for index, finding in enumerate(findings):

@@ -12,9 +12,8 @@ from reasoning_grpo.config.definitions import consortium_benchmarks
 from reasoning_grpo.config.rules import RULES, Rules
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output.log import Log
+from reasoning_grpo.runtime.output.log import Log, logged_config
 from reasoning_grpo.tools.review.mlperf_checker import is_official, rulesets_of
-from reasoning_grpo.tools.review.run_rules import logged_config
 from reasoning_grpo.tools.review.run_sets import MAX_RUNS, MIN_RUNS
 from reasoning_grpo.tools.review.secrets import masked
 
@@ -25,7 +24,7 @@ MAX_BYTES = 2**26
 MAX_POINTS = 64
 Count = Annotated[int, Field(gt=0, le=10**15)]
 # Fixed keys that calibration may change. The hashes are compared as logged.
-LABELS = ("eval.provisional", "data.train_sha256", "data.eval_sha256", "model.revision", "model.sha256")
+LABELS = ("eval.provisional", *definitions.PINS)
 FIXED_KEYS = [name for name, key in KEYS.items() if key.kind == "fixed" and name not in LABELS]
 
 
@@ -36,12 +35,20 @@ class Point(BaseModel):
     config: dict[str, Any] = {}  # every key but the seed, with secrets masked
 
 
+class EarlierDefinition(BaseModel):
+    """A definition that a calibration replaced. Submissions that ran under it stay valid."""
+
+    sha256: str | None  # as its runs logged it; None for a shipped one
+    config: dict[str, Any]
+
+
 class References(BaseModel):
     format_version: int
     benchmark: str
     rules_version: int = 1  # of the runs that made them
     identity: dict[str, Any] = {}
     points: list[Point] = Field(min_length=1, max_length=MAX_POINTS)
+    earlier_definitions: list[EarlierDefinition] = []
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -101,12 +108,15 @@ def shipped_references(log: Log) -> References | None:
         return None
     if is_official(log):
         return official_references(log.benchmark, rulesets_of(log.benchmark)[0])
-    files = [*definitions.CONFIGS.glob("rcps/*.json"), *definitions.CONFIGS.glob("earlier_rules/*/*.json")]
-    consortium_files = [path.with_suffix(".json") for path in consortium_benchmarks().values()]
-    files += filter(Path.exists, consortium_files)
-    candidates = [References.read(path) for path in files if path.stem == log.benchmark]
-    newest_first = [log.rules, *log.rules.earlier]
-    return next((found for rules in newest_first for found in candidates if found.rules == rules), None)
+    return references_of(log.benchmark, log.rules)
+
+
+def references_of(benchmark: str, rules: Rules) -> References | None:
+    """Return the RCPs that were made under these rules, or else the newest earlier ones."""
+    files = [path.with_suffix(".json") for path in consortium_benchmarks().values()]
+    files += [*definitions.CONFIGS.glob("rcps/*.json"), *definitions.CONFIGS.glob("earlier_rules/*/*.json")]
+    candidates = [References.read(path) for path in files if path.stem == benchmark and path.exists()]
+    return next((found for made in (rules, *rules.earlier) for found in candidates if found.rules == made), None)
 
 
 def official_references(benchmark: str, ruleset: str) -> References:

@@ -13,17 +13,12 @@ from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.config.schema import KEYS, UNLOGGED
 from reasoning_grpo.config.secrets import keys_with_secrets
 from reasoning_grpo.errors import InvalidConfig
-from reasoning_grpo.runtime.output.log import Log, number
+from reasoning_grpo.runtime.output.log import Log, logged_config, number
 from reasoning_grpo.tools.findings import Finding, expect
+from reasoning_grpo.tools.review.recalibration import earlier_definition
 from reasoning_grpo.tools.review.step_rules import clock_findings, metric_findings
 
 PROBLEM_COUNTS = definitions.CONFIGS / "problem_counts.yaml"
-
-
-def logged_config(log: Log) -> Config:
-    return definitions.build_config(
-        {name: log.value(key.log_name) for name, key in KEYS.items() if log.first(key.log_name)}
-    )
 
 
 def status_findings(log: Log) -> Iterator[Finding]:
@@ -124,15 +119,20 @@ def _platform(log: Log, config: Config) -> Iterator[Finding]:
 
 
 def _closed_division(log: Log, config: Config) -> Iterator[Finding]:
-    rules = log.rules
-    for name, message in closed_division_violations(config, rules.version).items():
+    rules, earlier = log.rules, earlier_definition(log)
+    if earlier:
+        message = f"The run is judged by the definition that it ran under. {config.benchmark} was calibrated since."
+        yield Finding("earlier-definition", message, status="warning")
+    for name, message in closed_division_violations(config, rules.version, earlier).items():
         yield _key_finding(log, "closed-division", name, message)
     if rules.limits_tunable_keys:
-        for name, message in range_violations(config, rules.version).items():
+        for name, message in range_violations(config, rules.version, earlier).items():
             yield _key_finding(log, "range", name, message)
     yield from expect(log, "verifier_version", rules.grading_contract, "verifier")
     if rules.pins_definition:
-        yield from _pins(log, config)
+        yield from _model_pin(log, config)
+        if not earlier:
+            yield from _definition_pin(log, config)
     data, counts = config.data, yaml.safe_load(PROBLEM_COUNTS.read_bytes())
     for split, pin in (("train", data.train_sha256), ("eval", data.eval_sha256)):
         if pin:
@@ -143,13 +143,16 @@ def _closed_division(log: Log, config: Config) -> Iterator[Finding]:
         yield from expect(log, "eval_samples", min(data.holdout, data.eval_limit or data.holdout), "samples")
 
 
-def _pins(log: Log, config: Config) -> Iterator[Finding]:
+def _model_pin(log: Log, config: Config) -> Iterator[Finding]:
     if config.model.sha256:
         yield from expect(log, "model_sha256", config.model.sha256, "model")
     else:
         message = "The benchmark pins no hash of its model, so only `replay` compares the model with the hub's."
         yield Finding("model", message, status="warning")
-    if (logged := log.value("benchmark_sha256")) != (here := definition_sha256(config.benchmark)):
+
+
+def _definition_pin(log: Log, config: Config) -> Iterator[Finding]:
+    if (logged := log.value("benchmark_sha256")) != (here := definition_sha256(config.benchmark, log.rules.version)):
         known = f"The one here has {here}" if here else "You lack it"
         message = (
             f"The run's definition of {config.benchmark} has SHA-256 {logged}. {known}. "
