@@ -71,6 +71,9 @@ ReplaySystem = Annotated[
     list[str] | None, typer.Argument(metavar="[system.KEY=VALUE]...", help="The system to replay on.")
 ]
 ReplaySteps = Annotated[int | None, typer.Option(min=1, help="Stop a replay after this step.")]
+BenchResult = Annotated[
+    Path | None, typer.Option("--bench", help="A folder of `bench`, whose measured step time gives the device-hours.")
+]
 RcpFile = Annotated[Path | None, typer.Option("--rcp", help="An RCP file to use in place of the shipped one.")]
 
 
@@ -271,7 +274,7 @@ def tune(
     output: Annotated[Path, typer.Option("--output", "-o", help="The system file to write.")] = Path("tuned.yaml"),
     random_weights: RandomWeights = False,
 ) -> None:
-    """Find fast system keys, segments and lag. To choose what is tried, give lists: system.micro_batch_tokens=256,512."""
+    """Find fast system keys, segments and lag. To choose what is tried, give lists: rollout.segments=1,4."""
     from reasoning_grpo.tools.bench.choices import split_choices
 
     benchmark, overrides = _split(arguments)
@@ -296,8 +299,16 @@ def export(
 
 @app.command()
 def review(
-    submission: Annotated[Path, typer.Argument(help="A submission, or a run's folder.")],
-    overrides: ReplaySystem = None,
+    packages: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PACKAGE... [system.KEY=VALUE]...",
+            help="Archives, submissions or a run's folder, and then the system to replay on.",
+        ),
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write results.csv and a static site into this folder.")
+    ] = None,
     replay: Annotated[bool, typer.Option("--replay", help="Also train each run again on its records.")] = False,
     steps: ReplaySteps = None,
     weights: Annotated[
@@ -307,11 +318,11 @@ def review(
     rcp: RcpFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check, audit and score a submission, and give one verdict. Status 1 if a test fails."""
+    """Check, audit and score packages, and give each result a verdict. Status 1 if a test fails."""
     _import_nothing_from_here()
     from reasoning_grpo.commands import review
 
-    raise typer.Exit(review.review(submission, overrides or [], replay, steps, weights, reward, rcp, as_json))
+    raise typer.Exit(review.review(packages, output, replay, steps, weights, reward, rcp, as_json))
 
 
 @app.command()
@@ -375,7 +386,8 @@ def score(
     csv: Annotated[Path | None, typer.Option(help="Write the ranked table to this file.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Give the time to target with its interval, run the RCP test, and rank submissions. Status 1 if one fails."""
+    """Audit submissions, give their times to target, and rank them. Status 1 if one has no score."""
+    _import_nothing_from_here()
     from reasoning_grpo.commands import score
 
     raise typer.Exit(score.score(paths, rcp, as_json, csv))
@@ -443,6 +455,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page about a run, or one that compares several runs or several results of `bench`."""
+    _import_nothing_from_here()
     from reasoning_grpo.commands import report
 
     raise typer.Exit(report.report(paths, output, rcp, price or [], as_json))

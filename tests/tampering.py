@@ -8,6 +8,7 @@ import yaml
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.runtime.output.log import MARK, Log, read_log
 from reasoning_grpo.tools.review.run_sets import other_copy, records_of
+from reasoning_grpo.tools.review.system_description import TO_FILL
 
 
 def rewrite(path, change, alone=False):
@@ -48,6 +49,13 @@ def set_event(path, key, index=0, value=..., **metadata):
         event["metadata"] |= metadata
 
     rewrite(path, change)
+
+
+def fill_in(root):
+    """Complete a submission's system descriptions, as its submitter must before `package`."""
+    for path in root.glob("systems/*.json"):
+        path.write_text(path.read_text().replace(TO_FILL, "N/A"))
+    return root
 
 
 def failed_rules(output):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import write_whole
@@ -12,6 +13,9 @@ from reasoning_grpo.tools.report.comparison import compare, csv_rows, display_ro
 from reasoning_grpo.tools.report.drawing import require_replaceable
 from reasoning_grpo.tools.report.slide import write_slide
 from reasoning_grpo.tools.tables import csv_text, table_text
+
+if TYPE_CHECKING:
+    from reasoning_grpo.tools.review.score import Score
 
 MAX_BENCH_RESULTS = 20
 CSV_START = b'"system","Work",'
@@ -27,16 +31,24 @@ def report(
     return report_runs(paths, output, rcp_file, as_json)
 
 
-def report_runs(paths: Sequence[Path], output: Path | None, rcp_file: Path | None, as_json: bool) -> int:
+def report_runs(
+    paths: Sequence[Path], output: Path | None, rcp_file: Path | None, as_json: bool, scores: Sequence["Score"] = ()
+) -> int:
+    """Report on runs. Whatever is to be scored is audited first, unless its `scores` are given."""
     from reasoning_grpo.tools.report.page import write_report
     from reasoning_grpo.tools.review.references import References
-    from reasoning_grpo.tools.review.run_sets import find_run_sets
+    from reasoning_grpo.tools.review.review import audited_scores
+    from reasoning_grpo.tools.review.run_sets import MIN_RUNS, find_run_sets
 
     sets = find_run_sets(paths)
     if output is None:
         is_one_run = len(paths) == 1 and RunFolder(paths[0]).log.exists()
         output = RunFolder(paths[0] if is_one_run else Path()).report
-    passed = write_report(sets, output, References.read(rcp_file) if rcp_file else None)
+    require_replaceable(output)
+    references = References.read(rcp_file) if rcp_file else None
+    if not scores and any(len(runs.logs) >= MIN_RUNS for runs in sets):
+        scores = audited_scores(paths, sets, references)
+    passed = write_report(sets, output, references, audited=scores)
     print(json.dumps({"report": str(output), "passed": passed}) if as_json else f"Report: {output}")
     return 0 if all(log.events for runs in sets for log in runs.logs) else 1
 

@@ -1,23 +1,27 @@
 """`review`, `check` and `audit`. None imports torch unless it replays, and `check` imports no verifier."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.tools.findings import CheckResult, printable, worst
+from reasoning_grpo.tools.findings import CheckResult, printable
 from reasoning_grpo.tools.review.check import check_sets
 from reasoning_grpo.tools.review.references import References
 from reasoning_grpo.tools.review.run_sets import find_run_sets
 from reasoning_grpo.tools.tables import table_text
 
+if TYPE_CHECKING:
+    from reasoning_grpo.tools.review.review import Options
+
 
 def review(
-    path: Path,
-    overrides: Sequence[str],
+    arguments: Sequence[str],
+    output: Path | None,
     replay: bool,
     steps: int | None,
     weights: Path | None,
@@ -25,6 +29,9 @@ def review(
     rcp_file: Path | None,
     as_json: bool,
 ) -> int:
+    overrides = [argument for argument in arguments if "=" in argument and not os.path.lexists(argument)]
+    if not (paths := [Path(argument) for argument in arguments if argument not in overrides]):
+        raise BadInput("There is nothing to review.", "Give a package, a submission or a run's folder.")
     changes = read_changes(overrides)
     if steps and not replay:
         raise BadInput("--steps says how far to replay.", "Add --replay.")
@@ -34,41 +41,70 @@ def review(
         raise BadInput("System keys say where to replay.", "Add --replay or --weights, or give only the submission.")
     if changes.get("system.nodes", 1) != 1 or "output_dir" in changes:
         raise BadInput("`review` replays on one node, in temporary folders.", "For more, use `replay` on each run.")
-    from reasoning_grpo.tools.review.review import Options, review_results
+    from reasoning_grpo.tools.review.review import Options
+    from reasoning_grpo.tools.review.round import review_one
 
-    references = References.read(rcp_file) if rcp_file else None
-    results = list(review_results(path, Options(replay, overrides, reward, references, steps, weights)))
-    passed = all(result.passed for result in results)
-    if as_json:
-        print(json.dumps({"passed": passed, "tests": list(map(_test_fields, results))}))
-    else:
-        print(describe_review(results))
+    options = Options(replay, overrides, reward, References.read(rcp_file) if rcp_file else None, steps, weights)
+    if output or len(paths) > 1:
+        return _review_round(paths, options, output, as_json)
+    tests = review_one(paths[0], options)
+    passed = all(test["status"] != "failed" for test in tests)
+    print(json.dumps({"passed": passed, "tests": tests}) if as_json else describe_review(tests))
     return 0 if passed else 1
 
 
-def describe_review(results: Sequence[CheckResult]) -> str:
+def _review_round(paths: Sequence[Path], options: "Options", output: Path | None, as_json: bool) -> int:
+    from reasoning_grpo.tools.report import site
+    from reasoning_grpo.tools.review.round import review_round
+
+    if output:
+        site.require_site_folder(output, paths)
+    reviewed = review_round(paths, options)
+    rows, failed = list(map(site.result_row, reviewed.results)), sum(not result.passed for result in reviewed.results)
+    if output:
+        site.write_site(reviewed.results, output)
+    if as_json:
+        print(json.dumps({"passed": not failed, "tests": reviewed.tests, "results": rows}))
+    else:
+        print(_describe_round(rows))
+        print(f"\nReview: {'FAILED' if failed else 'PASSED'}. {len(rows) - failed} results passed, {failed} failed.")
+        if output:
+            print(f"Site: {output / site.INDEX}\nTable: {output / site.TABLE}")
+    return 1 if failed else 0
+
+
+def _describe_round(rows: Sequence[dict[str, Any]]) -> str:
+    cells = [
+        [
+            row["review"],
+            row["rank"] or "–",
+            f"{row['benchmark']} ({row['division']})" if row["benchmark"] else "–",
+            row["submitter"] or "–",
+            row["system"] or "–",
+            f"{row['minutes']:.2f}" if row["minutes"] else "–",
+            row["package"],
+            row["reason"],
+        ]
+        for row in rows
+    ]
+    return table_text(cells, ["Review", "Rank", "Benchmark", "Submitter", "System", "Minutes", "Package", "Reason"])
+
+
+def describe_review(tests: Sequence[dict[str, Any]]) -> str:
     """Format one row per test, and the verdict. A finding that several runs share is shown once."""
-    tests, rows, shown = list(map(_test_fields, results)), [], set[str]()
+    rows, shown = [], set[str]()
     for test in tests:
-        detail = f": {test['detail']}" if test["detail"] else ""
+        own_place = f"{Path(test['subject']).name}: "  # the row has said it
+        detail = f": {test['detail'].removeprefix(own_place)}" if test["detail"] else ""
         rows.append([test["status"], test["test"], printable(test["subject"] + detail)])
         for finding in test["findings"]:
             if finding != test["detail"] and (text := finding.partition(": ")[2]) not in shown:
-                rows.append(["", "", finding])
+                rows.append(["", "", finding.removeprefix(own_place)])
                 shown.add(text)
     counts = Counter(test["status"] for test in tests)
     verdict = "FAILED" if counts["failed"] else "PASSED"
     totals = f"{counts['passed']} tests passed, {counts['failed']} failed, {counts['skipped']} skipped"
     return f"{table_text(rows)}\n\nReview: {verdict}. {totals}."
-
-
-def _test_fields(result: CheckResult) -> dict[str, Any]:
-    status, detail, findings = "passed", result.summary, result.lines()
-    if result.failures:
-        status, detail = "failed", result.line(result.failures[0])
-    elif result.findings and worst(result.findings).status == "skipped":
-        status, detail, findings = "skipped", worst(result.findings).message, []
-    return {"test": result.test, "subject": str(result.path), "status": status, "detail": detail, "findings": findings}
 
 
 def check(paths: Sequence[Path], as_json: bool) -> int:

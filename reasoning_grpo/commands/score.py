@@ -10,10 +10,11 @@ from typing import Any
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import write_whole
 from reasoning_grpo.tools.findings import printable
-from reasoning_grpo.tools.review.ranking import CSV_HEADER, Standing, as_csv, ranked
+from reasoning_grpo.tools.review.ranking import CSV_START, Standing, as_csv, ranked
 from reasoning_grpo.tools.review.references import References
+from reasoning_grpo.tools.review.review import audited_scores
 from reasoning_grpo.tools.review.run_sets import find_run_sets, minutes_to_target
-from reasoning_grpo.tools.review.score import Score, score_runs
+from reasoning_grpo.tools.review.score import Score
 from reasoning_grpo.tools.tables import table_text
 
 
@@ -21,7 +22,7 @@ def score(paths: Sequence[Path], rcp_file: Path | None, as_json: bool, csv_file:
     if csv_file:
         _require_replaceable(csv_file)
     references = References.read(rcp_file) if rcp_file else None
-    scores = [score_runs(runs, references) for runs in find_run_sets(paths)]
+    scores = audited_scores(paths, find_run_sets(paths), references)
     table, passed = [standing for _, standing in ranked(scores)], all(result.verdict.passed for result in scores)
     if csv_file:
         write_whole(csv_file, as_csv(table))
@@ -31,13 +32,13 @@ def score(paths: Sequence[Path], rcp_file: Path | None, as_json: bool, csv_file:
         print(*map(describe_score, scores), sep="\n\n")
         if len(scores) > 1:
             print(f"\n{_describe_table(table)}")
-    return 0 if passed else 1
+    return 0 if passed and all(result.minutes for result in scores) else 1
 
 
 def _require_replaceable(path: Path) -> None:
     if not path.absolute().parent.is_dir():
         raise BadInput(f"--csv: the folder of {path} does not exist. Make it, or choose another.")
-    if path.exists() and not (path.is_file() and path.read_bytes().startswith(CSV_HEADER.encode())):
+    if path.exists() and not (path.is_file() and path.read_bytes().startswith(CSV_START.encode())):
         raise BadInput(f"--csv: {path} exists and is not a ranking, so it is not overwritten. Choose another.")
 
 
@@ -56,6 +57,8 @@ def describe_score(score: Score) -> str:
             f"Score: {score.minutes:.2f} minutes{scaled}",
             "95% interval: {:.2f} to {:.2f}".format(*score.interval),
         ]
+    elif score.verdict.passed:
+        lines.append("Score: none, because the target was not reached")
     else:
         lines.append("Score: none, because the set fails")
         if score.mean_minutes:
@@ -63,6 +66,12 @@ def describe_score(score: Score) -> str:
     if score.luck_free_minutes:
         how = f"time per sample × the reference's {score.reference_mean:.0f} samples"
         lines.append(f"Without seed luck: {score.luck_free_minutes:.2f} minutes ({how})")
+    if score.joules:
+        lines.append(f"Energy to target: {score.joules:,.1f} J, averaged and scaled like the time")
+    if score.first_evaluation:
+        lines.append(f"First evaluation (not the score): {score.first_evaluation}")
+    if not score.is_audited:
+        lines.append("Records: not audited, since these are bare logs")
     return "\n".join([*map(printable, lines), score.verdict.describe("Rules")])
 
 
@@ -78,6 +87,9 @@ def _fields(score: Score) -> dict[str, Any]:
         "interval_95": score.interval,
         "luck_free_minutes": score.luck_free_minutes,
         "olympic_mean_minutes": score.mean_minutes,
+        "joules": score.joules,
+        "first_evaluation": score.first_evaluation and asdict(score.first_evaluation),
+        "audited": score.is_audited,
         "rcp_scale": score.scale,
         "rcp_test": score.rcp_test,
         "run_minutes": {path: minutes if minutes < math.inf else None for path, minutes in times.items()},

@@ -8,25 +8,23 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import file_sha256
 from reasoning_grpo.runtime.launch.nodes import Node
+from reasoning_grpo.tools.findings import printable
 from reasoning_grpo.tools.review.package import files_to_package, write_package
 from reasoning_grpo.tools.review.review import Options, review_results
-from reasoning_grpo.tools.review.score import score_runs
 
 
 def submit(config: Config, config_filename: str, node: Node, runs: int, scored: int | None = None) -> int:
-    from reasoning_grpo.tools.submit.energy import joules_to_target
     from reasoning_grpo.tools.submit.submission import make_submission
 
     if not (submission := make_submission(config, config_filename, node, runs, scored)):
         return 0
     from reasoning_grpo.commands import report  # slow to import
 
-    print(f"\n{describe_score(score_runs(submission.runs))}")
-    if joules := joules_to_target(submission.runs):
-        print(f"Energy to target: {joules:,.1f} J, the mean of the runs between the fastest and the slowest")
-    report.report_runs([submission.results], submission.results / "report.html", rcp_file=None, as_json=False)
+    print(f"\n{describe_score(submission.score)}")
+    page = submission.results / "report.html"
+    report.report_runs([submission.results], page, rcp_file=None, as_json=False, scores=[submission.score])
     print(f"Submission: {submission.root}")
-    print(f"Fill in {submission.description}, and then run `reasoning-grpo review` on the submission.")
+    print(f"Fill in {submission.description}, and then run `reasoning-grpo package` on the submission.")
     return 0 if submission.succeeded() else 1
 
 
@@ -34,12 +32,16 @@ def package(root: Path, output: Path | None, with_weights: bool = False) -> int:
     output = output or Path(f"{root.resolve().name}.tar.gz")
     if output.exists() or not output.name.endswith((".tar.gz", ".tgz")) or not output.parent.is_dir():
         raise BadInput(f"--output: {output} exists already, or is no .tar.gz file in a folder. Choose a new file.")
-    files = files_to_package(root, with_weights)  # first, so that a secret is refused before anything is printed
-    results = list(review_results(root, Options(confirms_weights=with_weights)))
-    print(describe_review(results))
+    contents = files_to_package(root, with_weights)  # first, so that a secret is refused before anything is printed
+    results = list(review_results(root, Options(confirms_weights=with_weights, for_package=True)))
+    print(describe_review([result.as_row() for result in results]))
     if not all(result.passed for result in results):
         print("No package was written.")
         return 1
-    write_package(root, files, output)
-    print(f"Wrote {output}, with {len(files)} files. Its SHA-256 is {file_sha256(output)}.")
+    write_package(root, contents, output)
+    for path in contents.left_out:
+        print(f"Left out: {printable(path.relative_to(root))}{'/' if path.is_dir() else ''}")
+    print(
+        f"Wrote {output}, with {len(contents.files)} files under {contents.top}/. Its SHA-256 is {file_sha256(output)}."
+    )
     return 0

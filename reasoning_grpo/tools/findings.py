@@ -1,7 +1,7 @@
 """The result types of every check, audit and diagnosis."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -19,6 +19,7 @@ class Finding:
     file: Path | None = None  # if it differs from the path of its CheckResult
     step: int | None = None  # if it concerns one step's records
     fix: str = ""
+    about: Path | None = None  # the file that the message names, if it is not where the finding lies
 
     @property
     def is_failure(self) -> bool:
@@ -38,6 +39,8 @@ class CheckResult:
     findings: list[Finding]
     test: str = ""  # its name in a review
     summary: str = ""  # what a passed test measured
+    counts: dict[str, int] = field(default_factory=dict)  # the same, for adding up over runs
+    evidence: str = ""  # the kind that a replay had
 
     @property
     def failures(self) -> list[Finding]:
@@ -46,6 +49,12 @@ class CheckResult:
     @property
     def passed(self) -> bool:
         return not self.failures
+
+    @property
+    def status(self) -> Status:
+        """Return the outcome of the test as a whole, which a warning does not change."""
+        status = worst(self.findings).status if self.findings else "passed"
+        return "passed" if status == "warning" else status
 
     def line(self, finding: Finding) -> str:
         file = "/".join(finding.file.parts[-2:]) if finding.file else self.path.name
@@ -57,6 +66,21 @@ class CheckResult:
 
     def describe(self, title: str = "Check") -> str:
         return "\n  ".join([f"{title}: {'PASSED' if self.passed else 'FAILED'}", *self.lines()])
+
+    def as_row(self) -> dict[str, Any]:
+        """Describe this as one test of a review."""
+        detail, findings = self.summary, self.lines()
+        if self.failures:
+            detail = self.line(self.failures[0])
+        elif self.status == "skipped":
+            detail, findings = worst(self.findings).message, []
+        return {
+            "test": self.test,
+            "subject": str(self.path),
+            "status": self.status,
+            "detail": detail,
+            "findings": findings,
+        }
 
     def as_json(self) -> dict[str, Any]:
         findings = [
@@ -70,6 +94,10 @@ class CheckResult:
             for finding in self.findings
         ]
         return {"path": str(self.path), "passed": self.passed, "findings": findings}
+
+
+def skipped(test: str, path: Path, reason: str) -> CheckResult:
+    return CheckResult(path, [Finding(test, reason, status="skipped")], test)
 
 
 def worst(findings: Iterable[Finding]) -> Finding:

@@ -161,3 +161,39 @@ def test_bad_input_starts_no_run(cli, benchmark_file, tmp_path, settings, messag
     (tmp_path / "mine.txt").touch()
     status, _, err = cli("calibrate", benchmark_file, *settings, f"output_dir={tmp_path}")
     assert (status, message in err, len(list(tmp_path.iterdir()))) == (2, True, 1), err
+
+
+def test_a_shipped_benchmark_is_calibrated_under_its_own_name(tmp_path, monkeypatch):
+    model, data = CONFIGS / "models/reasoning-grpo/puzzle", RunFolder(ROOT / "tests/stored/release_3/run").data
+    shipped, longer = load_config("gsm8k"), load_config("gsm8k", ["max_steps=999"])
+    (tmp_path / "gsm8k.yaml").write_text(_benchmark_text(longer, Inputs(model, data), Untrained(1, 2), 0.79))
+    monkeypatch.setenv("REASONING_GRPO_BENCHMARKS", str(tmp_path))
+    config = load_config("gsm8k")
+    assert (config.eval.target, config.eval.provisional, config.max_steps) == (0.79, False, shipped.max_steps)
+    assert (config.model.sha256, config.model.revision) == (model_sha256(model), shipped.model.revision)
+
+
+@pytest.fixture
+def measured(tmp_path):
+    """A result of `bench`, edited to stand for 36 s per step of deepscaler on 10 devices."""
+    result = json.loads((ROOT / "tests/stored/release_3/bench.json").read_text())
+    config = load_config("deepscaler")
+    result |= {"model": config.model.name, "config": config.values(), "step_seconds": 36.0, "devices": 10}
+    (tmp_path / "bench.json").write_text(json.dumps(result))
+    return config
+
+
+def test_a_dry_run_and_a_plan_price_the_same_runs(cli, measured, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hours = json.loads(cli("plan", "deepscaler", "system=8xh100", "--bench", tmp_path, "--json")[1])["device_hours"]
+    first, last = measured.next_evaluation(after=0) / 10, measured.max_steps / 10
+    assert hours["run"] == pytest.approx({"least": first, "most": last})
+    assert hours["submission"]["least"] == pytest.approx(3 * first)
+    assert hours["calibration"] == pytest.approx({"least": 40 * last, "most": 40 * last}, rel=0.01)
+    status, out, _ = cli("calibrate", "deepscaler", "--dry-run", "--bench", tmp_path, "output_dir=runs")
+    assert (status, f"40 runs, and {hours['calibration']['most']:,.0f} device-hours" in out) == (0, True), out
+    assert [line.split()[0] for line in out.splitlines()[1:4]] == ["10", "20", "10"]
+    assert "an estimated step time" in cli("calibrate", "deepscaler", "system=8xh100", "--dry-run")[1]
+    assert "measured other work: model.name" in cli("plan", "gsm8k", "--bench", tmp_path)[2]
+    assert "Add --dry-run" in cli("calibrate", "deepscaler", "--bench", tmp_path)[2]
+    assert [path.name for path in tmp_path.iterdir()] == ["bench.json"]

@@ -1,12 +1,21 @@
 import re
 import time
 
+import hypothesis
 import pytest
+from hypothesis import strategies as st
 
-from reasoning_grpo.config import load_config
+from reasoning_grpo.config import changed, closed_division_violations, load_config
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
-from reasoning_grpo.tools.bench.choices import default_choices, split_choices
+from reasoning_grpo.tools.bench.choices import (
+    LAG,
+    SEGMENTS,
+    default_choices,
+    schedule_choices,
+    split_choices,
+    with_legal_schedule,
+)
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from tests.processes import ROOT, command
 
@@ -138,3 +147,23 @@ def test_lists_are_told_from_settings():
     }
     choices = default_choices(SystemConfig(ranks=8), on_cpu=False)
     assert (choices["system.rollout_ranks"], choices["system.engine_tensor_parallel"]) == ([0, 4, 2], [2])
+
+
+@pytest.mark.slow
+def test_segments_are_tried_with_the_lag_that_they_need(quick_cli, benchmark_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("reasoning_grpo.tools.bench.search.is_faster", lambda *_: True)
+    settings = ["selection.min_candidates=null", "rollout.segments=1,3", "--steps=1"]
+    status, out, err = quick_cli("tune", benchmark_file, *settings, "-o", tmp_path / "best.yaml")
+    assert (status, "speed, not convergence" in out) == (0, True), out + err
+    rollout = load_config("tiny", [f"system={tmp_path / 'best.yaml'}"]).rollout
+    assert (rollout.segments, rollout.max_lag) == (3, 2)
+
+
+@hypothesis.given(st.lists(st.tuples(st.sampled_from([LAG, SEGMENTS]), st.integers(1, 15)), max_size=4))
+@hypothesis.settings(max_examples=20)
+def test_every_tried_schedule_is_legal_in_the_closed_division(tries):
+    config, changes = load_config("deepscaler"), {}
+    assert SEGMENTS in schedule_choices(config)
+    for key, value in tries:
+        changes = with_legal_schedule(config, changes | {key: value}, key)
+        assert (changes[key], closed_division_violations(changed(config, changes))) == (value, {})

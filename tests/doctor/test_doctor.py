@@ -18,7 +18,7 @@ FAULTY = "system.engine=tests.rollout.faulty_engines"
 
 def not_ok(out):
     report = json.loads(out.splitlines()[-1])  # a rank in this process prints to the same stream
-    assert len(report["checks"]) == 7 + len(CHECKS)
+    assert len(report["checks"]) == 8 + len(CHECKS)
     rows = {row["name"]: row for row in report["checks"] if row["status"] != "ok"}
     assert all(row["fix"] for row in rows.values())
     assert report["ready"] == all(row["status"] == "warning" for row in rows.values())

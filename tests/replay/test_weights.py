@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from reasoning_grpo.models.pins import model_sha256
 from reasoning_grpo.runtime.output.log import read_log
-from tests.tampering import rewrite, set_event
+from tests.tampering import fill_in, rewrite, set_event
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +65,7 @@ def test_the_architecture_is_the_benchmarks_and_not_the_submitters(weights_test,
 
 @pytest.mark.parametrize("asked", [[], ["--weights"]])
 def test_they_stay_out_of_the_archive_unless_asked_for(quick_cli, weights, submission, tmp_path, asked):
-    status, out, err = quick_cli("package", submission.parents[2], "-o", tmp_path / "out.tar.gz", *asked)
+    status, out, err = quick_cli("package", fill_in(submission.parents[2]), "-o", tmp_path / "out.tar.gz", *asked)
     assert status == 0, out + err
     with tarfile.open(tmp_path / "out.tar.gz") as archive:
         assert any("passing_weights" in name for name in archive.getnames()) == bool(asked)

@@ -60,6 +60,7 @@ def test_the_figures_by_hand(report, result, measured, tmp_path):
     assert [system["relative_speed"] for system in (first, second)] == [1, 4]
     assert [system["cost_per_million_tokens"] for system in (first, second)] == pytest.approx([10, 5])
     assert {key: value for key, value in second.items() if key.startswith("system.")} == {"system.compile": "true"}
+    assert "<h1>2: fast is fastest, at 4.00× the speed of 1: slow" in (tmp_path / "page.html").read_text()
     rows = list(csv.DictReader((tmp_path / "page.csv").open()))
     assert [(row["system"], float(row["step_seconds"])) for row in rows] == [("1: slow", 4), ("2: fast", 1)]
     assert float(rows[0]["step_seconds_deviation"]) == measured["spread"]["step_seconds"]["deviation"]

@@ -3,11 +3,14 @@
 import json
 import shutil
 import tarfile
+from functools import partial
 
 import pytest
 
+from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.tools.review.package import files_to_package, write_package
 from tests.processes import ROOT
+from tests.tampering import declare, fill_in, rewrite
 
 STORED = ROOT / "tests/stored"
 RESULTS = "results/cpu/tiny"
@@ -16,7 +19,7 @@ RESULTS = "results/cpu/tiny"
 def unpack(archive, folder):
     with tarfile.open(archive) as opened:
         opened.extractall(folder, filter="data")
-    return folder / "submission"
+        return folder / opened.getnames()[0].partition("/")[0]
 
 
 @pytest.fixture
@@ -53,3 +56,32 @@ def review(cli):
         return rows
 
     return run
+
+
+def slow_down(delay_ms, events):
+    keys = [event["key"] for event in events]
+    for event in events[keys.index("run_start") + 1 :]:
+        event["time_ms"] += delay_ms
+
+
+def entry(submission, root, org, system, minutes):
+    """Copy the `submission` fixture's result into `root`, as another submitter's with these times."""
+    results, source = root / "results" / system / "sevens", "benchmarks/sevens/implementations"
+    shutil.copytree(submission, results)
+    shutil.copytree(submission.parents[2] / source / "unnamed", root / source / system)
+    fields = json.loads((submission.parents[2] / "systems/unnamed.json").read_text())
+    (root / "systems").mkdir(exist_ok=True)
+    (root / "systems" / f"{system}.json").write_text(json.dumps(fields | {"submitter": org, "system_name": system}))
+    for number, time in enumerate(minutes):
+        run = results / f"run_{number}"
+        rewrite(run / "result.txt", partial(slow_down, 60_000 * time - round(1000 * read_log(run).seconds)))
+        declare(run, "submission_platform", system)
+        declare(run, "submission_org", org)
+    fill_in(root)
+    return results
+
+
+def pack(root):
+    """Archive a submission without reviewing it, as a forger would."""
+    write_package(root, files_to_package(root), archive := root.with_name(f"{root.name}.tar.gz"))
+    return archive

@@ -8,6 +8,7 @@ from functools import partial
 
 from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.tools.review.run_sets import median_window
+from tests.review.conftest import entry, slow_down
 from tests.tampering import rewrite, set_event
 
 
@@ -15,12 +16,6 @@ def test_the_scored_runs_are_those_in_a_row_nearest_the_median():
     assert median_window([1, 2, 3, 4, 5], 3) == slice(1, 4)
     assert median_window([1, 2, 3, 4], 3) == slice(1, 4)
     assert median_window([math.inf, math.inf, 5, 1, 2], 3) == slice(1, 4)
-
-
-def slow_down(delay_ms, events):
-    keys = [event["key"] for event in events]
-    for event in events[keys.index("run_start") + 1 :]:
-        event["time_ms"] += delay_ms
 
 
 def rival(submission, name, org, minutes):
@@ -71,3 +66,18 @@ def test_other_work_is_not_ranked_against(cli, submission):
     description = submission.parents[2] / "systems/open.json"
     description.write_text(description.read_text().replace('"closed"', '"open"'))
     assert [row["rank"] for row in json.loads(cli("score", "--json", submission.parents[2])[1])["ranking"]] == [1, 1]
+
+
+def test_a_result_that_fails_review_is_not_ranked_and_bare_logs_are_marked(cli, submission, tmp_path, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write("<svg/>"))
+    roots = [tmp_path / name for name in ("honest", "stripped", "bare")]
+    _, stripped, bare = (entry(submission, root, root.name, "x", [9 - 3 * n] * 3) for n, root in enumerate(roots))
+    for folder in [*stripped.glob("run_*/evals"), *stripped.glob("run_*/rollouts"), *bare.glob("run_*")]:
+        shutil.rmtree(folder)
+    status, out, _ = cli("score", *roots, "--json")
+    table = [(row["submitter"], row["rank"], row["minutes"], row["audited"]) for row in json.loads(out)["ranking"]]
+    assert (status, table) == (1, [("honest", 1, 9, True), ("bare", None, 3, False), ("stripped", None, None, True)])
+    status, out, _ = cli("score", roots[2])
+    assert (status, "Score: 3.00" in out, "Records: not audited" in out) == (0, True, True)
+    assert json.loads(cli("report", roots[1], "--json", "-o", tmp_path / "page.html")[1])["passed"] is False
+    assert "Score:" not in (tmp_path / "page.html").read_text()

@@ -8,7 +8,7 @@ import pytest
 
 from reasoning_grpo.runtime.output.log import read_log
 from tests.processes import ROOT
-from tests.tampering import declare, rewrite, rewrite_steps, set_event
+from tests.tampering import declare, fill_in, rewrite, rewrite_steps, set_event
 
 
 @pytest.mark.slow
@@ -16,14 +16,15 @@ def test_an_honest_submission_passes_and_each_test_has_its_row(review, cli, quic
     rows = review(submission.parents[2], "--replay", cli=quick_cli)
     assert {test: len(details) for test, details in rows["passed"].items()} == {
         "check": 4,
+        "source": 1,
         "audit": 3,
         "score": 1,
         "replay": 3,
     }
-    assert (rows["failed"], list(rows["skipped"])) == ({}, ["manifest", "RCP test"])
+    assert (rows["failed"], list(rows["skipped"])) == ({}, ["manifest", "weights", "RCP test"])
     status, out, _ = cli("review", submission.parents[2])
     assert (status, out.count("Add --replay"), out.count("warning [provisional]")) == (0, 3, 2), out
-    assert out.endswith("Review: PASSED. 8 tests passed, 0 failed, 5 skipped.\n")
+    assert out.endswith("Review: PASSED. 9 tests passed, 0 failed, 8 skipped.\n")
     assert "needs 3 runs" in review(submission / "run_0")["skipped"]["score"][0]
     assert "Add --replay" in cli("review", submission, "system.ranks=2")[2]
 
@@ -93,7 +94,7 @@ def test_a_folder_cannot_stand_in_for_the_pinned_model(cli, quick_cli, models, t
 
 
 def test_a_package_repeats_holds_nothing_private_and_is_reviewed(review, cli, submission, tmp_path, monkeypatch):
-    root, first, second = submission.parents[2], tmp_path / "a.tar.gz", tmp_path / "b.tar.gz"
+    root, first, second = fill_in(submission.parents[2]), tmp_path / "a.tar.gz", tmp_path / "b.tar.gz"
     monkeypatch.setenv("HF_TOKEN", "hf_not_a_real_one")
     for name in ("run_0/checkpoints/step_000001/state.pt", "run_0/console.txt", "run_0/wandb/config.yaml", ".env"):
         (submission / name).parent.mkdir(parents=True, exist_ok=True)
@@ -109,7 +110,7 @@ def test_a_package_repeats_holds_nothing_private_and_is_reviewed(review, cli, su
 
     with tarfile.open(first) as archive:
         archive.extractall(tmp_path / "unpacked", filter="data")
-    unpacked = tmp_path / "unpacked/submission"
+    unpacked = tmp_path / "unpacked/reference"
     results, files = unpacked / "results/unnamed/sevens", [path for path in unpacked.rglob("*") if path.is_file()]
     assert not any(b"hf_not" in path.read_bytes() for path in files)
     assert {"unnamed.json", "config.yaml", "versions.json", "result_2.txt"} <= {path.name for path in files}
@@ -125,7 +126,7 @@ def test_a_package_repeats_holds_nothing_private_and_is_reviewed(review, cli, su
 
 def test_no_package_comes_of_a_failing_submission_a_secret_or_a_link(cli, submission, tmp_path, monkeypatch):
     arguments, versions = (
-        ["package", submission.parents[2], "-o", tmp_path / "a.tar.gz"],
+        ["package", fill_in(submission.parents[2]), "-o", tmp_path / "a.tar.gz"],
         submission / "run_0/versions.json",
     )
     monkeypatch.setenv("SERVER_API_KEY", "not-a-real-key")

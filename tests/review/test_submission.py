@@ -8,9 +8,13 @@ from dataclasses import asdict
 
 import pytest
 
-from reasoning_grpo.errors import Interrupted
+from reasoning_grpo.config import changed, load_config
+from reasoning_grpo.errors import BadInput, Interrupted
 from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.tools.doctor.host_checks import HostChecks
+from reasoning_grpo.tools.review.references import Point, References
 from reasoning_grpo.tools.review.system_description import TO_FILL
+from reasoning_grpo.tools.submit.eligibility import require_eligible
 from reasoning_grpo.training.learner import Learner
 from tests.tampering import failed_rules, rewrite, set_event
 
@@ -133,6 +137,59 @@ def test_more_runs_than_are_scored_and_none_may_be_left_out(quick_cli, submissio
     assert failed_rules(quick_cli("check", "--json", shutil.copytree(results, tmp_path / "copy"))[1]) == {"draw"}
     in_every_log(results, "seed_draw", runs=3)
     assert failed_rules(quick_cli("check", "--json", results)[1]) == {"draw"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["--runs=2"], "--runs 3 or more"),
+        (["--runs=3", "max_steps=5"], "The first evaluation follows step 14"),
+        (["--runs=3", "prompts_per_step=64"], "no reference at a batch of 256"),
+    ],
+)
+def test_a_closed_submission_that_could_not_pass_makes_no_run(cli, tmp_path, settings, message):
+    status, _, err = cli("run", "tiny", *settings, f"output_dir={tmp_path / 'new'}")
+    assert (status, message in err, list(tmp_path.iterdir())) == (2, True, []), err
+
+
+def test_nor_does_one_that_would_be_too_fast_or_is_another_submitters(submission, tmp_path, cli, monkeypatch):
+    config, root = load_config("sevens"), submission.parents[2]
+    require_eligible(config, 3, root)
+    with pytest.raises(BadInput, match="has submitter 'reference', not 'Acme'"):
+        require_eligible(changed(config, {"submission.org": "Acme"}), 3, root)
+    point = Point(global_batch_size=config.samples_per_step, samples_to_converge=[10**6 + n for n in range(6)])
+    slow = References(format_version=1, benchmark="sevens", points=[point])
+    monkeypatch.setattr("reasoning_grpo.tools.submit.eligibility.references_of", lambda *_: slow)
+    with pytest.raises(BadInput, match="too fast for the RCP test"):
+        require_eligible(config, 3, root)
+
+
+@pytest.mark.parametrize(
+    ("settings", "status"),
+    [([], "passed"), (["max_steps=5"], "failed"), (["max_steps=5", "division=open"], "warning")],
+)
+def test_doctor_has_a_row_for_that(settings, status):
+    assert HostChecks(load_config("tiny", settings), None).submission().status == status
+
+
+def test_a_submission_says_how_it_cleared_the_caches(submission):
+    event = read_log(submission / "result_0.txt").first("cache_clear")
+    assert (event.value, event.metadata["method"]) == (True, "evict_inputs")
+
+
+def test_a_resume_keeps_the_draw_the_logs_and_the_source(quick_cli, submission, monkeypatch):
+    settings = ["run", "sevens", "--runs=3", f"output_dir={submission.parents[2]}", "resume=true"]
+    monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
+    first = read_log(submission / "result_0.txt")
+    shutil.rmtree(submission / "run_0")
+    status, _, err = quick_cli(*settings)
+    assert (status, "result_0.txt is never overwritten" in err, read_log(first.path)) == (2, True, first), err
+    first.path.unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr("reasoning_grpo.runtime.output.source.own_source", lambda: {"other.py": b""})
+        assert "The source has changed" in quick_cli(*settings)[2]
+    assert quick_cli(*settings)[0] == 0
+    assert read_log(first.path).seed_draw == first.seed_draw
 
 
 def test_a_value_outside_its_range_starts_no_submission(cli, submission, tmp_path):

@@ -63,20 +63,32 @@ class Energy:
         return list(pairwise([self.start_ms, *(reading.time_ms for reading in readings)]))
 
 
+class NoEnergy(Exception):
+    """The readings give no figure."""
+
+
 def measured_energy(folder: RunFolder, nodes: int, start_ms: float, stop_ms: float) -> Energy | None:
     """Return None if no node has readings, or with a warning if they give no figure."""
     if not any(folder.power(node).exists() for node in range(nodes)):
         return None
     deadline = time.monotonic() + (SECONDS_FOR_OTHER_NODES if nodes > 1 else 0)
-    while not all(by_node := [_covering(folder, node, start_ms, stop_ms) for node in range(nodes)]):
-        if time.monotonic() >= deadline:
-            return _missing(f"the readings of node {by_node.index([])} do not cover the timed work")
+    while time.monotonic() < deadline and not all(_covering(folder, node, start_ms, stop_ms) for node in range(nodes)):
         time.sleep(0.5)
+    try:
+        return recorded_energy(folder, nodes, start_ms, stop_ms)
+    except NoEnergy as reason:
+        print(f"Warning: there is no energy figure, since {reason}.", file=sys.stderr)
+        return None
+
+
+def recorded_energy(folder: RunFolder, nodes: int, start_ms: float, stop_ms: float) -> Energy:
+    if not all(by_node := [_covering(folder, node, start_ms, stop_ms) for node in range(nodes)]):
+        raise NoEnergy(f"the readings of node {by_node.index([])} do not cover the timed work")
     energy = Energy(start_ms, stop_ms, by_node)
     if len({readings[0].source for readings in by_node}) > 1:
-        return _missing("some nodes read their whole power, and others only their GPUs'")
+        raise NoEnergy("some nodes read their whole power, and others only their GPUs'")
     if energy.longest_gap_ms > LONGEST_GAP_MS:
-        return _missing(f"a meter was silent for {energy.longest_gap_ms / 1000:.0f} s")
+        raise NoEnergy(f"a meter was silent for {energy.longest_gap_ms / 1000:.0f} s")
     return energy
 
 
@@ -92,8 +104,3 @@ def _between(readings: list[Reading], start_ms: float, stop_ms: float) -> list[R
     later = [reading for reading in readings if reading.time_ms > start_ms]
     last = next((place for place, reading in enumerate(later) if reading.time_ms >= stop_ms), -1)
     return later[: last + 1]
-
-
-def _missing(reason: str) -> Energy | None:
-    print(f"Warning: there is no energy figure, since {reason}.", file=sys.stderr)
-    return None

@@ -31,6 +31,9 @@ class Evaluation:
     minutes: float  # until its weights were made, since the run's clock stops there too
     accuracy: float
 
+    def __str__(self) -> str:
+        return f"{self.minutes:.2f} min for {self.samples:.0f} samples, with accuracy {self.accuracy:.3f}"
+
 
 def number(value: Any) -> float | None:
     """Return a logged value, if it is a number of any plausible size."""
@@ -102,6 +105,17 @@ class Log:
                 made = updates.get(samples, event)  # a log without updates stops its clock at the evaluation
                 points.append(Evaluation(samples, (made.time_ms - start.time_ms) / 60_000, accuracy))
         return points
+
+    def first_evaluation(self) -> Evaluation | None:
+        """Return a closed run's first scheduled evaluation. Its time compares systems even if the target is missed."""
+        if not self.is_ours or self.value("submission_division") != "closed" or self.first("resumed_from_step"):
+            return None
+        try:
+            config = logged_config(self)
+        except BadInput:
+            return None
+        samples = config.next_evaluation(after=0) * config.samples_per_step
+        return next((point for point in self.curve() if point.samples == samples), None)
 
     @property
     def succeeded(self) -> bool:

@@ -102,10 +102,16 @@ def append_rows(path: Path, rows: Iterable[BaseModel]) -> None:
         file.writelines(json.dumps(row.model_dump(exclude_none=True)) + "\n" for row in rows)
 
 
+def require_record(path: Path) -> None:
+    if not path.is_file():
+        raise UnreadableRecord("This record is missing.", path)
+    if path.stat().st_size > MAX_BYTES:
+        raise UnreadableRecord("This record is over 8 GiB.", path)
+
+
 def read_rows(path: Path, kind: type[RowT]) -> Iterator[tuple[int, RowT]]:
     """Yield each row with its line number."""
-    if not path.is_file() or path.stat().st_size > MAX_BYTES:
-        raise UnreadableRecord("This record is missing, or over 8 GiB.", path)
+    require_record(path)
     with path.open(encoding="utf-8-sig", errors="replace", newline="\n") as file:
         for number, line in enumerate(file, 1):
             if line.strip():

@@ -33,7 +33,8 @@ def custom_source(config: Config) -> Source:
     """
     values = config.values()
     named = {str(values[key]).partition(":")[0].partition(".")[0] for key in CODE_KEYS if ":" in str(values.get(key))}
-    pending, seen, files = sorted(named), {reasoning_grpo.__name__, *sys.stdlib_module_names}, {}
+    pending, seen = sorted(named), {reasoning_grpo.__name__, *sys.stdlib_module_names}
+    files: dict[str, Path] = {}
     while pending:
         if (name := pending.pop()) in seen:
             continue
@@ -63,7 +64,9 @@ def _locations(name: str) -> list[Path]:
         return []
     if not spec:
         return []
-    return [Path(place) for place in spec.submodule_search_locations or [spec.origin] if place and Path(place).exists()]
+    if spec.submodule_search_locations:
+        return list(filter(Path.is_dir, map(Path, spec.submodule_search_locations)))
+    return [Path(spec.origin)] if spec.origin and Path(spec.origin).is_file() else []
 
 
 def _files(name: str, place: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:

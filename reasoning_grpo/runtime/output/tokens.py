@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from reasoning_grpo.records import Sample
-from reasoning_grpo.runtime.output.rows import MAX_BYTES, UnreadableRecord
+from reasoning_grpo.runtime.output.rows import UnreadableRecord, require_record
 
 FORMAT = {"format_version": "1"}
 # This adds each token's version of the weights. Without segments, a group's row has the one version of them all.
@@ -51,6 +51,16 @@ def read_tokens(path: Path, count: int, with_logprobs: bool) -> list[tuple[list[
     return [(ids[a:b].tolist(), logprobs[a:b].tolist()) for a, b in zip([0, *ends], ends, strict=False)]
 
 
+def require_tokens(path: Path, count: float, with_logprobs: bool) -> None:
+    """Refuse a file that lacks the tokens of this many completions. Only their lengths are read."""
+    with _opened(path) as file:
+        lengths = file.get_tensor("lengths")
+        names = ["token_ids", "logprobs"] if with_logprobs else ["token_ids"]
+        shapes = [file.get_slice(name).get_shape() for name in names]
+    if lengths.shape != (count,) or any(shape != [lengths.sum()] for shape in shapes):
+        raise UnreadableRecord(f"This record does not hold the tokens of {count:g} completions.", path)
+
+
 def read_versions(path: Path) -> np.ndarray:
     """Return the version of the weights that generated each token, in a run with segments."""
     with _opened(path) as file:
@@ -59,8 +69,7 @@ def read_versions(path: Path) -> np.ndarray:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    if not path.is_file() or path.stat().st_size > MAX_BYTES:
-        raise UnreadableRecord("This record is missing, or over 8 GiB.", path)
+    require_record(path)
     try:
         with safe_open(path, "numpy") as file:
             tensors = file.keys()

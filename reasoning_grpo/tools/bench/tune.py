@@ -1,4 +1,4 @@
-"""Run `tune`: search the system keys and the rollout schedule, verify the winner's gradient, and write a system file."""
+"""Run `tune`: search the system keys and the schedule, verify the winner's gradient, and write a system file."""
 
 import time
 from collections.abc import Callable

@@ -13,8 +13,7 @@ from reasoning_grpo.tools.calibrate.targets import samples_to_target
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.check import check_log
 from reasoning_grpo.tools.review.mlperf_checker import is_official
-from reasoning_grpo.tools.review.recalibration import definitions_so_far
-from reasoning_grpo.tools.review.references import FIXED_KEYS, FORMAT_VERSION, Point, References
+from reasoning_grpo.tools.review.references import FIXED_KEYS, FORMAT_VERSION, EarlierDefinition, Point, References
 from reasoning_grpo.tools.review.run_sets import RunSet
 from reasoning_grpo.tools.review.secrets import masked
 from reasoning_grpo.tools.review.submission_rules import HYPERPARAMETERS, IDENTITY, differences, seed_findings
@@ -27,7 +26,13 @@ class RcpResult:
     curves: Path
 
 
-def write_references(sets: Sequence[RunSet], output: Path, target: float | None, first_samples: int = 0) -> RcpResult:
+def write_references(
+    sets: Sequence[RunSet],
+    output: Path,
+    target: float | None,
+    first_samples: int = 0,
+    replaced: Sequence[EarlierDefinition] = (),
+) -> RcpResult:
     """Write the page of the runs' curves, and the RCP file if the runs are fit for one."""
     from reasoning_grpo.tools.report.page import write_report  # slow to import
 
@@ -35,6 +40,7 @@ def write_references(sets: Sequence[RunSet], output: Path, target: float | None,
     curves = output.with_suffix(".html")
     write_report(sets, curves, references, target)
     if references:
+        references.earlier_definitions = list(replaced)
         write_whole(output, references.model_dump_json(indent=1) + "\n")
     return RcpResult(references, CheckResult(output, findings), curves)
 
@@ -80,7 +86,6 @@ def build_references(
         rules_version=logs[0].rules.version,
         identity=identity,
         points=points,
-        earlier_definitions=definitions_so_far(logs[0].benchmark),
     )
     return references, [
         Finding("runs", f"Too few for MLPerf: {text}.", status="warning") for text in references.shortcomings()

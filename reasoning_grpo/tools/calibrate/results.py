@@ -22,6 +22,7 @@ from reasoning_grpo.tools.calibrate.targets import (
     propose_target,
     variation_findings,
 )
+from reasoning_grpo.tools.review.recalibration import definitions_so_far
 from reasoning_grpo.tools.review.run_sets import find_run_sets
 
 Curves = Sequence[Sequence[Evaluation]]
@@ -60,7 +61,8 @@ def write_calibration(
         config = changed(config, {"eval.first_samples": first})
     else:
         advice = _first_evaluation_advice(config, target, curves)
-    rcp = write_references(sets, root / f"{config.benchmark}.json", target, config.eval.first_samples)
+    replaced = definitions_so_far(config.benchmark)
+    rcp = write_references(sets, root / f"{config.benchmark}.json", target, config.eval.first_samples, replaced)
     if not rcp.references:
         return Calibration(advice, rcp, None)
     for point in rcp.references.points:

@@ -11,6 +11,7 @@ import torch
 from huggingface_hub import constants
 
 from reasoning_grpo.config import Config, changed
+from reasoning_grpo.config.closed import closed_division_violations, range_violations
 from reasoning_grpo.distributed.devices import accelerator_bytes, compute_dtype, device_type
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import user_path
@@ -40,6 +41,7 @@ class HostChecks:
             self.memory,
             self.shared_memory,
             self.disk,
+            self.submission,
         ):
             yield replace(_guarded(check, seconds), rule=check.__name__.replace("_", " "))
 
@@ -119,6 +121,22 @@ class HostChecks:
         if not is_downloaded(config.model):
             findings.append(_room(Path(constants.HF_HUB_CACHE), 2 * parameters, "Free some space, or set HF_HOME."))
         return worst(findings)
+
+    def submission(self) -> Finding:
+        """Say whether a closed submission with these keys could pass review. Only division=closed makes that a must."""
+        closed = changed(self._config, {"division": "closed"})
+        if differing := [*closed_division_violations(closed), *range_violations(closed)]:
+            return found("passed", f"Runs would be open, because of {', '.join(differing)}.")
+        try:
+            from reasoning_grpo.tools.review.run_sets import MIN_RUNS
+            from reasoning_grpo.tools.submit.eligibility import require_eligible
+        except ImportError as error:  # the other checks need no package of a review
+            return found("warning", f"A submission needs {error.name}.", "Run scripts/install.sh.")
+        try:
+            require_eligible(closed, MIN_RUNS, user_path(closed.output_dir) if closed.output_dir else None)
+        except BadInput as error:
+            return found("failed" if self._config.division == "closed" else "warning", error.cause, error.fix)
+        return found("passed", "Nothing here keeps a closed submission from passing review.")
 
 
 def _room(path: Path, needed: float, fix: str) -> Finding:

@@ -17,27 +17,34 @@ from reasoning_grpo.tools.review.check import check_set
 from reasoning_grpo.tools.review.ranking import ranked
 from reasoning_grpo.tools.review.references import References, shipped_references
 from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, failed_manifests
-from reasoning_grpo.tools.review.score import score_runs
+from reasoning_grpo.tools.review.score import Score, score_runs
 from reasoning_grpo.tools.review.secrets import masked
 
 CAUSES_SHOWN = 3
 
 
 def write_report(
-    sets: Sequence[RunSet], path: Path, references: References | None = None, target: float | None = None
+    sets: Sequence[RunSet],
+    path: Path,
+    references: References | None = None,
+    target: float | None = None,
+    audited: Sequence[Score] = (),
 ) -> bool:
-    """Write the page, and return whether everything on it passes its checks."""
+    """Write the page, and return whether everything on it passes its checks. `audited` has the scores, if any."""
     require_replaceable(path)
     series: list[Series] = []
     scores, rows, colours = [], [], {}
     checks = failed_manifests(sets)
     differing = _differing_keys([log for runs in sets for log in runs.logs])
+    reviewed = {score.runs.logs[0].path: score for score in audited}
     for index, runs in enumerate(sets):
-        score = score_runs(runs, references) if len(runs.logs) >= MIN_RUNS else None
+        score = None
+        if len(runs.logs) >= MIN_RUNS:
+            score = reviewed.get(runs.logs[0].path) or score_runs(runs, references)
         results = score.checks if score else check_set(runs)
         checks += [*results, *([score.verdict] if score else [])]
         scores += [score] if score else []
-        colours[id(runs)] = to_hex(f"C{index}") if len(sets) > 1 else None
+        colours[id(score)] = to_hex(f"C{index}") if len(sets) > 1 else None
         for position, log in enumerate(runs.logs):
             colour = to_hex(f"C{index if len(sets) > 1 else position}")
             settings = [f"{name}={json.dumps(_setting(log, name), ensure_ascii=False)[:80]}" for name in differing]
@@ -53,12 +60,13 @@ def write_report(
         path,
         benchmarks=", ".join(dict.fromkeys(log.benchmark for log in logs)),
         passed=passed,
+        is_audited=len(scores) == len(sets) and all(score.is_audited for score in scores),
         causes=_causes(logs, checks)[:CAUSES_SHOWN],
         models=list(dict.fromkeys(str(_setting(log, "model.name")) for log in logs if log.is_ours)),
         hardware=list(dict.fromkeys(map(_hardware, logs))),
         provisional=any(log.value("target_provisional") for log in logs),
         targets=targets,
-        scores=[(score, standing.cells(), colours[id(score.runs)]) for score, standing in ranked(scores)],
+        scores=[(score, standing.cells(), colours[id(score)]) for score, standing in ranked(scores)],
         rows=rows,
         checks=[result for result in checks if result.findings],
         main_charts=main_charts,

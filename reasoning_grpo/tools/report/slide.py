@@ -7,10 +7,20 @@ from pathlib import Path
 from matplotlib.axes import Axes
 
 from reasoning_grpo.activity import ROLLOUT_PHASES
+from reasoning_grpo.tools.bench.result import ROWS
 from reasoning_grpo.tools.report.charts import STACKED_PHASES
-from reasoning_grpo.tools.report.comparison import Scaling, System, by_workload, display_rows, scalings, workload_notes
+from reasoning_grpo.tools.report.comparison import (
+    COMPARED_ROWS,
+    Scaling,
+    System,
+    by_workload,
+    display_rows,
+    scalings,
+    workload_notes,
+)
 from reasoning_grpo.tools.report.drawing import Draw, draw_all, write_page
 
+NEUTRAL = "#a9b4c2"  # on this page a colour means a phase, and the axes name the systems
 BARS = {
     "tokens_per_second_per_device": "Throughput (generated tokens/s per device)",
     "training_mfu": "Training MFU",
@@ -29,7 +39,24 @@ def write_slide(systems: Sequence[System], path: Path) -> None:
         sections[f"Workload {workload}: {members[0].result.benchmark}, {members[0].result.model}"] = draw_all(charts)
     if curves := {f"Efficiency of {scaling.label}": partial(_scaling, scaling) for scaling in scalings(systems)}:
         sections["Scaling"] = draw_all(curves)
-    write_page("slide.html", path, rows=display_rows(systems), notes=workload_notes(systems), sections=sections)
+    headlines = [_headline(members, is_only=len(members) == len(systems)) for members in by_workload(systems).values()]
+    rows, notes = display_rows(systems), workload_notes(systems)
+    write_page("slide.html", path, headlines=headlines, rows=rows, notes=notes, sections=sections)
+
+
+def _headline(systems: Sequence[System], is_only: bool) -> str:
+    """State the result on one workload."""
+    first, *others = sorted(systems, key=lambda system: system.result.step_seconds)
+    prefix = "" if is_only else f"Workload {first.workload}. "
+    if not others:
+        return f"{prefix}{first.name} takes {first.result.step_seconds:.3g} s per step"
+    second = others[0]
+    fast, slow = (system.result.spread.get("step_seconds") for system in (first, second))
+    ratio = second.result.step_seconds / first.result.step_seconds
+    headline = f"{prefix}{first.name} is fastest, at {ratio:.2f}× the speed of {second.name}"
+    if fast and slow and fast.max >= slow.min:
+        headline += ", though their step times overlap"
+    return headline
 
 
 def _phases(systems: Sequence[System], axes: Axes) -> None:
@@ -39,7 +66,13 @@ def _phases(systems: Sequence[System], axes: Axes) -> None:
         if max(widths) > 0.002 * max(system.result.step_seconds for system in systems):
             axes.barh(range(len(systems)), widths, 0.7, starts, color=f"C{index}", label=phase.replace("_", " "))
         starts = [start + width for start, width in zip(starts, widths, strict=True)]
+    for row, (system, end) in enumerate(zip(systems, starts, strict=True)):
+        _label(axes, row, end, f"{system.result.step_seconds:.3g}")
     _name_rows(axes, [system.name for system in systems])
+
+
+def _label(axes: Axes, row: int, end: float, text: str) -> None:
+    axes.annotate(text, (end, row), xytext=(4, 0), textcoords="offset points", va="center")
 
 
 def _exposed_seconds(system: System, phase: str) -> float:
@@ -53,9 +86,12 @@ def _bars(systems: Sequence[System], name: str, axes: Axes) -> None:
     """Draw one bar per system, with a line for the range over its steps."""
     measured = [system for system in systems if name in system.metrics]
     for row, system in enumerate(measured):
-        axes.barh(row, system.metrics[name], 0.7, color=f"C{systems.index(system)}")
+        axes.barh(row, system.metrics[name], 0.7, color=NEUTRAL)
+        end = system.metrics[name]
         if spread := system.result.spread.get(name):
             axes.plot([spread.min, spread.max], [row, row], color="#333333", marker="|")
+            end = max(end, spread.max)
+        _label(axes, row, end, format(system.metrics[name], (ROWS | COMPARED_ROWS)[name][1]))
     marks = [
         " (GPUs only)" if name == "joules_per_token" and system.result.energy_source == "board" else ""
         for system in measured
@@ -65,7 +101,7 @@ def _bars(systems: Sequence[System], name: str, axes: Axes) -> None:
 
 def _scaling(scaling: Scaling, axes: Axes) -> None:
     sizes, efficiencies = list(scaling.efficiency), list(scaling.efficiency.values())
-    axes.plot(sizes, efficiencies, "o-")
+    axes.plot(sizes, efficiencies, "o-", color=NEUTRAL)
     axes.set(xscale="log", xlabel="devices", ylim=(0, 1.1 * max(efficiencies)))
     axes.set_xticks(sizes, list(map(str, sizes)))
     axes.minorticks_off()
@@ -76,4 +112,4 @@ def _name_rows(axes: Axes, names: Sequence[str], marks: Sequence[str] = ()) -> N
     axes.set_yticks(
         range(len(names)), [label + mark for label, mark in zip(labels, marks or [""] * len(names), strict=True)]
     )
-    axes.set(ylim=(len(names) - 0.4, -0.6), xlim=(0, None))
+    axes.set(ylim=(len(names) - 0.4, -0.6), xlim=(0, 1.15 * axes.get_xlim()[1]))  # with room for the values

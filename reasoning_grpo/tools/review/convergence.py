@@ -12,7 +12,7 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.review.mlperf_checker import RULESET, rulesets_of, satisfied_rulesets
 from reasoning_grpo.tools.review.references import References, official_references
-from reasoning_grpo.tools.review.run_sets import olympic_mean
+from reasoning_grpo.tools.review.run_sets import SCALING_FILE, olympic_mean
 
 PRUNED = "pruned_rcps"  # as in MLPerf, a point slower than its neighbours suggest is not used
 
@@ -100,7 +100,7 @@ def official_convergence(logs: list[Log], references: References | None) -> Conv
 
 def published_scale(folder: Path | None) -> float | None:
     """Read the scaling factor that MLPerf's review left beside the logs."""
-    if not (folder and (path := folder / "scaling.json").is_file()):
+    if not (folder and (path := folder / SCALING_FILE).is_file()):
         return None
     try:
         factor = number(json.loads(path.read_bytes())["scaling_factor"])

@@ -5,17 +5,22 @@ must be found there, or deleting and renaming files would switch those rules off
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.log import Log, read_log
+from reasoning_grpo.runtime.output.log import Log, number, read_log
+from reasoning_grpo.runtime.output.rows import UnreadableRecord
+from reasoning_grpo.runtime.output.tokens import require_tokens
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review import manifest
 from reasoning_grpo.tools.review.run_sets import RUN, RunSet, interrupted_attempts, records_of
+from reasoning_grpo.tools.review.system_description import read_description, unfilled
 
 LAYOUT = "results/SYSTEM/BENCHMARK/result_N.txt"
+MAX_TOKEN_FINDINGS = 3  # per run
 
 
 def submission_roots(path: Path, sets: Sequence[RunSet]) -> list[Path]:
@@ -31,10 +36,12 @@ def submission_roots(path: Path, sets: Sequence[RunSet]) -> list[Path]:
     return list(dict.fromkeys(roots))
 
 
-def layout_findings(path: Path, sets: Sequence[RunSet], roots: Sequence[Path]) -> Iterator[Finding]:
+def layout_findings(path: Path, sets: Sequence[RunSet], roots: Sequence[Path], for_package: bool) -> Iterator[Finding]:
     for runs in sets:
         if runs.submission and runs.folder:
             yield from _incomplete_runs(runs.logs, runs.folder)
+            if for_package or runs.manifest:
+                yield from _unfinished_description(runs)
         else:
             yield from _misplaced_runs(path, runs, roots)
     reviewed = {runs.folder.resolve() for runs in sets if runs.folder}
@@ -69,10 +76,35 @@ def _incomplete_runs(logs: Sequence[Log], folder: Path) -> Iterator[Finding]:
         run = records_of(log)
         if log.is_ours and not run.log.is_file():
             yield Finding("layout", f"It is missing, so {log.path.name} cannot be compared with it.", file=run.log)
+        if log.is_ours and log.rules.records_tokens and run.path.is_dir():
+            yield from islice(_missing_tokens(log), MAX_TOKEN_FINDINGS)
         for attempt in interrupted_attempts(run):
             if log.rules.draws_seeds and not _is_attempt_at(attempt, log):
                 message = f"This attempt at {run.path.name} lacks its log, or a config with the run's seed."
                 yield Finding("layout", message, file=attempt.path)
+
+
+def _missing_tokens(log: Log) -> Iterator[Finding]:
+    """Require the token records, without which a run could never be replayed."""
+    run, samples = records_of(log), number(log.value("eval.samples"))
+    for event in (*log.all("tracked_stats"), *log.all("eval_accuracy")):
+        if type(step := event.metadata.get("step")) is not int or not number(step):  # `check` reports it
+            continue
+        try:
+            if event.key == "eval_accuracy":
+                completions = (number(log.value("eval_samples")) or 0) * (samples or 1)
+                require_tokens(run.evaluation_tokens(step), completions, with_logprobs=bool(samples))
+            elif isinstance(event.value, dict):
+                require_tokens(run.rollout_tokens(step), number(event.value.get("candidates")) or 0, with_logprobs=True)
+        except UnreadableRecord as error:
+            yield Finding("tokens", f"{error} Without it, {run.path.name} cannot be replayed.", file=error.path)
+
+
+def _unfinished_description(runs: RunSet) -> Iterator[Finding]:
+    """Require a completed system description of a result that is handed in."""
+    is_required = runs.logs[0].is_ours and runs.logs[0].rules.needs_whole_description
+    if is_required and runs.description and (open_fields := unfilled(read_description(runs.description))):
+        yield Finding("system", f"A package needs these filled in: {', '.join(open_fields)}.", file=runs.description)
 
 
 def _is_attempt_at(attempt: RunFolder, log: Log) -> bool:

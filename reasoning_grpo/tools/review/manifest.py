@@ -1,6 +1,5 @@
 """Recognize an unpacked package, and compare its files with the hashes in its manifest."""
 
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from reasoning_grpo.files import file_sha256
 from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.tools.findings import CheckResult, Finding
+from reasoning_grpo.tools.findings import CheckResult, Finding, Status
 from reasoning_grpo.tools.review import system_description
 
 NAME = "manifest.json"
@@ -55,31 +54,26 @@ def _findings(root: Path) -> Iterator[Finding]:
     path = root / NAME
     if not os.path.lexists(path):
         if is_package(root):
-            yield Finding("manifest", "It is missing, but these files come from a package. Unpack it again.", file=path)
+            yield Finding("manifest", f"{NAME} is missing, but these files come from a package. Unpack it again.")
         else:
             message = f"There is no {NAME}, so files that were removed, changed or added may go unnoticed."
             yield Finding("manifest", message, status="skipped")
         return
     if not (manifest := read_manifest(root)):
-        yield Finding("manifest", "It is damaged, over 256 MiB, or from a later release.", file=path)
+        yield Finding("manifest", f"{NAME} is damaged, over 256 MiB, or from a later release.")
         return
     # Links to folders are listed and not followed, so nothing can hide behind one.
     entries = (entry for entry in root.rglob("*") if entry != path and (entry.is_symlink() or not entry.is_dir()))
     present = {entry.relative_to(root).as_posix(): entry for entry in entries}
     for name in sorted(manifest.files.keys() | present.keys()):
         if name not in present:
-            yield Finding("manifest", f"{name} is missing.", file=path)
+            yield Finding("manifest", f"{name} is missing.", about=root / name)
         elif name not in manifest.files:
-            if present[name].name != REPORT:
-                yield Finding("manifest", f"{name} was added after the package was made.", file=path)
+            status: Status = "warning" if present[name].name == REPORT else "failed"
+            yield Finding("manifest", f"{name} was added after the package was made.", status=status, about=root / name)
         elif not present[name].is_file() or file_sha256(present[name]) != manifest.files[name]:
-            yield Finding("manifest", f"{name} was changed after the package was made.", file=path)
+            yield Finding("manifest", f"{name} was changed after the package was made.", about=root / name)
 
 
 def _has_packaged_field(description: Path) -> bool:
-    if not description.is_file() or description.stat().st_size > system_description.MAX_BYTES:
-        return False
-    try:
-        return PACKAGED_FIELD in json.loads(description.read_bytes())
-    except (ValueError, TypeError, RecursionError):  # description_findings reports it
-        return False
+    return PACKAGED_FIELD in system_description.read_description(description)

@@ -4,8 +4,8 @@ import hashlib
 import io
 import json
 import os
+import re
 import tarfile
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
@@ -16,43 +16,49 @@ from isal import igzip_threaded
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.config.secrets import environment_secrets
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.files import without_home
+from reasoning_grpo.files import user_path, without_home
+from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import MARK
+from reasoning_grpo.runtime.output.source import own_source
 from reasoning_grpo.tools.progress import with_progress
 from reasoning_grpo.tools.review import manifest
-from reasoning_grpo.tools.review.run_sets import find_run_sets
+from reasoning_grpo.tools.review.contents import Contents, package_contents
 from reasoning_grpo.tools.review.secrets import secrets_in_file, values_without_home
 
-TOP = "submission"  # the archive's only top-level folder
-RUN_FILES = [
-    *("result.txt", "attempt_*.txt", "config.yaml", "versions.json", "metrics.jsonl", "memory.json", "energy.json"),
-    *("data/train.jsonl", "data/eval.jsonl", "data/manifest.json", "power/node_*"),
-    *("rollouts/step_*.jsonl", "evals/step_*.jsonl", "rollout_tokens/step_*", "eval_tokens/step_*"),
-]
-BENCHMARK_FILES = [
-    *("result_*.txt", "power/result_*/node_*.txt", "interrupted/*/result.txt", "interrupted/*/config.yaml"),
-    *(f"run_*/{pattern}" for pattern in RUN_FILES),
-]
-PATTERNS = ["systems/*.json", *(f"results/*/*/{pattern}" for pattern in BENCHMARK_FILES)]
-WEIGHTS = "results/*/*/run_*/passing_weights/*"
 # Files of these kinds describe a run. The others hold problems, completions and numbers, and are archived untouched.
-DESCRIPTIVE = (".txt", ".yaml", ".json")
+DESCRIPTIVE = (".txt", ".yaml", ".json", ".md", ".sh")
 PROMPT_EVENTS = [key.log_name for name, key in KEYS.items() if name.startswith("prompt.")]
 
 
-def files_to_package(root: Path, with_weights: bool = False) -> list[Path]:
-    """List the files that the archive will hold, and refuse a submission that holds anything private."""
-    if any(runs.submission != root.resolve() for runs in find_run_sets([root])):
-        raise BadInput(f"{root} is not the root of one submission.", "Give the output_dir of `run --runs`.")
-    patterns = [*PATTERNS, WEIGHTS] if with_weights else PATTERNS
-    files = sorted({path for pattern in patterns for path in root.glob(pattern) if path.is_file()})
-    secrets = {name: os.fsencode(value) for name, value in environment_secrets().items()}
-    for path in with_progress(files, "Searching for secrets", "file"):
+def files_to_package(root: Path, with_weights: bool = False) -> Contents:
+    """Sort the submission's files, and refuse it if the archive would hold anything private."""
+    contents = package_contents(root, with_weights)
+    secrets, ours = _secret_values(), set(own_source().values())
+    for path in with_progress(contents.files, "Searching for secrets", "file"):
         if not path.resolve().is_relative_to(root.resolve()):
             raise BadInput(f"{path} is a link to a file outside the submission.", "Put a copy in its place.")
-        if not path.match(WEIGHTS):
+        if path in contents.verbatim and path.parent.name == RunFolder(root).passing_weights.name:
+            continue
+        is_record = path.is_relative_to(root / "results") and not path.name.startswith("README")
+        if path not in contents.verbatim and (is_record or path.suffix in DESCRIPTIVE):
             _require_no_secret(path, secrets)
-    return files
+        elif (content := path.read_bytes()) not in ours:
+            require_shareable(str(path), content)
+    return contents
+
+
+def require_shareable(name: str, content: bytes) -> None:
+    """Refuse code that holds a credential or this user's home folder. It is archived as it is."""
+    if variables := [variable for variable, value in _secret_values().items() if value in content]:
+        cause = f"{name} holds the value of {variables[0]}, which may be a secret."
+        raise BadInput(cause, f"Read it from the environment instead. If it is no secret, unset {variables[0]}.")
+    home = str(user_path("~")).rstrip("/")
+    if home not in ("", "~", "/root") and re.search(re.escape(os.fsencode(home)) + rb"(?![\w.-])", content):
+        raise BadInput(f"{name} holds the path of your home folder, and a package would ship it.", "Write ~ instead.")
+
+
+def _secret_values() -> dict[str, bytes]:
+    return {name: os.fsencode(value) for name, value in environment_secrets().items()}
 
 
 def _require_no_secret(path: Path, secrets: dict[str, bytes]) -> None:
@@ -60,6 +66,8 @@ def _require_no_secret(path: Path, secrets: dict[str, bytes]) -> None:
     variables = [name for name, value in secrets.items() if value in content]
     keys = secrets_in_file(path) if path.suffix in DESCRIPTIVE else []
     fix = "Make the runs again without it. An engine option can name an environment variable instead, as env:NAME."
+    if path.suffix in (".md", ".sh"):
+        fix = "Remove it."
     if variables:
         place = f" in {', '.join(keys)}" if keys else ""
         cause = f"{path} holds the value of {variables[0]}{place}, which may be a secret."
@@ -68,22 +76,25 @@ def _require_no_secret(path: Path, secrets: dict[str, bytes]) -> None:
         raise BadInput(f"{path} seems to hold a secret in {', '.join(keys)}.", fix)
 
 
-def write_package(root: Path, files: Sequence[Path], output: Path) -> None:
+def write_package(root: Path, contents: Contents, output: Path) -> None:
     unfinished = output.with_name(f".{output.name}.unfinished")
     try:
         with unfinished.open("wb") as file:
-            _write_archive(root, files, file)
+            _write_archive(root, contents, file)
         unfinished.replace(output)
     finally:
         unfinished.unlink(missing_ok=True)
 
 
-def _write_archive(root: Path, files: Sequence[Path], destination: IO[bytes]) -> None:
+def _write_archive(root: Path, contents: Contents, destination: IO[bytes]) -> None:
+    def archived(name: str) -> io.BufferedReader | io.BytesIO:
+        return (root / name).open("rb") if root / name in contents.verbatim else _rewritten(root, name)
+
     def sha256(name: str) -> str:
-        with _archived(root, name) as content:
+        with archived(name) as content:
             return hashlib.file_digest(content, "sha256").hexdigest()
 
-    names = [path.relative_to(root).as_posix() for path in files]
+    names = [path.relative_to(root).as_posix() for path in contents.files]
     with ThreadPoolExecutor() as threads:
         hashes = dict(zip(names, threads.map(sha256, names), strict=True))
     listing = manifest.Manifest(format_version=1, files=hashes).model_dump_json(indent=1).encode() + b"\n"
@@ -91,24 +102,24 @@ def _write_archive(root: Path, files: Sequence[Path], destination: IO[bytes]) ->
         igzip_threaded.open(destination, "wb", threads=os.cpu_count() or 1) as compressed,
         tarfile.open(fileobj=compressed, mode="w|", format=tarfile.PAX_FORMAT, bufsize=2**20) as archive,
     ):
-        _add(archive, manifest.NAME, io.BytesIO(listing))
+        _add(archive, f"{contents.top}/{manifest.NAME}", io.BytesIO(listing))
         for name in with_progress(names, "Compressing", "file"):
-            with _archived(root, name) as content:
-                _add(archive, name, content)
+            with archived(name) as content:
+                _add(archive, f"{contents.top}/{name}", content)
 
 
 def _add(archive: tarfile.TarFile, name: str, content: IO[bytes]) -> None:
     """Add a file without this host's time, owner or mode."""
-    entry = tarfile.TarInfo(f"{TOP}/{name}")
+    entry = tarfile.TarInfo(name)
     entry.size = content.seek(0, os.SEEK_END)
     content.seek(0)
     archive.addfile(entry, content)
 
 
-def _archived(root: Path, name: str) -> io.BufferedReader | io.BytesIO:
+def _rewritten(root: Path, name: str) -> io.BufferedReader | io.BytesIO:
     """Open a file as it is archived: with ~ for home folders, and with each system description marked."""
     path = root / name
-    if path.suffix not in DESCRIPTIVE or path.match(WEIGHTS):
+    if path.suffix not in DESCRIPTIVE:
         return path.open("rb")
     content = path.read_bytes()
     text = content.decode(errors="surrogateescape")
@@ -117,6 +128,8 @@ def _archived(root: Path, name: str) -> io.BufferedReader | io.BytesIO:
         text = json.dumps(fields, indent=2) + "\n"
     elif path.suffix == ".txt":
         text = "\n".join(map(_log_line_without_home, text.split("\n")))
+    elif not name.startswith("results/") or path.name.startswith("README"):
+        text = without_home(text)
     elif path.suffix == ".yaml":
         text = _config_without_home(text)
     else:

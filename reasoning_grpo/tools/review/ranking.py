@@ -15,13 +15,13 @@ from reasoning_grpo.tools.tables import csv_text
 # Sets that differ in one of these ran different workloads, so they are not ranked against each other.
 CONTEST = [
     *("submission_benchmark", "submission_division", "rules_version", "target_accuracy"),
-    *("model.name", "model_sha256", "train_data_sha256", "eval_data_sha256"),
+    *("model.name", "model_sha256", "train_data_sha256", "eval_data_sha256", "eval.first_samples"),
 ]
 
 
 @dataclass(frozen=True)
 class Standing:
-    rank: int | None  # within its contest; a set that fails has none
+    rank: int | None  # within its contest; a set that fails or is listed apart has none
     contest: str
     submitter: str
     system: str
@@ -32,6 +32,7 @@ class Standing:
     interval_high: float | None
     luck_free_minutes: float | None
     ties_with_above: bool  # Welch's test cannot tell their times apart
+    audited: bool
 
     def cells(self) -> dict[str, str]:
         """Format the row for display, keyed by column heading."""
@@ -45,41 +46,55 @@ class Standing:
             "Minutes": f"{self.minutes:.2f}" if self.minutes else "none",
             "95% interval": f"{self.interval_low:.2f} to {self.interval_high:.2f}" if self.minutes else "–",
             "Without seed luck": f"{self.luck_free_minutes:.2f}" if self.luck_free_minutes else "–",
+            "Records": "audited" if self.audited else "not audited",
             "Tie": f"tie with {self.rank - 1}" if self.rank and self.ties_with_above else "",
         }
 
 
 CSV_HEADER = ",".join(f'"{field.name}"' for field in fields(Standing))
+CSV_START = '"rank","contest","submitter",'  # as every release wrote it
 
 
 def ranked(scores: Sequence[Score]) -> list[tuple[Score, Standing]]:
+    """Order each contest's sets. Those without a rank come last."""
     contests = defaultdict(list)
     for score in scores:
-        contests[repr([score.runs.logs[0].value(key) for key in CONTEST])].append(score)
+        contests[contest_key(score)].append(score)
     table = []
     for rivals in contests.values():
-        above: Score | None = None
-        for place, score in enumerate(sorted(rivals, key=lambda rival: rival.minutes or math.inf), 1):
-            log, (low, high) = score.runs.logs[0], score.interval or (None, None)
-            is_tied = False
-            if above and score.minutes:
-                is_tied = not is_significantly_slower(score.run_minutes, above.run_minutes)
-            standing = Standing(
-                rank=place if score.minutes else None,
-                contest=_contest(log),
-                submitter=printable(log.value("submission_org")),
-                system=printable(log.value("submission_platform")),
-                accelerators=_accelerators(log),
-                runs=len(score.runs.scored),
-                minutes=score.minutes,
-                interval_low=low,
-                interval_high=high,
-                luck_free_minutes=score.luck_free_minutes,
-                ties_with_above=is_tied,
-            )
-            table.append((score, standing))
-            above = score
+        # Bare logs are ranked only among themselves, or deleting its records would rescue a set that fails its audit.
+        needs_audit = any(rival.is_audited for rival in rivals)
+        entrants, others = list[Score](), list[Score]()
+        for score in sorted(rivals, key=lambda rival: rival.minutes or math.inf):
+            competes = score.minutes and not score.unranked_because and (score.is_audited or not needs_audit)
+            (entrants if competes else others).append(score)
+        for place, score in enumerate(entrants):
+            is_tied = place > 0 and not is_significantly_slower(score.run_minutes, entrants[place - 1].run_minutes)
+            table.append((score, _standing(score, place + 1, is_tied)))
+        table += [(score, _standing(score, None, False)) for score in others]
     return table
+
+
+def contest_key(score: Score) -> str:
+    return repr([score.runs.logs[0].value(key) for key in CONTEST])
+
+
+def _standing(score: Score, rank: int | None, is_tied: bool) -> Standing:
+    log, (low, high) = score.runs.logs[0], score.interval or (None, None)
+    return Standing(
+        rank=rank,
+        contest=_contest(log),
+        submitter=printable(log.value("submission_org")),
+        system=printable(log.value("submission_platform")),
+        accelerators=_accelerators(log),
+        runs=len(score.runs.scored),
+        minutes=score.minutes,
+        interval_low=low,
+        interval_high=high,
+        luck_free_minutes=score.luck_free_minutes,
+        ties_with_above=is_tied,
+        audited=score.is_audited,
+    )
 
 
 def as_csv(table: Sequence[Standing]) -> str:

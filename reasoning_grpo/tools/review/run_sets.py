@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count, takewhile
 from pathlib import Path
@@ -12,13 +12,15 @@ from statistics import fmean
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import Log, read_log
-from reasoning_grpo.tools.findings import CheckResult
+from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.manifest import check_manifest, is_package
+from reasoning_grpo.tools.review.unpacking import is_archive
 
 MIN_RUNS = 3
 SEARCH_DEPTH = 4
 MAX_RUNS = 1000
 INTERRUPTED = "interrupted"
+SCALING_FILE = "scaling.json"
 RESULT = re.compile(r"result_(\d+)\.txt")
 RUN = re.compile(r"run_(\d+)")
 
@@ -34,6 +36,39 @@ class RunSet:
         """Return the submission's root, if the folder is ROOT/results/SYSTEM/BENCHMARK."""
         parents = self.folder.resolve().parents if self.folder else ()
         return parents[2] if len(parents) > 2 and parents[1].name == "results" else None
+
+    @property
+    def description(self) -> Path | None:
+        """Return the place of a submission's system description."""
+        if not (self.submission and self.folder):
+            return None
+        return self.submission / "systems" / f"{self.folder.resolve().parent.name}.json"
+
+    @property
+    def has_records(self) -> bool:
+        """Test whether any log comes with more than itself. Bare logs can be scored, but not audited."""
+        runs = (records_of(log) for log in self.logs if log.is_ours)
+        return any(path.exists() for run in runs for path in (run.metrics, run.rollouts(1).parent, run.data.folder))
+
+    def own_part(self, result: CheckResult) -> CheckResult:
+        """Narrow a test of a whole package to the findings that bear on this set.
+
+        A fault within one result spares the package's other results. Any other fault of the package fails them all.
+        """
+        root = self.submission or (self.manifest and self.manifest.path)
+        results = {log.parts[-3:-1] for log in root.glob("results/*/*/result_*.txt")} if root else set()
+        own = self.folder.resolve().parts[-2:] if self.submission and self.folder else None
+
+        def bears_on_this(finding: Finding) -> bool:
+            named = finding.about or _real(finding.file or result.path)
+            if not root:
+                return any(named == _real(log.path) for log in self.logs)
+            if not named.is_relative_to(root):
+                return False
+            owners = _owners(named.relative_to(root), results)
+            return not (own and owners) or own in owners
+
+        return replace(result, findings=list(filter(bears_on_this, result.findings)))
 
     @property
     def scored(self) -> list[Log]:
@@ -59,6 +94,8 @@ def find_run_sets(paths: Sequence[Path]) -> list[RunSet]:
     for path in paths:
         if not path.exists():
             raise BadInput(f"{path} does not exist. Give a log, a run's folder or a submission.")
+        if is_archive(path):
+            raise BadInput(f"{path} is an archive.", "Give it to `reasoning-grpo review`, or unpack it first.")
         if not (here := list(_log_files(path, SEARCH_DEPTH))):
             raise BadInput(f"{path} holds no result.txt or result_N.txt. Give a log, a run's folder or a submission.")
         for file, folder in here:
@@ -107,6 +144,21 @@ def interrupted_attempts(run: RunFolder) -> list[RunFolder]:
 
 def attempt_folder(run: RunFolder, number: int) -> RunFolder:
     return RunFolder(run.path.parent / INTERRUPTED / f"{run.path.name}_attempt_{number}")
+
+
+def _owners(name: Path, results: set[tuple[str, ...]]) -> set[tuple[str, ...]]:
+    """Return those of a submission's results, each a system and a benchmark, that a file of it belongs to."""
+    match name.parts:
+        case ("results", system, benchmark, _, *_) | ("benchmarks", benchmark, "implementations", system, _, *_):
+            return results & {(system, benchmark)}
+        case ("systems", description):
+            return {result for result in results if f"{result[0]}.json" == description}
+    return set()
+
+
+def _real(path: Path) -> Path:
+    """Resolve a path, but keep a file that is a link in the folder where it lies."""
+    return path.resolve() if path.is_dir() else path.absolute().parent.resolve() / path.name
 
 
 def _log_files(path: Path, depth: int) -> Iterator[tuple[Path, Path | None]]:

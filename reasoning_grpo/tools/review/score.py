@@ -7,12 +7,13 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output.log import number
+from reasoning_grpo.runtime.output.log import Evaluation, number
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.check import check_set
 from reasoning_grpo.tools.review.mlperf_checker import is_official
+from reasoning_grpo.tools.review.recalibration import NotRetimable, may_miss_the_target, retimed
 from reasoning_grpo.tools.review.references import References, shipped_references
-from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, minutes_to_target, olympic_mean
+from reasoning_grpo.tools.review.run_sets import MIN_RUNS, SCALING_FILE, RunSet, minutes_to_target, olympic_mean
 from reasoning_grpo.tools.review.submission_rules import draw_findings, set_findings
 from reasoning_grpo.tools.review.uncertainty import confidence_interval
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:  # scipy is slow to import
 
 @dataclass
 class Score:
-    runs: RunSet
+    runs: RunSet  # as they count: cut short at the new target, if their benchmark was calibrated since
     checks: list[CheckResult]
     mean_minutes: float | None = None
     scale: float = 1.0
@@ -30,6 +31,9 @@ class Score:
     convergence: "Convergence | None" = None
     findings: list[Finding] = field(default_factory=list)
     reference_mean: float | None = None  # in samples
+    is_audited: bool = False
+    unranked_because: str = ""  # why a valid set is listed apart
+    joules: float | None = None  # to the target, scaled like the time
 
     @property
     def verdict(self) -> CheckResult:
@@ -52,6 +56,15 @@ class Score:
         return [self.scale * min(minutes_to_target(log), longest) for log in logs]
 
     @property
+    def first_evaluation(self) -> Evaluation | None:
+        """Return the olympic mean of the times to the first evaluation, with the mean accuracy. It is no score."""
+        points = [point for log in self.runs.scored if (point := log.first_evaluation())]
+        if len(points) < max(MIN_RUNS, len(self.runs.scored)):
+            return None
+        minutes = olympic_mean([point.minutes for point in points])
+        return Evaluation(points[0].samples, minutes, fmean(point.accuracy for point in points))
+
+    @property
     def luck_free_minutes(self) -> float | None:
         """Return these runs' mean time per sample, multiplied by the samples that the reference needs."""
         if not (self.minutes and self.reference_mean):
@@ -62,10 +75,10 @@ class Score:
 
 def score_runs(runs: RunSet, references: References | None = None) -> Score:
     score = Score(runs, check_set(runs, scoring=True))
-    logs, findings = runs.scored, score.findings
+    findings = score.findings
     if broken := sorted({finding.rule for check in score.checks for finding in check.findings if finding.is_failure}):
         findings.append(Finding("rules", f"The logs fail these rules: {', '.join(broken)}. `check` gives details."))
-    if runs.manifest and not runs.manifest.passed:
+    if runs.manifest and not runs.own_part(runs.manifest).passed:
         findings.append(Finding("manifest", "The package's files differ from its manifest. `check` gives details."))
     if not runs.submission:  # for a submission, check_set has covered these
         findings += set_findings(runs.logs)
@@ -74,6 +87,8 @@ def score_runs(runs: RunSet, references: References | None = None) -> Score:
             findings.append(replace(loose, message=message, status="warning"))
     warnings = (finding for check in score.checks for finding in check.findings if not finding.is_failure)
     findings += dict.fromkeys(warning for warning in warnings if warning.rule in ("earlier-rules", "interrupted"))
+    _follow_calibration(score)
+    logs = score.runs.scored
     if any(log.value("target_provisional") for log in logs):
         findings.append(
             Finding("provisional", "The target is provisional: no reference runs back it.", status="warning")
@@ -82,17 +97,57 @@ def score_runs(runs: RunSet, references: References | None = None) -> Score:
     minutes = list(map(minutes_to_target, logs))
     if len(logs) < MIN_RUNS:
         findings.append(Finding("runs", f"A score needs {MIN_RUNS} runs; there are {len(logs)}."))
+    elif math.isinf(olympic_mean(minutes)) and may_miss_the_target(runs):
+        reason = f"{minutes.count(math.inf)} of {len(logs)} runs did not reach the provisional target."
+        score.unranked_because = f"{reason} {score.unranked_because}".strip()
     elif math.isinf(olympic_mean(minutes)):
         findings.append(Finding("runs", f"{minutes.count(math.inf)} runs have no time to target; only one may miss."))
     else:
         score.mean_minutes = olympic_mean(minutes)
         if is_official(logs[0]):
             _test_official(score, references)
+        elif score.unranked_because:
+            score.rcp_test = "Skipped: the references are for the new target."
         elif references := references or shipped_references(logs[0]):
             _test_convergence(score, references)
         else:
             score.rcp_test = "Skipped: these runs have no reference convergence points."
+        if logs[0].is_ours:
+            _apply_scaling_file(score)
+    if score.unranked_because:
+        findings.append(Finding("unranked", score.unranked_because, status="warning"))
     return score
+
+
+def _follow_calibration(score: Score) -> None:
+    """Time the runs against today's target, if their benchmark was calibrated after they ran."""
+    original = score.runs
+    try:
+        score.runs = retimed(original)
+    except NotRetimable as reason:
+        score.unranked_because = f"The benchmark was calibrated after these runs, and {reason}."
+    if score.runs is not original:
+        old, new = (runs.logs[0].value("target_accuracy") for runs in (original, score.runs))
+        message = f"The runs had the target {old}, and are scored against today's {new} from their logged evaluations."
+        score.findings.append(Finding("rescored", message, status="warning"))
+
+
+def _apply_scaling_file(score: Score) -> None:
+    """MLPerf's summarizer applies a scaling.json. It can add to the RCP test's factor, and never take from it."""
+    if not (score.runs.folder and (path := score.runs.folder / SCALING_FILE).exists()):
+        return
+    from reasoning_grpo.tools.review.convergence import published_scale
+
+    try:
+        factor = published_scale(score.runs.folder) or 0
+    except BadInput:
+        factor = 0
+    if factor < 1:
+        score.findings.append(Finding("scaling", "It must hold a scaling_factor of 1 or more.", file=path))
+    elif factor < score.scale:
+        message = f"It gives {factor:g}, but the RCP test's factor of {score.scale:g} applies."
+        score.findings.append(Finding("scaling", message, status="warning", file=path))
+    score.scale = max(score.scale, factor)
 
 
 def _test_convergence(score: Score, references: References) -> None:

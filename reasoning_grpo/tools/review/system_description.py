@@ -37,8 +37,22 @@ def description_findings(path: Path, log: Log) -> Iterator[Finding]:
         for field, logged in _contradicted_fields(fields, log):
             if fields.get(field, TO_FILL) != TO_FILL:
                 yield Finding("system", f"{field} is {fields[field]!r}, but the logs say {logged!r}.", file=path)
-    if open_fields := [name for name, value in fields.items() if value == TO_FILL]:
+    if open_fields := unfilled(fields):
         yield Finding("system", f"Still to be filled in: {', '.join(open_fields)}.", status="warning", file=path)
+
+
+def read_description(path: Path) -> dict[str, str]:
+    """Return the fields as texts, or none if the file is unusable, which `description_findings` reports."""
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        return {}
+    try:
+        return {name: str(value) for name, value in json.loads(path.read_bytes()).items()}
+    except (ValueError, AttributeError, RecursionError):
+        return {}
+
+
+def unfilled(fields: dict[str, str]) -> list[str]:
+    return [name for name, value in fields.items() if TO_FILL in value.upper()]
 
 
 def _contradicted_fields(fields: dict[str, str], log: Log) -> Iterator[tuple[str, object]]:

@@ -28,7 +28,10 @@ def conclude(log: Log, folder: RunFolder, is_open_ended: bool = False) -> None:
         outcome = f"the best accuracy in {curve[-1].samples} samples was {max(point.accuracy for point in curve):.3f}"
         findings = [finding for finding in check.findings if finding.rule not in ("missed", "provisional")]
         check = replace(check, findings=findings)
-    print(f"Result: {outcome}\n{check.describe()}\nRun folder: {folder.path}")
+    print(f"Result: {outcome}")
+    if first := log.first_evaluation():
+        print(f"First evaluation (not the score): {first}")
+    print(f"{check.describe()}\nRun folder: {folder.path}")
     try:
         write_run_report(log, folder)
         print(f"Report: {folder.report}", flush=True)

@@ -4,15 +4,14 @@ import json
 import shutil
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-from statistics import fmean
 
 from reasoning_grpo.files import write_whole
 from reasoning_grpo.runtime.output.energy import SOURCES, measured_energy
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import Log
 from reasoning_grpo.runtime.output.mllog import write_power_log
-from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, records_of
+from reasoning_grpo.tools.review.power import power_folder
+from reasoning_grpo.tools.review.run_sets import records_of
 
 FORMAT_VERSION = 1
 
@@ -46,7 +45,7 @@ def record_energy(log: Log, folder: RunFolder) -> None:
             print(f"Warning: {gap}, and MLPerf Power requires one per second.", file=sys.stderr)
 
 
-def copy_power_logs(logs: Sequence[Log], results: Path) -> None:
+def copy_power_logs(logs: Sequence[Log]) -> None:
     """Copy the power logs to where MLPerf's summarizer reads them. It needs whole-node readings of every run."""
     measured = [records_of(log).power_log(0).exists() for log in logs]
     if not all(measured):
@@ -54,17 +53,6 @@ def copy_power_logs(logs: Sequence[Log], results: Path) -> None:
             print(f"Warning: run {measured.index(False)} has no energy, so the submission has none.", file=sys.stderr)
         return
     for log in logs:
-        (destination := results / "power" / log.path.stem).mkdir(parents=True, exist_ok=True)
+        (destination := power_folder(log)).mkdir(parents=True, exist_ok=True)
         for node in range(log.value("system.nodes")):
             shutil.copy(records_of(log).power_log(node), destination)
-
-
-def joules_to_target(runs: RunSet) -> float | None:
-    """Average the energy of the runs that count toward the score, if every run has whole-node readings."""
-    scored = runs.scored
-    if len(scored) < MIN_RUNS or not all(log.succeeded for log in scored):
-        return None
-    if not all(records_of(log).power_log(0).exists() for log in runs.logs):
-        return None
-    counted = sorted(scored, key=lambda log: log.seconds or 0)[1:-1]
-    return fmean(json.loads(records_of(log).energy.read_bytes())["joules"] for log in counted)

@@ -17,8 +17,13 @@ from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.runtime.launch.resuming import has_finished
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import Log, read_log
+from reasoning_grpo.runtime.output.source import source_of, source_sha256
 from reasoning_grpo.tools.review.check import check_set
-from reasoning_grpo.tools.review.run_sets import INTERRUPTED, MIN_RUNS, RunSet, interrupted_attempts
+from reasoning_grpo.tools.review.implementation import keep_source, source_folder
+from reasoning_grpo.tools.review.review import audited_scores
+from reasoning_grpo.tools.review.run_sets import INTERRUPTED, MIN_RUNS, SCALING_FILE, RunSet
+from reasoning_grpo.tools.review.score import Score
+from reasoning_grpo.tools.submit.eligibility import require_eligible
 from reasoning_grpo.tools.submit.energy import copy_power_logs
 from reasoning_grpo.tools.submit.series import PlannedRun, make_runs, require_same_work
 
@@ -31,6 +36,7 @@ class Submission:
     results: Path  # the folder of the result_N.txt files
     description: Path
     logs: list[Log]
+    score: Score
 
     @property
     def runs(self) -> RunSet:
@@ -39,6 +45,7 @@ class Submission:
     def succeeded(self) -> bool:
         """Test whether enough runs reached the target, and whether they keep the rules that a trial must keep too."""
         broken = {finding.rule for result in check_set(self.runs) for finding in result.failures} - TRIAL_RULES
+        broken |= {finding.rule for finding in self.score.verdict.failures} & {"review"}
         allowed_misses = 1 if len(self.logs) >= MIN_RUNS else 0
         return sum(not log.succeeded for log in self.runs.scored) <= allowed_misses and not broken
 
@@ -57,12 +64,16 @@ def make_submission(
         deque(make_runs(planned, config_filename, node, ""), maxlen=0)
         return None
 
+    given = RunFolder.at(config.output_dir).path if config.output_dir else None
+    if not (given and all(map(has_finished, _folders(config, given, runs)))):
+        require_eligible(config, scored or runs, given)
     inputs = ready_inputs(config, for_training=True)  # so that bad input leaves no folder behind
     root = RunFolder.create(config.output_dir, "submission").path
     folders, description = _folders(config, root, runs), root / "systems" / f"{config.submission.platform}.json"
     results, logs = folders[0].path.parent, []
     if config.resume:
-        for folder in folders:
+        for number, folder in enumerate(folders):
+            _require_whole_run(folder, results / f"result_{number}.txt")
             require_same_work(PlannedRun(config, folder), inputs)
             _require_same_submitter(config, folder)
     elif folders[0].path.exists() or (results / INTERRUPTED).exists():
@@ -76,7 +87,8 @@ def make_submission(
 
     advice = f"To finish the submission, repeat the command with resume=true output_dir={root}"
     with RunFolder.create(str(results), "").claimed():
-        draw = _draw(folders[0], runs, scored or runs)
+        draw = _draw(results, runs, scored or runs)
+        _keep_one_source(config, folders)
         planned = [
             PlannedRun(config, folder, replace(draw, run=number), clears_caches=True)
             for number, folder in enumerate(folders)
@@ -89,9 +101,33 @@ def make_submission(
 
                 description.parent.mkdir(exist_ok=True)
                 write_whole(description, json.dumps(describe_machine(config, logs[0]), indent=2) + "\n")
+            _keep_one_source(config, folders)
 
-    copy_power_logs(logs, results)
-    return Submission(root, results, description, logs)
+    copy_power_logs(logs)
+    (score,) = audited_scores([results], [RunSet(logs, results)], references=None)
+    if score.scale != 1:  # from this file, MLPerf's summarizer gets our time and energy
+        write_whole(results / SCALING_FILE, json.dumps({"scaling_factor": score.scale}) + "\n")
+    return Submission(root, results, description, logs, score)
+
+
+def _keep_one_source(config: Config, folders: list[RunFolder]) -> None:
+    """Keep the source that the next run will execute, and refuse it if the finished runs had another."""
+    finished = [read_log(folder.log) for folder in folders if has_finished(folder)]
+    if len(finished) == len(folders):
+        return
+    source, kept = source_of(config), source_folder(folders[0].path.parent)
+    if any(log.value("source_sha256") != source_sha256(source) for log in finished):
+        raise BadInput(
+            "The source has changed since this submission's finished runs, and all its runs must share one.",
+            f"Restore it from {kept} and add resume=true, or start again in another output_dir.",
+        )
+    keep_source(source, kept)
+
+
+def _require_whole_run(folder: RunFolder, result: Path) -> None:
+    if result.exists() and not has_finished(folder):
+        cause = f"{result} is never overwritten, and {folder.path.name} no longer holds its run."
+        raise BadInput(cause, "Put that folder back, or start again in another output_dir.")
 
 
 def _require_same_submitter(config: Config, folder: RunFolder) -> None:
@@ -109,9 +145,10 @@ def _folders(config: Config, root: Path, runs: int) -> list[RunFolder]:
     return [RunFolder(results / f"run_{number}") for number in range(runs)]
 
 
-def _draw(first: RunFolder, runs: int, scored: int) -> SeedDraw:
+def _draw(results: Path, runs: int, scored: int) -> SeedDraw:
     """Draw the seeds, or return the draw of a submission that was already begun."""
-    begun = (read_log(run.log).seed_draw for run in (*interrupted_attempts(first), first) if run.log.exists())
+    patterns = ("result_*.txt", "run_*/result.txt", f"{INTERRUPTED}/*/result.txt")
+    begun = (read_log(path).seed_draw for pattern in patterns for path in sorted(results.glob(pattern)))
     draw = next(filter(None, begun), SeedDraw(secrets.token_hex(16), runs, scored))
     if (draw.runs, draw.scored) != (runs, scored):
         raise BadInput(

@@ -1,0 +1,160 @@
+"""Review a round: several packages, with one verdict and one row for each result."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from reasoning_grpo.config.secrets import redact
+from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted
+from reasoning_grpo.tools.findings import CheckResult, Finding, printable
+from reasoning_grpo.tools.review.ranking import Standing, ranked
+from reasoning_grpo.tools.review.review import Options, Verdict, review_path
+from reasoning_grpo.tools.review.score import Score
+from reasoning_grpo.tools.review.system_description import read_description
+from reasoning_grpo.tools.review.unpacking import is_archive, unpacked
+
+MAX_PACKAGES = 1000
+TestRow = dict[str, Any]  # from CheckResult.as_row
+
+
+@dataclass
+class Result:
+    """One result of a round, or a package's fault that belongs to none of its results."""
+
+    package: str
+    tests: list[TestRow]
+    score: Score | None = None
+    description: dict[str, str] = field(default_factory=dict)
+    verified: list[str] = field(default_factory=list)
+    standing: Standing | None = None
+    number: int = 0
+
+    @property
+    def cause(self) -> str:
+        """Return the first failure, which is empty for a result that passed."""
+        return next((f"{test['test']}: {test['detail']}" for test in self.tests if test["status"] == "failed"), "")
+
+    @property
+    def passed(self) -> bool:
+        return not self.cause
+
+
+@dataclass(frozen=True)
+class Round:
+    results: list[Result]  # in the order of their ranks
+    tests: list[TestRow]
+
+
+def review_one(path: Path, options: Options) -> list[TestRow]:
+    """Review one folder, log or archive, and return its tests."""
+    with _opened(path) as (folder, names):
+        return _rows(review_path(folder, options).tests, names)
+
+
+def review_round(paths: Sequence[Path], options: Options) -> Round:
+    if len(paths) > MAX_PACKAGES:
+        raise BadInput(f"These are {len(paths)} packages.", f"Give at most {MAX_PACKAGES}.")
+    for index, path in enumerate(paths):
+        if not path.exists():
+            raise BadInput(f"{path} does not exist.", "Give archives of `package`, or folders.")
+        if any(path.samefile(earlier) for earlier in paths[:index]):
+            raise BadInput(f"{path} is given twice.", "Give each package once.")
+    results, tests = list[Result](), list[TestRow]()
+    for number, path in enumerate(paths, 1):
+        print(f"Package {number} of {len(paths)}: {printable(path)}", file=sys.stderr, flush=True)
+        reviewed = _review_package(Path(os.path.abspath(path)), options)  # noqa: PTH100, to keep a link's name
+        results += reviewed.results
+        tests += reviewed.tests
+    for number, result in enumerate(results, 1):
+        result.number = number
+    by_score = {id(result.score): result for result in results}
+    ordered = []
+    for score, standing in ranked([result.score for result in results if result.score]):
+        by_score[id(score)].standing = standing
+        ordered.append(by_score[id(score)])
+    return Round([*ordered, *(result for result in results if not result.score)], tests)
+
+
+def _review_package(path: Path, options: Options) -> Round:
+    """Review one package. Whatever goes wrong with it becomes a failed result, so that the others go on."""
+    label = printable(path.name)
+    names = {str(path.resolve()): label, str(path): label}  # the reviewer's own folders are never published
+    try:
+        with _opened(path) as (folder, unpacked_names):
+            names |= dict.fromkeys(unpacked_names, label)
+            review = review_path(folder, options)
+            results = [_result(label, verdict, names) for verdict in review.verdicts]
+    except Interrupted:
+        raise
+    except Exception as error:
+        cause = f"{error.cause} {error.fix}".strip() if isinstance(error, BenchmarkError) else repr(error)
+        failure = CheckResult(path, [Finding("package", redact(f"It could not be reviewed. {cause}", []))], "package")
+        return Round([Result(label, _rows([failure], names))], _rows([failure], names))
+    owned = {finding for verdict in review.verdicts for test in verdict.tests for finding in test.failures}
+    if unowned := [test for test in review.tests if set(test.failures) - owned]:
+        results.append(Result(label, _rows(unowned, names)))
+    return Round(results, _rows(review.tests, names))
+
+
+def _result(label: str, verdict: Verdict, names: dict[str, str]) -> Result:
+    runs, tests = verdict.score.runs, list(verdict.tests)
+    if not runs.submission:
+        finding = Finding("layout", "These runs are no submission, so they may be cherry-picked. Make one with --runs.")
+        verdict.score.findings.append(finding)
+        tests.append(CheckResult(runs.logs[0].path, [finding], "layout"))
+    description = read_description(runs.description) if runs.description else {}
+    return Result(label, _rows(tests, names), verdict.score, description, list(_verified(tests, len(runs.logs))))
+
+
+def _verified(tests: Sequence[CheckResult], runs: int) -> Iterator[str]:
+    """Say what the review established. A test that was skipped, or failed for any run, is not among it."""
+    failed = {test.test for test in tests if not test.passed}
+
+    def passed(name: str) -> list[CheckResult]:
+        return [test for test in tests if test.test == name and test.status == "passed" and name not in failed]
+
+    plain = {"manifest": "manifest", "check": "rules", "audit": "audit", "RCP test": "RCP test", "power": "power"}
+    yield from (words for name, words in plain.items() if passed(name))
+    for test in passed("source"):
+        differing = test.counts["differing files"]
+        yield f"source (files that differ: {differing})" if differing else "source (this release's)"
+    if weights := passed("weights"):
+        yield f"weights ({len(weights)} of {runs} runs)"
+    if replays := passed("replay"):
+        confirmed, undecided, steps = (
+            sum(test.counts[name] for test in replays) for name in ("confirmed", "undecided", "steps")
+        )
+        kinds = {test.evidence for test in replays}
+        evidence = kinds.pop() if len(kinds) == 1 else "seeds and statistics"
+        yield f"replay ({confirmed} of {steps} steps confirmed, {undecided} undecided; draws tested by {evidence})"
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Path, dict[str, str]]]:
+    """Yield the folder to review, and the name to show in place of a temporary one."""
+    if not is_archive(path):
+        yield path, {}
+        return
+    with unpacked(path) as folder:
+        entries = list(folder.iterdir())
+        try:
+            yield entries[0] if len(entries) == 1 and entries[0].is_dir() else folder, {str(folder): str(path)}
+        except BadInput as error:
+            error.cause = error.cause.replace(str(folder), str(path))
+            raise
+
+
+def _rows(tests: Sequence[CheckResult], names: dict[str, str]) -> list[TestRow]:
+    def shown(text: str) -> str:
+        for name in sorted(names, key=len, reverse=True):
+            text = text.replace(name, names[name])
+        return text
+
+    return [
+        row | {key: shown(row[key]) for key in ("subject", "detail")} | {"findings": list(map(shown, row["findings"]))}
+        for row in (test.as_row() for test in tests)
+    ]

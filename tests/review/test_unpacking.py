@@ -1,0 +1,84 @@
+import gzip
+import io
+import tarfile
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.tools.review import unpacking
+from reasoning_grpo.tools.review.unpacking import unpacked
+
+
+def member(name, content=b"text", **fields):
+    entry = tarfile.TarInfo(name)
+    entry.size = len(content)
+    for field, value in fields.items():
+        setattr(entry, field, value)
+    return entry, io.BytesIO(content)
+
+
+def archive_of(folder, *members):
+    with tarfile.open(path := folder / "package.tar.gz", "w:gz") as archive:
+        for entry, content in members:
+            archive.addfile(entry, content)
+    return path
+
+
+def files_in(archive):
+    with unpacked(archive) as folder:
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        assert not any(path.stat().st_mode & 0o7111 for path in files)
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def test_plain_files_are_unpacked_without_their_modes(tmp_path):
+    archive = archive_of(tmp_path, member("./org", b"", type=tarfile.DIRTYPE), member("org/a/run.sh", mode=0o4777))
+    assert files_in(archive) == {"org/a/run.sh": b"text"}
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ([member("org/../../escaped")], "outside its folder"),
+        ([member("org/link", b"", type=tarfile.SYMTYPE, linkname="..")], "link or a special file"),
+        ([member("org/link", b"", type=tarfile.LNKTYPE, linkname="org/a")], "link or a special file"),
+        ([member("org/pipe", b"", type=tarfile.FIFOTYPE)], "link or a special file"),
+        ([member("org/a"), member("org/a")], "twice"),
+        ([member("org/a"), member("org/a/b")], "twice"),
+        ([member("a/" * 40 + "b")], "too long"),
+        ([member("org/a", pax_headers={"comment": "x" * 2**21})], "header is over 1 MiB"),
+        ([member(f"org/{number}") for number in range(4)], "over 3 entries"),
+        ([member("org/zeros", bytes(2**23))], "over 100 times its size"),
+    ],
+)
+def test_what_is_refused(tmp_path, monkeypatch, members, message):
+    monkeypatch.setattr(unpacking, "MAX_ENTRIES", 3)
+    monkeypatch.setattr(unpacking, "ALWAYS_ALLOWED_BYTES", 2**22)
+    with pytest.raises(BadInput, match=message):
+        files_in(archive_of(tmp_path, *members))
+
+
+def test_an_absolute_name_writes_nothing_and_a_full_disk_is_named(tmp_path, monkeypatch):
+    with pytest.raises(BadInput, match="outside its folder"):
+        files_in(archive_of(tmp_path, member(str(tmp_path / "escaped"))))
+    assert not (tmp_path / "escaped").exists()
+    monkeypatch.setattr(unpacking, "SPARE_DISK_BYTES", 2**60)
+    with pytest.raises(BadInput, match="TMPDIR"):
+        files_in(archive_of(tmp_path, member("org/a")))
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_a_damaged_archive_is_refused_or_gives_the_same_files(tmp_path, data):
+    archive = archive_of(tmp_path, member("org/a", bytes(range(256))), member("org/b"))
+    honest, content = files_in(archive), bytearray(gzip.compress(gzip.decompress(archive.read_bytes()), mtime=0))
+    place = data.draw(st.integers(0, len(content) - 1))
+    content[place] ^= data.draw(st.integers(1, 255))
+    archive.write_bytes(data.draw(st.sampled_from([content, content[:place]])))
+    try:
+        found = files_in(archive)
+    except BadInput:
+        return
+    assert found == honest
