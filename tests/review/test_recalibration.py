@@ -52,7 +52,7 @@ def test_a_calibration_sets_only_its_own_keys(calibrate):
 
 def test_nor_can_it_change_a_pinned_hash(submission, calibrate):
     calibrate({"data.eval_sha256": "a" * 64})
-    with pytest.raises(BadInput, match="since it changes data.eval_sha256"):
+    with pytest.raises(BadInput, match=r"since it changes data\.eval_sha256"):
         load_config("sevens")
 
 

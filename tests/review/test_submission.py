@@ -104,8 +104,9 @@ def test_one_run_may_miss_and_two_may_not(quick_cli, submission, tmp_path):
         set_event(missed / "result.txt", "cache_clear", value=True)
         event = {"key": "seed_draw", "value": draw.draw, "metadata": asdict(draw)}
         rewrite(missed / "result.txt", lambda events, event=event: events.insert(1, events[0] | event))
-        for copy in (f"result_{number}.txt", f"run_{number}/result.txt"):
-            shutil.copy(missed / "result.txt", submission / copy)
+        shutil.rmtree(submission / f"run_{number}")
+        shutil.copy(missed / "result.txt", submission / f"result_{number}.txt")
+        missed.rename(submission / f"run_{number}")
         assert quick_cli("check", submission)[0] == verdict
         (score,) = json.loads(quick_cli("score", "--json", submission)[1])["scores"]
         slowest = max(read_log(submission / f"result_{other}.txt").seconds / 60 for other in (1, 2))
@@ -144,7 +145,7 @@ def test_more_runs_than_are_scored_and_none_may_be_left_out(quick_cli, submissio
     [
         (["--runs=2"], "--runs 3 or more"),
         (["--runs=3", "max_steps=5"], "The first evaluation follows step 14"),
-        (["--runs=3", "prompts_per_step=64"], "no reference at a batch of 256"),
+        (["--runs=3", "prompts_per_step=64", "optimizer.learning_rate=5e-5"], "no reference at a batch of 256"),
     ],
 )
 def test_a_closed_submission_that_could_not_pass_makes_no_run(cli, tmp_path, settings, message):
