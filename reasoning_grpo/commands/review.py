@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.tools.findings import CheckResult, printable
+from reasoning_grpo.tools.findings import CheckResult, TestRow, brief, printable
 from reasoning_grpo.tools.review.check import check_sets
 from reasoning_grpo.tools.review.references import References
 from reasoning_grpo.tools.review.run_sets import find_run_sets
@@ -67,7 +67,7 @@ def _review_round(paths: Sequence[Path], options: "Options", output: Path | None
         print(json.dumps({"passed": not failed, "tests": reviewed.tests, "results": rows}))
     else:
         print(_describe_round(rows))
-        print(f"\nReview: {'FAILED' if failed else 'PASSED'}. {len(rows) - failed} results passed, {failed} failed.")
+        print(f"\nReview: {'FAILED' if failed else 'PASSED'}. {len(rows) - failed} of {len(rows)} results passed.")
         if output:
             print(f"Site: {output / site.INDEX}\nTable: {output / site.TABLE}")
     return 1 if failed else 0
@@ -90,16 +90,15 @@ def _describe_round(rows: Sequence[dict[str, Any]]) -> str:
     return table_text(cells, ["Review", "Rank", "Benchmark", "Submitter", "System", "Minutes", "Package", "Reason"])
 
 
-def describe_review(tests: Sequence[dict[str, Any]]) -> str:
+def describe_review(tests: Sequence[TestRow]) -> str:
     """Format one row per test, and the verdict. A finding that several runs share is shown once."""
     rows, shown = [], set[str]()
     for test in tests:
-        own_place = f"{Path(test['subject']).name}: "  # the row has said it
-        detail = f": {test['detail'].removeprefix(own_place)}" if test["detail"] else ""
+        detail = f": {brief(test)}" if test["detail"] else ""
         rows.append([test["status"], test["test"], printable(test["subject"] + detail)])
         for finding in test["findings"]:
             if finding != test["detail"] and (text := finding.partition(": ")[2]) not in shown:
-                rows.append(["", "", finding.removeprefix(own_place)])
+                rows.append(["", "", brief(test, finding)])
                 shown.add(text)
     counts = Counter(test["status"] for test in tests)
     verdict = "FAILED" if counts["failed"] else "PASSED"

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 from reasoning_grpo.runtime.output.log import Log
 
 Status = Literal["passed", "warning", "skipped", "failed"]  # in order of severity
+TestRow = dict[str, Any]  # one test of a review, as --json gives it
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class CheckResult:
     def describe(self, title: str = "Check") -> str:
         return "\n  ".join([f"{title}: {'PASSED' if self.passed else 'FAILED'}", *self.lines()])
 
-    def as_row(self) -> dict[str, Any]:
+    def as_row(self) -> TestRow:
         """Describe this as one test of a review."""
         detail, findings = self.summary, self.lines()
         if self.failures:
@@ -94,6 +95,11 @@ class CheckResult:
             for finding in self.findings
         ]
         return {"path": str(self.path), "passed": self.passed, "findings": findings}
+
+
+def brief(test: TestRow, line: str | None = None) -> str:
+    """Return a test's detail, or another of its lines, without a place that only repeats the test's subject."""
+    return (line or test["detail"]).removeprefix(f"{Path(test['subject']).name}: ")
 
 
 def skipped(test: str, path: Path, reason: str) -> CheckResult:

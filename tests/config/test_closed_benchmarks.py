@@ -44,7 +44,7 @@ def test_a_reviewer_needs_the_same_definition(quick_cli, folder, tmp_path, monke
 
 
 def test_it_cannot_replace_a_shipped_name_and_must_give_its_own(folder, monkeypatch):
-    shutil.copy(folder / "sevens.yaml", folder / "tiny.yaml")
+    (folder / "tiny.yaml").write_text("benchmark: tiny\neval.target: 0.5")
     with pytest.raises(BadInput, match="would replace the shipped benchmark tiny"):
         load_config("tiny")
     (folder / "tiny.yaml").rename(folder / "eights.yaml")

@@ -30,6 +30,7 @@ DECIDE_NOTHING = [
     # an outsider cannot know this, and `replay` tests that
     "change: result.txt: cache_clear.value",
     "change: result.txt: model_sha256.value",
+    "change: result.txt: follows_sampling_rule.value",
     # a submission holds the source, and a lone run does not
     "change: result.txt: source_sha256.value",
     # keys that no run uses

@@ -64,7 +64,7 @@ def one_more_candidate(groups):
         (row("run_0/metrics.jsonl", reward=0.9), "metrics"),
         (event("tracked_stats", value={"reward": 0.9}), "metrics"),
         (event("verifier_version", value=0), "verifier"),
-        (rows("result_0.txt", list.pop), "format"),
+        (rows("result_0.txt", lambda events: [events.pop() for _ in ("weights' hash", "run_stop")]), "format"),
         (rows("result_0.txt", list.clear), "format"),
     ],
 )

@@ -114,4 +114,4 @@ def test_the_official_logs(cli, shared_data, tmp_path):
     assert cli("audit", logs)[0] == cli("rcp", logs, "-o", tmp_path / "rcp.json")[0] == 1
     assert cli("report", logs, "-o", tmp_path / "page.html")[0] == 0
     page = (tmp_path / "page.html").read_text()
-    assert (page.count("<svg"), "161.11" in page, "RCP band" in page) == (4, False, True)
+    assert (page.count("<svg"), "161.11" in page, "RCP band" in page) == (5, False, True)

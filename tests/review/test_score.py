@@ -138,7 +138,7 @@ def test_loose_runs_are_scored_by_the_same_rules(cli, submission):
     assert cli("score", *loose)[0] == 0
     assert failed_rules(cli("score", "--json", loose[0], loose[1], loose[1])[1]) == {"runs"}
     set_event(loose[0] / "result.txt", "seed", value=read_log(loose[1]).value("seed"))
-    assert failed_rules(cli("score", "--json", *loose)[1]) == {"seeds"}
+    assert failed_rules(cli("score", "--json", *loose)[1]) == {"seeds", "review"}
 
 
 def rcp_text(samples):

@@ -129,12 +129,13 @@ def _details(result: Result) -> dict[str, Any]:
 
 
 def _settings(log: Log) -> dict[str, str]:
-    """Return the tunable keys, and the system keys that differ from their defaults."""
+    """Return the hyperparameters, and the system keys that differ from their defaults."""
     settings = {}
     for name, key in KEYS.items():
         value = log.value(key.log_name)
-        is_tuned = name.startswith("system.") and json.dumps(value) != json.dumps(key.field.default)
-        if log.first(key.log_name) and (is_tuned or (key.kind == "tunable" and name != "seed")):
+        default = list(key.field.default) if isinstance(key.field.default, tuple) else key.field.default
+        is_hyperparameter = key.kind == "tunable" and not name.startswith(("seed", "data."))
+        if log.first(key.log_name) and (is_hyperparameter or (name.startswith("system.") and value != default)):
             settings[name] = _text(json.dumps(masked(name, value), ensure_ascii=False))
     return settings
 

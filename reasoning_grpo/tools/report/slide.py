@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
 
 from reasoning_grpo.activity import ROLLOUT_PHASES
 from reasoning_grpo.tools.bench.result import ROWS
@@ -84,14 +85,16 @@ def _exposed_seconds(system: System, phase: str) -> float:
 
 def _bars(systems: Sequence[System], name: str, axes: Axes) -> None:
     """Draw one bar per system, with a line for the range over its steps."""
-    measured = [system for system in systems if name in system.metrics]
+    measured, (_, form) = [system for system in systems if name in system.metrics], (ROWS | COMPARED_ROWS)[name]
     for row, system in enumerate(measured):
         axes.barh(row, system.metrics[name], 0.7, color=NEUTRAL)
         end = system.metrics[name]
         if spread := system.result.spread.get(name):
             axes.plot([spread.min, spread.max], [row, row], color="#333333", marker="|")
             end = max(end, spread.max)
-        _label(axes, row, end, format(system.metrics[name], (ROWS | COMPARED_ROWS)[name][1]))
+        _label(axes, row, end, format(system.metrics[name], form))
+    if form.endswith("%"):
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
     marks = [
         " (GPUs only)" if name == "joules_per_token" and system.result.energy_source == "board" else ""
         for system in measured

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from reasoning_grpo.config.secrets import redact
 from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted
-from reasoning_grpo.tools.findings import CheckResult, Finding, printable
+from reasoning_grpo.tools.findings import CheckResult, Finding, TestRow, brief, printable
 from reasoning_grpo.tools.review.ranking import Standing, ranked
 from reasoning_grpo.tools.review.review import Options, Verdict, review_path
 from reasoning_grpo.tools.review.score import Score
@@ -18,7 +17,6 @@ from reasoning_grpo.tools.review.system_description import read_description
 from reasoning_grpo.tools.review.unpacking import is_archive, unpacked
 
 MAX_PACKAGES = 1000
-TestRow = dict[str, Any]  # from CheckResult.as_row
 
 
 @dataclass
@@ -36,7 +34,10 @@ class Result:
     @property
     def cause(self) -> str:
         """Return the first failure, which is empty for a result that passed."""
-        return next((f"{test['test']}: {test['detail']}" for test in self.tests if test["status"] == "failed"), "")
+        if not (test := next((test for test in self.tests if test["status"] == "failed"), None)):
+            return ""
+        subject = Path(test["subject"])
+        return f"{test['test']} of {subject.name}: {brief(test)}" if subject.suffix == ".txt" else brief(test)
 
     @property
     def passed(self) -> bool:
@@ -91,7 +92,11 @@ def _review_package(path: Path, options: Options) -> Round:
     except Interrupted:
         raise
     except Exception as error:
-        cause = f"{error.cause} {error.fix}".strip() if isinstance(error, BenchmarkError) else repr(error)
+        cause = (
+            f"{error.cause} {error.fix}".strip()
+            if isinstance(error, BenchmarkError)
+            else f"{type(error).__name__}: {error}"
+        )
         failure = CheckResult(path, [Finding("package", redact(f"It could not be reviewed. {cause}", []))], "package")
         return Round([Result(label, _rows([failure], names))], _rows([failure], names))
     owned = {finding for verdict in review.verdicts for test in verdict.tests for finding in test.failures}
