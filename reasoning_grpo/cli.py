@@ -233,7 +233,7 @@ def plan(
     """Estimate the layout, memory, times and device-hours of a benchmark. Status 1 if it does not fit."""
     config = _any_config(arguments)
     from reasoning_grpo.commands import plan
-    from reasoning_grpo.tools.calibrate.study import Study
+    from reasoning_grpo.tools.calibrate.batches import Study
 
     rates = plan.Rates(network_gb, tflops, memory_gb, nvlink_gb)
     raise typer.Exit(plan.plan(config, as_json, rates, Study(SEEDS, OTHER_SEEDS, [], None), bench))
@@ -429,7 +429,7 @@ def calibrate(
     if bench and not dry_run:
         raise BadInput("--bench prices a calibration.", "Add --dry-run.")
     from reasoning_grpo.commands import calibrate
-    from reasoning_grpo.tools.calibrate.study import Study
+    from reasoning_grpo.tools.calibrate.batches import Study
 
     if target is None and any(override.startswith("eval.target=") for override in overrides):
         target = config.eval.target

@@ -16,7 +16,7 @@ from reasoning_grpo.tools.review.run_sets import find_run_sets
 from reasoning_grpo.tools.tables import table_text
 
 if TYPE_CHECKING:  # `rcp` imports no torch
-    from reasoning_grpo.tools.calibrate.study import Study
+    from reasoning_grpo.tools.calibrate.batches import Study
     from reasoning_grpo.tools.plan.step_time import Rates
 
 
@@ -50,17 +50,18 @@ def dry_run(config: Config, study: "Study", rates: "Rates", bench: Path | None) 
     from reasoning_grpo.tools.plan.cost import estimated_pace, measured_pace
     from reasoning_grpo.tools.plan.estimate import make_estimate
 
-    runs, rows = runs_to_make(config, study), []
+    planned, rows = runs_to_make(config, study), []
+    runs, is_open_ended = [run.config for run in planned], any(run.is_open_ended for run in planned)
     pace = measured_pace(config, bench) if bench else estimated_pace(make_estimate(config, rates))
-    for batch_size in sorted({run.config.samples_per_step for run in runs}):
-        alike = [run for run in runs if run.config.samples_per_step == batch_size]
-        first = alike[0].config
+    for batch_size in sorted({run.samples_per_step for run in runs}):
+        alike = [run for run in runs if run.samples_per_step == batch_size]
+        first = alike[0]
         settings = [first.prompts_per_step, f"{first.optimizer.learning_rate:.3g}", first.max_steps]
-        rows.append([len(alike), batch_size, *settings, pace.total(alike) if pace else "–"])
+        rows.append([len(alike), batch_size, *settings, pace.total(alike, is_open_ended) if pace else "–"])
     header = ["Runs", "Batch", "Prompts", "Learning rate", "max_steps", "Device-hours"]
     print(table_text(rows, header, right_aligned=range(len(header))))
     if pace:
-        print(f"\n{len(runs)} runs, and {pace.total(runs)} device-hours in all.\n{pace.describe()}")
+        print(f"\n{len(runs)} runs, and {pace.total(runs, is_open_ended)} device-hours in all.\n{pace.describe()}")
     else:
         print(f"\n{len(runs)} runs. {NO_PACE}")
     return 0

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from reasoning_grpo.activity import PHASES
 from reasoning_grpo.config.schema import KEYS
 
+MIN_RUNS = 3  # of a submission
 PRECISIONS = [f"lowest_numerical_precision_in_{part}" for part in ("linear", "attn", "comm")]
 
 

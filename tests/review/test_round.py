@@ -79,6 +79,7 @@ def test_bad_input_reviews_nothing(cli, tmp_path):
         ([tmp_path, "-o", tmp_path / "site"], "inside a package"),
         ([package, package], "given twice"),
         ([package, tmp_path / "absent"], "does not exist"),
+        ([package, "-o", tmp_path / "site", "--reward=absent:reward"], "cannot import"),
         (["system.ranks=2"], "nothing to review"),
     ]:
         status, _, err = cli("review", *arguments)

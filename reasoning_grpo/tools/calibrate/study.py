@@ -1,17 +1,14 @@
 """Make the reference runs that turn a provisional benchmark into a calibrated one."""
 
 import fcntl
-import math
 import shutil
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from reasoning_grpo.config import Config, changed
-from reasoning_grpo.config.closed import range_violations
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.launch import resuming
 from reasoning_grpo.runtime.launch.inputs import EVALUATE, Inputs, ready_inputs, resolved
@@ -19,19 +16,10 @@ from reasoning_grpo.runtime.launch.jobs import run_job
 from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.rows import EvalRow, read_rows
+from reasoning_grpo.tools.calibrate.batches import Study, batch_sizes
 from reasoning_grpo.tools.calibrate.results import Calibration, write_calibration
 from reasoning_grpo.tools.calibrate.targets import Untrained, require_accuracy
 from reasoning_grpo.tools.submit.series import PlannedRun, make_runs, require_same_work
-
-
-@dataclass(frozen=True)
-class Study:
-    """The number of seeds and the batch sizes of a calibration."""
-
-    seeds: int
-    other_seeds: int
-    other_prompts: Sequence[int]
-    target: float | None  # None keeps the benchmark's target, or has one proposed if that is provisional
 
 
 def run_study(config: Config, config_filename: str, study: Study, node: Node) -> Calibration | None:
@@ -93,32 +81,13 @@ def _plan(config: Config, study: Study, target: float | None, root: Path) -> lis
         config = changed(config, {"division": "open", "eval.target": 1.0, "eval.first_samples": 0})
     elif stop != config.eval.target:
         config = changed(config, {"division": "open", "eval.target": stop})
-    base = config.prompts_per_step
-    others = study.other_prompts or [max(base // 2, 1), base * 2]
-    counts = {base: study.seeds} | {prompts: study.other_seeds for prompts in others if prompts != base}
-    configs = {prompts: _at_batch(config, prompts, is_open_ended) for prompts in counts}
-    runs = []
-    for number in range(max(counts.values())):
-        for prompts, batch_config in configs.items():
-            if number < counts[prompts]:
+    sizes, runs = batch_sizes(config, study, is_open_ended), []
+    for number in range(max(seeds for _, seeds in sizes)):
+        for batch_config, seeds in sizes:
+            if number < seeds:
                 folder = RunFolder(root / "runs" / f"gbs{batch_config.samples_per_step}" / f"run_{number}")
                 runs.append(PlannedRun(batch_config, folder, None, is_open_ended))
     return runs
-
-
-def _at_batch(config: Config, prompts: int, is_open_ended: bool) -> Config:
-    """Change the batch size. The learning rate scales with its square root, like the closed division's range."""
-    ratio = prompts / config.prompts_per_step
-    steps = math.ceil(config.max_steps / ratio)  # for equally many samples
-    changes = {
-        "prompts_per_step": prompts,
-        "max_steps": steps if is_open_ended else max(steps, config.max_steps),
-        "optimizer.learning_rate": config.optimizer.learning_rate * math.sqrt(ratio),
-    }
-    scaled = changed(config, changes)
-    if violations := range_violations(scaled):
-        raise BadInput(f"--prompts {prompts}: {' '.join(violations.values())}", "Choose a batch within the range.")
-    return scaled
 
 
 @contextmanager

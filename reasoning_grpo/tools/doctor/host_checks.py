@@ -12,6 +12,7 @@ from huggingface_hub import constants
 
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.closed import closed_division_violations, range_violations
+from reasoning_grpo.config.rules import MIN_RUNS
 from reasoning_grpo.distributed.devices import accelerator_bytes, compute_dtype, device_type
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import user_path
@@ -128,7 +129,6 @@ class HostChecks:
         if differing := [*closed_division_violations(closed), *range_violations(closed)]:
             return found("passed", f"Runs would be open, because of {', '.join(differing)}.")
         try:
-            from reasoning_grpo.tools.review.run_sets import MIN_RUNS
             from reasoning_grpo.tools.submit.eligibility import require_eligible
         except ImportError as error:  # the other checks need no package of a review
             return found("warning", f"A submission needs {error.name}.", "Run scripts/install.sh.")

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from reasoning_grpo.config import Config, changed
+from reasoning_grpo.config import Config
+from reasoning_grpo.config.rules import MIN_RUNS
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.tools.bench.result import bench_file, read_bench_result
-from reasoning_grpo.tools.calibrate.study import Study, runs_to_make
+from reasoning_grpo.tools.calibrate.batches import Study, batch_sizes
 from reasoning_grpo.tools.findings import printable
 from reasoning_grpo.tools.plan.estimate import Estimate
-from reasoning_grpo.tools.review.run_sets import MIN_RUNS
-from reasoning_grpo.tools.submit.series import PlannedRun
 
 # A step time that was measured with other values of these says nothing about this benchmark.
 WORK_KEYS = ["rollout.max_new_tokens", "selection.group_size", "selection.candidates", "optimizer.updates_per_step"]
@@ -43,8 +42,8 @@ class Pace:
         least_steps = config.max_steps if is_open_ended else min(config.next_evaluation(after=0), config.max_steps)
         return DeviceHours(least_steps * per_step, config.max_steps * per_step)
 
-    def total(self, runs: Sequence[PlannedRun]) -> DeviceHours:
-        costs = [self.device_hours(run.config, run.is_open_ended) for run in runs]
+    def total(self, configs: Sequence[Config], is_open_ended: bool = False) -> DeviceHours:
+        costs = [self.device_hours(config, is_open_ended) for config in configs]
         return DeviceHours(sum(cost.least for cost in costs), sum(cost.most for cost in costs))
 
     def describe(self) -> str:
@@ -76,8 +75,9 @@ def measured_pace(config: Config, path: Path) -> Pace:
 
 
 def costs(config: Config, pace: Pace, study: Study) -> dict[str, DeviceHours]:
-    run = pace.device_hours(config)
-    priced = {"run": run, "submission": DeviceHours(MIN_RUNS * run.least, MIN_RUNS * run.most)}
+    priced = {"run": pace.device_hours(config), "submission": pace.total([config] * MIN_RUNS)}
     with suppress(BadInput):  # `calibrate` would refuse these keys
-        priced["calibration"] = pace.total(runs_to_make(changed(config, {"seed": None, "output_dir": None}), study))
+        is_open_ended = config.eval.provisional  # without a target, each run goes on to max_steps
+        runs = [batch for batch, seeds in batch_sizes(config, study, is_open_ended) for _ in range(seeds)]
+        priced["calibration"] = pace.total(runs, is_open_ended)
     return priced

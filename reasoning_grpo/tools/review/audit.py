@@ -67,7 +67,8 @@ def _every_attempt(log: Log, verifier: Verifier, reward: str | None, last_step: 
         if changes := [name for name in RECIPE_KEYS if config.value(name) != recipe.value(name)]:
             message = f"This attempt's recipe differs from the last one's in {', '.join(changes)}."
             yield Finding("agreement", message, file=attempt.path)
-        with closing(Regrader(config, attempt.value("verifier_version"), verifier, reward)) as regrader:
+        # AttemptAudit fails a log that names another contract, or none.
+        with closing(Regrader(config, attempt.rules.grading_contract, verifier, reward)) as regrader:
             for finding in AttemptAudit(attempt, records_of(log), config, regrader, last).findings():
                 yield finding if attempt is log else replace(finding, file=finding.file or attempt.path)
     if unseen := resumed_from(attempts[-1][0]):

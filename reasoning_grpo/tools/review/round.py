@@ -7,14 +7,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from reasoning_grpo.config.definitions import build_config, consortium_benchmarks, read_definition
+from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.secrets import redact
 from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted
 from reasoning_grpo.tools.findings import CheckResult, Finding, TestRow, brief, printable
 from reasoning_grpo.tools.review.ranking import Standing, ranked
+from reasoning_grpo.tools.review.references import references_of
 from reasoning_grpo.tools.review.review import Options, Verdict, review_path
 from reasoning_grpo.tools.review.score import Score
 from reasoning_grpo.tools.review.system_description import read_description
 from reasoning_grpo.tools.review.unpacking import is_archive, unpacked
+from reasoning_grpo.verifier.rewards import import_reward
 
 MAX_PACKAGES = 1000
 
@@ -64,6 +68,7 @@ def review_round(paths: Sequence[Path], options: Options) -> Round:
             raise BadInput(f"{path} does not exist.", "Give archives of `package`, or folders.")
         if any(path.samefile(earlier) for earlier in paths[:index]):
             raise BadInput(f"{path} is given twice.", "Give each package once.")
+    _require_sound_setup(options)
     results, tests = list[Result](), list[TestRow]()
     for number, path in enumerate(paths, 1):
         print(f"Package {number} of {len(paths)}: {printable(path)}", file=sys.stderr, flush=True)
@@ -78,6 +83,15 @@ def review_round(paths: Sequence[Path], options: Options) -> Round:
         by_score[id(score)].standing = standing
         ordered.append(by_score[id(score)])
     return Round([*ordered, *(result for result in results if not result.score)], tests)
+
+
+def _require_sound_setup(options: Options) -> None:
+    """Refuse the reviewer's own mistakes now, or they would be published as every package's fault."""
+    if options.reward:
+        import_reward(options.reward)
+    for name, path in consortium_benchmarks().items():
+        build_config(read_definition(path))
+        references_of(name, RULES[RULES_VERSION])
 
 
 def _review_package(path: Path, options: Options) -> Round:
@@ -126,7 +140,11 @@ def _verified(tests: Sequence[CheckResult], runs: int) -> Iterator[str]:
     yield from (words for name, words in plain.items() if passed(name))
     for test in passed("source"):
         differing = test.counts["differing files"]
-        yield f"source (files that differ: {differing})" if differing else "source (this release's)"
+        yield (
+            f"source ({differing} {'file differs' if differing == 1 else 'files differ'})"
+            if differing
+            else "source (this release's)"
+        )
     if weights := passed("weights"):
         yield f"weights ({len(weights)} of {runs} runs)"
     if replays := passed("replay"):

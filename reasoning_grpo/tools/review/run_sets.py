@@ -9,6 +9,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from statistics import fmean
 
+from reasoning_grpo.config.rules import MIN_RUNS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import Log, read_log
@@ -16,7 +17,6 @@ from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.manifest import check_manifest, is_package
 from reasoning_grpo.tools.review.unpacking import is_archive
 
-MIN_RUNS = 3
 SEARCH_DEPTH = 4
 MAX_RUNS = 1000
 INTERRUPTED = "interrupted"
