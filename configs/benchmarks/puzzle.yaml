@@ -34,8 +34,9 @@ optimizer:
 
 eval:
   target: 0.65
+  provisional: false
   samples: 1
-  first_samples: 1152
+  first_samples: 1280
   every_samples: 128
 
 system:

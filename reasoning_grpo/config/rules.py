@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from reasoning_grpo.activity import PHASES
 from reasoning_grpo.config.schema import KEYS
 
+MIN_RUNS = 3  # of a submission
 PRECISIONS = [f"lowest_numerical_precision_in_{part}" for part in ("linear", "attn", "comm")]
 
 
@@ -36,6 +37,8 @@ class Rules:
     defines_sampling: bool = False  # the Transformers engine draws by algorithm/sampling.py
     keeps_passing_weights: bool = False  # a submission's run logs the hash of the weights that reached the target
     bans_speculation: bool = False  # the closed division refuses speculative decoding for a custom engine too
+    pins_source: bool = False  # a submission holds the source that ran, and its runs log that source's hash
+    needs_whole_description: bool = False  # a package's system description has no field left to fill in
 
     @property
     def config_keys(self) -> set[str]:
@@ -111,11 +114,13 @@ _FOURTH = replace(
     _THIRD,
     version=4,
     grading_contract=4,
-    events=(*_THIRD.events, "follows_sampling_rule"),
+    events=(*_THIRD.events, "follows_sampling_rule", "source_sha256"),
     widens_mismatch=True,
     defines_sampling=True,
     keeps_passing_weights=True,
     bans_speculation=True,
+    pins_source=True,
+    needs_whole_description=True,
 )
 RULES = {rules.version: rules for rules in (_FIRST, _SECOND, _THIRD, _FOURTH)}
 RULES_VERSION = max(RULES)

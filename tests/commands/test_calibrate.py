@@ -14,7 +14,12 @@ from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import Evaluation, read_log
 from reasoning_grpo.tools.calibrate.results import _benchmark_text
 from reasoning_grpo.tools.calibrate.study import Study, _plan
-from reasoning_grpo.tools.calibrate.targets import Untrained, propose_first_evaluation, propose_target
+from reasoning_grpo.tools.calibrate.targets import (
+    Untrained,
+    propose_first_evaluation,
+    propose_target,
+    variation_findings,
+)
 from reasoning_grpo.tools.review.references import References, shipped_references
 from reasoning_grpo.training.learner import Learner
 from tests.processes import ROOT
@@ -37,9 +42,24 @@ def test_the_first_evaluation_is_the_earliest_from_which_the_samples_hardly_vary
     curves = [curve(0.7, 0.7, 0.7, 0.7), curve(0.1, 0.7, 0.7, 0.7), curve(0.1, 0.1, 0.7, 0.7)]
     assert propose_first_evaluation(0.6, 100, curves, []) == 300
     assert propose_first_evaluation(0.6, 100, curves, [curve(0.1, 0.7, 0.1, 0.1)]) == 200  # that run must still pass
+    dipping = [curve(0.1, 0.7, 0.7, 0.7), curve(0.1, 0.1, 0.1, 0.1, 0.7), curve(0.1, 0.7, 0.1, 0.7)]
+    assert propose_first_evaluation(0.6, 100, dipping, []) == 400  # none meets the aim, and this varies least
     stored = References.read(CONFIGS / "earlier_rules/2/tiny.json").points[1].samples_to_converge
     staying = [[Evaluation(count, 0, count >= needed) for count in range(128, 640, 64)] for needed in stored]
     assert propose_first_evaluation(0.6, 64, staying, []) == load_config("tiny").eval.first_samples
+
+
+@pytest.mark.parametrize(
+    ("samples", "is_proposed", "statuses"),
+    [
+        ([100, 102, 104], True, []),
+        ([100, 108, 116], True, ["warning"]),
+        ([100, 120, 140], True, ["failed"]),
+        ([100, 120, 140], False, ["warning"]),
+    ],
+)
+def test_a_proposal_that_misses_its_criterion_does_not_pass_silently(samples, is_proposed, statuses):
+    assert [finding.status for finding in variation_findings(samples, is_proposed)] == statuses
 
 
 def test_the_rate_and_the_steps_follow_the_batch(tmp_path):
@@ -104,9 +124,10 @@ def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchm
 
         patch.setattr(fcntl, "flock", killed_once_it_is_waited_for)
         status, out, err = quick_cli(*settings)
-    assert (status, out.partition("making the last 1 runs")[2].count(", at batch ")) == (0, 1), out + err
+    assert out.partition("making the last 1 runs")[2].count(", at batch ") == 1, out + err
+    assert (status, "error [variation]" in out, "not fit for the closed division" in out) == (1, True, True)
     assert ("Proposed target" in out, "Proposed first evaluation" in out) == (True, True)
-    assert ("the best accuracy in" in out, "missed" in out, "FAILED" in out) == (True, False, False)
+    assert ("the best accuracy in" in out, "missed" in out, "Check: FAILED" in out) == (True, False, False)
     assert (root / "rcp_logs/gbs16/result_0.txt").read_bytes() == first
     assert read_log(root / "rcp_logs/gbs32/result_0.txt").value("seed") == seed
 
@@ -123,7 +144,7 @@ def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchm
         assert quick_cli("review", tmp_path / "closed")[0] == 0
 
     status, out, _ = quick_cli(*settings, "--target=0.4")  # from the same runs
-    assert (status, ", at batch " in out) == (0, False)
+    assert (status, ", at batch " in out) == ("error [variation]" in out, False)
     assert json.loads((root / "sevens.json").read_text())["points"][0]["config"]["eval.target"] == 0.4
 
 
@@ -140,3 +161,39 @@ def test_bad_input_starts_no_run(cli, benchmark_file, tmp_path, settings, messag
     (tmp_path / "mine.txt").touch()
     status, _, err = cli("calibrate", benchmark_file, *settings, f"output_dir={tmp_path}")
     assert (status, message in err, len(list(tmp_path.iterdir()))) == (2, True, 1), err
+
+
+def test_a_shipped_benchmark_is_calibrated_under_its_own_name(tmp_path, monkeypatch):
+    model, data = CONFIGS / "models/reasoning-grpo/puzzle", RunFolder(ROOT / "tests/stored/release_3/run").data
+    shipped, longer = load_config("gsm8k"), load_config("gsm8k", ["max_steps=999"])
+    (tmp_path / "gsm8k.yaml").write_text(_benchmark_text(longer, Inputs(model, data), Untrained(1, 2), 0.79))
+    monkeypatch.setenv("REASONING_GRPO_BENCHMARKS", str(tmp_path))
+    config = load_config("gsm8k")
+    assert (config.eval.target, config.eval.provisional, config.max_steps) == (0.79, False, shipped.max_steps)
+    assert (config.model.sha256, config.model.revision) == (model_sha256(model), shipped.model.revision)
+
+
+@pytest.fixture
+def measured(tmp_path):
+    """A result of `bench`, edited to stand for 36 s per step of deepscaler on 10 devices."""
+    result = json.loads((ROOT / "tests/stored/release_3/bench.json").read_text())
+    config = load_config("deepscaler")
+    result |= {"model": config.model.name, "config": config.values(), "step_seconds": 36.0, "devices": 10}
+    (tmp_path / "bench.json").write_text(json.dumps(result))
+    return config
+
+
+def test_a_dry_run_and_a_plan_price_the_same_runs(cli, measured, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hours = json.loads(cli("plan", "deepscaler", "system=8xh100", "--bench", tmp_path, "--json")[1])["device_hours"]
+    first, last = measured.next_evaluation(after=0) / 10, measured.max_steps / 10
+    assert hours["run"] == pytest.approx({"least": first, "most": last})
+    assert hours["submission"]["least"] == pytest.approx(3 * first)
+    assert hours["calibration"] == pytest.approx({"least": 40 * last, "most": 40 * last}, rel=0.01)
+    status, out, _ = cli("calibrate", "deepscaler", "--dry-run", "--bench", tmp_path, "output_dir=runs")
+    assert (status, f"40 runs, and {hours['calibration']['most']:,.0f} device-hours" in out) == (0, True), out
+    assert [line.split()[0] for line in out.splitlines()[1:4]] == ["10", "20", "10"]
+    assert "an estimated step time" in cli("calibrate", "deepscaler", "system=8xh100", "--dry-run")[1]
+    assert "measured other work: model.name" in cli("plan", "gsm8k", "--bench", tmp_path)[2]
+    assert "Add --dry-run" in cli("calibrate", "deepscaler", "--bench", tmp_path)[2]
+    assert [path.name for path in tmp_path.iterdir()] == ["bench.json"]

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from reasoning_grpo.algorithm.seeds import SeedDraw
+from reasoning_grpo.config.definitions import build_config
 from reasoning_grpo.config.rules import RULES, RULES_VERSION, Rules
+from reasoning_grpo.config.schema import KEYS, Config
 from reasoning_grpo.errors import BadInput
 
 MARK = ":::MLLOG "
@@ -28,6 +30,9 @@ class Evaluation:
     samples: float
     minutes: float  # until its weights were made
     accuracy: float
+
+    def __str__(self) -> str:
+        return f"{self.minutes:.2f} min for {self.samples:.0f} samples, with accuracy {self.accuracy:.3f}"
 
 
 def number(value: Any) -> float | None:
@@ -105,6 +110,17 @@ class Log:
                 points.append(Evaluation(samples, (made_ms[samples] - start.time_ms) / 60_000, accuracy))
         return points
 
+    def first_evaluation(self) -> Evaluation | None:
+        """Return a closed run's first scheduled evaluation. Its time compares systems even if the target is missed."""
+        if not self.is_ours or self.value("submission_division") != "closed" or self.first("resumed_from_step"):
+            return None
+        try:
+            config = logged_config(self)
+        except BadInput:
+            return None
+        samples = config.next_evaluation(after=0) * config.samples_per_step
+        return next((point for point in self.curve() if point.samples == samples), None)
+
     @property
     def succeeded(self) -> bool:
         stop = self.first("run_stop")
@@ -120,6 +136,10 @@ class Log:
             f"with accuracy {last.value:.3f} after {last.metadata['samples_count']} samples "
             f"in {seconds:.1f} s ({seconds / 60:.2f} min){since}; status {stop.metadata['status']}"
         )
+
+
+def logged_config(log: Log) -> Config:
+    return build_config({name: log.value(key.log_name) for name, key in KEYS.items() if log.first(key.log_name)})
 
 
 def read_log(path: Path) -> Log:

@@ -1,17 +1,14 @@
 """Make the reference runs that turn a provisional benchmark into a calibrated one."""
 
 import fcntl
-import math
 import shutil
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from reasoning_grpo.config import Config, changed
-from reasoning_grpo.config.closed import range_violations
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.launch import resuming
 from reasoning_grpo.runtime.launch.inputs import EVALUATE, Inputs, ready_inputs, resolved
@@ -19,29 +16,15 @@ from reasoning_grpo.runtime.launch.jobs import run_job
 from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.rows import EvalRow, read_rows
+from reasoning_grpo.tools.calibrate.batches import Study, batch_sizes
 from reasoning_grpo.tools.calibrate.results import Calibration, write_calibration
 from reasoning_grpo.tools.calibrate.targets import Untrained, require_accuracy
 from reasoning_grpo.tools.submit.series import PlannedRun, make_runs, require_same_work
 
 
-@dataclass(frozen=True)
-class Study:
-    """The number of seeds and the batch sizes of a calibration."""
-
-    seeds: int
-    other_seeds: int
-    other_prompts: Sequence[int]
-    target: float | None  # None keeps the benchmark's target, or has one proposed if that is provisional
-
-
 def run_study(config: Config, config_filename: str, study: Study, node: Node) -> Calibration | None:
     """Make or finish the reference runs. Return the results on the main node, and None on the others."""
-    if config.seed is not None:
-        raise BadInput("`calibrate` draws a fresh seed for each run. Leave out seed, or set seed=null.")
-    if config.next_evaluation(after=0) > config.max_steps:
-        raise BadInput("No evaluation is due within max_steps. Raise it, or lower eval.every_samples.")
-    require_accuracy(study.target)
-    target = study.target or (None if config.eval.provisional else config.eval.target)
+    target = _checked_target(config, study)
     inputs = ready_inputs(config, for_training=True)
     root = RunFolder.create(config.output_dir, f"calibration-{config.benchmark}").path
     if node.is_main and any(root.iterdir()) and not (root / ".untrained.lock").exists():  # its first file
@@ -71,6 +54,22 @@ def run_study(config: Config, config_filename: str, study: Study, node: Node) ->
         return write_calibration(config, inputs, folders, untrained, target, root, has_whole_curves)
 
 
+def runs_to_make(config: Config, study: Study) -> list[PlannedRun]:
+    """List the runs that the calibration has yet to finish, without writing or downloading anything."""
+    root = RunFolder.at(config.output_dir or f"results/calibration-{config.benchmark}").path
+    runs = _plan(config, study, _checked_target(config, study), root)
+    return [run for run in runs if not resuming.has_finished(run.folder)]
+
+
+def _checked_target(config: Config, study: Study) -> float | None:
+    if config.seed is not None:
+        raise BadInput("`calibrate` draws a fresh seed for each run. Leave out seed, or set seed=null.")
+    if config.next_evaluation(after=0) > config.max_steps:
+        raise BadInput("No evaluation is due within max_steps. Raise it, or lower eval.every_samples.")
+    require_accuracy(study.target)
+    return study.target or (None if config.eval.provisional else config.eval.target)
+
+
 def _plan(config: Config, study: Study, target: float | None, root: Path) -> list[PlannedRun]:
     """List the runs. The batch sizes alternate, so that one which does not fit in memory fails early."""
     # Without a target, runs go on to max_steps. Those that went further than a target serve for it too.
@@ -82,32 +81,13 @@ def _plan(config: Config, study: Study, target: float | None, root: Path) -> lis
         config = changed(config, {"division": "open", "eval.target": 1.0, "eval.first_samples": 0})
     elif stop != config.eval.target:
         config = changed(config, {"division": "open", "eval.target": stop})
-    base = config.prompts_per_step
-    others = study.other_prompts or [max(base // 2, 1), base * 2]
-    counts = {base: study.seeds} | {prompts: study.other_seeds for prompts in others if prompts != base}
-    configs = {prompts: _at_batch(config, prompts, is_open_ended) for prompts in counts}
-    runs = []
-    for number in range(max(counts.values())):
-        for prompts, batch_config in configs.items():
-            if number < counts[prompts]:
+    sizes, runs = batch_sizes(config, study, is_open_ended), []
+    for number in range(max(seeds for _, seeds in sizes)):
+        for batch_config, seeds in sizes:
+            if number < seeds:
                 folder = RunFolder(root / "runs" / f"gbs{batch_config.samples_per_step}" / f"run_{number}")
                 runs.append(PlannedRun(batch_config, folder, None, is_open_ended))
     return runs
-
-
-def _at_batch(config: Config, prompts: int, is_open_ended: bool) -> Config:
-    """Change the batch size. The learning rate scales with its square root, like the closed division's range."""
-    ratio = prompts / config.prompts_per_step
-    steps = math.ceil(config.max_steps / ratio)  # for equally many samples
-    changes = {
-        "prompts_per_step": prompts,
-        "max_steps": steps if is_open_ended else max(steps, config.max_steps),
-        "optimizer.learning_rate": config.optimizer.learning_rate * math.sqrt(ratio),
-    }
-    scaled = changed(config, changes)
-    if violations := range_violations(scaled):
-        raise BadInput(f"--prompts {prompts}: {' '.join(violations.values())}", "Choose a batch within the range.")
-    return scaled
 
 
 @contextmanager
