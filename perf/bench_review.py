@@ -17,6 +17,7 @@ from reasoning_grpo.records import Completion, Group, Problem, Sample, SampleId,
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.rows import GroupRow, append_rows, read_rows
 from reasoning_grpo.runtime.output.tokens import write_tokens
+from reasoning_grpo.tools.review.contents import Contents
 from reasoning_grpo.tools.review.package import write_package
 from reasoning_grpo.tools.review.regrading import Regrader, StoredCompletion, audit_verifier
 from reasoning_grpo.verifier import CONTRACT_VERSION
@@ -75,7 +76,7 @@ def main() -> None:
         start = time.perf_counter()
         grade_again(folder, options.steps)
         graded = time.perf_counter()
-        write_package(root, files, archive := Path(scratch, "package.tar.gz"))
+        write_package(root, Contents("org", files, set(), []), archive := Path(scratch, "package.tar.gz"))
         result = {
             "completions": completions,
             "megabytes": megabytes,

@@ -2,9 +2,12 @@
 
 import json
 import os
+import random
 import shutil
+from itertools import islice
 
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 from reasoning_grpo.config import definitions, load_config
@@ -12,6 +15,7 @@ from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.data.prepared import PreparedData
+from reasoning_grpo.rollout.transformers.batch import Batch
 from reasoning_grpo.runtime.output.folder import FORMAT_VERSION
 from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.tools.review.references import References, shipped_references
@@ -152,6 +156,27 @@ def test_earlier_rules_allow_no_longer_lag(cli, tmp_path):
     assert (status, "allow 1 at most" in out) == (1, True)
 
 
+@pytest.fixture
+def earlier_draws(monkeypatch):
+    """Draw as the Transformers engine did before the sampling rule, so that a seed gives the stored samples."""
+
+    def draws(batch):
+        seeds, _, temperatures = present_draws(batch)
+        return seeds, batch._lengths[batch._running], temperatures
+
+    def by_inverse_cdf(logits, seeds, places, temperatures):
+        numbers = (iter(random.Random(seed).random, None) for seed in seeds.tolist())
+        points = torch.tensor(
+            [next(islice(stream, place, None)) for stream, place in zip(numbers, places, strict=True)]
+        )
+        return ((logits / temperatures[:, None]).softmax(-1).cumsum(-1) <= points[:, None]).sum(-1)
+
+    present_draws = Batch.draws
+    monkeypatch.setattr(Batch, "draws", draws)
+    monkeypatch.setattr("reasoning_grpo.rollout.transformers.engine.sample_tokens", by_inverse_cdf)
+    monkeypatch.setattr("reasoning_grpo.tools.review.replay.claims._draw_rule", lambda log: "inverse_cdf")
+
+
 def assert_as_stored(run, stored):
     """Figures that are sums of floats may differ from one processor to another."""
     assert comparing.records(stored).items() <= comparing.records(run).items()
@@ -164,13 +189,13 @@ def assert_as_stored(run, stored):
 
 
 @pytest.mark.parametrize("lag", [0, 1])
-def test_one_segment_repeats_the_second_releases_run(quick_cli, cache, tmp_path, lag):
+def test_one_segment_repeats_the_second_releases_run(quick_cli, cache, earlier_draws, tmp_path, lag):
     settings = ["max_steps=4", f"rollout.max_lag={lag}", f"output_dir={tmp_path / 'run'}"]
     assert quick_cli("run", SECOND / "sevens.yaml", *settings)[0] == 1
     assert_as_stored(tmp_path / "run", SECOND / f"unbroken/lag_{lag}")
 
 
-def test_the_second_releases_run_is_replayed_exported_and_resumed(quick_cli, cache, tmp_path):
+def test_the_second_releases_run_is_replayed_exported_and_resumed(quick_cli, cache, earlier_draws, tmp_path):
     run = shutil.copytree(SECOND / "run", tmp_path / "run")
     assert quick_cli("replay", run)[0] == quick_cli("export", run, tmp_path / "model")[0] == 0
     status, out, err = quick_cli("run", SECOND / "sevens.yaml", "max_steps=4", "resume=true", f"output_dir={run}")
@@ -179,7 +204,9 @@ def test_the_second_releases_run_is_replayed_exported_and_resumed(quick_cli, cac
     assert "CONFIRMED, 4 of" in quick_cli("replay", run)[1]
 
 
-def test_the_third_releases_partial_rollouts_are_resumed_replayed_and_exported(quick_cli, cache, tmp_path):
+def test_the_third_releases_partial_rollouts_are_resumed_replayed_and_exported(
+    quick_cli, cache, earlier_draws, tmp_path
+):
     run = shutil.copytree(THIRD / "run", tmp_path / "run")
     assert [quick_cli(name, run)[0] for name in ("audit", "replay", "report")] == [0, 0, 0]
     assert quick_cli("export", run, tmp_path / "model")[0] == 0
@@ -187,6 +214,12 @@ def test_the_third_releases_partial_rollouts_are_resumed_replayed_and_exported(q
     assert (status, "Resuming after step 2" in out) == (1, True), err
     assert_as_stored(run, THIRD / "unbroken")
     assert "CONFIRMED, 4 of" in quick_cli("replay", run)[1]
+
+
+def test_the_third_releases_partial_rollouts_go_on_by_the_sampling_rule(quick_cli, cache, tmp_path):
+    run = shutil.copytree(THIRD / "run", tmp_path / "run")
+    assert quick_cli("run", THIRD / "sevens.yaml", "max_steps=4", "resume=true", f"output_dir={run}")[0] == 1
+    assert "CONFIRMED, 4 of the run's 4 steps. The draws were tested by seeds." in quick_cli("replay", run)[1]
 
 
 def test_the_third_releases_package_passes_review(cli, tmp_path):

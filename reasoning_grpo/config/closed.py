@@ -40,7 +40,7 @@ def require_closed_ranges(config: Config) -> None:
 def closed_division_violations(
     config: Config, rules_version: int = RULES_VERSION, definition: Config | None = None
 ) -> dict[str, str]:
-    """Return a message for each fixed key that differs from the given or the shipped definition, and for speculation."""
+    """Return a message for each fixed key that differs from the benchmark's definition, and for speculation."""
     if not (reference := definition or shipped_benchmark(config.benchmark, rules_version)):
         message = (
             f"benchmark: the closed division has only {', '.join(closed_benchmarks())}. "

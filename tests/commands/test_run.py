@@ -4,10 +4,8 @@ import json
 import os
 import signal
 import sys
-from dataclasses import replace
 
 import pytest
-import torch
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.definitions import shipped
@@ -91,7 +89,7 @@ def test_a_published_recipe_runs_on_vllm_in_bfloat16(cli, job, models, benchmark
     assert speculation == (NGRAM if benchmark == "gsm8k_small" else None)
     assert min(row["grad_norm"] for row in read_rows(tmp_path / "metrics.jsonl")) > 0
     assert failed_rules(cli("check", "--json", tmp_path)[1]) == {"missed"}
-    with ranks_in_this_process(replace(job, dtype=torch.bfloat16)):
+    with ranks_in_this_process(job):
         status, out, _ = cli("replay", tmp_path)
     assert status == 0, out
 
@@ -101,7 +99,7 @@ def test_a_published_recipe_runs_on_vllm_in_bfloat16(cli, job, models, benchmark
     [("tiny", "llama"), ("gsm8k", "qwen2"), ("openmath", "qwen2"), ("deepseek_v3", "deepseek_v3_fp8")],
 )
 def test_every_shipped_benchmark_makes_a_step(quick_cli, models, benchmark_file, tmp_path, benchmark, kind):
-    assert set(shipped("benchmarks")) == {"tiny", "gsm8k", "openmath", "deepseek_v3", *ON_VLLM}
+    assert set(shipped("benchmarks")) == {"tiny", "puzzle", "gsm8k", "openmath", "deepseek_v3", *ON_VLLM}
     small = miniature.shrunk(benchmark_file, models(kind))
     status, _, err = quick_cli("run", benchmark, *small, "system.engine=transformers", f"output_dir={tmp_path}")
     assert status == 1, err

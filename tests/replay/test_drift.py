@@ -1,15 +1,21 @@
 """Long runs: drift is undecided, a sudden departure is false, and a checkpoint starts afresh."""
 
 import json
+import math
 import pickle
 import shutil
 
 import pytest
+import torch
 
+from reasoning_grpo.config import load_config
 from reasoning_grpo.config.rounding import ROUNDING
 from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.tools.review.replay.drift import STRICT_STEPS, Drift, Levels, Outliers
+from reasoning_grpo.tools.review.replay.near_ties import WatchingLearner
 from reasoning_grpo.tools.review.replay.system import replay_config
+from reasoning_grpo.training.batching import DUMMY_SAMPLE
+from reasoning_grpo.training.protocol import MicroBatch
 from tests import miniature
 from tests.replay import forgeries
 from tests.replay.limits import LONG_RECIPE
@@ -79,6 +85,24 @@ def test_a_sudden_departure_is_false_after_the_strict_steps_too(make_run, verdic
 )
 def test_only_gradual_growth_after_the_first_steps_is_drift(steps, before, now, is_explained):
     assert Drift(Outliers(0, 0), ROUNDING["fp32"].drift_growth, steps, before).explains(now) == is_explained
+
+
+def test_a_near_tie_explains_a_jump_of_one_tokens_size_for_a_few_steps():
+    def explains(update_tokens, steps_later):
+        drift = Drift(Outliers(0, 0), ROUNDING["fp32"].drift_growth, 35, Levels(0.01))
+        drift.allow_jump(update_tokens, ROUNDING["fp32"].step_gap)
+        drift.steps += steps_later
+        return drift.explains(Levels(20, 3))
+
+    assert (explains(16, 1), explains(16, 5), explains(60_000, 1)) == (True, False, False)
+
+
+@pytest.mark.parametrize(("ratio", "flips"), [(1.28 + 1e-5, 1), (1.27, 0), (0.8, 0)])
+def test_a_near_tie_is_a_token_at_the_bound_that_would_clip_it(ratio, flips):
+    learner, ones = object.__new__(WatchingLearner), torch.ones(1)
+    learner._config, learner.noise = load_config("tiny"), 1e-4
+    batch = MicroBatch([DUMMY_SAMPLE], ones, ones.bool(), -ones, old_logprobs=-ones)
+    assert learner._flips(batch, math.log(ratio) - ones) == flips
 
 
 @pytest.mark.slow

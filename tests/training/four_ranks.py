@@ -18,7 +18,7 @@ from reasoning_grpo.distributed.job import join_job
 from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.distributed.shards import whole
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
-from reasoning_grpo.models.export import export_model
+from reasoning_grpo.models.export import export_model, saved_weights
 from reasoning_grpo.models.weights import checkpoint_tensors
 from reasoning_grpo.records import Progress
 from reasoning_grpo.runtime.output.folder import RunFolder
@@ -107,7 +107,7 @@ def assert_checkpoints_cross_layouts(folder, job, scratch):
         saved = {name: whole(one).clone() for name, one in learner.trainer.state().items()}
         if layout == [TWO_BY_TWO]:
             (exported := scratch / f"export-{job.rank}").mkdir()
-            export_model(run.checkpoints.published()[-1], folder, exported, "float32")
+            export_model(saved_weights(run.checkpoints.published()[-1]), folder, exported, "float32")
             torch.testing.assert_close(
                 checkpoint_tensors(plain.load(exported)), synced(folder, job, learner), atol=0, rtol=0
             )

@@ -43,9 +43,8 @@ class PlainDecoder:
     def _forward(self, inputs: Tensor, cache: PagedCache, past_tokens: int, **options: Any) -> Tensor:
         layers = range(self._model.config.get_text_config().num_hidden_layers)
         past = Cache(layers=[_PaddedLayer(cache, number, past_tokens) for number in layers])
-        return self._model(input_ids=inputs, past_key_values=past, use_cache=True, logits_to_keep=1, **options).logits[
-            :, -1
-        ]
+        output = self._model(input_ids=inputs, past_key_values=past, use_cache=True, logits_to_keep=1, **options)
+        return output.logits[:, -1]
 
 
 class _PaddedLayer(DynamicLayer):
@@ -89,12 +88,12 @@ class FusedDecoder(PlainDecoder):
 
         def attend(layer: int, *states: Tensor) -> Tensor:
             cache.write(layer, *states[1:])
-            outputs = []
-            for run, *of_run in zip(
-                runs, *(part.split([n * length for n, length in runs]) for part in states), strict=True
-            ):
-                by_head = (part.unflatten(0, run).transpose(1, 2) for part in of_run)
-                output = scaled_dot_product_attention(*by_head, is_causal=True, scale=self._scale, enable_gqa=True)
+            outputs, sizes = [], [count * length for count, length in runs]
+            for run, *of_run in zip(runs, *(part.split(sizes) for part in states), strict=True):
+                query, keys, values = (part.unflatten(0, run).transpose(1, 2) for part in of_run)
+                output = scaled_dot_product_attention(
+                    query, keys, values, is_causal=True, scale=self._scale, enable_gqa=True
+                )
                 outputs.append(output.transpose(1, 2).flatten(0, 1))
             return torch.cat(outputs)
 
@@ -141,7 +140,7 @@ class FusedDecoder(PlainDecoder):
         self.linears |= dict.fromkeys(parameters, fused)
         for module in modules:
             if isinstance(module, torch.nn.Linear):  # a tied embedding is still needed
-                module.weight = module.bias = None
+                del module.weight, module.bias
         return fused
 
 

@@ -67,8 +67,8 @@ def _attend_span(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
     dummies = key.shape[1] - query.shape[1] if mask is None else 0
     if dummies:
         query = pad(query, (0, 0, 0, 0, dummies, 0))
-    by_head = (part.transpose(1, 2) for part in (query, key, value))
-    output = scaled_dot_product_attention(*by_head, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+    output = scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
     return output.transpose(1, 2)[:, dummies:]
 
 

@@ -4,6 +4,7 @@ A replay's weights drift from the run's, since rounding differences grow with ev
 accuse every honest run that is long enough. But drift grows gradually, and it shows in the recorded log-probs.
 """
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -13,6 +14,7 @@ from reasoning_grpo.tools.review.replay.scoring import Tally
 
 STRICT_STEPS = 16  # after known weights, in which drift excuses nothing
 GRADIENT_FACTOR = 300  # one token that crosses a clip bound changes a gradient by much more than it does a log-prob
+JUMP_NATS, JUMP_STEPS = 0.2, 3  # the most that an update of one token moves the log-probs, and how soon that shows
 NOISE_QUANTILE, NOISE_FACTOR = 0.999, 5  # a token is far off at this many times that quantile of the mismatch
 ADDED_NOISE_FACTOR = 20  # drift is largest in the logits that are seldom drawn, and so seldom recorded
 # The share of tokens that may be far off. In low precision, a near-tie in an MoE router often goes the other way.
@@ -59,6 +61,7 @@ class Drift:
     levels: Levels = field(default_factory=Levels)  # the highest of any step
     noise: float = 0.0  # the size of the larger errors in a token's log-prob, in nats
     rounding_noise: float = 0.0  # the same in the first step, whose weights are known
+    jumps: dict[int, float] = field(default_factory=dict)  # by step, the level that a near-tie in its updates explains
     tally: Tally = field(default_factory=lambda: Tally(torch.zeros(()), torch.zeros(())))
     shortfall_counts: Tensor = field(default_factory=lambda: torch.zeros(2))
 
@@ -77,12 +80,17 @@ class Drift:
         """Return the error, in nats, past which a token is far off."""
         return max(least, NOISE_FACTOR * self.noise + ADDED_NOISE_FACTOR * self.added_noise)
 
+    def allow_jump(self, update_tokens: int, mismatch_limit: float) -> None:
+        """Allow for one token's part in an update, which is about 1/√tokens of its gradient."""
+        self.jumps[self.steps] = JUMP_NATS / math.sqrt(update_tokens) / mismatch_limit
+
     def explains(self, step: Levels) -> bool:
         """Say whether drift may have taken a step this far."""
         # An error in one update's gradient shows in the next step's log-probs.
         so_far = max(self.levels.mismatch, min(self.levels.gradient, 1))
-        is_gradual = step.mismatch <= max(1, self.max_growth * so_far)
-        follows_mismatch = step.gradient <= max(1, GRADIENT_FACTOR * max(so_far, step.mismatch))
+        jump = max(self.jumps.get(self.steps - age, 0) for age in range(JUMP_STEPS))
+        is_gradual = step.mismatch <= max(1, jump, self.max_growth * so_far)
+        follows_mismatch = step.gradient <= max(1, jump, GRADIENT_FACTOR * max(so_far, step.mismatch))
         return self.steps >= STRICT_STEPS and is_gradual and follows_mismatch
 
     def end_step(self, step: Levels) -> None:

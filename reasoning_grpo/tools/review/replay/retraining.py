@@ -8,21 +8,24 @@ from reasoning_grpo.errors import BadInput, first_line
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.runtime.launch.context import RankContext
-from reasoning_grpo.runtime.launch.stages import start_learner
+from reasoning_grpo.runtime.launch.stages import trainer_setup
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.rows import UnreadableRecord
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review.replay.claims import Claims, Outcome
 from reasoning_grpo.tools.review.replay.drift import OUTLIER_SHARE, ROUTED_OUTLIER_SHARE, Drift, Outliers
+from reasoning_grpo.tools.review.replay.near_ties import WatchingLearner
 from reasoning_grpo.tools.review.replay.recorded import FalseText, Recorded, RecordReader
 from reasoning_grpo.tools.review.replay.scoring import FrozenModel, LogitsCopy, Scorer
 from reasoning_grpo.tools.review.replay.verdicts import StepVerdict
-from reasoning_grpo.training.learner import Learner
+from reasoning_grpo.training.checked import import_trainer
 from reasoning_grpo.training.protocol import LogitsTrainer
 
 
 def retrain(rank: RankContext, claims: Claims) -> Outcome:
-    learner = start_learner(rank, guard=None)  # the scorer compares the log-probs of every completion
+    trainer, shape = import_trainer(rank.config.system.trainer)(trainer_setup(rank)), model_shape(rank.model_folder)
+    # It needs no guard, since the scorer compares the log-probs of every completion.
+    learner = WatchingLearner(rank.config, rank.job, rank.layout, shape, trainer, guard=None)
     if claims.checkpoint:
         try:
             learner.trainer.load(claims.checkpoint)
@@ -58,7 +61,7 @@ class _Replay:
         tokens = Tokens(rank.model_folder, config)
         self._reader = RecordReader(config, RunFolder(claims.run), tokens, shape.config.vocab_size)
 
-    def train(self, learner: Learner) -> Outcome:
+    def train(self, learner: WatchingLearner) -> Outcome:
         for verdict in self._verdicts[self._start :]:
             step = verdict.claim.step
             self._check_segments_of(version=step - 1)
@@ -66,7 +69,10 @@ class _Replay:
             if rollouts.groups:
                 verdict.check_mismatch(rollouts)
             if self._holds(verdict):
+                (learner.noise,), learner.near_ties = self._job.everyone.all_reduce_max([self._drift.noise]), []
                 verdict.check_gradient(learner.update(step, rollouts.groups)["grad_norm"], rollouts)
+                if learner.near_ties:
+                    self._drift.allow_jump(min(learner.near_ties), verdict.limits.step_gap)
             if verdict.claim.is_evaluated and self._holds(verdict):
                 self._check_evaluation(verdict)
             self._record(verdict)
