@@ -18,11 +18,9 @@ _NO_VALUE_START = re.compile(
     r"[\^_',;:=+*/!?<>&)\]}]|\\(?:cdot|div|cup|cap|[lgn]e|in|to|approx|vee|lor|wedge|land)(?![A-Za-z])"
     r"|(?:\\text\{ ?)?\(?(?i:or|and|nor|is|isn|was|but|if|unless|maybe|perhaps|possibly)(?![A-Za-z])"
 )
-# Such a value hedges between options, or takes the choice back. The C of 20°C is no option.
-_HEDGE = re.compile(
-    r"(?<![A-Za-z\\])(?<!\\circ )[A-H]++(?![A-Za-z])|(?<![A-Za-z])\([a-h]\)|[,;] [a-h]\) "
-    r"|\b(?:or|and)\W+[a-h]\b|\b(?i:wrong|incorrect)\b"
-)
+# Such a value names a second option, or takes the choice back.
+_HEDGE = re.compile(r"(?:(?<![A-Za-z])\(|[,;] (?=.\) ))[A-Ha-h]\)|\b(?:or|and)\W+[A-Ha-h]\b|\b(?i:wrong|incorrect)\b")
+_CAPITALS = re.compile(r"(?<![A-Za-z\\])(?<!\\circ )[A-H]++(?![A-Za-z])")  # the C of 20°C is no option
 
 
 class Choice(NamedTuple):
@@ -59,13 +57,16 @@ def _split_choice(text: str, beside: str) -> Choice:
         if match := pattern.fullmatch(text):
             letter = match["letter"]
             value = unwrap((match.groupdict().get("text") or "") + match["value"])
-            if _is_value(value) and (letter.isupper() or _NUMBER_START.match(value)):
+            if _is_value(value, beside) and (letter.isupper() or _NUMBER_START.match(value)):
                 return Choice(letter, value, is_doubtful=pattern is not _IN_BRACKETS or letter.islower())
     return Choice(None, text)
 
 
-def _is_value(text: str) -> bool:
-    return bool(text) and balanced(text) and not _NO_VALUE_START.match(text) and not _HEDGE.search(text)
+def _is_value(text: str, beside: str) -> bool:
+    if not text or not balanced(text) or _NO_VALUE_START.match(text) or _HEDGE.search(text):
+        return False
+    # Capitals may be more options where no value is there to check them, as in "(B) CD", or factors, as in (A)(B+C).
+    return not (_CAPITALS.search(text) and (_LETTER_ALONE.fullmatch(beside) or text.startswith("(")))
 
 
 def _is_variable(letter: str | None, text: str) -> bool:

@@ -25,6 +25,9 @@ e | (B) e | (B) 2e
 (B) e | e ;; B | b
 \text{A.P.} | A.P. | P ;; A
 B | (B) 20 | (B)\text{ or }20 ;; (B)or20 ;; \text{(B) or c}
+AC | (B) AC | (B) AD
+(a, b) | (B) (a, b) | (B) (b, a)
+B | (B) \sqrt2 | (B) CD ;; B) 5, C) 6
 2A | 2(A) ;; (A)2 | 2
 b+c | c+b | (a)(b+c)
 B+C | C+B | (A)(B+C)
