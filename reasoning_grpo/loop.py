@@ -40,9 +40,9 @@ def train_step(
     rollouts.start_step()
     probes = rollouts.probe(step)  # under lag, a few fresh completions with which the learner checks the engines
 
-    samples = rollouts.generate(step, problems)  # each rollout worker gets its shard of them
-    rollouts.compute_rewards(samples)
-    groups = rollouts.gather_groups(step)  # on rank 0; the other ranks get none
+    shard = rollouts.generate(step, problems)  # this worker's samples; under lag, also those of later steps
+    rollouts.compute_rewards(shard)
+    groups = rollouts.gather_groups(step)  # this step's alone, on rank 0; the other ranks get none
 
     with rollouts.timer.phase("selection"):
         for group in groups:
@@ -61,7 +61,10 @@ def train_step(
 
 
 def select_samples(group: Group, selection: SelectionConfig) -> None:
-    """Choose `group_size` candidates to train on, or none if no subset has a mean reward within the bounds."""
+    """Choose `group_size` candidates to train on, or none if no subset has a mean reward within the bounds.
+
+    It sets `group.selected`, and marks those samples `in_loss`.
+    """
     rewards = group.rewards
     if chosen := select_candidates(rewards, selection.group_size, selection.strategy, selection.bounds):
         group.selected = [group.samples[candidate] for candidate in chosen]
@@ -71,7 +74,7 @@ def select_samples(group: Group, selection: SelectionConfig) -> None:
 
 
 def assign_advantages(group: Group, loss: LossConfig) -> None:
-    """Compare each selected sample's reward with those of the other selected samples."""
+    """Set each selected sample's advantage, from the rewards of the selected samples alone."""
     if group.selected:
         advantages = group_advantages([sample.reward for sample in group.selected], loss.baseline, loss.normalize)
         for sample, advantage in zip(group.selected, advantages, strict=True):

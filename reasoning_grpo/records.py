@@ -65,7 +65,7 @@ class Status(StrEnum):
 class Verdict(StrEnum):
     CORRECT = "correct"
     WRONG = "wrong"
-    TRUNCATED = "cut_off"  # it reached rollout.max_new_tokens, and is not graded
+    TRUNCATED = "cut_off"  # it reached rollout.max_new_tokens, so it counts as wrong whatever it says
     TIMEOUT = "timeout"  # of the verifier
     FAULT = "fault"  # of the verifier
 

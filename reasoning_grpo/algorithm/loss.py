@@ -14,9 +14,10 @@ The objective, where clip(x) keeps x within [1 − clip_low, 1 + clip_high], and
 
 The importance weight w corrects for off-policy lag, and for the trainer–engine log-prob mismatch:
 
-    no mask     min(ρ, importance_cap)                IMPALA (Espeholt et al. 2018, arXiv:1802.01561)
-    token       ρ if it is within the bounds, or 0    IcePop (Ling Team 2025, arXiv:2510.18855)
-    sequence    ρ if exp(the completion's mean log ρ) is within the bounds, or 0
+    neither          1
+    importance_cap   min(ρ, the cap)                       IMPALA (Espeholt et al. 2018, arXiv:1802.01561)
+    token mask       ρ if it is within the bounds, or 0    IcePop (Ling Team 2025, arXiv:2510.18855)
+    sequence mask    ρ if exp(the completion's mean log ρ) is within the bounds, or 0
 
 The aggregation turns the tokens' losses into the loss of an update:
 

@@ -54,7 +54,8 @@ class RolloutManager:
 
         Under lag the first step has earlier rounds too, which fill the pipeline. Those run to their end here.
         """
-        *earlier, newest = (max(segments) for segments in self._schedule.rounds(version=step - 1))
+        # A round is named here by the step that it begins, which is the newest of its steps.
+        *earlier, newest = (max(steps) for steps in self._schedule.rounds(version=step - 1))
         for begun_step in earlier:
             self.compute_rewards(self._start_round(begun_step, problems))
             self.finish_round()
@@ -138,7 +139,7 @@ class RolloutManager:
 
     def _start_round(self, begun_step: int, problems: ProblemOrder) -> list[Sample]:
         with self._waiting():
-            if self.job.is_main:  # even past max_steps, or that key would change the timed work
+            if self.job.is_main:  # even past max_steps, so that the timed work does not depend on max_steps
                 per_problem = self._config.selection.candidates_per_round
                 self.samples |= self._new_samples(begun_step, problems.problems(begun_step), per_problem)
             unfinished = [sample for sample in self.samples.values() if sample.status is Status.UNFINISHED]

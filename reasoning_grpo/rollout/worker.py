@@ -14,7 +14,7 @@ from reasoning_grpo.rollout.engine import Engine, EngineExtras, checked_completi
 from reasoning_grpo.rollout.environment import Environment
 from reasoning_grpo.rollout.sampling_rule import follows_sampling_rule
 
-# Rounding acts on a real prompt as it does on a step's samples, so the guard needs only one limit.
+# A real prompt gives about the same mismatch as a step's samples do, so one limit of the guard serves both.
 PROBE_PROBLEM = Problem("probe", "A train covers 180 km in 2.5 hours. How long does it need for 252 km?", "")
 # Prompt tokens, completions, and tokens per completion. In fp32 any one token shows a fault. In bfloat16 a few tokens
 # can pass the guard's limit by rounding alone, so the mean needs many.
@@ -35,7 +35,10 @@ class RolloutWorker:
         return EngineExtras.of(self.engine)
 
     def generate(self, samples: Sequence[Sample], temperature: float, segment_tokens: int) -> None:
-        """Extend each sample by one segment, and mark those that have ended as GENERATED."""
+        """Extend each sample by one segment, and mark those that have ended as GENERATED.
+
+        A sample here keeps only that segment's log-probs. Rank 0 has the earlier ones.
+        """
         requests = [self._request(sample, temperature, segment_tokens) for sample in samples]
         for sample, segment in zip(samples, self._complete(requests), strict=True):
             token_ids = sample.completion.token_ids + segment.token_ids

@@ -35,7 +35,10 @@ from reasoning_grpo.training.protocol import Gradient, MicroBatch, Trainer, all_
 
 
 class Learner:
-    """Every training rank calls every method. Only rank 0 passes groups and probes."""
+    """Every training rank calls every method. Only rank 0 passes groups and probes.
+
+    A run always has a guard. Tools that have no engine to compare with pass None.
+    """
 
     def __init__(
         self, config: Config, job: Job, layout: Layout, shape: ModelShape, trainer: Trainer, guard: Guard | None
@@ -56,7 +59,7 @@ class Learner:
             batches[:] = [replace(batch, old_logprobs=self.score(batch.samples)) for batch in batches]
 
         updates: list[dict[str, float]] = []
-        for batches, counts in mini_batches * optimizer.updates_per_step:
+        for batches, counts in mini_batches * optimizer.updates_per_step:  # each epoch repeats the same lists
             gradient = self.forward_backward(batches, counts["loss_tokens"])
             updates.append(self.metrics(batches, gradient, counts["loss_tokens"]))
             if len(updates) == 1:  # the weights have not moved yet, so now every sample has its old log-probs

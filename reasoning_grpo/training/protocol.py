@@ -34,7 +34,8 @@ class TrainerSetup:
     model_folder: Path  # it has the model's config.json, but under `bench` perhaps no weights
     device: torch.device
     dtype: torch.dtype  # of computation. Master weights and Adam's state are fp32.
-    read_starting_weights: Callable[[Iterable[Rows]], None]  # fills the tensors, and dithers fp32 ones
+    # Fills the tensors from the initial checkpoint. To fp32 ones it adds the seeded noise of optimizer.dither.
+    read_starting_weights: Callable[[Iterable[Rows]], None]
     layout: Layout = Layout(1)  # noqa: RUF009 - it is frozen. It says how a `ShardedTrainer` divides the weights.
 
 
@@ -149,7 +150,10 @@ class Trainer(Protocol):
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss_tokens: int) -> Gradient:
         """Compute and keep the gradient of: the sum of all ranks' token losses ÷ `loss_tokens`.
 
-        Under another `loss.aggregation`, the denominator is in the micro-batches.
+        `loss_tokens` counts the completion tokens in the update's loss, on all ranks. That includes samples that are
+        not sent, because an advantage of 0 gives no gradient. Under another `loss.aggregation`, the denominator is in
+        the micro-batches.
+
         Every rank has equally many micro-batches, and none is empty. No weight moves yet, since the guard comes first.
         """
 
