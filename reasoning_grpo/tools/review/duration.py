@@ -12,7 +12,7 @@ from reasoning_grpo.tools.review.run_sets import records_of
 # From perf/bench_review.py.
 RECORD_BYTES_PER_SECOND = 50e6
 COMPLETION_SECONDS = 1e-4
-ALGEBRA_SECONDS = 3e-3  # per completion of a problem whose answer is not a whole number, on one core
+ALGEBRA_SECONDS = 8e-3  # per completion of a problem whose answer is not a whole number, on one core
 START_SECONDS = 10  # of a job's ranks
 
 
