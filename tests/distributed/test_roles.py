@@ -40,7 +40,7 @@ def test_separate_workers_repeat_the_segments_of_a_shared_engine_of_two_ranks(qu
     assert max(row["logprob_gap"] for row in comparing.metrics(shared)) < 1e-4
     finish(0, *run, *VLLM, *ONE_EACH, f"output_dir={separate}")
     comparing.assert_equal_up_to_rounding(separate, shared)
-    assert quick_cli("replay", shared)[0] == 0
+    assert quick_cli("replay", shared, "system.ranks=1")[0] == 0
 
 
 @pytest.mark.vllm

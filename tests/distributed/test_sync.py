@@ -28,6 +28,7 @@ def job(job):
 def run(quick_cli, benchmark_file, models, tmp_path):
     def in_bfloat16(*settings):
         slowly = ["optimizer.learning_rate=1e-6", "max_steps=3", f"model.name={models('qwen3_moe')}"]
+        slowly += ["prompts_per_step=12"]  # so that every step has a group to train on
         status, _, err = quick_cli("run", benchmark_file, *slowly, *settings, f"output_dir={tmp_path}")
         return status, err
 

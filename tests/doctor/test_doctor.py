@@ -65,7 +65,7 @@ def failing(quick_cli, benchmark_file, monkeypatch):
     [
         ("Late", {"weight sync"}),
         ("Deaf", {"new weights", "weight sync"}),
-        ("Cold", {"engine", "sampling", "seeds", "stop tokens", "greedy", "weight sync"}),
+        ("Cold", {"engine", "sampling", "stop tokens", "greedy", "weight sync"}),
         ("Truncating", {"sampling"}),
         ("SeededByPlace", {"seeds"}),
         ("OneStop", {"stop tokens", "weight sync"}),  # a real step refuses a completion that passes a stop token

@@ -77,8 +77,8 @@ def test_a_kill_at_any_moment(quick_cli, benchmark_file, tmp_path, lag):
 
 
 def test_a_checkpoint_from_before_any_update(quick_cli, benchmark_file, tmp_path):
-    """Seed 4 draws no right answer in step 1, so Adam has no state yet."""
-    settings = [benchmark_file, "seed=4", "selection.candidates=16", "prompts_per_step=2", "eval.every_samples=8"]
+    """This seed draws no right answer in step 1, so Adam has no state yet."""
+    settings = [benchmark_file, "seed=1", "selection.candidates=16", "prompts_per_step=2", "eval.every_samples=8"]
     quick_cli("run", *settings, "system.checkpoint_every=99", "max_steps=6", f"output_dir={tmp_path / 'whole'}")
     for steps in (1, 6):
         quick_cli("run", *settings, SAVING, f"max_steps={steps}", "resume=true", f"output_dir={tmp_path / 'parts'}")

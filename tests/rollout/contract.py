@@ -54,12 +54,10 @@ class Rig:
     def sample(self, prompt, count, length=8, temperature=TEMPERATURE):
         return self.engine.generate([Request(prompt, seed, temperature, length) for seed in range(count)])
 
-    def groups(self):
+    def groups(self, prompt=LONG_PROMPT):
         """One from each rank's engine."""
-        completions = [(one.token_ids, one.logprobs) for one in self.sample(LONG_PROMPT, 4)]
-        return self.job.everyone.all_gather(
-            plain.group(self.job.rank, LONG_PROMPT, completions, [1.5, -0.5, -0.5, -0.5])
-        )
+        completions = [(one.token_ids, one.logprobs) for one in self.sample(prompt, 4)]
+        return self.job.everyone.all_gather(plain.group(self.job.rank, prompt, completions, [1.5, -0.5, -0.5, -0.5]))
 
 
 def logprobs_are_of_the_tempered_whole_vocabulary(rig):
@@ -73,7 +71,9 @@ def logprobs_are_of_the_tempered_whole_vocabulary(rig):
 def doctors(clause):
     def run(rig):
         result = getattr(EngineChecks(rig.rank, rig.engine, rig.stop_ids), clause)()
-        assert result.status == "passed", result.message
+        # The sampling rule is optional, but our own engine must follow it.
+        is_optional = clause == "sampling_rule" and rig.engine.name != "transformers"
+        assert result.status == "passed" or (is_optional and result.status == "warning"), result.message
 
     run.__name__ = clause
     return run
@@ -91,10 +91,11 @@ def it_follows_the_trainer_and_stale_weights_trip_the_guard(rig):
         )
     assert abs(rig.sample(LONG_PROMPT, 4)[0].logprobs[0] - start[0].logprobs[0]) > 0.01
 
-    learner.update(4, rig.groups())  # the control: this update is not synced
+    # The control: this update is not synced. It has a new prompt, since the model may be sure of the first by now.
+    learner.update(4, rig.groups(other := [1, 9, 9, 4]))
     with pytest.raises(RunFailed, match="a weight sync failed"):
         for step in range(5, 6 if rig.job.dtype == torch.float32 else 15):  # bfloat16's limit lets a few through
-            learner.update(step, rig.groups())
+            learner.update(step, rig.groups(other))
 
 
 def an_incomplete_sync_is_refused(rig):

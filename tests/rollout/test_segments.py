@@ -63,6 +63,7 @@ def test_a_model_learns_and_every_command_confirms_the_run(quick_cli, run, reque
 
 def test_the_loss_weighs_each_token_by_the_log_prob_of_its_own_version(run, models, benchmark_file, job, monkeypatch):
     settings = [*SEGMENTED, "rollout.max_lag=2", "max_steps=5", "optimizer.learning_rate=0.003"]
+    settings += ["eval.first_samples=9999"]
     versions, update, seen = [], Learner.update, []
 
     def remembering(self, step, groups, probes):

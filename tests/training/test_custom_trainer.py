@@ -32,7 +32,8 @@ def test_on_two_ranks_it_gives_our_trainers_run_on_one(quick_cli, benchmark_file
     assert process.returncode == 0, process.stderr
     comparing.assert_equal_up_to_rounding(tmp_path, finished_run[0])
     assert [read_log(tmp_path).value(key) for key in ("system.trainer", "weight_shards")] == [EXAMPLE, 1]
-    assert [quick_cli(name, tmp_path)[0] for name in ("check", "audit", "replay")] == [0, 0, 0]
+    assert [quick_cli(name, tmp_path)[0] for name in ("check", "audit")] == [0, 0]
+    assert quick_cli("replay", tmp_path, "system.ranks=1")[0] == 0
 
 
 def test_it_feeds_separate_workers_its_experts_in_segments_and_resumes(

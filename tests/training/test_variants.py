@@ -120,7 +120,8 @@ def test_only_the_user_gets_an_objective_imported(quick_cli, benchmark_file, tmp
         status, _, err = quick_cli(*arguments)
         assert (status, "add loss.objective=their_loss:objective" in err) == (2, True), err
     assert not (tmp_path / "imported").exists()
-    quick_cli("replay", run, "loss.objective=their_loss:objective")
+    status, _, err = quick_cli("replay", run, "loss.objective=their_loss:objective")
+    assert (status, "has no attribute 'objective'" in err) == (2, True), err
     assert (tmp_path / "imported").exists()
 
 

@@ -77,7 +77,9 @@ class EngineChecks:
         )
 
     def stop_tokens(self) -> Finding:
-        completions = self._sample(SHORT_PROMPT, 600, 2, 2.0)
+        # Many prompts, since after any single one a stop token may be too rare to show.
+        prompts = ([1, 4 + seed % 17, 4 + seed // 17 % 17] for seed in range(DRAWS))
+        completions = self._engine.generate([Request(prompt, seed, 2.0, 2) for seed, prompt in enumerate(prompts)])
         for completion in completions:
             ids, stopped = completion.token_ids, completion.token_ids[-1] in self._stop_ids
             has_its_length = len(ids) <= 2 if stopped else len(ids) == 2

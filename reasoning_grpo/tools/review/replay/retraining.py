@@ -18,12 +18,13 @@ from reasoning_grpo.tools.review.replay.near_ties import WatchingLearner
 from reasoning_grpo.tools.review.replay.recorded import FalseText, Recorded, RecordReader
 from reasoning_grpo.tools.review.replay.scoring import FrozenModel, LogitsCopy, Scorer
 from reasoning_grpo.tools.review.replay.verdicts import StepVerdict
-from reasoning_grpo.training.checked import import_trainer
+from reasoning_grpo.training.checked import checked_trainer_class
 from reasoning_grpo.training.protocol import LogitsTrainer
 
 
 def retrain(rank: RankContext, claims: Claims) -> Outcome:
-    trainer, shape = import_trainer(rank.config.system.trainer)(trainer_setup(rank)), model_shape(rank.model_folder)
+    shape = model_shape(rank.model_folder)
+    trainer = checked_trainer_class(rank.config, bool(shape.experts))(trainer_setup(rank))
     # It needs no guard, since the scorer compares the log-probs of every completion.
     learner = WatchingLearner(rank.config, rank.job, rank.layout, shape, trainer, guard=None)
     if claims.checkpoint:
