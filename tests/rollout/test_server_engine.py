@@ -84,7 +84,7 @@ def test_a_real_server_keeps_the_contract_and_its_bench_is_compared(quick_cli, b
         before, server = requests_served(port), [f"system.engine={ENGINE}", *keys(port, tmp_path)]
         process = command(*work, *server, "system.ranks=2", f"output_dir={tmp_path / 'server'}", "--json", cwd=ROOT)
         assert process.returncode == 0, process.stderr
-        warm_up = 2 * (32 + 2)
+        warm_up = 2 * (32 + 2 + 48)  # the last measure the sampling rule
         assert requests_served(port) - before == warm_up + 2 * 32  # so each was sent once
         assert quick_cli("run", benchmark_file, *server, "max_steps=3", f"output_dir={tmp_path / 'run'}")[0] == 1
     assert max(row["logprob_gap"] for row in comparing.metrics(tmp_path / "run")) < 1e-4
