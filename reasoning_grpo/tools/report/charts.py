@@ -1,5 +1,6 @@
 """Draw the charts of the page about runs."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -157,7 +158,8 @@ def _draw_curves(
             axes.plot(*zip(*curve.values(), strict=True), **of_runs)
         if band:
             name, _, settings = label.partition("; ")
-            axes.plot(band.x, band.mean, label=f"mean of {len(curves)}: {(settings or name)[:50]}", **style)
+            legend = textwrap.fill(f"mean of {len(curves)}: {settings or name}", width=60, max_lines=3)
+            axes.plot(band.x, band.mean, label=legend, **style)
             # The edge keeps a band of one point visible.
             axes.fill_between(band.x, band.low, band.high, color=colour, alpha=0.2, linewidth=2)
 
