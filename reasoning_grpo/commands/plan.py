@@ -49,7 +49,9 @@ def _print_layout(estimate: Estimate) -> None:
         rollout += ", awake during training"
     sent, received = estimate.max_sent_bytes / 1e9, estimate.max_received_bytes / 1e9
 
-    print(f"{plan.config.benchmark}: {plan.shape.count() / 1e9:.3g} billion parameters, in {precision}")
+    count = plan.shape.count()
+    size = f"{count / 1e9:.3g} billion" if count >= 1e8 else f"{count:,}"
+    print(f"{plan.config.benchmark}: {size} parameters, in {precision}")
     print(f"Ranks:    {system.nodes} × {system.ranks_per_node} (nodes × {device} ranks)")
     print(f"Training: {training}")
     print(f"Rollout:  {rollout}")
