@@ -1,7 +1,7 @@
 # A model of half a million parameters learns to check its work and keep searching. It needs no download.
 format_version: 1
 benchmark: puzzle
-max_steps: 40
+max_steps: 80
 prompts_per_step: 16
 
 model:
