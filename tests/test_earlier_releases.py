@@ -25,6 +25,8 @@ from tests.miniature import read_rows
 from tests.processes import ROOT, command
 from tests.tampering import rewrite, set_event
 
+pytestmark = pytest.mark.slow
+
 STORED = ROOT / "tests/stored/release_1"
 SECOND = ROOT / "tests/stored/release_2"
 THIRD = ROOT / "tests/stored/release_3"

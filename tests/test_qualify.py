@@ -12,6 +12,8 @@ from scripts import qualify
 from scripts.qualify import Stage
 from tests.processes import DEADLINE, ROOT, is_alive
 
+pytestmark = pytest.mark.slow
+
 
 def stage(name, program, **options):
     return Stage(name, ["-c", program], options.pop("describe", qualify.last_line), **options)
@@ -89,7 +91,6 @@ def test_the_script_names_an_interpreter_that_cannot_run_it(tmp_path):
     assert (script(sys.executable).returncode, summary(tmp_path)["tests"][0]) == (0, "skipped")
 
 
-@pytest.mark.slow
 def test_the_summary_has_the_figures_of_the_real_commands(benchmark_file, tmp_path):
     stages = qualify.plan_stages(tmp_path, ["system=cpu"], "cpu", str(benchmark_file), trained=str(benchmark_file))
     chosen = [stage for stage in stages if stage.name in ("run", "replay", "bench")]

@@ -24,6 +24,8 @@ from reasoning_grpo.tools.review.references import References, shipped_reference
 from reasoning_grpo.training.learner import Learner
 from tests.processes import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def curve(*accuracies):
     return [Evaluation(100 * place, 0, accuracy) for place, accuracy in enumerate(accuracies, 1)]
@@ -89,7 +91,6 @@ def test_a_hub_model_is_pinned_to_the_commit_that_ran(models, tmp_path):
     assert (model.revision, model.sha256) == ("a" * 40, model_sha256(models()))
 
 
-@pytest.mark.slow
 def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchmark_file, tmp_path, monkeypatch):
     root, updates, seeds = tmp_path / "calibration", itertools.count(1), itertools.count(1)
     settings = [benchmark_file, "seed=null", "max_steps=12", "--seeds=3", "--other-seeds=3", "--prompts=8"]

@@ -17,6 +17,8 @@ from tests.miniature import read_rows
 from tests.processes import DEADLINE, ROOT, command, running
 from tests.tampering import failed_rules
 
+pytestmark = pytest.mark.slow
+
 PHASES = ["generation", "verification", "selection", "training", "weight_sync", "evaluation"]
 
 

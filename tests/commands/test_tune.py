@@ -19,6 +19,8 @@ from reasoning_grpo.tools.bench.choices import (
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from tests.processes import ROOT, command
 
+pytestmark = pytest.mark.slow
+
 FAULTY = "tests.rollout.faulty_engines"
 
 
@@ -46,7 +48,6 @@ class LeavingWorkOut(FsdpTrainer):
         return super().forward_backward(micro_batches, loss_tokens)
 
 
-@pytest.mark.slow
 def test_the_fastest_is_written_and_a_refusal_is_a_row(quick_cli, benchmark_file, tmp_path):
     output = tmp_path / "best.yaml"
     slow = tmp_path / "slow.yaml"
@@ -149,7 +150,6 @@ def test_lists_are_told_from_settings():
     assert (choices["system.rollout_ranks"], choices["system.engine_tensor_parallel"]) == ([0, 4, 2], [2])
 
 
-@pytest.mark.slow
 def test_segments_are_tried_with_the_lag_that_they_need(quick_cli, benchmark_file, tmp_path, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.tools.bench.search.is_faster", lambda *_: True)
     settings = ["selection.min_candidates=null", "rollout.segments=1,3", "--steps=1"]

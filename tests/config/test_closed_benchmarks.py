@@ -13,6 +13,8 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import read_log
 from tests.processes import ROOT
 
+pytestmark = pytest.mark.slow
+
 VARIABLE = "REASONING_GRPO_BENCHMARKS"
 
 
@@ -23,7 +25,6 @@ def folder(made_submission, tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.slow
 def test_a_reviewer_needs_the_same_definition(quick_cli, folder, tmp_path, monkeypatch):
     runs, definition = [tmp_path / f"seed_{seed}" for seed in (1, 2, 3)], folder / "sevens.yaml"
     for seed, run in enumerate(runs, 1):

@@ -15,6 +15,8 @@ from reasoning_grpo.runtime.output.log import read_log
 from tests import comparing
 from tests.processes import DEADLINE, ROOT, start
 
+pytestmark = pytest.mark.slow
+
 MANIFEST = list(yaml.safe_load_all((ROOT / "scripts/kubernetes.yaml").read_text()))
 
 
@@ -37,7 +39,6 @@ def kubeflow(port, node, **more):
     return os.environ | sizes | {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": port} | more
 
 
-@pytest.mark.slow
 def test_the_manifest_has_the_published_schema():
     for document in MANIFEST:
         kubernetes_validate.validate(document, "1.33", strict=True)

@@ -16,6 +16,8 @@ from tests import comparing
 from tests.miniature import read_rows, write_rows
 from tests.processes import DEADLINE, command, running
 
+pytestmark = pytest.mark.slow
+
 SAVING = "system.checkpoint_every=2"
 
 
@@ -44,7 +46,6 @@ def test_kill_9_in_the_middle_of_a_save(quick_cli, finished_run, benchmark_file,
 
 
 @pytest.mark.parametrize("lag", [0, 1])
-@pytest.mark.slow
 def test_a_kill_at_any_moment(quick_cli, benchmark_file, tmp_path, lag):
     """The folder is copied as a kill would leave it, before each change to a file."""
     unbroken, moments, watching = tmp_path / "unbroken", [], [True]

@@ -11,6 +11,8 @@ from reasoning_grpo.rollout.engine import EngineSetup
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
 from tests import miniature
 
+pytestmark = pytest.mark.slow
+
 NAME = "model.layers.1.mlp.gate.e_score_correction_bias"
 BIAS = torch.tensor([4.001, 4.014, 4.017, 4.046])  # bfloat16 has only two values for these
 

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from reasoning_grpo.runtime.output.log import read_log
 from tests.tampering import rewrite, set_event
 
+pytestmark = pytest.mark.slow
+
 ATTACK = "</td></svg><script>document.title='ran'</script><img src=x> $x^$ {{ 7 * 7 }}"
 
 
@@ -88,7 +90,6 @@ KEYS += ["target_accuracy", "submission_benchmark", "submission_division", "subm
 
 @settings(max_examples=15)
 @given(st.lists(st.tuples(st.sampled_from(KEYS), st.sampled_from(["value", "step", "samples_count"]), ODD), min_size=1))
-@pytest.mark.slow
 def test_no_logged_value_crashes_a_command(cli, submission, tmp_path, monkeypatch, edits):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write("<svg/>"))
     shutil.copy(submission / "run_0" / "result.txt", submission / "result_0.txt")

@@ -1,11 +1,14 @@
 """Two variants on paired seeds, and their means and bands."""
 
+import pytest
 from matplotlib.figure import Figure
 
 from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.tools.report.charts import Series, _by_step, mean_and_range
 from tests.comparing import metrics
 from tests.tampering import failed_rules
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_mean_ends_with_the_first_run_that_ends():

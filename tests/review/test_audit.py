@@ -7,6 +7,8 @@ from reasoning_grpo.tools.review.regrading import Regrader, StoredCompletion
 from reasoning_grpo.verifier.grading import Verifier
 from tests.tampering import failed_rules, rewrite, set_event
 
+pytestmark = pytest.mark.slow
+
 EVALUATION, ROLLOUTS = "run_0/evals/step_000002.jsonl", "run_0/rollouts/step_000003.jsonl"
 
 
@@ -110,7 +112,6 @@ def test_right_answers_cannot_be_marked_as_unjudged(quick_cli, benchmark_file, t
     assert (status, f"recorded as {verdict} grades as correct" in out) == (1, True), out
 
 
-@pytest.mark.slow
 def test_a_timeout_is_believed_only_of_algebra_that_is_slow_here_too(verifier, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.verifier.grading.TIME_LIMIT_SECONDS", 1)
     answers = [

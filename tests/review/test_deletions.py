@@ -13,6 +13,8 @@ from reasoning_grpo.tools.review.review import Options, review_results
 from tests.review.conftest import RESULTS
 from tests.tampering import rewrite, set_event
 
+pytestmark = pytest.mark.slow
+
 PACKAGES = ["package", "release 3 package"]
 SUBMISSIONS = ["release 1", "release 2"]
 
@@ -127,7 +129,6 @@ def test_the_runs_cannot_pose_as_loose_ones(stored, tmp_path, kind):
             assert not passes(root), names
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("disguise", DISGUISES)
 @pytest.mark.parametrize("kind", PACKAGES)
 def test_every_verdict_on_a_package_includes_its_manifest(cli, stored, tmp_path, monkeypatch, kind, disguise):

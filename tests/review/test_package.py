@@ -20,6 +20,8 @@ from reasoning_grpo.tools.submit.energy import copy_power_logs, record_energy
 from tests.review.conftest import entry, pack, unpack
 from tests.tampering import fill_in, rewrite, set_event
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_file_is_shipped_or_named(cli, review, submission, tmp_path):
     results = entry(submission, root := tmp_path / "mine", "../Zürich AG", "x", [1, 1, 1])

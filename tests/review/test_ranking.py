@@ -6,10 +6,14 @@ import math
 import shutil
 from functools import partial
 
+import pytest
+
 from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.tools.review.run_sets import median_window
 from tests.review.conftest import entry, slow_down
 from tests.tampering import rewrite, set_event
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_scored_runs_are_those_in_a_row_nearest_the_median():

@@ -13,6 +13,8 @@ from reasoning_grpo.tools.review.recalibration import definitions_so_far
 from reasoning_grpo.tools.review.references import References
 from tests.tampering import declare, fill_in
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def calibrate(tmp_path, monkeypatch):
@@ -95,7 +97,6 @@ def test_a_replaced_file_counts_only_if_the_rcp_file_records_it(cli, submission,
     assert "[closed-division]" in cli("check", submission)[1]
 
 
-@pytest.mark.slow
 def test_a_provisional_target_may_be_out_of_reach(quick_cli, submission, calibrate, tmp_path, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
     monkeypatch.setattr("secrets.token_hex", lambda size: "0" * 2 * size)

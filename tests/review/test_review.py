@@ -10,8 +10,9 @@ from reasoning_grpo.runtime.output.log import read_log
 from tests.processes import ROOT
 from tests.tampering import declare, fill_in, rewrite, rewrite_steps, set_event
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_an_honest_submission_passes_and_each_test_has_its_row(review, cli, quick_cli, submission):
     rows = review(submission.parents[2], "--replay", cli=quick_cli)
     assert {test: len(details) for test, details in rows["passed"].items()} == {

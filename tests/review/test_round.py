@@ -11,6 +11,8 @@ from tests.report.test_page import ATTACK, assert_nothing_is_clipped, texts
 from tests.review.conftest import STORED, entry, pack, unpack
 from tests.tampering import rewrite
 
+pytestmark = pytest.mark.slow
+
 
 def table(site):
     with (site / "results.csv").open(encoding="utf-8", newline="") as file:
@@ -87,7 +89,6 @@ def test_bad_input_reviews_nothing(cli, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-@pytest.mark.slow
 def test_the_table_says_what_the_replay_and_the_weights_showed(quick_cli, made_submission, submission, tmp_path):
     arguments = ["--replay", "--steps=1", "--weights", made_submission[0], "-o", tmp_path / "site"]
     assert quick_cli("review", submission.parents[2], *arguments)[0] == 0

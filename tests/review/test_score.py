@@ -16,6 +16,8 @@ from reasoning_grpo.tools.review.run_sets import olympic_mean
 from tests.processes import ROOT
 from tests.tampering import declare, failed_rules, rewrite, set_event
 
+pytestmark = pytest.mark.slow
+
 SPREAD = [-20, -10, 0, 0, 10, 20]
 
 

@@ -14,6 +14,8 @@ from reasoning_grpo.tools.review.run_rules import PROBLEM_COUNTS
 from reasoning_grpo.tools.review.run_sets import find_run_sets
 from tests.processes import ROOT
 
+pytestmark = pytest.mark.slow
+
 CALIBRATED = [name for name in shipped("benchmarks") if not load_config(name).eval.provisional]
 
 

@@ -120,7 +120,6 @@ def test_a_description_of_accelerators_may_say_more_than_the_log(cli, submission
     assert cli("check", submission)[0] == 0
 
 
-@pytest.mark.slow
 def test_more_runs_than_are_scored_and_none_may_be_left_out(quick_cli, submission, tmp_path, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.tools.submit.submission.secrets.token_hex", lambda size: "1")
     monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
@@ -219,6 +218,8 @@ def test_no_reviewer_command_imports_torch(submission, tmp_path):
     program = f"""
 import sys
 from reasoning_grpo.cli import app
+
+pytestmark = pytest.mark.slow
 for command in ("check", "audit", "score", "rcp", "report", "review"):
     app([command, {str(submission)!r}], standalone_mode=False)
 assert "torch" not in sys.modules and "matplotlib" in sys.modules
@@ -226,7 +227,6 @@ assert "torch" not in sys.modules and "matplotlib" in sys.modules
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, capture_output=True)
 
 
-@pytest.mark.slow
 def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
     quick_cli, benchmark_file, tmp_path, monkeypatch
 ):
@@ -272,7 +272,6 @@ def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
     assert "error [interrupted] The run had 1 interrupted attempts, but 0" in quick_cli("check", tmp_path)[1]
 
 
-@pytest.mark.slow
 def test_a_submission_that_fails_its_own_check_does_not_exit_0(quick_cli, submission, tmp_path, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
     settings = ["run", "sevens", "--runs=3", f"output_dir={submission.parents[2]}", "resume=true"]

@@ -13,6 +13,8 @@ from tests.miniature import SEGMENTED
 from tests.processes import ROOT, command
 from tests.replay import forgeries
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = "examples.plain_trainer:PlainTrainer"
 PLAIN, FAULTY = f"system.trainer={EXAMPLE}", "system.trainer=tests.training.faulty_trainers"
 
@@ -93,7 +95,6 @@ def test_replay_judges_a_trainer_that_the_reviewer_names(quick_cli, run):
     assert first_false(edited, PLAIN) == (2, {"greedy_shortfall"})
 
 
-@pytest.mark.slow
 def test_bench_and_tune_run_it(quick_cli, benchmark_file, tmp_path, monkeypatch):
     results = []
     for name in ("fsdp", EXAMPLE):
