@@ -35,7 +35,8 @@ DECIDE_NOTHING = [
     "change: result.txt: source_sha256.value",
     # keys that no run uses
     *(f"*: config.yaml: {key}" for key in ("output_dir", "resume", "bench*", "evaluate*")),
-    *(f"delete: config.yaml: {key}" for key in ("prompt.chat_options", "system.*_options")),
+    "delete: config.yaml: prompt.chat_options",
+    *(f"delete: config.yaml: system.{key}" for key in ("engine_options", "trainer_options")),
     "*: manifest.json: verifier_version",
     # a text that keeps its verdict, which `replay` holds to its token ids
     "change: step_*.jsonl: completion*",

@@ -16,7 +16,7 @@ from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.distributed.weight_sync import WeightSync
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.shape import model_shape
+from reasoning_grpo.models.shape import ModelShape, model_shape
 from reasoning_grpo.models.weight_files import ReadRows, read_rows
 from reasoning_grpo.models.weights import is_router, stored_config, stored_tensors
 from reasoning_grpo.rollout.engine import Engine, EngineExtras, EngineSetup
@@ -29,7 +29,7 @@ from reasoning_grpo.training.checked import checked_trainer_class
 from reasoning_grpo.training.dither import read_dithered
 from reasoning_grpo.training.guard import Guard
 from reasoning_grpo.training.learner import Learner
-from reasoning_grpo.training.protocol import ParallelTrainer, TrainerSetup
+from reasoning_grpo.training.protocol import ParallelTrainer, Trainer, TrainerSetup
 
 
 def start_stages(
@@ -109,8 +109,11 @@ def _start_weight_sync(rank: RankContext, extras: EngineExtras) -> WeightSync:
 
 def start_learner(rank: RankContext, guard: Guard | None, read: ReadRows = read_rows) -> Learner:
     shape = model_shape(rank.model_folder)
-    trainer = checked_trainer_class(rank.config, bool(shape.experts))(trainer_setup(rank, read))
-    return Learner(rank.config, rank.job, rank.layout, shape, trainer, guard)
+    return Learner(rank.config, rank.job, rank.layout, shape, start_trainer(rank, shape, read), guard)
+
+
+def start_trainer(rank: RankContext, shape: ModelShape, read: ReadRows = read_rows) -> Trainer:
+    return checked_trainer_class(rank.config, bool(shape.experts))(trainer_setup(rank, read))
 
 
 def trainer_setup(rank: RankContext, read: ReadRows = read_rows) -> TrainerSetup:

@@ -8,7 +8,7 @@ from reasoning_grpo.errors import BadInput, first_line
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.runtime.launch.context import RankContext
-from reasoning_grpo.runtime.launch.stages import trainer_setup
+from reasoning_grpo.runtime.launch.stages import start_trainer
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.rows import UnreadableRecord
 from reasoning_grpo.tools.findings import Finding
@@ -18,13 +18,12 @@ from reasoning_grpo.tools.review.replay.near_ties import WatchingLearner
 from reasoning_grpo.tools.review.replay.recorded import FalseText, Recorded, RecordReader
 from reasoning_grpo.tools.review.replay.scoring import FrozenModel, LogitsCopy, Scorer
 from reasoning_grpo.tools.review.replay.verdicts import StepVerdict
-from reasoning_grpo.training.checked import checked_trainer_class
 from reasoning_grpo.training.protocol import LogitsTrainer
 
 
 def retrain(rank: RankContext, claims: Claims) -> Outcome:
     shape = model_shape(rank.model_folder)
-    trainer = checked_trainer_class(rank.config, bool(shape.experts))(trainer_setup(rank))
+    trainer = start_trainer(rank, shape)
     # It needs no guard, since the scorer compares the log-probs of every completion.
     learner = WatchingLearner(rank.config, rank.job, rank.layout, shape, trainer, guard=None)
     if claims.checkpoint:
