@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import inspect
+import logging
 import os
 import shutil
 import signal
@@ -127,6 +128,8 @@ def cli(monkeypatch, capsys):
         capsys.readouterr()
         for name in ("stdout", "stderr"):  # `run` wraps them
             monkeypatch.setattr(sys, name, getattr(sys, name))
+        # mlperf-logging's checkers give the root logger a handler, which would outlive this test's stderr.
+        monkeypatch.setattr(logging.root, "handlers", [])
         monkeypatch.setattr("sys.argv", ["reasoning-grpo", *map(str, arguments)])
         with pytest.raises(SystemExit) as ended, mock.patch.dict(os.environ):  # a command may set variables
             main()

@@ -219,7 +219,6 @@ def test_no_reviewer_command_imports_torch(submission, tmp_path):
 import sys
 from reasoning_grpo.cli import app
 
-pytestmark = pytest.mark.slow
 for command in ("check", "audit", "score", "rcp", "report", "review"):
     app([command, {str(submission)!r}], standalone_mode=False)
 assert "torch" not in sys.modules and "matplotlib" in sys.modules
