@@ -41,8 +41,8 @@ def request_states(seeds: Tensor, positions: Tensor) -> Tensor:
     """Hash the first three words: (rows,) twice → (rows,), on the host."""
     whole = seeds.numpy(force=True)
     state = np.zeros(len(whole), dtype=np.int32)
-    for word in (whole, whole >> 32, positions.numpy(force=True)):
-        state = _absorbed(state, _scrambled(word.astype(np.int32)))
+    for word in _scrambled(np.array([whole, whole >> 32, positions.numpy(force=True)]).astype(np.int32)):
+        state = _absorbed(state, word)
     return torch.from_numpy(state)
 
 

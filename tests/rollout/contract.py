@@ -71,8 +71,9 @@ def logprobs_are_of_the_tempered_whole_vocabulary(rig):
 def doctors(clause):
     def run(rig):
         result = getattr(EngineChecks(rig.rank, rig.engine, rig.stop_ids), clause)()
-        # The sampling rule is optional, but our own engine must follow it.
-        is_optional = clause == "sampling_rule" and rig.engine.name != "transformers"
+        # The sampling rule is optional, but the docs promise it of our own engine, and of vLLM on a GPU.
+        is_promised = rig.engine.name == "transformers" or (rig.engine.name, rig.job.device.type) == ("vllm", "cuda")
+        is_optional = clause == "sampling_rule" and not is_promised
         assert result.status == "passed" or (is_optional and result.status == "warning"), result.message
 
     run.__name__ = clause

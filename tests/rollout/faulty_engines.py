@@ -172,6 +172,11 @@ class SeededByPlace(TransformersEngine):
         return super().generate([replace(request, seed=place) for place, request in enumerate(requests)])
 
 
+class IgnoringSeeds(TransformersEngine):
+    def generate(self, requests):
+        return super().generate([replace(request, seed=0) for request in requests])
+
+
 class OneStop(TransformersEngine):
     def __init__(self, setup):
         super().__init__(replace(setup, stop_ids=setup.stop_ids[:1]))
@@ -187,6 +192,7 @@ class Forgetful(TransformersEngine):
 
     def sleep(self):
         self.model.model.rotary_emb.inv_freq.zero_()
+        self._decoder._sin.zero_()  # the table that was made from it
 
 
 class Talkative(TransformersEngine):

@@ -78,10 +78,13 @@ class FusedDecoder(PlainDecoder):
         attention = model.model.layers[0].self_attn
         self._size, self._scale = attention.head_dim, attention.scaling
         self._heads = [model.config.num_attention_heads, model.config.num_key_value_heads]
-        self._signs = torch.tensor([-1, 1], device=model.device).repeat_interleave(self._size // 2)
+        self._norms_heads = hasattr(attention, "q_norm")
+        self._cos, self._sin = self._rotary_table(1)
 
     def prefill(self, prompts: list[list[int]], cache: PagedCache) -> Tensor:
         """The prompts lie end to end. Those of one length attend in one call."""
+        if len(self._cos) < cache.max_tokens:
+            self._cos, self._sin = self._rotary_table(cache.max_tokens)
         lengths = np.array(list(map(len, prompts)))
         cache.add_rows(lengths)
         runs = [(len(list(alike)), length) for length, alike in groupby(lengths.tolist())]
@@ -107,13 +110,12 @@ class FusedDecoder(PlainDecoder):
         """Run the layers: (tokens,) twice → (tokens, width)."""
         body, (heads, key_heads), size = self._model.model, self._heads, self._size
         hidden = body.embed_tokens(inputs)
-        cos, sin = body.rotary_emb(hidden, positions[:, None])
-        sin = sin * self._signs
+        cos, sin = self._cos.index_select(0, positions), self._sin.index_select(0, positions)
         for number, (layer, fused) in enumerate(self._layers):
             projected = fused["qkv"](_norm(layer.input_layernorm, hidden)).view(len(inputs), -1, size)
             rotated, values = projected.split_with_sizes([heads + key_heads, key_heads], 1)
-            if hasattr(attention := layer.self_attn, "q_norm"):
-                query, keys = rotated.split_with_sizes(self._heads, 1)
+            if self._norms_heads:
+                attention, (query, keys) = layer.self_attn, rotated.split_with_sizes(self._heads, 1)
                 rotated = torch.cat([_norm(attention.q_norm, query), _norm(attention.k_norm, keys)], 1)
             query, keys = (rotated * cos).addcmul_(rotated.roll(size // 2, -1), sin).split_with_sizes(self._heads, 1)
             hidden += fused["output"](attend(number, query, keys, values).view(len(inputs), -1))
@@ -125,6 +127,13 @@ class FusedDecoder(PlainDecoder):
             else:
                 hidden += layer.mlp(normed[None])[0]
         return hidden
+
+    def _rotary_table(self, length: int) -> tuple[Tensor, Tensor]:
+        """Return cosines and sines, each (length, 1, size). The sines have the signs of the rotation's two halves."""
+        body, device = self._model.model, self._model.device
+        cos, sin = body.rotary_emb(body.norm.weight, torch.arange(length, device=device)[:, None])
+        sin[..., : self._size // 2].neg_()
+        return cos, sin
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return self._head(_norm(self._model.model.norm, hidden))

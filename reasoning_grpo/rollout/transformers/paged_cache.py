@@ -5,6 +5,8 @@ attention reads them in place, at a cost that follows the rows' real lengths and
 NumPy, so it never waits for the device.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,16 +17,28 @@ from reasoning_grpo.distributed.devices import to_device
 BLANK = -1  # the store's last block, which stays zero. A new block is a copy of it, since a masked NaN would spread.
 
 
+class _Scoring(NamedTuple):
+    """What the layers of one decoding pass share."""
+
+    owners: Tensor  # each block's row: (blocks,)
+    mask: Tensor  # 0 for a token, and −∞ for an empty slot: (blocks, 1, block tokens)
+    places: Tensor  # in `padded`, of each block's scores for each head: (blocks × heads,)
+    padded: Tensor  # (rows × heads × the longest row's blocks, block tokens)
+
+
 class PagedCache:
     """Before each forward pass, `add_rows` or `advance` makes room for the tokens that its layers will `write`."""
 
     def __init__(self, device: torch.device, blocks: int, block_tokens: int, max_tokens: int) -> None:
         self._device, self._capacity, self._block_tokens = device, blocks, block_tokens
+        self.max_tokens = max_tokens  # of any row
         self._block_starts = np.arange(0, max_tokens, block_tokens)
         self._table = np.empty((0, len(self._block_starts)), dtype=np.int64)  # each row's blocks, and then BLANK
         self.lengths = np.empty(0, dtype=np.int64)  # each row's tokens
         self.stores: list[list[Tensor]] = []  # each layer's keys and values: (blocks, key heads, block tokens, size)
         self._new_blocks: slice | None = None
+        self._block_rows = self._block_columns = np.empty(0, dtype=np.int64)  # each block's place in the table
+        self._scoring: _Scoring | None = None
 
     def add_rows(self, lengths: np.ndarray) -> None:
         """Append rows for prompts of these lengths, whose tokens lie end to end."""
@@ -50,10 +64,9 @@ class PagedCache:
         self._expect(np.arange(len(parents)), self.lengths - 1)
 
         in_store_order = blocks.argsort()
-        filled = (self.lengths[rows] - self._block_starts[columns])[in_store_order]
-        self._is_empty = self.upload(np.arange(self._block_tokens) >= filled[:, None, None])
-        self._blocks, self._owners = self.upload(blocks), self.upload(rows[in_store_order])
-        self._row_starts = self.upload(np.flatnonzero(columns == 0))
+        self._blocks, self._row_starts = self.upload(blocks), self.upload(np.flatnonzero(columns == 0))
+        self._block_rows, self._block_columns = rows[in_store_order], columns[in_store_order]
+        self._scoring = None
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Store the new tokens' keys and values, each (tokens, key heads, size)."""
@@ -65,20 +78,21 @@ class PagedCache:
             store.transpose(1, 2).index_put_(self._new_slots, states)
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """Write one token per row, and attend: within each block, and then over a row's blocks, as in Flash-Decoding.
+        """Write one token per row, and attend. The tensors and the result are (rows, heads, size).
 
-        The tensors and the result are (rows, heads, size).
+        Both products run block by block, in place. Only the scores are padded, for one softmax over each row.
         """
         self.write(layer, keys, values)
-        (rows, heads, size), blocks = query.shape, self._blocks.shape[0]
+        (rows, heads, size), blocks = query.shape, len(self._block_rows)
+        owners, mask, places, padded = self._scoring = self._scoring or self._plan_scoring(heads)
         keys, values = (store[:blocks].flatten(0, 1) for store in self.stores[layer])
-        queries = query.index_select(0, self._owners).view(keys.shape[0], -1, size)
-        scores = _fp32_product(queries, keys.mT).view(blocks, heads, -1).masked_fill_(self._is_empty, -torch.inf)
-        peaks = self._by_row(scores.amax(-1), "max").index_select(0, self._owners)
-        weights = scores.sub_(peaks.unsqueeze(-1)).mul_(scale).exp_()
+        queries = query.index_select(0, owners).view(keys.shape[0], -1, size)
+        scores = torch.add(mask, _fp32_product(queries, keys.mT).view(blocks, heads, -1), alpha=scale)
+        padded.index_copy_(0, places, scores.flatten(0, 1))
+        weights = padded.view(rows * heads, -1).softmax(-1).view_as(padded).index_select(0, places)
         outputs = _fp32_product(weights.view(*queries.shape[:2], -1).to(values.dtype), values).view(blocks, -1)
-        totals = self._by_row(weights.sum(-1), "sum")
-        return self._by_row(outputs, "sum").view(rows, heads, size).div_(totals.unsqueeze(-1)).to(query.dtype)
+        # Unlike `index_add`, this adds a row's blocks in a fixed order on a GPU too.
+        return embedding_bag(self._blocks, outputs, self._row_starts, mode="sum").view_as(query).to(query.dtype)
 
     def padding_mask(self) -> Tensor:
         """Prepare `read_padded`, and return which of its tokens are real: (rows, longest), padded on the left."""
@@ -106,9 +120,13 @@ class PagedCache:
         store[BLANK].zero_()
         return store
 
-    def _by_row(self, by_block: Tensor, mode: str) -> Tensor:
-        """Reduce (blocks, n) to (rows, n). Unlike `index_add`, this adds in a fixed order on a GPU too."""
-        return embedding_bag(self._blocks, by_block, self._row_starts, mode=mode)
+    def _plan_scoring(self, heads: int) -> _Scoring:
+        rows, columns = self._block_rows, self._block_columns
+        filled, width = self.lengths[rows] - self._block_starts[columns], int(columns.max()) + 1
+        mask = np.where(np.arange(self._block_tokens) < filled[:, None, None], 0, -np.inf).astype(np.float32)
+        places = (rows[:, None] * heads + np.arange(heads)) * width + columns[:, None]
+        padded = torch.full((len(self.lengths) * heads * width, self._block_tokens), -torch.inf, device=self._device)
+        return _Scoring(self.upload(rows), self.upload(mask), self.upload(places.ravel()), padded)
 
 
 def compacted(sources: np.ndarray) -> np.ndarray:
