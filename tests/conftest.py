@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import miniature
+from tests import miniature, warm_python
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -109,6 +110,26 @@ def job(tmp_path_factory):
         only_rank = joining.__enter__()
     yield only_rank
     joining.__exit__(None, None, None)
+
+
+@pytest.fixture(scope="session")
+def forking_python():
+    import torch
+
+    from reasoning_grpo.runtime.launch.torchrun import rank_environment
+
+    if sys.platform != "linux" or torch.accelerator.is_available():  # a fork cannot use a device that its parent saw
+        yield sys.executable
+        return
+    # Not under tmp_path, which may be too long for a socket's address.
+    with tempfile.TemporaryDirectory() as folder, warm_python.serving(folder, rank_environment(2)) as python:
+        yield python
+
+
+@pytest.fixture
+def warm_start(forking_python, monkeypatch):
+    """Ranks, and the launcher of a `command`, skip the libraries' imports. See warm_python.py."""
+    monkeypatch.setenv("PYTHON_EXEC", forking_python)
 
 
 @pytest.fixture(scope="session")

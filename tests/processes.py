@@ -13,8 +13,13 @@ ROOT = Path(__file__).parents[1]
 DEADLINE = 600  # a hang fails the test
 
 
+def python():
+    """This interpreter, unless the `warm_start` fixture has put its proxy in place."""
+    return os.environ.get("PYTHON_EXEC", sys.executable)
+
+
 def command(*arguments, **options):
-    program = [sys.executable, "-m", "reasoning_grpo", *map(str, arguments)]
+    program = [python(), "-m", "reasoning_grpo", *map(str, arguments)]
     return subprocess.run(program, capture_output=True, text=True, timeout=DEADLINE, **options)
 
 
@@ -26,7 +31,7 @@ def start(*arguments, **options):
 @contextmanager
 def running(*arguments, until="step"):
     """A launcher that has printed `until`, and its descendants, none of which may outlive the block."""
-    with start(*arguments) as launcher:
+    with start(*arguments, env=os.environ | {"PYTHON_EXEC": sys.executable}) as launcher:  # never a proxy
         try:
             assert any(line.startswith(until) for line in launcher.stdout), launcher.stderr.read()
             descendants = live_descendants(launcher.pid)
@@ -61,7 +66,7 @@ def on_ranks(ranks, module, *arguments):
 
     with tempfile.TemporaryDirectory() as scratch:
         result = subprocess.run(
-            [sys.executable, "-m", "torch.distributed.run", *one_host_options(ranks, scratch), "-m", module]
+            [python(), "-m", "torch.distributed.run", *one_host_options(ranks, scratch), "-m", module]
             + [str(argument) for argument in arguments],
             env=rank_environment(ranks) | {STORE_VARIABLE: f"{scratch}/store"},
             cwd=ROOT,

@@ -91,6 +91,7 @@ def test_the_script_names_an_interpreter_that_cannot_run_it(tmp_path):
     assert (script(sys.executable).returncode, summary(tmp_path)["tests"][0]) == (0, "skipped")
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_the_summary_has_the_figures_of_the_real_commands(benchmark_file, tmp_path):
     stages = qualify.plan_stages(tmp_path, ["system=cpu"], "cpu", str(benchmark_file), trained=str(benchmark_file))
     chosen = [stage for stage in stages if stage.name in ("run", "replay", "bench")]

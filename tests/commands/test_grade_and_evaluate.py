@@ -57,6 +57,7 @@ def test_the_interval_is_wilsons(correct, total):
     )
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_evaluate_scores_the_model_that_it_is_given(benchmark_file, models, tmp_path):
     import torch
 

@@ -79,6 +79,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1,
 
 @pytest.mark.vllm
 @pytest.mark.parametrize("benchmark", ON_VLLM)
+@pytest.mark.usefixtures("warm_start")
 def test_a_published_recipe_runs_on_vllm_in_bfloat16(cli, job, models, benchmark_file, tmp_path, benchmark):
     small = miniature.shrunk(benchmark_file, models(ON_VLLM[benchmark]))
     small += ["verifier.reward=tests.verifier.own_rewards:like_a_coin"]  # a right answer would be too rare
@@ -113,6 +114,7 @@ def test_every_shipped_benchmark_makes_a_step(quick_cli, models, benchmark_file,
     assert provisional == (benchmark != "tiny")
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_a_guard_stops_the_run_with_one_message(benchmark_file, tmp_path):
     process = command("run", benchmark_file, "rollout.max_logprob_gap=1e-12", f"output_dir={tmp_path}")
     assert process.returncode == 3

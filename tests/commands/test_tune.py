@@ -19,7 +19,7 @@ from reasoning_grpo.tools.bench.choices import (
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from tests.processes import ROOT, command
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_start")]
 
 FAULTY = "tests.rollout.faulty_engines"
 

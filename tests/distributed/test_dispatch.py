@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,6 +26,7 @@ def test_each_problem_and_the_whole_are_spread_evenly_over_the_engines(engines, 
     assert [rank for first in layout.engines for rank in layout.engine_peers(first + size - 1)] == [*layout.generators]
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_more_engines_than_prompts_change_no_sample(quick_cli, benchmark_file, tmp_path):
     settings = [benchmark_file, "prompts_per_step=2", "max_steps=4", "selection.min_candidates=5", "data.eval_limit=2"]
     assert quick_cli("run", *settings, f"output_dir={tmp_path / 'one'}")[0] == 1

@@ -17,7 +17,7 @@ from tests import comparing, miniature
 from tests.miniature import read_rows
 from tests.processes import DEADLINE, command, nodes
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_start")]
 
 ONE_EACH = ["system.ranks=2", "system.rollout_ranks=1", "system.sync_bucket_mib=0.05"]
 VLLM = ["system.engine=vllm", "system.engine_cpu_cache_gib=0.1"]

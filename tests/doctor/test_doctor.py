@@ -27,6 +27,7 @@ def not_ok(out):
 
 
 @pytest.mark.vllm
+@pytest.mark.usefixtures("warm_start")
 def test_real_vllm_on_two_ranks(tmp_path):
     process = command("doctor", "tiny", "system.ranks=2", "system.engine=vllm", cwd=tmp_path)
     assert process.returncode == 0, process.stdout + process.stderr
@@ -68,6 +69,7 @@ def failing(quick_cli, benchmark_file, monkeypatch):
         ("Cold", {"engine", "sampling", "stop tokens", "greedy", "weight sync"}),
         ("Truncating", {"sampling"}),
         ("SeededByPlace", {"seeds"}),
+        ("IgnoringSeeds", {"seeds", "sampling", "stop tokens"}),
         ("OneStop", {"stop tokens", "weight sync"}),  # a real step refuses a completion that passes a stop token
         ("NeverGreedy", {"greedy"}),
         ("Forgetful", {"sleep and wake", "weight sync"}),

@@ -51,6 +51,7 @@ def test_a_rank_that_is_stuck_on_another_node_is_named_by_both(benchmark_file, t
     assert "last_completed_collective" in (tmp_path / "traceback.txt").read_text()
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_slow_but_healthy_work_trips_nothing(benchmark_file, tmp_path):
     settings = [f"{FAULTY}:Plodding", "system.ranks=2", "system.stall_seconds=8", "max_steps=1"]
     process = command("run", benchmark_file, *settings, f"output_dir={tmp_path}", cwd=ROOT)
@@ -111,6 +112,7 @@ def test_under_nohup_a_run_outlives_its_terminal(benchmark_file, tmp_path):
         ("Failing", "error: The vendor's own", False),
     ],
 )
+@pytest.mark.usefixtures("warm_start")
 def test_a_failure_keeps_its_own_words(benchmark_file, tmp_path, engine, message, has_traceback):
     process = command("run", benchmark_file, f"{FAULTY}:{engine}", f"output_dir={tmp_path}", cwd=ROOT)
     assert (process.returncode, message in process.stderr, "disk" in process.stderr) == (3, True, False), process.stderr

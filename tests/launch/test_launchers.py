@@ -15,7 +15,7 @@ from reasoning_grpo.runtime.output.log import read_log
 from tests import comparing
 from tests.processes import DEADLINE, ROOT, start
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_start")]
 
 MANIFEST = list(yaml.safe_load_all((ROOT / "scripts/kubernetes.yaml").read_text()))
 

@@ -17,6 +17,7 @@ from reasoning_grpo.runtime.output.folder import RunFolder
 from tests.processes import command
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_a_rollout_worker_can_be_traced_alone(benchmark_file, tmp_path):
     keys = ["system.ranks=2", "system.rollout_ranks=1", "system.profile_steps=2", "system.profile_ranks=1"]
     process = command("bench", benchmark_file, "--steps=1", *keys, f"output_dir={tmp_path}")

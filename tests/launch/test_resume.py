@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 SAVING = "system.checkpoint_every=2"
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_kill_9_in_the_middle_of_a_save(quick_cli, finished_run, benchmark_file, tmp_path):
     killed, copy = tmp_path / "killed", tmp_path / "copy"
     with running("run", benchmark_file, SAVING, f"output_dir={killed}", until="Checkpoint") as (launcher, ranks):

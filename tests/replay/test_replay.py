@@ -246,6 +246,7 @@ def test_a_resumed_run_is_confirmed_from_its_first_step(quick_cli, benchmark_fil
     assert (status, "CONFIRMED, 5 of the run's 5 steps" in out) == (0, True), out
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_two_real_ranks_confirm_one_ranks_run_and_stop_together_at_a_false_step(run):
     declare(run, "system.engine", "no_such_module:Engine")  # never imported
     change_tokens(run / "rollout_tokens/step_000004.safetensors", "logprobs", lambda values: values[:2].fill(-9))

@@ -18,6 +18,8 @@ from reasoning_grpo.tools.submit.eligibility import require_eligible
 from reasoning_grpo.training.learner import Learner
 from tests.tampering import failed_rules, rewrite, set_event
 
+pytestmark = pytest.mark.slow
+
 
 def description(results):
     return results.parents[2] / "systems" / "unnamed.json"

@@ -30,6 +30,7 @@ from tests.rollout import contract
 
 @pytest.mark.vllm
 @pytest.mark.parametrize(("kinds", "ranks"), [(["llama"], 2), (["mixtral", "mistral", "qwen3_moe", "deepseek_v3"], 1)])
+@pytest.mark.usefixtures("warm_start")
 def test_vllm_keeps_the_contract(kinds, ranks):
     """One with experts comes first, since vLLM makes its process groups once."""
     architectures = [f"--architecture={kind}" for kind in kinds]
@@ -37,6 +38,7 @@ def test_vllm_keeps_the_contract(kinds, ranks):
 
 
 @pytest.mark.vllm
+@pytest.mark.usefixtures("warm_start")
 def test_a_reload_that_vllm_gets_wrong_in_bfloat16_stops_the_run(models, tmp_path):
     on_ranks(1, "tests.rollout.faulty_reloads", models("qwen2"), tmp_path)
 
@@ -195,7 +197,7 @@ def test_a_pass_reads_the_device_once_and_does_no_python_work_per_row(models):
         return counts
 
     engine = endless_engine(models())
-    calls(2, 2)
+    calls(2, 14)
     few, many = (calls(rows, 14) - calls(rows, 4) for rows in (4, 100))  # ten passes
     assert few["call"] == many["call"]
     assert sum(many[name] for name in ("cpu", "item", "tolist")) == 10

@@ -97,6 +97,7 @@ def test_the_timed_work_depends_neither_on_max_steps_nor_on_checkpoints(run):
     assert generated[0] == generated[1]
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_a_run_that_is_killed_with_partial_rollouts_resumes_to_the_same_bits(quick_cli, run, benchmark_file, tmp_path):
     """Separate workers make a round during each update. One rank then repeats their run."""
     settings = [*SEGMENTED, "rollout.max_lag=4", "system.checkpoint_every=3", "max_steps=12", "eval.target=1"]
@@ -116,6 +117,7 @@ def test_a_run_that_is_killed_with_partial_rollouts_resumes_to_the_same_bits(qui
     assert quick_cli("replay", killed)[0] == 0
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_shared_ranks_repeat_one_rank_even_when_an_engine_has_no_work(run, benchmark_file, tmp_path):
     settings = ["selection.min_candidates=null", "selection.candidates=2", "selection.group_size=2", "max_steps=8"]
     settings += ["prompts_per_step=1", "rollout.segments=4", "rollout.max_lag=3", "data.eval_limit=2", "seed=3"]

@@ -75,6 +75,7 @@ def requests_served(port):
 
 
 @pytest.mark.vllm
+@pytest.mark.usefixtures("warm_start")
 def test_a_real_server_keeps_the_contract_and_its_bench_is_compared(quick_cli, benchmark_file, models, job, tmp_path):
     work = ["bench", benchmark_file, "--steps=1", "selection.min_candidates=null", "selection.candidates=8"]
     with vllm_server(models(), tmp_path / "server.txt") as port:

@@ -27,6 +27,7 @@ def test_the_console_and_the_versions_are_kept(finished_run):
     assert torch.__version__.startswith(versions["packages"]["torch"])
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_a_traceback_is_kept_even_where_the_message_spares_the_user(benchmark_file, tmp_path):
     engine = "system.engine=tests.rollout.faulty_engines:Oversized"
     process = command("run", benchmark_file, engine, f"output_dir={tmp_path}", cwd=ROOT)

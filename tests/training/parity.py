@@ -54,24 +54,35 @@ def synced(folder, job, learner, load=None, engine=EngineLayout(), bucket_mib=0.
     return received
 
 
+def computed_once(job, function):
+    """The plain implementation costs more than the trainer, so the ranks share rank 0's result."""
+    return job.everyone.broadcast(function() if job.is_main else None, range(job.ranks))
+
+
 def assert_same_gradient(folder, job, groups, *overrides, tolerance=2e-5):
+    def move(model):
+        if config.loss.kl_weight:  # at the starting model the KL term has no gradient
+            with torch.no_grad():
+                model.model.norm.weight.mul_(1.3)
+
+    def plain_gradient():
+        move(model := plain.load(folder))
+        loss = plain.loss(model, groups, config, start=plain.load(folder) if config.loss.kl_weight else None)
+        loss.backward()
+        return loss.item(), {name: parameter.grad for name, parameter in model.named_parameters()}
+
     config, learner = make_learner(folder, job, *overrides)
-    model = plain.load(folder)
-    if config.loss.kl_weight:  # at the starting model the KL term has no gradient
-        with torch.no_grad():
-            for moved in (model, learner.trainer.policy.model):
-                moved.model.norm.weight.mul_(1.3)
-    expected_loss = plain.loss(model, groups, config, start=plain.load(folder))
-    expected_loss.backward()
+    policy = learner.trainer.policy
+    move(policy.model)
+    expected_loss, expected = computed_once(job, plain_gradient)
 
     metrics = raw_gradient(learner, groups)
-    assert abs(metrics["loss"] - expected_loss.item()) < tolerance
-    policy, expected = learner.trainer.policy, dict(model.named_parameters())
+    assert abs(metrics["loss"] - expected_loss) < tolerance
     ours = {name: policy.as_stored(name, one.grad) for name, one in policy.model.named_parameters()}
     assert ours.keys() == expected.keys()  # so a tie is kept, and none is made
-    for name, parameter in expected.items():
-        error = (whole(ours[name]).cpu() - parameter.grad).norm()
-        assert error <= tolerance * parameter.grad.norm() + 1e-7, (name, error, parameter.grad.norm(), overrides)
+    for name, gradient in expected.items():
+        error = (whole(ours[name]).cpu() - gradient).norm()
+        assert error <= tolerance * gradient.norm() + 1e-7, (name, error, gradient.norm(), overrides)
 
 
 def assert_same_updates(folder, job, *overrides):
@@ -83,21 +94,26 @@ def assert_same_updates(folder, job, *overrides):
         *("optimizer.weight_decay=0.1", "optimizer.clip_norm=0.1", "optimizer.epsilon=1e-4"),
         *("rollout.max_logprob_gap=100", *overrides),
     )
-    model, old, groups = plain.load(folder), plain.load(folder), plain.ragged_groups()
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1, eps=1e-4)
-    for step, rate in ((1, 0.01), (2, 0.02)):
-        optimizer.param_groups[0]["lr"] = rate
-        old.load_state_dict(model.state_dict())
-        norms = []
-        for _ in range(2):
-            optimizer.zero_grad()
-            plain.loss(model, groups, config, old=old).backward()
-            norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1).item())
-            optimizer.step()
-        assert norms[0] > 0.1
-        assert abs(learner.update(step, groups)["grad_norm"] / norms[0] - 1) < 1e-3
-    streamed = synced(folder, job, learner)
-    torch.testing.assert_close(streamed, checkpoint_tensors(model), atol=1e-4, rtol=0)
+    groups = plain.ragged_groups()
+
+    def plain_updates():
+        model, old, norms = plain.load(folder), plain.load(folder), []
+        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1, eps=1e-4)
+        for rate in (0.01, 0.02):
+            optimizer.param_groups[0]["lr"] = rate
+            old.load_state_dict(model.state_dict())
+            for _ in range(2):
+                optimizer.zero_grad()
+                plain.loss(model, groups, config, old=old).backward()
+                norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1).item())
+                optimizer.step()
+        return norms[::2], checkpoint_tensors(model)
+
+    first_norms, expected = computed_once(job, plain_updates)
+    for step, norm in enumerate(first_norms, 1):
+        assert norm > 0.1
+        assert abs(learner.update(step, groups)["grad_norm"] / norm - 1) < 1e-3
+    torch.testing.assert_close(synced(folder, job, learner), expected, atol=1e-4, rtol=0)
 
 
 VARIANTS = {

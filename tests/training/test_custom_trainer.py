@@ -13,7 +13,7 @@ from tests.miniature import SEGMENTED
 from tests.processes import ROOT, command
 from tests.replay import forgeries
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_start")]
 
 EXAMPLE = "examples.plain_trainer:PlainTrainer"
 PLAIN, FAULTY = f"system.trainer={EXAMPLE}", "system.trainer=tests.training.faulty_trainers"

@@ -60,6 +60,7 @@ def test_the_guard_under_lag(models, job, dtype, tolerance):
     assert_lag_is_judged_by_the_probes(models(), replace(job, dtype=dtype), tolerance=tolerance)
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_hybrid_sharding_and_expert_parallelism_on_four_ranks(models, tmp_path):
     on_ranks(
         4,
@@ -69,6 +70,7 @@ def test_hybrid_sharding_and_expert_parallelism_on_four_ranks(models, tmp_path):
     )
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_two_ranks_and_six_whose_rows_divide_unevenly(models, tmp_path):
     """The same launches show that a trainer receives no more in a larger job."""
     two, six = tmp_path / "two.json", tmp_path / "six.json"
