@@ -192,7 +192,7 @@ class Forgetful(TransformersEngine):
 
     def sleep(self):
         self.model.model.rotary_emb.inv_freq.zero_()
-        self._decoder._sin.zero_()  # the table that was made from it
+        self._decoder._sin = torch.zeros_like(self._decoder._sin)  # the table that was made from it
 
 
 class Talkative(TransformersEngine):
