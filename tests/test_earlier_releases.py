@@ -25,7 +25,7 @@ from tests.miniature import read_rows
 from tests.processes import ROOT, command
 from tests.tampering import rewrite, set_event
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_start")]
+pytestmark = pytest.mark.slow
 
 STORED = ROOT / "tests/stored/release_1"
 SECOND = ROOT / "tests/stored/release_2"

@@ -31,6 +31,7 @@ LIBRARIES = [
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
 ]
+READ_ONCE = ["PYTHONPATH", "HF_HUB_CACHE"]  # those that some tests change
 
 
 @contextmanager
@@ -110,6 +111,9 @@ def serve():
     streams, (arguments, environment, folder, proxys_parent) = next_fork()
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
+    for name in READ_ONCE:
+        if environment.get(name) != os.environ.get(name):
+            sys.exit(f"A fork would ignore {name}. This test cannot use warm_start.")
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)

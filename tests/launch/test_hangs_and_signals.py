@@ -51,7 +51,6 @@ def test_a_rank_that_is_stuck_on_another_node_is_named_by_both(benchmark_file, t
     assert "last_completed_collective" in (tmp_path / "traceback.txt").read_text()
 
 
-@pytest.mark.usefixtures("warm_start")
 def test_slow_but_healthy_work_trips_nothing(benchmark_file, tmp_path):
     settings = [f"{FAULTY}:Plodding", "system.ranks=2", "system.stall_seconds=8", "max_steps=1"]
     process = command("run", benchmark_file, *settings, f"output_dir={tmp_path}", cwd=ROOT)
