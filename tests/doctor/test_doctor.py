@@ -69,7 +69,6 @@ def failing(quick_cli, benchmark_file, monkeypatch):
         ("Cold", {"engine", "sampling", "stop tokens", "greedy", "weight sync"}),
         ("Truncating", {"sampling"}),
         ("SeededByPlace", {"seeds"}),
-        ("IgnoringSeeds", {"seeds", "sampling", "stop tokens"}),
         ("OneStop", {"stop tokens", "weight sync"}),  # a real step refuses a completion that passes a stop token
         ("NeverGreedy", {"greedy"}),
         ("Forgetful", {"sleep and wake", "weight sync"}),
@@ -78,6 +77,11 @@ def failing(quick_cli, benchmark_file, monkeypatch):
 @pytest.mark.slow
 def test_a_broken_engine_fails_its_rows_only(failing, engine, rows):
     assert failing("engine", f"{FAULTY}:{engine}") == rows
+
+
+@pytest.mark.slow
+def test_an_engine_that_ignores_seeds_fails_its_rows_only(failing):
+    assert failing("engine", "system.engine=tests.replay.forgeries:OneSeed") == {"seeds", "sampling", "stop tokens"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -172,11 +172,6 @@ class SeededByPlace(TransformersEngine):
         return super().generate([replace(request, seed=place) for place, request in enumerate(requests)])
 
 
-class IgnoringSeeds(TransformersEngine):
-    def generate(self, requests):
-        return super().generate([replace(request, seed=0) for request in requests])
-
-
 class OneStop(TransformersEngine):
     def __init__(self, setup):
         super().__init__(replace(setup, stop_ids=setup.stop_ids[:1]))

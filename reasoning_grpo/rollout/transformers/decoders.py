@@ -115,8 +115,8 @@ class FusedDecoder(PlainDecoder):
             projected = fused["qkv"](_norm(layer.input_layernorm, hidden)).view(len(inputs), -1, size)
             rotated, values = projected.split_with_sizes([heads + key_heads, key_heads], 1)
             if self._norms_heads:
-                attention, (query, keys) = layer.self_attn, rotated.split_with_sizes(self._heads, 1)
-                rotated = torch.cat([_norm(attention.q_norm, query), _norm(attention.k_norm, keys)], 1)
+                query, keys = rotated.split_with_sizes(self._heads, 1)
+                rotated = torch.cat([_norm(layer.self_attn.q_norm, query), _norm(layer.self_attn.k_norm, keys)], 1)
             query, keys = (rotated * cos).addcmul_(rotated.roll(size // 2, -1), sin).split_with_sizes(self._heads, 1)
             hidden += fused["output"](attend(number, query, keys, values).view(len(inputs), -1))
 

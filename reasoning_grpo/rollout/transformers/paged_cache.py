@@ -84,7 +84,9 @@ class PagedCache:
         """
         self.write(layer, keys, values)
         (rows, heads, size), blocks = query.shape, len(self._block_rows)
-        owners, mask, places, padded = self._scoring = self._scoring or self._plan_scoring(heads)
+        if self._scoring is None:  # the pass's first layer
+            self._scoring = self._plan_scoring(heads)
+        owners, mask, places, padded = self._scoring
         keys, values = (store[:blocks].flatten(0, 1) for store in self.stores[layer])
         queries = query.index_select(0, owners).view(keys.shape[0], -1, size)
         scores = torch.add(mask, _fp32_product(queries, keys.mT).view(blocks, heads, -1), alpha=scale)
