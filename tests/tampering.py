@@ -7,8 +7,8 @@ import yaml
 
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.runtime.output.log import MARK, Log, read_log
+from reasoning_grpo.tools.review.rules.system_description import TO_FILL
 from reasoning_grpo.tools.review.run_sets import other_copy, records_of
-from reasoning_grpo.tools.review.system_description import TO_FILL
 
 
 def rewrite(path, change, alone=False):

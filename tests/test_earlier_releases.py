@@ -18,7 +18,7 @@ from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.rollout.transformers.batch import Batch
 from reasoning_grpo.runtime.output.folder import FORMAT_VERSION
 from reasoning_grpo.runtime.output.log import read_log
-from reasoning_grpo.tools.review.references import References, shipped_references
+from reasoning_grpo.tools.review.scoring.references import References, shipped_references
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from tests import comparing, plain
 from tests.miniature import read_rows

@@ -15,7 +15,7 @@ from reasoning_grpo.tools.report.slide import write_slide
 from reasoning_grpo.tools.tables import csv_text, table_text
 
 if TYPE_CHECKING:
-    from reasoning_grpo.tools.review.score import Score
+    from reasoning_grpo.tools.review.scoring.score import Score
 
 MAX_BENCH_RESULTS = 20
 CSV_START = b'"system","Work",'
@@ -36,9 +36,9 @@ def report_runs(
 ) -> int:
     """Report on runs. Whatever is to be scored is audited first, unless its `scores` are given."""
     from reasoning_grpo.tools.report.page import write_report
-    from reasoning_grpo.tools.review.references import References
     from reasoning_grpo.tools.review.review import audited_scores
     from reasoning_grpo.tools.review.run_sets import MIN_RUNS, find_run_sets
+    from reasoning_grpo.tools.review.scoring.references import References
 
     sets = find_run_sets(paths)
     if output is None:

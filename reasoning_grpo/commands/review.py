@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.tools.findings import CheckResult, TestRow, brief, printable
-from reasoning_grpo.tools.review.check import check_sets
-from reasoning_grpo.tools.review.references import References
+from reasoning_grpo.tools.review.rules.check import check_sets
 from reasoning_grpo.tools.review.run_sets import find_run_sets
+from reasoning_grpo.tools.review.scoring.references import References
 from reasoning_grpo.tools.tables import table_text
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def check(paths: Sequence[Path], as_json: bool) -> int:
 
 
 def audit(paths: Sequence[Path], as_json: bool, reward: str | None = None) -> int:
-    from reasoning_grpo.tools.review.audit import audit_runs
+    from reasoning_grpo.tools.review.audit.run_audit import audit_runs
 
     return _print_results("Audit", audit_runs(paths, reward), as_json)
 

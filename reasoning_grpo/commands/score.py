@@ -10,11 +10,11 @@ from typing import Any
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import write_whole
 from reasoning_grpo.tools.findings import printable
-from reasoning_grpo.tools.review.ranking import CSV_START, Standing, as_csv, ranked
-from reasoning_grpo.tools.review.references import References
 from reasoning_grpo.tools.review.review import audited_scores
 from reasoning_grpo.tools.review.run_sets import find_run_sets, minutes_to_target
-from reasoning_grpo.tools.review.score import Score
+from reasoning_grpo.tools.review.scoring.ranking import CSV_START, Standing, as_csv, ranked
+from reasoning_grpo.tools.review.scoring.references import References
+from reasoning_grpo.tools.review.scoring.score import Score
 from reasoning_grpo.tools.tables import table_text
 
 

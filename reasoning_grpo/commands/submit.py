@@ -9,7 +9,7 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import file_sha256
 from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.tools.findings import printable
-from reasoning_grpo.tools.review.package import files_to_package, write_package
+from reasoning_grpo.tools.review.packages.archive import files_to_package, write_package
 from reasoning_grpo.tools.review.review import Options, review_results
 
 

@@ -20,7 +20,7 @@ from reasoning_grpo.tools.calibrate.targets import (
     propose_target,
     variation_findings,
 )
-from reasoning_grpo.tools.review.references import References, shipped_references
+from reasoning_grpo.tools.review.scoring.references import References, shipped_references
 from reasoning_grpo.training.learner import Learner
 from tests.processes import ROOT
 

@@ -156,5 +156,7 @@ def test_help_and_docs_list_every_key(cli):
 
 
 def test_help_and_check_import_no_torch():
-    program = "import sys, reasoning_grpo.cli, reasoning_grpo.tools.review.check; sys.exit('torch' in sys.modules)"
+    program = (
+        "import sys, reasoning_grpo.cli, reasoning_grpo.tools.review.rules.check; sys.exit('torch' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -13,9 +13,9 @@ from reasoning_grpo.commands.run import run
 from reasoning_grpo.config import load_config
 from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.runtime.output.log import MARK, read_log
-from reasoning_grpo.tools.review.audit import audit_run
-from reasoning_grpo.tools.review.check import check_log
-from reasoning_grpo.tools.review.run_rules import run_findings
+from reasoning_grpo.tools.review.audit.run_audit import audit_run
+from reasoning_grpo.tools.review.rules.check import check_log
+from reasoning_grpo.tools.review.rules.run_rules import run_findings
 from tests.conftest import ranks_in_this_process
 
 # As "what was done: file: event or field". The manual gives this list in words.

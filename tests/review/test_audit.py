@@ -3,7 +3,7 @@ import pytest
 from reasoning_grpo.config import load_config
 from reasoning_grpo.records import Problem, Verdict
 from reasoning_grpo.runtime.output.log import read_log
-from reasoning_grpo.tools.review.regrading import Regrader, StoredCompletion
+from reasoning_grpo.tools.review.audit.regrading import Regrader, StoredCompletion
 from reasoning_grpo.verifier.grading import Verifier
 from tests.tampering import failed_rules, rewrite, set_event
 
@@ -86,7 +86,7 @@ def test_it_sees_an_accuracy_that_check_cannot(cli, submission):
 
 def test_a_finding_names_the_record_and_a_flood_is_cut_short(cli, submission, monkeypatch):
     rewrite(submission / EVALUATION, lambda answers: [answer.update(weights_version=0) for answer in answers])
-    monkeypatch.setattr("reasoning_grpo.tools.review.audit.MAX_FINDINGS", 2)
+    monkeypatch.setattr("reasoning_grpo.tools.review.audit.run_audit.MAX_FINDINGS", 2)
     out = cli("audit", submission / "run_0")[1]
     assert "evals/step_000002.jsonl:2: error [weights]" in out
     assert "stopped after 2 errors" in out

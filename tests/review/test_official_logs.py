@@ -93,7 +93,7 @@ def test_a_skipped_test_is_not_passed(cli, tmp_path):
 
 
 def test_rounds_that_disagree_give_no_verdict(cli, tmp_path, monkeypatch):
-    from reasoning_grpo.tools.review import convergence
+    from reasoning_grpo.tools.review.scoring import convergence
 
     def harder_in_one_round(benchmark, ruleset, shipped=convergence.official_references):
         references = shipped(benchmark, ruleset)

@@ -13,9 +13,9 @@ from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.runtime.output.mllog import EventLog
 from reasoning_grpo.runtime.output.source import source_sha256
-from reasoning_grpo.tools.review.implementation import source_files, source_folder
-from reasoning_grpo.tools.review.mlperf_checker import RULESET
-from reasoning_grpo.tools.review.package import require_shareable
+from reasoning_grpo.tools.review.packages.archive import require_shareable
+from reasoning_grpo.tools.review.packages.implementation import source_files, source_folder
+from reasoning_grpo.tools.review.rules.mlperf_checker import RULESET
 from reasoning_grpo.tools.submit.energy import copy_power_logs, record_energy
 from tests.review.conftest import entry, pack, unpack
 from tests.tampering import fill_in, rewrite, set_event

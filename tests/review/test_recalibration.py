@@ -9,8 +9,8 @@ import yaml
 from reasoning_grpo.config import changed, definitions, load_config, save_config
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import read_log
-from reasoning_grpo.tools.review.recalibration import definitions_so_far
-from reasoning_grpo.tools.review.references import References
+from reasoning_grpo.tools.review.scoring.recalibration import definitions_so_far
+from reasoning_grpo.tools.review.scoring.references import References
 from tests.tampering import declare, fill_in
 
 pytestmark = pytest.mark.slow

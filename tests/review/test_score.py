@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from mlperf_logging.result_summarizer.result_summarizer import _compute_olympic_average
 
 from reasoning_grpo.runtime.output.log import read_log
-from reasoning_grpo.tools.review.convergence import judge_convergence
-from reasoning_grpo.tools.review.references import Point, References
 from reasoning_grpo.tools.review.run_sets import olympic_mean
+from reasoning_grpo.tools.review.scoring.convergence import judge_convergence
+from reasoning_grpo.tools.review.scoring.references import Point, References
 from tests.processes import ROOT
 from tests.tampering import declare, failed_rules, rewrite, set_event
 

@@ -12,8 +12,8 @@ from reasoning_grpo.config import changed, load_config
 from reasoning_grpo.errors import BadInput, Interrupted
 from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.tools.doctor.host_checks import HostChecks
-from reasoning_grpo.tools.review.references import Point, References
-from reasoning_grpo.tools.review.system_description import TO_FILL
+from reasoning_grpo.tools.review.rules.system_description import TO_FILL
+from reasoning_grpo.tools.review.scoring.references import Point, References
 from reasoning_grpo.tools.submit.eligibility import require_eligible
 from reasoning_grpo.training.learner import Learner
 from tests.tampering import failed_rules, rewrite, set_event

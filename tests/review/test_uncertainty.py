@@ -6,7 +6,7 @@ from scipy import stats
 
 from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.tools.review.run_sets import minutes_to_target, olympic_mean
-from reasoning_grpo.tools.review.uncertainty import confidence_interval, is_significantly_slower
+from reasoning_grpo.tools.review.scoring.uncertainty import confidence_interval, is_significantly_slower
 from tests.processes import ROOT
 
 SUBMISSIONS = 400  # so a rate of 5% has a standard error of 1.1%

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.tools.review import unpacking
-from reasoning_grpo.tools.review.unpacking import unpacked
+from reasoning_grpo.tools.review.packages import unpacking
+from reasoning_grpo.tools.review.packages.unpacking import unpacked
 
 
 def member(name, content=b"text", **fields):

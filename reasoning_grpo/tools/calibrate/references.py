@@ -11,12 +11,18 @@ from reasoning_grpo.files import write_whole
 from reasoning_grpo.runtime.output.log import Evaluation, Log, logged_config
 from reasoning_grpo.tools.calibrate.targets import samples_to_target
 from reasoning_grpo.tools.findings import CheckResult, Finding
-from reasoning_grpo.tools.review.check import check_log
-from reasoning_grpo.tools.review.mlperf_checker import is_official
-from reasoning_grpo.tools.review.references import FIXED_KEYS, FORMAT_VERSION, EarlierDefinition, Point, References
+from reasoning_grpo.tools.review.packages.secrets import masked
+from reasoning_grpo.tools.review.rules.check import check_log
+from reasoning_grpo.tools.review.rules.mlperf_checker import is_official
+from reasoning_grpo.tools.review.rules.submission_rules import HYPERPARAMETERS, IDENTITY, differences, seed_findings
 from reasoning_grpo.tools.review.run_sets import RunSet
-from reasoning_grpo.tools.review.secrets import masked
-from reasoning_grpo.tools.review.submission_rules import HYPERPARAMETERS, IDENTITY, differences, seed_findings
+from reasoning_grpo.tools.review.scoring.references import (
+    FIXED_KEYS,
+    FORMAT_VERSION,
+    EarlierDefinition,
+    Point,
+    References,
+)
 
 
 @dataclass(frozen=True)

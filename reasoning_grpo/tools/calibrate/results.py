@@ -22,8 +22,8 @@ from reasoning_grpo.tools.calibrate.targets import (
     propose_target,
     variation_findings,
 )
-from reasoning_grpo.tools.review.recalibration import definitions_so_far
 from reasoning_grpo.tools.review.run_sets import find_run_sets
+from reasoning_grpo.tools.review.scoring.recalibration import definitions_so_far
 
 Curves = Sequence[Sequence[Evaluation]]
 PER_RUN_KEYS = {"seed", "output_dir", "resume", "submission", "system", "bench", "evaluate"}

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from reasoning_grpo.activity import PHASES, ROLLOUT_PHASES
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.report.drawing import Chart, Draw, draw_all
-from reasoning_grpo.tools.review.references import References
+from reasoning_grpo.tools.review.scoring.references import References
 
 # In the order of a stacked bar, with the wait for disaggregated rollouts in their place.
 STACKED_PHASES = list(dict.fromkeys([*ROLLOUT_PHASES, "waiting", *PHASES]))

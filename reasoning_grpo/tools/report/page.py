@@ -13,12 +13,12 @@ from reasoning_grpo.tools.findings import CheckResult
 from reasoning_grpo.tools.report.charts import Series, draw_charts
 from reasoning_grpo.tools.report.drawing import require_replaceable, write_page
 from reasoning_grpo.tools.report.examples import pick_examples
-from reasoning_grpo.tools.review.check import check_set
-from reasoning_grpo.tools.review.ranking import ranked
-from reasoning_grpo.tools.review.references import References, shipped_references
+from reasoning_grpo.tools.review.packages.secrets import masked
+from reasoning_grpo.tools.review.rules.check import check_set
 from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, failed_manifests
-from reasoning_grpo.tools.review.score import Score, score_runs
-from reasoning_grpo.tools.review.secrets import masked
+from reasoning_grpo.tools.review.scoring.ranking import ranked
+from reasoning_grpo.tools.review.scoring.references import References, shipped_references
+from reasoning_grpo.tools.review.scoring.score import Score, score_runs
 
 CAUSES_SHOWN = 3
 

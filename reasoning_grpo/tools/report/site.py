@@ -17,10 +17,10 @@ from reasoning_grpo.files import without_home, write_whole
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import printable
 from reasoning_grpo.tools.report.drawing import SIGNATURE, write_page
-from reasoning_grpo.tools.review.manifest import PACKAGED_FIELD
-from reasoning_grpo.tools.review.ranking import contest_key
+from reasoning_grpo.tools.review.packages.manifest import PACKAGED_FIELD
+from reasoning_grpo.tools.review.packages.secrets import masked
 from reasoning_grpo.tools.review.round import Result
-from reasoning_grpo.tools.review.secrets import masked
+from reasoning_grpo.tools.review.scoring.ranking import contest_key
 from reasoning_grpo.tools.tables import csv_text
 
 INDEX, TABLE = "index.html", "results.csv"

@@ -14,17 +14,17 @@ from reasoning_grpo.models.pins import model_sha256
 from reasoning_grpo.runtime.output.log import Log
 from reasoning_grpo.tools.findings import CheckResult, Finding, skipped
 from reasoning_grpo.tools.progress import QUIET_SECONDS
-from reasoning_grpo.tools.review.audit import audit_run
+from reasoning_grpo.tools.review.audit.power import check_power, joules_to_target
+from reasoning_grpo.tools.review.audit.regrading import audit_verifier
+from reasoning_grpo.tools.review.audit.run_audit import audit_run
 from reasoning_grpo.tools.review.duration import audit_seconds, in_words, replay_seconds
-from reasoning_grpo.tools.review.implementation import check_source
-from reasoning_grpo.tools.review.layout import layout_findings, submission_roots
-from reasoning_grpo.tools.review.manifest import check_manifest
-from reasoning_grpo.tools.review.mlperf_checker import is_official
-from reasoning_grpo.tools.review.power import check_power, joules_to_target
-from reasoning_grpo.tools.review.references import References
-from reasoning_grpo.tools.review.regrading import audit_verifier
+from reasoning_grpo.tools.review.packages.implementation import check_source
+from reasoning_grpo.tools.review.packages.layout import layout_findings, submission_roots
+from reasoning_grpo.tools.review.packages.manifest import check_manifest
+from reasoning_grpo.tools.review.rules.mlperf_checker import is_official
 from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, find_run_sets, records_of
-from reasoning_grpo.tools.review.score import Score, score_runs
+from reasoning_grpo.tools.review.scoring.references import References
+from reasoning_grpo.tools.review.scoring.score import Score, score_runs
 from reasoning_grpo.verifier.grading import Verifier
 from reasoning_grpo.verifier.rewards import import_reward
 

@@ -12,12 +12,12 @@ from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.secrets import redact
 from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted
 from reasoning_grpo.tools.findings import CheckResult, Finding, TestRow, brief, printable
-from reasoning_grpo.tools.review.ranking import Standing, ranked
-from reasoning_grpo.tools.review.references import references_of
+from reasoning_grpo.tools.review.packages.unpacking import is_archive, unpacked
 from reasoning_grpo.tools.review.review import Options, Verdict, review_path
-from reasoning_grpo.tools.review.score import Score
-from reasoning_grpo.tools.review.system_description import read_description
-from reasoning_grpo.tools.review.unpacking import is_archive, unpacked
+from reasoning_grpo.tools.review.rules.system_description import read_description
+from reasoning_grpo.tools.review.scoring.ranking import Standing, ranked
+from reasoning_grpo.tools.review.scoring.references import references_of
+from reasoning_grpo.tools.review.scoring.score import Score
 from reasoning_grpo.verifier.rewards import import_reward
 
 MAX_PACKAGES = 1000

@@ -14,8 +14,8 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import Log, read_log
 from reasoning_grpo.tools.findings import CheckResult, Finding
-from reasoning_grpo.tools.review.manifest import check_manifest, is_package
-from reasoning_grpo.tools.review.unpacking import is_archive
+from reasoning_grpo.tools.review.packages.manifest import check_manifest, is_package
+from reasoning_grpo.tools.review.packages.unpacking import is_archive
 
 SEARCH_DEPTH = 4
 MAX_RUNS = 1000

@@ -6,7 +6,7 @@ from dataclasses import replace
 from reasoning_grpo.runtime.launch.resuming import last_step
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import Log
-from reasoning_grpo.tools.review.check import check_log
+from reasoning_grpo.tools.review.rules.check import check_log
 from reasoning_grpo.tools.review.run_sets import RunSet
 from reasoning_grpo.tools.submit.energy import record_energy
 

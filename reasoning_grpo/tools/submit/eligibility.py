@@ -8,10 +8,10 @@ from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.launch.caches import can_evict
 from reasoning_grpo.runtime.output.source import custom_source
-from reasoning_grpo.tools.review.package import require_shareable
-from reasoning_grpo.tools.review.references import references_of
+from reasoning_grpo.tools.review.packages.archive import require_shareable
+from reasoning_grpo.tools.review.rules.system_description import TO_FILL, read_description
 from reasoning_grpo.tools.review.run_sets import MIN_RUNS
-from reasoning_grpo.tools.review.system_description import TO_FILL, read_description
+from reasoning_grpo.tools.review.scoring.references import references_of
 
 
 def require_eligible(config: Config, runs: int, root: Path | None) -> None:
@@ -32,7 +32,7 @@ def _rule_obstacles(config: Config, runs: int) -> Iterator[str]:
     if (first := config.next_evaluation(after=0)) > config.max_steps:
         yield f"The first evaluation follows step {first}, so raise max_steps from {config.max_steps}."
     elif references := references_of(config.benchmark, RULES[RULES_VERSION]):
-        from reasoning_grpo.tools.review.convergence import judge_convergence  # scipy is slow to import
+        from reasoning_grpo.tools.review.scoring.convergence import judge_convergence  # scipy is slow to import
 
         runs, batch_size = max(runs, MIN_RUNS), config.samples_per_step
         last = next(step for step in range(config.max_steps, 0, -1) if config.evaluation_scheduled(step))

@@ -10,7 +10,7 @@ from reasoning_grpo.runtime.output.energy import SOURCES, measured_energy
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import Log
 from reasoning_grpo.runtime.output.mllog import write_power_log
-from reasoning_grpo.tools.review.power import power_folder
+from reasoning_grpo.tools.review.audit.power import power_folder
 from reasoning_grpo.tools.review.run_sets import records_of
 
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ import torch
 from reasoning_grpo import __version__
 from reasoning_grpo.config import Config
 from reasoning_grpo.runtime.output.log import Log
-from reasoning_grpo.tools.review.system_description import TO_FILL, accelerators
+from reasoning_grpo.tools.review.rules.system_description import TO_FILL, accelerators
 
 STATUS = {
     "onprem": "Available on-premise",

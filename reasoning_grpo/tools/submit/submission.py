@@ -18,11 +18,11 @@ from reasoning_grpo.runtime.launch.resuming import has_finished
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import Log, read_log
 from reasoning_grpo.runtime.output.source import source_of, source_sha256
-from reasoning_grpo.tools.review.check import check_set
-from reasoning_grpo.tools.review.implementation import keep_source, source_folder
+from reasoning_grpo.tools.review.packages.implementation import keep_source, source_folder
 from reasoning_grpo.tools.review.review import audited_scores
+from reasoning_grpo.tools.review.rules.check import check_set
 from reasoning_grpo.tools.review.run_sets import INTERRUPTED, MIN_RUNS, SCALING_FILE, RunSet
-from reasoning_grpo.tools.review.score import Score
+from reasoning_grpo.tools.review.scoring.score import Score
 from reasoning_grpo.tools.submit.eligibility import require_eligible
 from reasoning_grpo.tools.submit.energy import copy_power_logs
 from reasoning_grpo.tools.submit.series import PlannedRun, make_runs, require_same_work

@@ -10,7 +10,7 @@ from reasoning_grpo.config.rounding import Rounding
 from reasoning_grpo.config.rules import PRECISIONS
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import Finding
-from reasoning_grpo.tools.review.audit import logged_attempts
+from reasoning_grpo.tools.review.audit.run_audit import logged_attempts
 from reasoning_grpo.tools.review.run_sets import records_of
 
 # How a token follows from its seed: by algorithm/sampling.py, or as the Transformers engine drew before that rule.

@@ -15,8 +15,8 @@ from reasoning_grpo.runtime.launch.model import ready_model
 from reasoning_grpo.runtime.launch.nodes import this_node
 from reasoning_grpo.runtime.output.log import Log
 from reasoning_grpo.tools.findings import CheckResult, Finding, printable
-from reasoning_grpo.tools.review.audit import audit_run
-from reasoning_grpo.tools.review.regrading import audit_verifier
+from reasoning_grpo.tools.review.audit.regrading import audit_verifier
+from reasoning_grpo.tools.review.audit.run_audit import audit_run
 from reasoning_grpo.tools.review.replay.checkpoint import find_checkpoint, kept_steps
 from reasoning_grpo.tools.review.replay.claims import (
     Claims,
@@ -25,7 +25,7 @@ from reasoning_grpo.tools.review.replay.claims import (
     trainer_precision,
 )
 from reasoning_grpo.tools.review.replay.system import first_attempt, replay_config
-from reasoning_grpo.tools.review.run_rules import run_findings
+from reasoning_grpo.tools.review.rules.run_rules import run_findings
 from reasoning_grpo.tools.review.run_sets import find_run_sets, records_of
 
 RETRAIN = "reasoning_grpo.tools.review.replay.retraining:retrain"

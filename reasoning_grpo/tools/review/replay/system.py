@@ -15,9 +15,9 @@ from reasoning_grpo.runtime.launch.host import require_host
 from reasoning_grpo.runtime.output.log import Log
 from reasoning_grpo.tools.findings import printable
 from reasoning_grpo.tools.plan.plan import make_plan
-from reasoning_grpo.tools.review.audit import logged_attempts
+from reasoning_grpo.tools.review.audit.run_audit import logged_attempts
 from reasoning_grpo.tools.review.replay.claims import trainer_precision
-from reasoning_grpo.tools.review.run_rules import logged_config
+from reasoning_grpo.tools.review.rules.run_rules import logged_config
 
 # The keys that change how sums are rounded, besides the precision. None of them can name code or hold a secret.
 LAYOUT_KEYS = ("ranks", "shard_ranks", "expert_ranks", "keep_gathered")

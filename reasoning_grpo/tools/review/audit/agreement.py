@@ -13,9 +13,9 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Event, Log, number, read_log
 from reasoning_grpo.runtime.output.rows import MetricsRow
 from reasoning_grpo.tools.findings import Finding
+from reasoning_grpo.tools.review.packages.secrets import masked
+from reasoning_grpo.tools.review.rules.step_rules import has_room
 from reasoning_grpo.tools.review.run_sets import other_copy, records_of
-from reasoning_grpo.tools.review.secrets import masked
-from reasoning_grpo.tools.review.step_rules import has_room
 
 
 def copy_findings(log: Log) -> Iterator[Finding]:

@@ -8,9 +8,9 @@ from pathlib import Path
 from reasoning_grpo.data import prepared
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Log
-from reasoning_grpo.tools.review.audit import logged_attempts
-from reasoning_grpo.tools.review.implementation import source_files, source_folder
-from reasoning_grpo.tools.review.power import power_folder
+from reasoning_grpo.tools.review.audit.power import power_folder
+from reasoning_grpo.tools.review.audit.run_audit import logged_attempts
+from reasoning_grpo.tools.review.packages.implementation import source_files, source_folder
 from reasoning_grpo.tools.review.run_sets import SCALING_FILE, RunSet, find_run_sets, interrupted_attempts, records_of
 
 MAX_NAME_LENGTH = 60

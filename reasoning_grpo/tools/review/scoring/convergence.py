@@ -10,9 +10,9 @@ from mlperf_logging.rcp_checker.rcp_checker import RCP_Checker, get_submission_e
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Log, number
-from reasoning_grpo.tools.review.mlperf_checker import RULESET, rulesets_of, satisfied_rulesets
-from reasoning_grpo.tools.review.references import References, official_references
+from reasoning_grpo.tools.review.rules.mlperf_checker import RULESET, rulesets_of, satisfied_rulesets
 from reasoning_grpo.tools.review.run_sets import SCALING_FILE, olympic_mean
+from reasoning_grpo.tools.review.scoring.references import References, official_references
 
 PRUNED = "pruned_rcps"  # as in MLPerf, a point slower than its neighbours suggest is not used
 

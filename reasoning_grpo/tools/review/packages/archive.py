@@ -21,9 +21,9 @@ from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import MARK
 from reasoning_grpo.runtime.output.source import own_source
 from reasoning_grpo.tools.progress import with_progress
-from reasoning_grpo.tools.review import manifest
-from reasoning_grpo.tools.review.contents import Contents, package_contents
-from reasoning_grpo.tools.review.secrets import secrets_in_file, values_without_home
+from reasoning_grpo.tools.review.packages import manifest
+from reasoning_grpo.tools.review.packages.contents import Contents, package_contents
+from reasoning_grpo.tools.review.packages.secrets import secrets_in_file, values_without_home
 
 # Files of these kinds describe a run. The others hold problems, completions and numbers, and are archived untouched.
 DESCRIPTIVE = (".txt", ".yaml", ".json", ".md", ".sh")

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, fields
 
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import printable
-from reasoning_grpo.tools.review.score import Score
-from reasoning_grpo.tools.review.system_description import accelerators
-from reasoning_grpo.tools.review.uncertainty import is_significantly_slower
+from reasoning_grpo.tools.review.rules.system_description import accelerators
+from reasoning_grpo.tools.review.scoring.score import Score
+from reasoning_grpo.tools.review.scoring.uncertainty import is_significantly_slower
 from reasoning_grpo.tools.tables import csv_text
 
 # Sets that differ in one of these ran different workloads, so they are not ranked against each other.

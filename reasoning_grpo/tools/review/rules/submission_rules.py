@@ -7,10 +7,10 @@ from pathlib import Path
 from reasoning_grpo.config.schema import KEYS, RECIPE_KEYS
 from reasoning_grpo.runtime.output.log import Log, read_log
 from reasoning_grpo.tools.findings import Finding
-from reasoning_grpo.tools.review.mlperf_checker import is_official
+from reasoning_grpo.tools.review.packages.secrets import CONFIG_NAMES, masked
+from reasoning_grpo.tools.review.rules.mlperf_checker import is_official
+from reasoning_grpo.tools.review.rules.system_description import description_findings
 from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, interrupted_attempts, records_of
-from reasoning_grpo.tools.review.secrets import CONFIG_NAMES, masked
-from reasoning_grpo.tools.review.system_description import description_findings
 
 # Events that identify the workload, besides the config.
 IDENTITY = ["train_data_sha256", "eval_data_sha256", "verifier_version", "model_sha256"]

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from reasoning_grpo.runtime.output.log import MARK, Log
 from reasoning_grpo.tools.findings import CheckResult, Finding
-from reasoning_grpo.tools.review.agreement import copy_findings
-from reasoning_grpo.tools.review.mlperf_checker import is_official, mlperf_findings
-from reasoning_grpo.tools.review.recalibration import may_miss_the_target
-from reasoning_grpo.tools.review.run_rules import run_findings, status_findings
+from reasoning_grpo.tools.review.audit.agreement import copy_findings
+from reasoning_grpo.tools.review.rules.mlperf_checker import is_official, mlperf_findings
+from reasoning_grpo.tools.review.rules.run_rules import run_findings, status_findings
+from reasoning_grpo.tools.review.rules.submission_rules import draw_findings, submission_findings
 from reasoning_grpo.tools.review.run_sets import RunSet, failed_manifests
-from reasoning_grpo.tools.review.submission_rules import draw_findings, submission_findings
+from reasoning_grpo.tools.review.scoring.recalibration import may_miss_the_target
 
 
 def check_log(log: Log) -> CheckResult:

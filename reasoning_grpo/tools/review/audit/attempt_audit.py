@@ -30,8 +30,8 @@ from reasoning_grpo.runtime.output.rows import (
 from reasoning_grpo.runtime.output.tokens import read_versions
 from reasoning_grpo.tools.findings import Finding, printable
 from reasoning_grpo.tools.progress import with_progress
-from reasoning_grpo.tools.review.agreement import metrics_findings
-from reasoning_grpo.tools.review.regrading import Regrader, StoredCompletion
+from reasoning_grpo.tools.review.audit.agreement import metrics_findings
+from reasoning_grpo.tools.review.audit.regrading import Regrader, StoredCompletion
 
 MAX_STEPS = 10**7
 

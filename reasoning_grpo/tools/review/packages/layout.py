@@ -15,9 +15,9 @@ from reasoning_grpo.runtime.output.log import Log, number, read_log
 from reasoning_grpo.runtime.output.rows import UnreadableRecord
 from reasoning_grpo.runtime.output.tokens import require_tokens
 from reasoning_grpo.tools.findings import Finding
-from reasoning_grpo.tools.review import manifest
+from reasoning_grpo.tools.review.packages import manifest
+from reasoning_grpo.tools.review.rules.system_description import read_description, unfilled
 from reasoning_grpo.tools.review.run_sets import RUN, RunSet, interrupted_attempts, records_of
-from reasoning_grpo.tools.review.system_description import read_description, unfilled
 
 LAYOUT = "results/SYSTEM/BENCHMARK/result_N.txt"
 MAX_TOKEN_FINDINGS = 3  # per run

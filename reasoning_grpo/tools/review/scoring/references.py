@@ -13,9 +13,9 @@ from reasoning_grpo.config.rules import RULES, Rules
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Log, logged_config
-from reasoning_grpo.tools.review.mlperf_checker import is_official, rulesets_of
+from reasoning_grpo.tools.review.packages.secrets import masked
+from reasoning_grpo.tools.review.rules.mlperf_checker import is_official, rulesets_of
 from reasoning_grpo.tools.review.run_sets import MAX_RUNS, MIN_RUNS
-from reasoning_grpo.tools.review.secrets import masked
 
 FORMAT_VERSION = 1
 BATCH_SIZES = 3

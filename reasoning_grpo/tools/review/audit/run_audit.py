@@ -11,9 +11,9 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Log, logged_config, read_log
 from reasoning_grpo.runtime.output.rows import UnreadableRecord
 from reasoning_grpo.tools.findings import CheckResult, Finding
-from reasoning_grpo.tools.review.agreement import config_findings, copy_findings, data_findings
-from reasoning_grpo.tools.review.attempt_audit import AttemptAudit, resumed_from
-from reasoning_grpo.tools.review.regrading import Regrader, audit_verifier
+from reasoning_grpo.tools.review.audit.agreement import config_findings, copy_findings, data_findings
+from reasoning_grpo.tools.review.audit.attempt_audit import AttemptAudit, resumed_from
+from reasoning_grpo.tools.review.audit.regrading import Regrader, audit_verifier
 from reasoning_grpo.tools.review.run_sets import failed_manifests, find_run_sets, records_of
 from reasoning_grpo.verifier.grading import Verifier
 from reasoning_grpo.verifier.rewards import import_reward

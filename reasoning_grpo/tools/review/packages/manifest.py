@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from reasoning_grpo.files import file_sha256
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.tools.findings import CheckResult, Finding, Status
-from reasoning_grpo.tools.review import system_description
+from reasoning_grpo.tools.review.rules import system_description
 
 NAME = "manifest.json"
 MAX_BYTES = 2**28

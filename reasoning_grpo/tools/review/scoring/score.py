@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Evaluation, number
 from reasoning_grpo.tools.findings import CheckResult, Finding
-from reasoning_grpo.tools.review.check import check_set
-from reasoning_grpo.tools.review.mlperf_checker import is_official
-from reasoning_grpo.tools.review.recalibration import NotRetimable, may_miss_the_target, retimed
-from reasoning_grpo.tools.review.references import References, shipped_references
+from reasoning_grpo.tools.review.rules.check import check_set
+from reasoning_grpo.tools.review.rules.mlperf_checker import is_official
+from reasoning_grpo.tools.review.rules.submission_rules import draw_findings, set_findings
 from reasoning_grpo.tools.review.run_sets import MIN_RUNS, SCALING_FILE, RunSet, minutes_to_target, olympic_mean
-from reasoning_grpo.tools.review.submission_rules import draw_findings, set_findings
-from reasoning_grpo.tools.review.uncertainty import confidence_interval
+from reasoning_grpo.tools.review.scoring.recalibration import NotRetimable, may_miss_the_target, retimed
+from reasoning_grpo.tools.review.scoring.references import References, shipped_references
+from reasoning_grpo.tools.review.scoring.uncertainty import confidence_interval
 
 if TYPE_CHECKING:  # scipy is slow to import
-    from reasoning_grpo.tools.review.convergence import Convergence
+    from reasoning_grpo.tools.review.scoring.convergence import Convergence
 
 
 @dataclass
@@ -136,7 +136,7 @@ def _apply_scaling_file(score: Score) -> None:
     """MLPerf's summarizer applies a scaling.json. It can add to the RCP test's factor, and never take from it."""
     if not (score.runs.folder and (path := score.runs.folder / SCALING_FILE).exists()):
         return
-    from reasoning_grpo.tools.review.convergence import published_scale
+    from reasoning_grpo.tools.review.scoring.convergence import published_scale
 
     try:
         factor = published_scale(score.runs.folder) or 0
@@ -164,7 +164,7 @@ def _test_convergence(score: Score, references: References) -> None:
     if not all(log.curve() for log in logs if log.succeeded):
         score.rcp_test = "Skipped: a run that claims success has no evaluation."
         return
-    from reasoning_grpo.tools.review.convergence import judge_convergence
+    from reasoning_grpo.tools.review.scoring.convergence import judge_convergence
 
     samples = [log.curve()[-1].samples if log.succeeded else math.inf for log in logs]
     result = judge_convergence(
@@ -182,7 +182,7 @@ def _test_convergence(score: Score, references: References) -> None:
 
 
 def _test_official(score: Score, references: References | None) -> None:
-    from reasoning_grpo.tools.review.convergence import official_convergence, published_scale, runs_required
+    from reasoning_grpo.tools.review.scoring.convergence import official_convergence, published_scale, runs_required
 
     logs = score.runs.logs
     if len(logs) < (required := runs_required(logs[0].benchmark)):

@@ -12,7 +12,7 @@ from mlperf_logging.system_desc_checker.system_desc_checker import check_system_
 
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import Finding
-from reasoning_grpo.tools.review.mlperf_checker import RULESET
+from reasoning_grpo.tools.review.rules.mlperf_checker import RULESET
 
 TO_FILL = "TO BE FILLED IN"
 NO_ACCELERATOR = ("n/a", "none", "cpu", "")

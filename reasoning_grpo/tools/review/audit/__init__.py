@@ -1,0 +1,1 @@
+"""Recompute a run's metrics from its records."""

@@ -1,0 +1,1 @@
+"""Write, unpack and verify the package of a submission."""

@@ -1,0 +1,1 @@
+"""Score sets of runs, and rank them."""
