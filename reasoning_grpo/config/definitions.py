@@ -82,10 +82,20 @@ def shipped_benchmark(name: str, rules_version: int) -> Config | None:
     """Return a closed benchmark's definition as it was under these rules."""
     if not (rules := RULES.get(rules_version)):
         return None
-    paths = closed_benchmarks() if rules.is_current else shipped(f"earlier_rules/{rules.version}")
-    if rules.pins_definition:  # a consortium keeps one definition, and the log's hash says whether it is the run's
+    paths = _earlier_files(rules.version)
+    if rules.inherits_benchmarks:
+        paths = closed_benchmarks() | paths
+    elif rules.pins_definition:  # a consortium keeps one definition, and the log's hash says whether it is the run's
         paths = consortium_benchmarks() | paths
     return build_config(read_definition(paths[name])) if name in paths else None
+
+
+def _earlier_files(rules_version: int) -> dict[str, Path]:
+    """Return the files that held under these rules, of the benchmarks that have been replaced since."""
+    paths = shipped(f"earlier_rules/{rules_version}")
+    if rules_version < RULES_VERSION and RULES[rules_version].inherits_benchmarks:
+        return _earlier_files(rules_version + 1) | paths
+    return paths
 
 
 def read_layer(path: Path) -> dict[str, Any]:
@@ -114,7 +124,7 @@ def consortium_benchmarks() -> dict[str, Path]:
 
 def definition_sha256(benchmark: str, rules_version: int = RULES_VERSION) -> str | None:
     """Hash a consortium's definition by its keys and texts, so that comments, order and line ends change nothing."""
-    if not (path := consortium_benchmarks().get(benchmark)) or benchmark in shipped(f"earlier_rules/{rules_version}"):
+    if not (path := consortium_benchmarks().get(benchmark)) or benchmark in _earlier_files(rules_version):
         return None
     texts = read_yaml_values(path, open_keys=())
     return hashlib.sha256(json.dumps(texts, sort_keys=True, default=str).encode()).hexdigest()

@@ -1,7 +1,7 @@
 """Define the versions of the rules. A run is always judged by the version that it ran under.
 
 A new fixed key, grading contract or log format needs a new version, and so does a change to a benchmark's file.
-The files as they were then go to configs/earlier_rules/VERSION/, and an RCP file follows them once it is replaced.
+That file as it was then goes to configs/earlier_rules/VERSION/, and an RCP file follows it once it is replaced.
 Checks read the fields of `Log.rules`, and never compare version numbers.
 """
 
@@ -22,7 +22,7 @@ class Rules:
     grading_contract: int
     run_format: int
     max_lag: int
-    references_since: int  # the oldest version whose reference runs count as this one's, given the same recipe
+    comparable_since: int  # the oldest version whose results and references count as this one's, for the same recipe
     events: tuple[str, ...]  # logged exactly once, besides the config keys and the events of the rule files
     metrics: tuple[str, ...]  # logged in every step
     draws_seeds: bool = False  # a submission's seeds follow from one logged draw
@@ -34,6 +34,7 @@ class Rules:
     pins_definition: bool = False  # the log holds the hashes of the model and of the benchmark's definition
     logs_speed: bool = False  # throughput metrics must follow from the token counts and times
     widens_mismatch: bool = False  # an MoE model and a quantized engine are allowed a larger log-prob mismatch
+    inherits_benchmarks: bool = False  # its folder in configs/earlier_rules/ holds only the files that changed later
     defines_sampling: bool = False  # the Transformers engine draws by algorithm/sampling.py
     keeps_passing_weights: bool = False  # a submission's run logs the hash of the weights that reached the target
     bans_speculation: bool = False  # the closed division refuses speculative decoding for a custom engine too
@@ -56,7 +57,7 @@ class Rules:
 
     def shares_references(self, other: "Rules | None") -> bool:
         """Test whether reference runs that were made under `other` count as runs under these rules."""
-        return other is not None and self.references_since <= other.version <= self.version
+        return other is not None and self.comparable_since <= other.version <= self.version
 
 
 _FIRST = Rules(
@@ -64,7 +65,7 @@ _FIRST = Rules(
     grading_contract=1,
     run_format=1,
     max_lag=1,
-    references_since=1,
+    comparable_since=1,
     events=(
         *("config_filename", "max_sequence_length", "dropped_rows", "device", "micro_batch_size"),
         *PRECISIONS,
@@ -82,7 +83,7 @@ _SECOND = replace(
     _FIRST,
     version=2,
     grading_contract=2,
-    references_since=2,
+    comparable_since=2,
     events=(*_FIRST.events, "data_parallelism", "weight_shards"),
     metrics=(
         *_FIRST.metrics,
@@ -100,7 +101,7 @@ _THIRD = replace(
     version=3,
     grading_contract=3,
     max_lag=15,
-    references_since=3,
+    comparable_since=3,
     events=(*_SECOND.events, "devices", "model_sha256"),
     metrics=(
         *_SECOND.metrics,
@@ -116,11 +117,13 @@ _FOURTH = replace(
     grading_contract=4,
     events=(*_THIRD.events, "follows_sampling_rule", "source_sha256"),
     widens_mismatch=True,
+    inherits_benchmarks=True,
     defines_sampling=True,
     keeps_passing_weights=True,
     bans_speculation=True,
     pins_source=True,
     needs_whole_description=True,
 )
-RULES = {rules.version: rules for rules in (_FIRST, _SECOND, _THIRD, _FOURTH)}
+_FIFTH = replace(_FOURTH, version=5, grading_contract=5)
+RULES = {rules.version: rules for rules in (_FIRST, _SECOND, _THIRD, _FOURTH, _FIFTH)}
 RULES_VERSION = max(RULES)

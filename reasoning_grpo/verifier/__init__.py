@@ -4,7 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 # Logged with every run. It goes up with any change that can alter a verdict.
-CONTRACT_VERSION = 4
+CONTRACT_VERSION = 5
 
 
 class Contract(NamedTuple):

@@ -40,9 +40,7 @@ def run_findings(log: Log) -> Iterator[Finding]:
         yield Finding("format", message, log.line("run_format_version"))
         return
     if not rules.is_current:
-        message = (
-            f"The run is judged by rules version {rules.version}, which it ran under, and not ranked with later runs."
-        )
+        message = f"The run is judged by rules version {rules.version}, which it ran under."
         yield Finding("earlier-rules", message, status="warning")
     yield from _logged_keys(log)
     try:

@@ -5,16 +5,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 
+from reasoning_grpo.config.definitions import CALIBRATION_KEYS, shipped_benchmark
+from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import printable
 from reasoning_grpo.tools.review.rules.system_description import accelerators
+from reasoning_grpo.tools.review.scoring.references import FIXED_KEYS
 from reasoning_grpo.tools.review.scoring.score import Score
 from reasoning_grpo.tools.review.scoring.uncertainty import is_significantly_slower
 from reasoning_grpo.tools.tables import csv_text
 
 # Sets that differ in one of these ran different workloads, so they are not ranked against each other.
 CONTEST = [
-    *("submission_benchmark", "submission_division", "rules_version", "target_accuracy"),
+    *("submission_benchmark", "submission_division", "target_accuracy"),
     *("model.name", "model_sha256", "train_data_sha256", "eval_data_sha256", "eval.first_samples"),
 ]
 
@@ -76,7 +79,12 @@ def ranked(scores: Sequence[Score]) -> list[tuple[Score, Standing]]:
 
 
 def contest_key(score: Score) -> str:
-    return repr([score.runs.logs[0].value(key) for key in CONTEST])
+    """Identify the workload. A new version of the rules leaves it alone, unless it changes the recipe or the clock."""
+    log, recipe = score.runs.logs[0], []
+    is_closed = log.is_ours and log.value("submission_division") == "closed"
+    if is_closed and (definition := shipped_benchmark(log.benchmark, log.rules.version)):
+        recipe = [definition.value(name) for name in FIXED_KEYS if name not in CALIBRATION_KEYS]
+    return repr([log.rules.comparable_since, *recipe, *map(log.value, CONTEST)])
 
 
 def _standing(score: Score, rank: int | None, is_tied: bool) -> Standing:
@@ -107,7 +115,8 @@ def _contest(log: Log) -> str:
     if log.is_ours:
         if division == "open":
             details.append(f"to {log.value('target_accuracy')}")
-        details.append(f"rules {log.rules_version}")
+        if log.rules.comparable_since != RULES[RULES_VERSION].comparable_since:
+            details.append(f"rules {log.rules_version}")
     return printable(f"{log.benchmark} ({', '.join(details)})")
 
 
