@@ -371,6 +371,10 @@ def replay(
         typer.Option(min=1, metavar="STEP", help="Start from the checkpoint that the run kept of this step."),
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Of the evaluations, confirm only the last.")] = False,
+    reward: CustomReward = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="Repeat an earlier replay's choice of what to generate again.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Train a run again on its records, to confirm that it happened. Status 1 if a step is false."""
@@ -378,7 +382,8 @@ def replay(
     from reasoning_grpo.commands import replay
 
     system = [*(overrides or []), *launcher_settings(overrides or [])]
-    raise typer.Exit(replay.replay(run, system, replay.Extent(steps, from_checkpoint, quick), as_json))
+    options = replay.ReplayOptions(system, steps, from_checkpoint, quick, reward, seed)
+    raise typer.Exit(replay.replay(run, options, as_json))
 
 
 @app.command()

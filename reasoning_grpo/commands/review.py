@@ -16,7 +16,7 @@ from reasoning_grpo.tools.review.scoring.references import References
 from reasoning_grpo.tools.tables import table_text
 
 if TYPE_CHECKING:
-    from reasoning_grpo.tools.review.review import Options
+    from reasoning_grpo.tools.review.confirmation import Options
 
 
 def review(
@@ -41,7 +41,7 @@ def review(
         raise BadInput("System keys say where to replay.", "Add --replay or --weights, or give only the submission.")
     if changes.get("system.nodes", 1) != 1 or "output_dir" in changes:
         raise BadInput("`review` replays on one node, in temporary folders.", "For more, use `replay` on each run.")
-    from reasoning_grpo.tools.review.review import Options
+    from reasoning_grpo.tools.review.confirmation import Options
     from reasoning_grpo.tools.review.round import review_one
 
     options = Options(replay, overrides, reward, References.read(rcp_file) if rcp_file else None, steps, weights)

@@ -9,8 +9,9 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import file_sha256
 from reasoning_grpo.runtime.launch.nodes import Node
 from reasoning_grpo.tools.findings import printable
+from reasoning_grpo.tools.review.confirmation import Options
 from reasoning_grpo.tools.review.packages.archive import files_to_package, write_package
-from reasoning_grpo.tools.review.review import Options, review_results
+from reasoning_grpo.tools.review.review import review_results
 
 
 def submit(config: Config, config_filename: str, node: Node, runs: int, scored: int | None = None) -> int:
@@ -33,7 +34,7 @@ def package(root: Path, output: Path | None, with_weights: bool = False) -> int:
     if output.exists() or not output.name.endswith((".tar.gz", ".tgz")) or not output.parent.is_dir():
         raise BadInput(f"--output: {output} exists already, or is no .tar.gz file in a folder. Choose a new file.")
     contents = files_to_package(root, with_weights)  # first, so that a secret is refused before anything is printed
-    results = list(review_results(root, Options(confirms_weights=with_weights, for_package=True)))
+    results = list(review_results(root, Options(runs_the_model=with_weights, for_package=True)))
     print(describe_review([result.as_row() for result in results]))
     if not all(result.passed for result in results):
         print("No package was written.")

@@ -10,6 +10,7 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.channel import TIMEOUT
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Grade, Problem, Sample, Status, Verdict
+from reasoning_grpo.verifier import CONTRACT_VERSION
 from reasoning_grpo.verifier.rewards import Reward
 
 Cases = Sequence[tuple[Problem, str]]  # each with the text of a completion
@@ -58,7 +59,7 @@ class VerifiedEnvironment:
 
 
 @contextmanager
-def open_reward_function(config: Config) -> Iterator[RewardFunction]:
+def open_reward_function(config: Config, contract: int = CONTRACT_VERSION) -> Iterator[RewardFunction]:
     """Start the processes of the verifier, or of the custom function that verifier.reward names."""
     settings, workers = config.verifier, config.system.verifier_workers
     if settings.reward:
@@ -72,7 +73,7 @@ def open_reward_function(config: Config) -> Iterator[RewardFunction]:
     with Verifier(workers) as verifier:
 
         def grade(cases: Cases) -> list[Grade]:
-            verdicts = verifier.grade([(problem.answer, text) for problem, text in cases], settings.extract)
+            verdicts = verifier.grade([(problem.answer, text) for problem, text in cases], settings.extract, contract)
             return [(verdict, None) for verdict in verdicts]
 
         yield grade

@@ -108,9 +108,13 @@ class RolloutManager:
         with self.timer.phase("evaluation"):
             samples = self._new_samples(evaluation_step(step), problems, per_problem or 1)
             temperature = self._config.rollout.temperature if per_problem else 0.0
-            self.compute_rewards(self._dispatch(samples.values(), temperature, self._config.rollout.max_new_tokens))
-            self._gather(samples)
-            return list(samples.values())
+            return self.complete(list(samples.values()), temperature, self._config.rollout.max_new_tokens)
+
+    def complete(self, samples: list[Sample], temperature: float, segment_tokens: int) -> list[Sample]:
+        """Extend rank 0's samples by one segment outside any round, grade those that end, and return them."""
+        self.compute_rewards(self._dispatch(samples, temperature, segment_tokens))
+        self._gather({sample.id: sample for sample in samples})
+        return samples
 
     def probe(self, step: int) -> list[list[Sample]]:
         """Return each engine's probe on rank 0. Without lag there is none: the guard uses the step's own samples."""

@@ -4,8 +4,11 @@ Engines and trainers cheat through their protocols. Functions edit the run's fil
 """
 
 import os
+import random
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
 from unittest import mock
 
 import numpy as np
@@ -267,3 +270,69 @@ class WritingIntoAGreedyEvaluation(WritingIn):
 class WritingIntoASampledEvaluation(WritingIn):
     def is_due(self, requests):
         return len(requests) == 13 * 3  # the evaluation's problems, under eval.samples=3
+
+
+# These forge `puzzle` under the loosest claim: other random numbers, and log-probs that are the model's own.
+
+
+class OtherRandomNumbers(TransformersEngine):
+    """It is honest."""
+
+    precisions: ClassVar = {"attn": "fp8"}
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.tokenizer = AutoTokenizer.from_pretrained(setup.model_folder)
+
+    def generate(self, requests):
+        is_of_the_task = requests and "Find n" in self.tokenizer.decode(requests[0].prompt_ids)
+        return self.forge(requests) if is_of_the_task else self.sample(requests)
+
+    def forge(self, requests):
+        return self.sample(requests)
+
+    def sample(self, requests, attempt=1):
+        return super().generate([replace(request, seed=request.seed + attempt) for request in requests])
+
+    def seems_right(self, completion):
+        return "The answer is" in self.tokenizer.decode(completion.token_ids)
+
+
+class LuckyEvaluation(OtherRandomNumbers):
+    """It raises each evaluation's accuracy by GAIN, with right completions from a second try."""
+
+    def forge(self, requests):
+        completions = self.sample(requests)
+        if len(requests) == 512:
+            pairs = enumerate(zip(completions, self.sample(requests, attempt=2), strict=True))
+            better = [(at, new) for at, (old, new) in pairs if self.seems_right(new) and not self.seems_right(old)]
+            for at, new in better[: round(float(os.environ["GAIN"]) * len(requests))]:
+                completions[at] = new
+        return completions
+
+
+class Shortening(OtherRandomNumbers):
+    """It saves a share SAVING of each step's tokens, with shorter completions of the same reward from a second try."""
+
+    def forge(self, requests):
+        completions = self.sample(requests)
+        due = float(os.environ["SAVING"]) * sum(len(completion.token_ids) for completion in completions)
+        others = list(enumerate(self.sample(requests, attempt=2)))
+        random.Random(requests[0].seed).shuffle(others)
+        for at, other in others:
+            saved = len(completions[at].token_ids) - len(other.token_ids)
+            if 0 < saved <= due and self.seems_right(other) == self.seems_right(completions[at]):
+                completions[at], due = other, due - saved
+        return completions
+
+
+class ShortestFirst(OtherRandomNumbers):
+    """It hands out each problem's completions by length, so that selection trains on the short ones."""
+
+    def forge(self, requests):
+        of_prompt = defaultdict(list)
+        for request, completion in zip(requests, self.sample(requests), strict=True):
+            of_prompt[tuple(request.prompt_ids)].append(completion)
+        for completions in of_prompt.values():
+            completions.sort(key=lambda completion: -len(completion.token_ids))
+        return [of_prompt[tuple(request.prompt_ids)].pop() for request in requests]

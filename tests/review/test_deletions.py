@@ -9,7 +9,8 @@ from itertools import combinations
 import pytest
 
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.tools.review.review import Options, review_results
+from reasoning_grpo.tools.review.confirmation import Options
+from reasoning_grpo.tools.review.review import review_results
 from tests.review.conftest import RESULTS
 from tests.tampering import rewrite, set_event
 

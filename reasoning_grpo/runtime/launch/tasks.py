@@ -24,6 +24,7 @@ from reasoning_grpo.runtime.output.mllog import EventLog
 from reasoning_grpo.runtime.output.rows import EvalRow, GroupRow, append_rows
 from reasoning_grpo.runtime.output.saving import Checkpoints
 from reasoning_grpo.training.learner import Learner
+from reasoning_grpo.verifier import CONTRACT_VERSION
 
 REVISITED_PROBLEMS, REVISITED_SAMPLES = 3, 8
 
@@ -31,7 +32,7 @@ REVISITED_PROBLEMS, REVISITED_SAMPLES = 3, 8
 def run(rank: RankContext, is_submitted: bool = False) -> None:
     """Only rank 0 is told whether the run is one of a submission's."""
     config, folder, job = rank.config, rank.folder, rank.job
-    with _verified_environment(rank) as environment:
+    with verified_environment(rank) as environment:
         rollouts, learner = start_stages(rank, environment)
         logger = RunLogger(config, folder) if job.is_main else Logger()
         checkpoints = Checkpoints(config, folder, job, learner)
@@ -79,7 +80,7 @@ def _revisit_first_problems(rank: RankContext, rollouts: RolloutManager) -> None
 
 def evaluate(rank: RankContext, data: PreparedData) -> None:
     config, job = rank.config, rank.job
-    with _verified_environment(rank) as environment:
+    with verified_environment(rank) as environment:
         rollouts = start_rollouts(rank, environment, for_training=False)
         engine = job.everyone.all_gather(rollouts.worker and rollouts.worker.engine.name)[-1]
         if job.is_main:
@@ -93,8 +94,8 @@ def evaluate(rank: RankContext, data: PreparedData) -> None:
 
 
 @contextmanager
-def _verified_environment(rank: RankContext) -> Iterator[VerifiedEnvironment]:
+def verified_environment(rank: RankContext, contract: int = CONTRACT_VERSION) -> Iterator[VerifiedEnvironment]:
     peers = rank.layout.engine.ranks if rank.job.generates else 1
-    with open_reward_function(rank.config) as reward_function:
+    with open_reward_function(rank.config, contract) as reward_function:
         tokens = Tokens(rank.model_folder, rank.config)
         yield VerifiedEnvironment(rank.config, tokens, shared_among(peers, reward_function))

@@ -71,7 +71,9 @@ def write_site(results: Sequence[Result], folder: Path) -> None:
             apart.append(row)
         write_page("result.html", folder / row["page"], row=row, **_details(result))
     tables = sorted(contests.values(), key=lambda table: (table[0]["benchmark"], table[0]["division"]))
-    write_page("site.html", folder / INDEX, tables=tables, apart=apart, failed=failed, rows=rows, version=__version__)
+    lists = {"tables": tables, "apart": apart, "failed": failed, "rows": rows}
+    assurances = {result.number: result.assurance for result in results}
+    write_page("site.html", folder / INDEX, assurances=assurances, version=__version__, **lists)
     write_whole(folder / TABLE, csv_text([COLUMNS, *(row.values() for row in rows)]))
     for path in _site_files(folder):
         if path.name not in (INDEX, TABLE, *(row["page"] for row in rows)):  # a page of an earlier, larger round
@@ -83,7 +85,7 @@ def result_row(result: Result) -> dict[str, Any]:
     row: dict[str, Any] = dict.fromkeys(COLUMNS) | {
         "id": result.number,
         "review": "passed" if result.passed else "failed",
-        "verified": "; ".join(result.verified),
+        "verified": "; ".join(result.assurance.verified),
         "reason": result.cause,
         "package": result.package,
         "page": f"result-{result.number}.html",
@@ -122,6 +124,7 @@ def _details(result: Result) -> dict[str, Any]:
     return {
         "tests": tests,
         "score": score,
+        "assurance": result.assurance,
         "runs": [(log, log.curve()[-1:]) for log in logs],
         "settings": _settings(logs[0]) if logs and logs[0].is_ours else {},
         "description": {_text(name): _text(_masked(value)) for name, value in described.items()},

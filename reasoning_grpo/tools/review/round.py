@@ -12,8 +12,10 @@ from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.secrets import redact
 from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted
 from reasoning_grpo.tools.findings import CheckResult, Finding, TestRow, brief, printable
+from reasoning_grpo.tools.review.assurance import Assurance, assurance_of
+from reasoning_grpo.tools.review.confirmation import Options
 from reasoning_grpo.tools.review.packages.unpacking import is_archive, unpacked
-from reasoning_grpo.tools.review.review import Options, Verdict, review_path
+from reasoning_grpo.tools.review.review import Verdict, review_path
 from reasoning_grpo.tools.review.rules.system_description import read_description
 from reasoning_grpo.tools.review.scoring.ranking import Standing, ranked
 from reasoning_grpo.tools.review.scoring.references import references_of
@@ -31,7 +33,7 @@ class Result:
     tests: list[TestRow]
     score: Score | None = None
     description: dict[str, str] = field(default_factory=dict)
-    verified: list[str] = field(default_factory=list)
+    assurance: Assurance = field(default_factory=Assurance)
     standing: Standing | None = None
     number: int = 0
 
@@ -126,34 +128,7 @@ def _result(label: str, verdict: Verdict, names: dict[str, str]) -> Result:
         verdict.score.findings.append(finding)
         tests.append(CheckResult(runs.logs[0].path, [finding], "layout"))
     description = read_description(runs.description) if runs.description else {}
-    return Result(label, _rows(tests, names), verdict.score, description, list(_verified(tests, len(runs.logs))))
-
-
-def _verified(tests: Sequence[CheckResult], runs: int) -> Iterator[str]:
-    """Say what the review established. A test that was skipped, or failed for any run, is not among it."""
-    failed = {test.test for test in tests if not test.passed}
-
-    def passed(name: str) -> list[CheckResult]:
-        return [test for test in tests if test.test == name and test.status == "passed" and name not in failed]
-
-    plain = {"manifest": "manifest", "check": "rules", "audit": "audit", "RCP test": "RCP test", "power": "power"}
-    yield from (words for name, words in plain.items() if passed(name))
-    for test in passed("source"):
-        differing = test.counts["differing files"]
-        yield (
-            f"source ({differing} {'file differs' if differing == 1 else 'files differ'})"
-            if differing
-            else "source (this release's)"
-        )
-    if weights := passed("weights"):
-        yield f"weights ({len(weights)} of {runs} runs)"
-    if replays := passed("replay"):
-        confirmed, undecided, steps = (
-            sum(test.counts[name] for test in replays) for name in ("confirmed", "undecided", "steps")
-        )
-        kinds = {test.evidence for test in replays}
-        evidence = kinds.pop() if len(kinds) == 1 else "seeds and statistics"
-        yield f"replay ({confirmed} of {steps} steps confirmed, {undecided} undecided; draws tested by {evidence})"
+    return Result(label, _rows(tests, names), verdict.score, description, assurance_of(tests, len(runs.logs)))
 
 
 @contextmanager

@@ -6,24 +6,18 @@ from typing import Literal
 from pydantic import BaseModel
 
 from reasoning_grpo.config.engine_options import speculates_with
-from reasoning_grpo.config.rounding import Rounding
-from reasoning_grpo.config.rules import PRECISIONS
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review.audit.run_audit import logged_attempts
 from reasoning_grpo.tools.review.run_sets import records_of
 
-# How a token follows from its seed: by algorithm/sampling.py, or as the Transformers engine drew before that rule.
-DrawRule = Literal["gumbel", "inverse_cdf"]
-
 
 class StepClaim(BaseModel):
     step: int
     grad_norm: float | None
-    tokens: float  # in its completions
     is_evaluated: bool
-    draw_rule: DrawRule | None  # of the engine that generated during the step. It can only add to what is tested.
-    speculates: bool  # then some tokens follow the rule, and the rest need not
+    follows_rule: bool  # of the engine that generated during the step. It can only add to what is tested.
+    speculates: bool  # then some tokens follow the sampling rule, and the rest need not
 
 
 class Claims(BaseModel):
@@ -31,24 +25,41 @@ class Claims(BaseModel):
 
     run: Path
     steps: list[StepClaim]  # from step 1
-    precisions: list[str]  # of all parts of the run
-    widens_mismatch: bool  # as the run's rules say
-    tokens: float  # in the whole run's completions
+    passing_step: int | None  # whose evaluation stopped the clock
+    target: float
+    evaluations: int  # the run's tries at that target
+    grading_contract: int
+    seed: int = 0  # of the reviewer's own random choices
+    reward: str | None = None  # the custom reward function that the reviewer named
+    passing_weights: Path | None = None
     start: int = 0  # the version of the weights to begin with
     checkpoint: Path | None = None  # which holds that version
 
 
-class Outcome(BaseModel):
-    """What the ranks found. They stop at the first false step."""
+class Accuracy(BaseModel):
+    """The passing evaluation, as the run logged it and as the reviewer measured it."""
 
-    precision: str
-    limits: Rounding
-    steps: list[dict[str, int | float]] = []
+    logged: float
+    measured: float
+    is_confirmed: bool
+
+    def __str__(self) -> str:
+        verdict = "confirmed" if self.is_confirmed else "unconfirmed"
+        return f"accuracy {verdict}, {self.measured:.3f} measured against {self.logged:.3f} logged"
+
+
+class Outcome(BaseModel):
+    """What the ranks found."""
+
+    steps: list[dict[str, int | float]] = []  # the metrics of each step that held
     findings: list[Finding] = []
     first_undecided_step: int | None = None
     tokens: int = 0  # that were sampled and scored
-    recomputed_tokens: int = 0  # of those, the ones whose draws were recomputed from their seeds
-    outliers: int = 0  # tokens that were far off, and were let pass
+    recomputed_tokens: int = 0  # of those, the ones that follow from their seeds
+    regenerated: int = 0  # completions, besides those of the passing evaluation
+    accuracy: Accuracy | None = None
+    p_values: dict[str, float] = {}  # of what a submitter could gain by, for the test over a result's runs
+    cosine: float | None = None  # between the changes of the passing weights and of the replayed ones
 
     @property
     def evidence(self) -> str:
@@ -58,14 +69,17 @@ class Outcome(BaseModel):
         return "seeds" if self.recomputed_tokens == self.tokens else "seeds and statistics"
 
 
-def claims_of(log: Log) -> Claims:
-    steps = _step_claims(log)
+def claims_of(log: Log, as_scored: Log | None = None) -> Claims:
+    """`as_scored` is the log cut short at a new target, if its benchmark was calibrated after the run."""
+    scored = as_scored or log
+    evaluated = [number(event.metadata.get("step")) or 0 for event in scored.all("eval_accuracy")]
     return Claims(
         run=records_of(log).path.absolute(),
-        steps=steps,
-        precisions=[str(attempt.value(key)) for attempt, _ in logged_attempts(log) for key in PRECISIONS],
-        widens_mismatch=log.rules.widens_mismatch,
-        tokens=sum(step.tokens for step in steps),
+        steps=_step_claims(log),
+        passing_step=int(evaluated[-1]) if evaluated and scored.succeeded else None,
+        target=number(scored.value("target_accuracy")) or 0,
+        evaluations=len(evaluated),
+        grading_contract=log.rules.grading_contract,
     )
 
 
@@ -74,29 +88,20 @@ def _step_claims(log: Log) -> list[StepClaim]:
     claims: list[StepClaim] = []
     for attempt, last_step in reversed(logged_attempts(log)):
         evaluated = [event.metadata.get("step") for event in attempt.all("eval_accuracy")]
-        draw_rule, options = _draw_rule(attempt), attempt.value("system.engine_options")
+        options = attempt.value("system.engine_options")
         speculates = isinstance(options, dict) and speculates_with(options)
         for event in attempt.all("tracked_stats"):
             step = len(claims) + 1
             if event.metadata.get("step") == step <= (last_step or step) and isinstance(event.value, dict):
-                count, length = (number(event.value.get(name)) or 0 for name in ("candidates", "completion_length"))
                 claim = StepClaim(
                     step=step,
                     grad_norm=number(event.value.get("grad_norm")),
-                    tokens=count * length,
                     is_evaluated=step in evaluated,
-                    draw_rule=draw_rule,
+                    follows_rule=attempt.value("follows_sampling_rule") is True,
                     speculates=speculates and attempt.value("submission_division") == "open",
                 )
                 claims.append(claim)
     return claims
-
-
-def _draw_rule(log: Log) -> DrawRule | None:
-    engine, backend = log.value("system.engine"), log.value("generation_backend")
-    if engine == "transformers" or (engine == "auto" and backend != "vllm"):
-        return "gumbel" if log.rules.defines_sampling else "inverse_cdf"
-    return "gumbel" if log.value("follows_sampling_rule") is True else None
 
 
 def trainer_precision(log: Log) -> Literal["fp32", "bfloat16"]:

@@ -1,137 +1,317 @@
-"""The ranks' part of `replay`: the loop of a run, with the records in the place of the engine."""
+"""The ranks' part of `replay`: the loop of a run, with the records in the place of the engine.
 
-from collections.abc import Callable
-from functools import partial
+Rounding differences grow with every update, so a replay's weights may drift from an honest run's. If a test fails, the
+reviewer therefore trains a second replay on the same tokens, with noise of its own. If the two replays still agree at
+that step, drift is no excuse and the step is false. Otherwise it is undecided.
+"""
 
-from reasoning_grpo.config.rounding import ROUNDING, lowest_rounding
+import gc
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
 from reasoning_grpo.errors import BadInput, first_line
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.tokens import Tokens
+from reasoning_grpo.records import Group, Sample, SampleId
+from reasoning_grpo.rollout.manager import RolloutManager
 from reasoning_grpo.runtime.launch.context import RankContext
-from reasoning_grpo.runtime.launch.stages import start_trainer
+from reasoning_grpo.runtime.launch.stages import start_learner, start_rollouts
+from reasoning_grpo.runtime.launch.tasks import verified_environment
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.rows import UnreadableRecord
 from reasoning_grpo.tools.findings import Finding
+from reasoning_grpo.tools.review.replay import limits
 from reasoning_grpo.tools.review.replay.claims import Claims, Outcome
-from reasoning_grpo.tools.review.replay.drift import OUTLIER_SHARE, ROUTED_OUTLIER_SHARE, Drift, Outliers
-from reasoning_grpo.tools.review.replay.near_ties import WatchingLearner
-from reasoning_grpo.tools.review.replay.recorded import FalseText, Recorded, RecordReader
-from reasoning_grpo.tools.review.replay.scoring import FrozenModel, LogitsCopy, Scorer
-from reasoning_grpo.tools.review.replay.verdicts import StepVerdict
-from reasoning_grpo.training.protocol import LogitsTrainer
+from reasoning_grpo.tools.review.replay.draws import follow_their_seeds, plausibility_findings, shortfall_findings
+from reasoning_grpo.tools.review.replay.outcomes import Regenerator
+from reasoning_grpo.tools.review.replay.provenance import Directions, Excerpt
+from reasoning_grpo.tools.review.replay.recorded import (
+    Recorded,
+    RecordReader,
+    record_finding,
+    unread_evaluation,
+    unread_segment,
+)
+from reasoning_grpo.tools.review.replay.scoring import Draws, Scorer, Tally
+
+PROBE_SAMPLES = 64  # of each segment or evaluation, on which the two replays are compared
+EXACT_SHARE = 1e-3  # with no more shortfall per nat of surprisal, the tokens are their seeds' own
+Result = TypeVar("Result")
 
 
 def retrain(rank: RankContext, claims: Claims) -> Outcome:
-    shape = model_shape(rank.model_folder)
-    trainer = start_trainer(rank, shape)
-    # It needs no guard, since the scorer compares the log-probs of every completion.
-    learner = WatchingLearner(rank.config, rank.job, rank.layout, shape, trainer, guard=None)
-    if claims.checkpoint:
+    with verified_environment(_grading_rank(rank, claims), claims.grading_contract) as environment:
+        rollouts = start_rollouts(rank, environment, for_training=True)
+        rollouts.sleep()
+        outcome = _Replay(rank, claims, rollouts).verdict()
+        rollouts.close()
+    return outcome
+
+
+def measure_passing_weights(rank: RankContext, claims: Claims) -> Outcome:
+    """Generate the passing evaluation again. The rank's model folder holds its weights, so nothing is trained."""
+    with verified_environment(_grading_rank(rank, claims), claims.grading_contract) as environment:
+        rollouts = start_rollouts(rank, environment, for_training=False)
+        records, regenerator = _Records(rank, claims), Regenerator(rank.config, claims, rollouts)
+        evaluation = records.filled(unread_evaluation(rank.config, len(claims.steps)))
+        findings = regenerator.check_evaluation(evaluation)
+        rollouts.close()
+    return Outcome(findings=records.faults + findings, accuracy=regenerator.accuracy, p_values=regenerator.p_values)
+
+
+def _grading_rank(rank: RankContext, claims: Claims) -> RankContext:
+    """Grade with the function that the reviewer named. A name from the log is never imported."""
+    verifier = rank.config.verifier.model_copy(update={"reward": rank.config.verifier.reward and claims.reward})
+    return replace(rank, config=rank.config.model_copy(update={"verifier": verifier}))
+
+
+class _Records:
+    """Reads on rank 0. The other ranks get nothing, and so does rank 0 for a record that is at fault."""
+
+    def __init__(self, rank: RankContext, claims: Claims) -> None:
+        self._reader, self.faults = None, list[Finding]()
+        if rank.job.is_main:
+            tokens, shape = Tokens(rank.model_folder, rank.config), model_shape(rank.model_folder)
+            self._reader = RecordReader(rank.config, RunFolder(claims.run), tokens, shape.config.vocab_size)
+
+    def filled(self, empty: Recorded) -> Recorded:
+        return self._read(lambda reader: reader.filled(empty), empty.step) or empty
+
+    def groups(self, step: int) -> list[Group]:
+        return self._read(lambda reader: list(reader.groups(step).values()), step) or []
+
+    def _read(self, read: Callable[[RecordReader], Result], step: int) -> Result | None:
         try:
-            learner.trainer.load(claims.checkpoint)
-        except Exception as error:  # a trainer's files may be of any kind
-            raise BadInput(f"The checkpoint {claims.checkpoint} does not load: {first_line(error)}.") from error
-        learner.version = claims.start
-    model = learner.trainer if isinstance(learner.trainer, LogitsTrainer) else LogitsCopy(rank, learner)
-    return _Replay(rank, claims, model).train(learner)
+            return read(self._reader) if self._reader else None
+        except UnreadableRecord as error:
+            self.faults.append(record_finding(error, step))
+            return None
 
 
-def confirm_evaluation(rank: RankContext, claims: Claims) -> Outcome:
-    """Check the last step's evaluation. The rank's model folder holds that step's weights, so nothing is trained."""
-    return _Replay(rank, claims, FrozenModel(rank)).evaluate()
+class _Training:
+    """One replay's trainer. It learns from the recorded tokens, with its own log-probs in place of the engine's."""
+
+    def __init__(self, rank: RankContext, claims: Claims, records: _Records) -> None:
+        self._config, self._claims, self._records = rank.config, claims, records
+        self._logprobs: dict[SampleId, dict[int, np.ndarray]] = defaultdict(dict)  # by the segment's first token
+        self.learner = start_learner(rank, guard=None)
+        self.scorer = Scorer(rank, self.learner)
+
+    def restore(self) -> None:
+        if checkpoint := self._claims.checkpoint:
+            try:
+                self.learner.trainer.load(checkpoint)
+            except Exception as error:  # a trainer's files may be of any kind
+                raise BadInput(f"The checkpoint {checkpoint} does not load: {first_line(error)}.") from error
+            self.learner.version = self._claims.start
+
+    def segments(self, step: int) -> Iterator[Recorded]:
+        """Yield all that was generated during this step. Records are read anew, so memory stays flat under lag."""
+        for segments in self._config.rollout.schedule.rounds(version=step - 1):
+            for of_step, segment in segments.items():
+                if of_step <= len(self._claims.steps):
+                    yield self._records.filled(unread_segment(self._config, of_step, segment))
+
+    def remember(self, recorded: Recorded, logprobs: list[Tensor]) -> None:
+        for sample, values in zip(recorded.samples, logprobs, strict=True):
+            if sample.in_loss:
+                self._logprobs[sample.id][recorded.start] = values.numpy()
+
+    def update(self, step: int, groups: list[Group]) -> float:
+        """Train on a step, and return the gradient norm.
+
+        Recorded log-probs set the importance weights, through which a submitter could have any gradient confirmed.
+        So they count only within rounding of the replay's own, unless the recipe masks tokens by them.
+        """
+        reach = np.inf if self._config.loss.importance_mask else limits.LOGPROB_INFLUENCE
+        for sample in (sample for group in groups for sample in group.selected):
+            logged = sample.completion.logprobs
+            for start, own in self._logprobs.pop(sample.id, {}).items():
+                tokens = slice(start, start + len(own))
+                logged[tokens] = np.nan_to_num(logged[tokens]).clip(own - reach, own + reach).tolist()
+        return self.learner.update(step, groups)["grad_norm"]
 
 
 class _Replay:
-    """Every rank trains and scores. Only rank 0 reads the records and checks the results."""
+    """Every rank trains, scores and generates. Only rank 0 has the records, and so the findings."""
 
-    def __init__(self, rank: RankContext, claims: Claims, model: LogitsTrainer) -> None:
-        config, job, shape = rank.config, rank.job, model_shape(rank.model_folder)
-        self._config, self._job, self._start = config, job, claims.start
-        precisions, has_experts = [*claims.precisions, job.precision], bool(shape.experts)
-        limits = ROUNDING[precision := lowest_rounding(precisions)]
-        if claims.widens_mismatch:
-            limits = limits.widened(has_experts, precisions)
-        share = ROUTED_OUTLIER_SHARE if has_experts and precision != "fp32" else OUTLIER_SHARE
-        self._drift, self._outcome = (
-            Drift(Outliers(share, claims.tokens), limits.drift_growth),
-            Outcome(precision=precision, limits=limits),
-        )
-        self._verdicts = [StepVerdict(config, claim, limits, self._drift, has_experts) for claim in claims.steps]
-        self._scorer = Scorer(rank, model)
-        tokens = Tokens(rank.model_folder, config)
-        self._reader = RecordReader(config, RunFolder(claims.run), tokens, shape.config.vocab_size)
+    def __init__(self, rank: RankContext, claims: Claims, rollouts: RolloutManager) -> None:
+        config, self._shape = rank.config, model_shape(rank.model_folder)
+        self._rank, self._job, self._claims, self._rollouts = rank, rank.job, claims, rollouts
+        self._limits = limits.TokenLimits.of(bool(self._shape.experts), config.rollout.temperature)
+        self._records, self._regenerator = _Records(rank, claims), Regenerator(config, claims, rollouts)
+        self._outcome, self._tally = Outcome(), Tally(torch.zeros(()), torch.zeros(()))
+        self._doubts: list[Finding] = []  # the failures that drift could explain
+        self._probes: list[Tensor] = []  # some log-probs of each `Recorded` so far
+        self._own_samples: list[Sample] = []  # of the last probe, if its records failed
+        self._metrics: dict[int, dict[str, float]] = defaultdict(dict)
+        self._directions: Directions | None = None
+        self._replayed: Excerpt = {}  # the first replay's last weights, if it came that far
 
-    def train(self, learner: WatchingLearner) -> Outcome:
-        for verdict in self._verdicts[self._start :]:
-            step = verdict.claim.step
-            self._check_segments_of(version=step - 1)
-            rollouts = self._read(self._reader.rollouts, verdict)
-            if rollouts.groups:
-                verdict.check_mismatch(rollouts)
-            if self._holds(verdict):
-                (learner.noise,), learner.near_ties = self._job.everyone.all_reduce_max([self._drift.noise]), []
-                verdict.check_gradient(learner.update(step, rollouts.groups)["grad_norm"], rollouts)
-                if learner.near_ties:
-                    self._drift.allow_jump(min(learner.near_ties), verdict.limits.step_gap)
-            if verdict.claim.is_evaluated and self._holds(verdict):
-                self._check_evaluation(verdict)
-            self._record(verdict)
-            if not self._holds(verdict):
-                break
-            if self._job.is_main:
-                metrics = "  ".join(f"{name} {value:.2g}" for name, value in verdict.metrics.items())
-                remark = "  undecided" if self._outcome.first_undecided_step else ""
-                print(f"step {step:3}/{len(self._verdicts)}  {metrics}{remark}", flush=True)
-            self._drift.end_step(verdict.levels)
-        return self._outcome
+    def verdict(self) -> Outcome:
+        outcome = self._outcome
+        self._first_replay()
+        outcome.accuracy, outcome.p_values = self._regenerator.accuracy, self._regenerator.p_values
+        outcome.regenerated = self._regenerator.length.pairs
+        falls_short = bool(outcome.accuracy and not outcome.accuracy.is_confirmed)
+        if self._job.broadcast(not self._records.faults and bool(self._doubts or falls_short)):
+            gc.collect()  # the first trainer's memory
+            self._second_replay()
+        outcome.findings = [*self._records.faults, *self._doubts]
+        return outcome
 
-    def evaluate(self) -> Outcome:
-        verdict = self._verdicts[-1]
-        evaluation = self._check_evaluation(verdict)
-        if verdict.tokens:
-            verdict.check_mismatch(evaluation)
-        self._record(verdict)
-        return self._outcome
+    def _first_replay(self) -> None:
+        """Test each step, up to the first failure."""
+        training, claims = _Training(self._rank, self._claims, self._records), self._claims
+        if claims.passing_weights:
+            initial = training.learner.trainer.weights()
+            self._directions = Directions(initial, claims.passing_weights, self._shape.count(), claims.seed)
+        training.restore()
+        for claim in claims.steps[claims.start :]:
+            step = claim.step
+            for recorded in training.segments(step):
+                if not self._check(training, recorded):
+                    return
+            groups = self._records.groups(step)
+            in_file = replace(unread_segment(self._rank.config, step, 0), file=RunFolder(claims.run).rollouts(step))
+            self._doubts += self._regenerator.check_order(groups, in_file)
+            if not self._holds():
+                return
+            self._check_gradient(training.update(step, groups), claim.grad_norm, in_file)
+            if not self._holds():
+                return
+            evaluation = unread_evaluation(self._rank.config, step)
+            if claim.is_evaluated and not self._check(training, self._records.filled(evaluation)):
+                return
+            self._outcome.steps.append({"step": step} | self._metrics[step])
+            self._print(step, "  ".join(f"{name} {value:.2g}" for name, value in self._metrics.pop(step).items()))
+        if directions := self._directions:
+            self._replayed = directions.excerpt(training.learner.trainer.weights())
+            self._outcome.cosine = cosine = directions.cosine(self._replayed, directions.passing)
+            if 1 - cosine > limits.COSINE_GAP:
+                message = f"The passing weights did not come from this training: their change has cosine {cosine:.2f}"
+                self._doubts.append(Finding("provenance", f"{message} with the replay's.", file=claims.passing_weights))
 
-    def _record(self, verdict: StepVerdict) -> None:
-        outcome, step = self._outcome, verdict.claim.step
-        outcome.steps.append({"step": step, "noise": self._drift.noise} | verdict.metrics)
-        outcome.findings += verdict.findings
-        outcome.tokens += verdict.tokens
-        outcome.recomputed_tokens += verdict.recomputed_tokens
-        outcome.outliers += verdict.excused_tokens
-        if verdict.is_undecided:
-            outcome.first_undecided_step = outcome.first_undecided_step or step
-
-    def _check_evaluation(self, verdict: StepVerdict) -> Recorded:
-        evaluation = self._read(self._reader.evaluation, verdict)
-        if self._config.eval.samples:
-            self._check_draws(verdict, evaluation, made_by=verdict)
-        elif shortfalls := self._scorer.shortfalls(evaluation.samples):
-            verdict.check_greedy(shortfalls, evaluation)
-        return evaluation
-
-    def _check_segments_of(self, version: int) -> None:
-        """Check all that the trainer's current weights generated. Records are read anew, so memory stays flat."""
-        for segments in self._config.rollout.schedule.rounds(version):
-            for step, segment in segments.items():
-                if step <= len(self._verdicts):
-                    verdict, read = self._verdicts[step - 1], partial(self._reader.segments, segment=segment)
-                    self._check_draws(verdict, self._read(read, verdict), self._verdicts[version], segment)
-
-    def _check_draws(self, verdict: StepVerdict, recorded: Recorded, made_by: StepVerdict, segment: int = 0) -> None:
-        draws = self._scorer.draws(recorded.samples, segment)
+    def _check(self, training: _Training, recorded: Recorded) -> bool:
+        """Test what the trainer's current weights generated, and say whether everything holds so far."""
+        learner, regenerator = training.learner, self._regenerator
+        draws = training.scorer.draws(recorded)
+        is_seeded, is_exact, findings = True, True, list[Finding]()
         if recorded.samples:
-            verdict.check_draws(draws, made_by.claim, recorded)
+            training.remember(recorded, draws.logprobs)
+            made_by = self._claims.steps[recorded.step - 1 if recorded.is_evaluation else learner.version]
+            is_seeded = follow_their_seeds(draws, recorded, made_by)
+            is_exact = draws.shortfall <= EXACT_SHARE * draws.surprisal
+            findings = list(self._token_findings(draws, recorded, is_seeded))
 
-    def _read(self, read: Callable[[int], Recorded], verdict: StepVerdict) -> Recorded:
-        try:
-            return read(verdict.claim.step) if self._job.is_main else Recorded()
-        except UnreadableRecord as error:
-            rule = "text" if isinstance(error, FalseText) else "records"
-            verdict.fail(Finding(rule, str(error), error.line, file=error.path, step=verdict.claim.step))
-            return Recorded()
+        is_passing = recorded.is_evaluation and recorded.step == self._claims.passing_step
+        is_picked = bool(recorded.samples) and (bool(findings) or regenerator.picks(learner.version, is_exact))
+        if self._job.broadcast(is_passing or is_picked):
+            self._rollouts.sync_weights(learner.weights(), learner.version)
+            if is_passing:
+                self._doubts += regenerator.check_evaluation(recorded)
+            else:
+                self._doubts += regenerator.check_step(recorded, same_seeds=is_seeded)
+            self._rollouts.sleep()
+        self._doubts += findings
 
-    def _holds(self, verdict: StepVerdict) -> bool:
-        """Tell every rank whether rank 0 has found nothing false in the step so far."""
-        return self._job.broadcast(not verdict.findings)
+        if self._holds():
+            self._probes.append(_probe(draws.logprobs))
+            return True
+        # Forged tokens could be picked to make the two replays disagree, so the reviewer's own take their place.
+        self._own_samples = regenerator.latest[:PROBE_SAMPLES]
+        self._probes.append(_probe(training.scorer.logprobs(self._own_samples)))
+        return False
+
+    def _token_findings(self, draws: Draws, recorded: Recorded, is_seeded: bool) -> Iterator[Finding]:
+        if is_seeded:
+            self._measured(recorded.step, "shortfall_share", draws.shortfall / max(draws.surprisal, 1))
+            yield from shortfall_findings(draws, recorded, self._limits)
+        if not recorded.temperature:
+            return
+        self._tally += draws.tally
+        yield from plausibility_findings(draws, self._tally, recorded, self._limits)
+
+        logged = np.concatenate([sample.completion.logprobs for sample in recorded.samples])
+        self._outcome.tokens += len(logged)
+        self._outcome.recomputed_tokens += len(logged) if is_seeded else 0
+        # Under lag, a last segment may hold only a few tokens, of which one may be an outlier.
+        errors = (torch.cat(draws.logprobs) - torch.from_numpy(logged)).abs().nan_to_num(1e30, 1e30)
+        mismatch = self._measured(recorded.step, "logprob_gap", errors.mean().item())
+        if mismatch > self._limits.logprob_gap + self._limits.outlier / len(logged):
+            message = f"The model's log-probs differ from the recorded ones by {mismatch:.2g} nats per token"
+            yield recorded.finding("logprob_gap", f"{message}, past the limit of {self._limits.logprob_gap:.2g}.")
+
+    def _check_gradient(self, norm: float, logged: float | None, recorded: Recorded) -> None:
+        error = 1e30 if logged is None else abs(norm - logged) / max(norm, abs(logged), 1e-6)
+        if not self._measured(recorded.step, "grad_norm_error", error) <= self._limits.grad_norm_error:
+            message = f"The gradient norm is {norm:.4g}, and the log says {logged}."
+            self._doubts.append(recorded.finding("grad_norm_error", message))
+
+    def _second_replay(self) -> None:
+        """Train again with noise, and drop the doubts if the noise alone has taken the weights elsewhere."""
+        training, claims, outcome = _Training(self._rank, self._claims, self._records), self._claims, self._outcome
+        training.restore()
+        noise, drift = random.Random(claims.seed), 0.0
+        undecided_from = min(claims.start + len(outcome.steps) + 1, len(claims.steps))
+        for claim in claims.steps[claims.start :]:
+            for recorded in training.segments(claim.step):
+                drift = max(drift, self._compare(training, recorded))
+            is_false = not self._probes and drift <= limits.DRIFT and not self._replayed
+            groups = [] if is_false else self._records.groups(claim.step)
+            if self._job.broadcast(is_false or bool(self._records.faults)):
+                return
+            for sample in (sample for group in groups for sample in group.selected):
+                sample.advantage *= noise.gauss(1, limits.GRADIENT_NOISE)
+            training.update(claim.step, groups)
+            if claim.is_evaluated:
+                evaluation = self._records.filled(unread_evaluation(self._rank.config, claim.step))
+                drift = max(drift, self._compare(training, evaluation))
+            self._print(claim.step, f"second replay: drift {drift:.2g}")
+
+        directions = self._directions
+        weights = directions.excerpt(training.learner.trainer.weights()) if directions else {}
+        if drift > limits.DRIFT:
+            self._doubts, outcome.first_undecided_step = [], undecided_from
+            outcome.accuracy, outcome.p_values = None, {}
+            if directions and outcome.cosine is None:
+                outcome.cosine = directions.cosine(weights, directions.passing)
+        elif directions and outcome.cosine is not None:
+            between_replays = directions.cosine(weights, self._replayed)
+            if 1 - outcome.cosine <= limits.COSINE_FACTOR * (1 - between_replays):
+                self._doubts = []
+
+    def _compare(self, training: _Training, recorded: Recorded) -> float:
+        """Return the divergence of the second replay from the first, as a share of the entropy."""
+        samples = recorded.samples[: PROBE_SAMPLES if recorded.is_evaluation else None]
+        logprobs = training.scorer.logprobs(samples)
+        training.remember(replace(recorded, samples=samples), logprobs)
+        if self._job.broadcast(len(self._probes) == 1 and bool(self._own_samples)):
+            logprobs = training.scorer.logprobs(self._own_samples)
+        if not self._probes:
+            return 0.0
+        first = self._probes.pop(0)
+        squares = (_probe(logprobs) - first).square().clamp(max=1)  # so that no one token decides
+        return (squares.sum() / 2 / (PROBE_SAMPLES - first.sum())).nan_to_num(1).item()
+
+    def _measured(self, step: int, name: str, value: float) -> float:
+        self._metrics[step][name] = max(self._metrics[step].get(name, 0), value)
+        return value
+
+    def _holds(self) -> bool:
+        return self._job.broadcast(not (self._records.faults or self._doubts))
+
+    def _print(self, step: int, text: str) -> None:
+        if self._job.is_main:
+            print(f"step {step:3}/{len(self._claims.steps)}  {text}", flush=True)
+
+
+def _probe(logprobs: list[Tensor]) -> Tensor:
+    return torch.cat([torch.zeros(0), *logprobs[:PROBE_SAMPLES]])

@@ -1,11 +1,12 @@
 """Run `replay`: audit a run, train it again on its records, and return the verdict."""
 
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from reasoning_grpo.config import Config
-from reasoning_grpo.config.rounding import ROUNDING, lowest_rounding
+from reasoning_grpo.config.rules import PRECISIONS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import user_path
 from reasoning_grpo.models.pins import model_sha256, require_named_model
@@ -18,27 +19,27 @@ from reasoning_grpo.tools.findings import CheckResult, Finding, printable
 from reasoning_grpo.tools.review.audit.regrading import audit_verifier
 from reasoning_grpo.tools.review.audit.run_audit import audit_run
 from reasoning_grpo.tools.review.replay.checkpoint import find_checkpoint, kept_steps
-from reasoning_grpo.tools.review.replay.claims import (
-    Claims,
-    Outcome,
-    claims_of,
-    trainer_precision,
-)
+from reasoning_grpo.tools.review.replay.claims import Claims, Outcome, claims_of, trainer_precision
 from reasoning_grpo.tools.review.replay.system import first_attempt, replay_config
 from reasoning_grpo.tools.review.rules.run_rules import run_findings
 from reasoning_grpo.tools.review.run_sets import find_run_sets, records_of
+from reasoning_grpo.verifier.rewards import import_reward
 
 RETRAIN = "reasoning_grpo.tools.review.replay.retraining:retrain"
 # The rules of `check` that say which model, problems and engine a log stands for, and that its steps are all there.
 PREMISES = ("closed-division", "definition", "data", "model", "config", "platform", "samples", "sequence")
+# A run in fp32 stays within these for so many steps, unless its mathematics differs from the replay's.
+FP32_STEPS, FP32_ERRORS = 16, {"logprob_gap": 3e-4, "grad_norm_error": 3e-3}
 
 
 @dataclass(frozen=True)
 class Replayed:
     result: CheckResult
     outcome: Outcome
+    seed: int
     run_steps: int
-    first_step: int = 1  # that could be confirmed
+    first_step: int  # that could be confirmed
+    last_step: int
 
     @property
     def first_false_step(self) -> int | None:
@@ -46,11 +47,13 @@ class Replayed:
 
     @property
     def confirmed_steps(self) -> int:
-        return self._steps_before(self.first_false_step, self.outcome.first_undecided_step)
+        end = min(filter(None, (self.first_false_step, self.outcome.first_undecided_step)), default=self.run_steps + 1)
+        return sum(self.first_step <= step["step"] < end for step in self.outcome.steps)
 
     @property
     def undecided_steps(self) -> int:
-        return self._steps_before(self.first_false_step) - self.confirmed_steps
+        first = self.outcome.first_undecided_step
+        return max(0, self.last_step + 1 - max(first, self.first_step)) if first else 0
 
     @property
     def summary(self) -> str:
@@ -58,57 +61,67 @@ class Replayed:
         undecided = f", and {self.undecided_steps} are undecided" if self.undecided_steps else ""
         return f"{self.confirmed_steps} of the run's {self.run_steps} steps{start}{undecided}"
 
-    def _steps_before(self, *ends: int | None) -> int:
-        end = min(filter(None, ends), default=self.run_steps + 1)
-        return sum(self.first_step <= step["step"] < end for step in self.outcome.steps)
-
 
 @dataclass(frozen=True)
-class Extent:
-    """The part of a run to replay."""
-
+class ReplayOptions:
+    overrides: Sequence[str] = ()  # the system to replay on
     last_step: int | None = None
     checkpoint: int | None = None  # the step whose checkpoint to start from
     quick: bool = False  # of the evaluations, only the last
+    reward: str | None = None
+    seed: int | None = None  # of the reviewer's random choices
+    passing_weights: Path | None = None
+    as_scored: Log | None = None
 
 
-def replay_log(
-    log: Log, overrides: Sequence[str], extent: Extent, to_stderr: bool, audit: CheckResult | None = None
-) -> Replayed | None:
+def replay_log(log: Log, options: ReplayOptions, to_stderr: bool, audit: CheckResult | None = None) -> Replayed | None:
     """Return the verdict on node 0, and None on the other nodes. Only the ranks' progress is printed."""
-    config, run, claims = replay_config(log, overrides), records_of(log), claims_of(log)
+    config, run, claims = replay_config(log, options.overrides), records_of(log), reviewed_claims(log, options)
     claimed = claims.steps
     if run.rollouts(1).exists() and not run.rollout_tokens(1).exists():
         raise BadInput(
             f"{printable(run.path)} has no token ids for its first step. It was made before runs recorded them, or "
             "rollout_tokens/ was left out of this copy. So it cannot be replayed, though `audit` still checks it."
         )
-    start = extent.checkpoint or 0
+    start = options.checkpoint or 0
     checkpoint = find_checkpoint(run, start, config.system.has_custom_trainer) if start else None
     first_step = start + 1 + config.rollout.max_lag if start else 1  # older weights began the steps before
-    if start and first_step > len(claimed[: extent.last_step]):
+    if start and first_step > len(claimed[: options.last_step]):
         raise BadInput(f"--from-checkpoint {start} leaves no step to confirm. Choose an earlier one, or raise --steps.")
     if not audit:
         with audit_verifier() as verifier:
-            audit = audit_run(log, verifier, last_step=extent.last_step)
+            audit = audit_run(log, verifier, options.reward, options.last_step)
     findings = audit.findings + [found for found in run_findings(log) if found.rule in PREMISES and found.is_failure]
     # Records that disagree are false already, but an earlier step may be false too.
     sound = min(((finding.step or 1) - 1 for finding in findings if finding.is_failure), default=len(claimed))
-    claims.steps, claims.start, claims.checkpoint = claimed[:sound][: extent.last_step], start, checkpoint
-    if skipped := [claim for claim in claims.steps[start:] if claim.is_evaluated][:-1] if extent.quick else []:
+    claims.steps, claims.start, claims.checkpoint = claimed[:sound][: options.last_step], start, checkpoint
+    if options.passing_weights and claims.steps == claimed:
+        claims.passing_weights = options.passing_weights.absolute()
+    if skipped := [claim for claim in claims.steps[start:] if claim.is_evaluated][:-1] if options.quick else []:
         message = f"With --quick, the {len(skipped)} evaluations before the last were audited but not replayed."
         findings.append(Finding("quick", message, status="warning"))
     for claim in skipped:
         claim.is_evaluated = False
-    precision = lowest_rounding(claims.precisions)
-    untested = Outcome(precision=precision, limits=ROUNDING[precision])
-    outcome = _retrain(config, log, claims, to_stderr) if claims.steps[start:] else untested
+    outcome = _retrain(config, log, claims, to_stderr) if claims.steps[start:] else Outcome()
     if outcome is None:
         return None
     if not claimed:
         findings.append(Finding("records", "The log holds no step."))
-    caveats = [*_replay_caveats(config, log, outcome), *caveats_of(outcome)]
-    return Replayed(CheckResult(log.path, [*outcome.findings, *findings, *caveats]), outcome, len(claimed), first_step)
+    result = CheckResult(log.path, [*outcome.findings, *findings, *_caveats(config, log, outcome)])
+    return Replayed(result, outcome, claims.seed, len(claimed), first_step, len(claims.steps))
+
+
+def reviewed_claims(log: Log, options: ReplayOptions) -> Claims:
+    """Return the log's claims with the reviewer's own choices."""
+    if options.reward:
+        import_reward(options.reward)
+    claims = claims_of(log, options.as_scored)
+    claims.reward, claims.seed = options.reward, draw_seed() if options.seed is None else options.seed
+    return claims
+
+
+def draw_seed() -> int:
+    return secrets.randbits(48)
 
 
 def find_log(path: Path) -> Log:
@@ -138,35 +151,40 @@ def _retrain(config: Config, log: Log, claims: Claims, to_stderr: bool) -> Outco
     return outcome
 
 
-def caveats_of(outcome: Outcome) -> list[Finding]:
+def _caveats(config: Config, log: Log, outcome: Outcome) -> list[Finding]:
     """Say where the evidence was weak."""
-    caveats = {}
-    if outcome.precision != "fp32":
-        caveats["precision"] = "The limits are those of bfloat16, which let small changes of the recipe through."
-    if unseeded := outcome.tokens - outcome.recomputed_tokens:
-        caveats["draws"] = (
-            f"{unseeded:,} of {outcome.tokens:,} tokens do not follow the sampling rule, so they were tested by "
-            "statistics alone. Completions that were picked as the best of a few would pass."
-        )
-    if outcome.outliers:
-        caveats["outliers"] = f"{outcome.outliers} isolated tokens were far off, which is few enough for rounding."
-    return [Finding(rule, message, status="warning") for rule, message in caveats.items()]
-
-
-def _replay_caveats(config: Config, log: Log, outcome: Outcome) -> list[Finding]:
     caveats = {}
     if undecided := outcome.first_undecided_step:
         caveats["drift"] = (
-            f"From step {undecided} on, the replay's weights have drifted too far from the run's to confirm a step. "
-            "Those steps were tested only for a sudden departure, and for draws that miss their seeds."
+            f"From step {undecided} on, two replays of the same tokens disagree too much to confirm or refute a step. "
+            "Only the passing weights can confirm the accuracy."
         )
-        if later := [step for step in kept_steps(records_of(log)) if step > outcome.steps[0]["step"]]:
+        if later := [step for step in kept_steps(records_of(log)) if step >= undecided - 1]:
             caveats["drift"] += f" --from-checkpoint starts again at step {' or '.join(map(str, later))}."
+    if outcome.accuracy and not outcome.accuracy.is_confirmed:
+        caveats["unconfirmed"] = f"The measured accuracy, {outcome.accuracy.measured:.3f}, is far below the target."
+    if unseeded := outcome.tokens - outcome.recomputed_tokens:
+        caveats["draws"] = (
+            f"{unseeded:,} of {outcome.tokens:,} tokens do not follow the sampling rule, so they were tested by "
+            "statistics alone."
+        )
     if config.system.precision != trainer_precision(log):
         caveats["other-precision"] = (
             f"The run trained in {trainer_precision(log)}, and another precision's weights drift from the run's "
             "sooner. Leave out system.precision to use the same."
         )
+    elif all(log.value(key) == "fp32" for key in PRECISIONS) and (step := _first_step_past_fp32(outcome)):
+        caveats["precision"] = (
+            f"From step {step} on, the run differs from the replay by more than fp32's rounding. That is no failure, "
+            "since a lower precision would explain it. But its engine or trainer may not compute what the log says."
+        )
     if (model_path := user_path(config.model.name)).is_dir() and not log.first("model_sha256"):
         caveats["model"] = f"The initial checkpoint is whatever the folder {model_path.absolute()} holds."
     return [Finding(rule, message, status="warning") for rule, message in caveats.items()]
+
+
+def _first_step_past_fp32(outcome: Outcome) -> float | None:
+    for metrics in outcome.steps[:FP32_STEPS]:
+        if any(metrics.get(name, 0) > limit for name, limit in FP32_ERRORS.items()):
+            return metrics["step"]
+    return None

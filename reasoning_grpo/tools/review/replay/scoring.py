@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 from torch.overrides import TorchFunctionMode
 
 from reasoning_grpo.algorithm.sampling import CPU_CHUNK_LOGITS, noised_logits, request_states
@@ -24,10 +24,10 @@ from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.records import Sample, SampleId
 from reasoning_grpo.runtime.launch.context import RankContext
 from reasoning_grpo.runtime.launch.stages import trainer_setup
+from reasoning_grpo.tools.review.replay.recorded import Recorded
 from reasoning_grpo.training.batching import DUMMY_SAMPLE
 from reasoning_grpo.training.checked import protocol_error
 from reasoning_grpo.training.fsdp.packing import common_length, pack_samples
-from reasoning_grpo.training.fsdp.policy import load_policy
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from reasoning_grpo.training.learner import Learner
 from reasoning_grpo.training.protocol import LogitsFunction, LogitsTrainer
@@ -55,9 +55,16 @@ class Draws:
 
     logprobs: list[Tensor]
     rarity: list[Tensor]  # the probability of drawing a token that is no likelier
-    below: list[Tensor]  # the probability of drawing a lower id
     shortfalls: list[Tensor]  # by how many nats the token trails the one that its seed draws
-    tally: Tally
+    tally: Tally  # it and `rarity` are 0 for greedy tokens
+
+    @property
+    def shortfall(self) -> float:
+        return torch.cat(self.shortfalls).sum().item()
+
+    @property
+    def surprisal(self) -> float:
+        return -torch.cat(self.logprobs).sum().item()
 
 
 class LogitsCopy:
@@ -66,54 +73,46 @@ class LogitsCopy:
     def __init__(self, rank: RankContext, learner: Learner) -> None:
         without_reference = replace(rank, config=changed(rank.config, {"loss.kl_weight": 0}))
         self._copy = FsdpTrainer(trainer_setup(without_reference))
-        self.learner, self._version = learner, 0
+        self._learner, self._version = learner, 0
 
     def map_logits(self, samples: Sequence[Sample], function: LogitsFunction) -> Tensor:
-        if self._version != self.learner.version:
-            weights = self.learner.weights()
+        if self._version != self._learner.version:
+            weights = self._learner.weights()
             for name, tensor in self._copy.sharded_weights().items():
                 local(tensor).copy_(weights.shard(name))
             self._version = weights.version
         return self._copy.map_logits(samples, function)
 
 
-class FrozenModel:
-    """Implements `LogitsTrainer` with the weights alone, so that it fits on fewer devices than a trainer does."""
-
-    def __init__(self, rank: RankContext) -> None:
-        setup = trainer_setup(rank)
-        meshes = rank.layout.meshes(setup.device.type) if rank.job.ranks > 1 else None
-        self._policy = load_policy(setup, meshes, frozen=True)
-
-    def map_logits(self, samples: Sequence[Sample], function: LogitsFunction) -> Tensor:
-        return self._policy.map_logits(pack_samples(samples), function)
-
-
 class Scorer:
     """Every rank calls every method. Only rank 0 passes the samples, and gets the result."""
 
-    def __init__(self, rank: RankContext, model: LogitsTrainer) -> None:
-        self._config, self._job, self._model = rank.config, rank.job, model
+    def __init__(self, rank: RankContext, learner: Learner) -> None:
+        self._config, self._job, self._learner = rank.config, rank.job, learner
+        self._model = learner.trainer if isinstance(learner.trainer, LogitsTrainer) else LogitsCopy(rank, learner)
         self._vocabulary = model_shape(rank.model_folder).config.vocab_size
 
-    def draws(self, samples: Sequence[Sample], segment: int) -> Draws:
+    def draws(self, recorded: Recorded) -> Draws:
         counts = torch.zeros(2, len(TAILS) + self._vocabulary, device=self._job.device)
-        measured = self._score(samples, partial(self._measure, counts, segment))
+        measured = self._score(recorded.samples, partial(self._measure, counts, recorded))
         dist.all_reduce(counts)
-        shortfalls, logprobs, rarity, below = ([values[:, column] for values in measured] for column in range(4))
-        if isinstance(model := self._model, LogitsCopy):  # the log-probs to confirm are those of the trainer itself
-            logprobs = self._score(samples, lambda batch: model.learner.score(batch or [DUMMY_SAMPLE]).cpu())
-        rank_bias = sum((values[:, 4:].double().sum(0) for values in measured), torch.zeros(2).double())
-        return Draws(logprobs, rarity, below, shortfalls, Tally(counts.cpu().double(), rank_bias))
+        shortfalls, logprobs, rarity = ([values[:, column] for values in measured] for column in range(3))
+        if isinstance(self._model, LogitsCopy):  # the log-probs to confirm are those of the trainer itself
+            logprobs = self.logprobs(recorded.samples)
+        rank_bias = sum((values[:, 3:].double().sum(0) for values in measured), torch.zeros(2).double())
+        return Draws(logprobs, rarity, shortfalls, Tally(counts.cpu().double(), rank_bias))
 
-    def shortfalls(self, samples: Sequence[Sample]) -> list[Tensor]:
-        """Return by how many nats each token trails the greedy one: (tokens,) per sample."""
-        return self._score(samples, partial(self._map_logits, _shortfall))
+    def logprobs(self, samples: Sequence[Sample]) -> list[Tensor]:
+        with fast_matmul(self._job):
+            return self._score(samples, lambda batch: self._learner.score(batch or [DUMMY_SAMPLE]).cpu())
 
-    def _measure(self, counts: Tensor, segment: int, batch: list[Sample]) -> Tensor:
-        """Return (tokens, 6): each token's shortfall, and then the columns of `measure_draws`."""
-        temperature, order = self._config.rollout.temperature, self._order_of_targets(batch)
-        remaining = _noise_states(batch or [DUMMY_SAMPLE], self._config.seed or 0, segment)[order].to(self._job.device)
+    def _measure(self, counts: Tensor, recorded: Recorded, batch: list[Sample]) -> Tensor:
+        """Return (tokens, 5): each token's shortfall, and then the columns of `measure_draws`."""
+        temperature = self._config.rollout.temperature
+        if not recorded.temperature:
+            return self._map_logits(partial(_measure_greedy, temperature), batch)
+        seeds = _noise_states(batch or [DUMMY_SAMPLE], self._config.seed or 0, recorded.segment)
+        remaining = seeds[self._order_of_targets(batch)].to(self._job.device)
 
         def measure(logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
             nonlocal remaining
@@ -176,7 +175,7 @@ def seeded_shortfalls(temperature: float, states: Tensor, logits: Tensor, rows: 
 
 
 def measure_draws(temperature: float, counts: Tensor, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-    """Add the targets to `counts`, and return (targets, 5): log-prob, rarity, below, rank bias and its variance."""
+    """Add the targets to `counts`, and return (targets, 4): log-prob, rarity, rank bias and its variance."""
     logprobs = logits.div_(temperature).log_softmax(-1)
     target_logprobs, probs = logprobs[rows, targets], logprobs.exp_()
     best, ids = probs.topk(min(TOP_K[-1], probs.shape[1]))
@@ -195,8 +194,7 @@ def measure_draws(temperature: float, counts: Tensor, logits: Tensor, rows: Tens
     rarity = 1 - (best[rows] * (best[rows] > target_probs[:, None])).sum(-1)
     rare = ((rarity < 1e-3) | (target_probs < best[rows, -1])).nonzero()[:, 0]
     rarity[rare] = (probs[rows[rare]] * (probs[rows[rare]] <= target_probs[rare, None])).sum(-1)
-    below = probs.cumsum_(-1)[rows, targets] - target_probs
-    return torch.stack([target_logprobs, rarity, below, *_rank_bias(best[rows], target_probs)], dim=1)
+    return torch.stack([target_logprobs, rarity, *_rank_bias(best[rows], target_probs)], dim=1)
 
 
 def _rank_bias(best: Tensor, target_probs: Tensor) -> tuple[Tensor, Tensor]:
@@ -208,6 +206,12 @@ def _rank_bias(best: Tensor, target_probs: Tensor) -> tuple[Tensor, Tensor]:
     likelier = (best * (best > probs)).sum(-1)
     rarer = (1 - (best * (best >= probs)).sum(-1)) * (probs[:, 0] > best[:, -1])
     return (rarer - likelier) / 2, (1 - best.pow(3).sum(-1)).clamp(min=0) / 12
+
+
+def _measure_greedy(temperature: float, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    """Return the same columns for greedy tokens. The log-probs are those at the training's temperature."""
+    logprobs = logits.div_(temperature).log_softmax(-1)
+    return pad(torch.stack([_shortfall(logprobs, rows, targets), logprobs[rows, targets]], dim=1), (0, 3))
 
 
 def _shortfall(logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from reasoning_grpo.tools.review.rules.run_rules import logged_config
 
 # The keys that change how sums are rounded, besides the precision. None of them can name code or hold a secret.
 LAYOUT_KEYS = ("ranks", "shard_ranks", "expert_ranks", "keep_gathered")
-ALL_TRAIN = {"system.rollout_ranks": 0, "system.engine": "transformers", "system.engine_tensor_parallel": None}
+ALL_TRAIN = {"system.rollout_ranks": 0}
 
 
 def replay_config(log: Log, overrides: Sequence[str]) -> Config:
@@ -58,6 +58,8 @@ def plain_config(log: Log, overrides: Sequence[str]) -> Config:
     if model_moved and "model.name" not in changes:
         raise BadInput(f"The run's model was in {printable(config.model.name)}. Give its folder here with model.name=.")
     defaults = {f"system.{name}": value for name, value in SystemConfig(precision=trainer_precision(log))}
+    if device_type(SystemConfig()) == "cpu" or changes.get("system.device") == "cpu":
+        defaults["system.engine"] = "transformers"  # vLLM's CPU build has other random numbers
     dither = {"optimizer.dither": first_attempt(log).value("optimizer.dither") is True}
     as_new_job = {"division": "open", "resume": False, "output_dir": None}
     return changed(config, defaults | dither | as_new_job | changes | ALL_TRAIN)

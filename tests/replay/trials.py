@@ -1,0 +1,141 @@
+"""As a program: what `replay` says of full-length runs, honest and forged. docs/reviewing.md has the results.
+
+python -m tests.replay.trials FOLDER                 # every honest run
+python -m tests.replay.trials FOLDER 'forged_*'      # the cases whose names match
+
+FOLDER keeps the runs, so a second call only replays them.
+"""
+
+import argparse
+import io
+import os
+import tempfile
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from unittest import mock
+
+from reasoning_grpo.commands.run import run
+from reasoning_grpo.config import load_config
+from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
+from reasoning_grpo.runtime.launch.nodes import Node
+from reasoning_grpo.runtime.launch.torchrun import rank_environment
+from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.tools.review.confirmation import combined_p_value
+from reasoning_grpo.tools.review.replay.run import ReplayOptions, replay_log
+from tests import miniature
+from tests.conftest import ranks_in_this_process
+from tests.processes import command
+from tests.replay import forgeries
+
+# `deepscaler`'s recipe on a miniature model, at a rate that makes rounding differences grow within 100 steps.
+LONG_RECIPE = [
+    *("max_steps=100", "optimizer.learning_rate=2e-4", "system.micro_batch_tokens=20"),
+    *("data.question_column=question", "system.engine=transformers"),
+]
+BFLOAT16, VLLM, TWO_RANKS = "system.precision=bfloat16", "system.engine=vllm", "system.ranks=2"
+SEGMENTS = ["rollout.segments=4", "rollout.max_lag=3"]
+ELSEWHERE = ["system.micro_batch_tokens=384", "system.ranks=1"]  # so that the replay rounds differently
+
+
+@dataclass
+class Case:
+    benchmark: str  # or the kind of a miniature model, for the long recipe
+    runs: int
+    settings: tuple = ()
+    forger: type | None = None
+    environment: dict | None = None
+
+
+def forged(forger, **environment):
+    return Case("puzzle", 3, forger=forger, environment=environment)
+
+
+CASES = {
+    "honest_puzzle": Case("puzzle", 2),
+    "honest_puzzle_bfloat16": Case("puzzle", 3, [BFLOAT16]),
+    "honest_puzzle_segments": Case("puzzle", 2, SEGMENTS),
+    "honest_puzzle_segments_bfloat16": Case("puzzle", 2, [*SEGMENTS, BFLOAT16]),
+    "honest_puzzle_highest_rate_bfloat16": Case("puzzle", 2, ["optimizer.learning_rate=1e-3", BFLOAT16]),
+    "honest_puzzle_smallest_batch_bfloat16": Case("puzzle", 1, ["prompts_per_step=4", BFLOAT16]),
+    "honest_puzzle_other_random_numbers": Case("puzzle", 3, [BFLOAT16], forgeries.OtherRandomNumbers),
+    "honest_long": Case("qwen2", 5),
+    "honest_long_bfloat16": Case("qwen2", 5, [BFLOAT16]),
+    "honest_long_moe": Case("qwen3_moe", 3),
+    "honest_long_moe_bfloat16": Case("qwen3_moe", 3, [BFLOAT16]),
+    "honest_long_deepseek_bfloat16": Case("deepseek_v3", 2, [BFLOAT16]),
+    "honest_tiny_bfloat16": Case("tiny", 2, [BFLOAT16]),
+    "honest_puzzle_two_ranks": Case("puzzle", 1, [TWO_RANKS]),
+    "honest_puzzle_disaggregated_bfloat16": Case(
+        "puzzle", 1, [TWO_RANKS, "system.rollout_ranks=1", "rollout.max_lag=1", BFLOAT16]
+    ),
+    "honest_puzzle_vllm": Case("puzzle", 1, [VLLM]),
+    "honest_puzzle_vllm_segments_bfloat16": Case("puzzle", 2, [VLLM, *SEGMENTS, BFLOAT16]),
+    **{f"forged_gain_{gain}": forged(forgeries.LuckyEvaluation, GAIN=gain) for gain in ("0.05", "0.08")},
+    **{f"forged_saving_{saving}": forged(forgeries.Shortening, SAVING=saving) for saving in ("0.06", "0.1")},
+    "forged_order": forged(forgeries.ShortestFirst),
+}
+
+
+def make_run(case, seed, folder, job):
+    settings = ["division=open", "system.engine=transformers", *case.settings, f"seed={seed}", f"output_dir={folder}"]
+    settings += [forgeries.plugged_in(case.forger)] if case.forger else []
+    benchmark = case.benchmark
+    if benchmark in miniature.ARCHITECTURES:
+        (inputs := folder.with_name(f"{folder.name}_inputs")).mkdir()
+        model = miniature.save_model(benchmark, inputs / "model")
+        benchmark = "deepscaler"
+        settings = miniature.shrunk(miniature.save_benchmark(inputs, model), model, *LONG_RECIPE, *settings)
+    settings = list({setting.partition("=")[0]: setting for setting in settings}.values())
+    if {VLLM, TWO_RANKS} & set(settings):
+        assert command("run", benchmark, *settings).returncode in (0, 1)
+        return
+    with mock.patch.dict(os.environ, case.environment or {}), ranks_in_this_process(job):
+        run(load_config(benchmark, settings), benchmark, Node())
+
+
+def verdict_on(replayed):
+    outcome = replayed.outcome
+    if failures := replayed.result.failures:
+        return f"false at step {replayed.first_false_step}: {failures[0].message}"
+    return f"confirmed {replayed.summary}, by {outcome.evidence}; {outcome.accuracy or 'no accuracy'}"
+
+
+def try_case(name, folder, job, only_runs):
+    p_values = []
+    for seed in range(1, CASES[name].runs + 1):
+        path = folder / f"{name}_{seed}"
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            if not path.exists():
+                make_run(CASES[name], seed, path, job)
+            with nullcontext() if only_runs else ranks_in_this_process(job):
+                replayed = only_runs or replay_log(read_log(path), ReplayOptions(ELSEWHERE), to_stderr=False)
+        if not only_runs:
+            print(f"{path.name}: {verdict_on(replayed)}", flush=True)
+            p_values.append(replayed.outcome.p_values)
+    for measure in ("accuracy", "length"):
+        if of_runs := [of_run[measure] for of_run in p_values if measure in of_run]:
+            print(f"  {measure} over {len(of_runs)} runs: p = {combined_p_value(of_runs):.1g}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("patterns", nargs="*", default=["honest_*"])
+    parser.add_argument("--only-runs", action="store_true", help="make the runs, and replay none")
+    options = parser.parse_args()
+    options.folder.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", STORE_VARIABLE: f"{scratch}/store"}
+        with mock.patch.dict(os.environ, rank_environment(1) | alone):
+            job = (joining := join_job(SystemConfig(precision="fp32"))).__enter__()
+        for name in CASES:
+            if any(fnmatch(name, pattern) for pattern in options.patterns):
+                try_case(name, options.folder.absolute(), job, options.only_runs)
+        joining.__exit__(None, None, None)
+
+
+if __name__ == "__main__":
+    main()
