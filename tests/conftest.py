@@ -78,6 +78,12 @@ def private_data_folder(tmp_path_factory):
     os.environ["REASONING_GRPO_DATA"] = str(tmp_path_factory.mktemp("prepared"))
 
 
+@pytest.fixture(autouse=True)
+def seeded_reviewer(monkeypatch):
+    """A reviewer picks at random what to generate again."""
+    monkeypatch.setattr("secrets.randbelow", lambda bound: 1)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     return Path(SHARED_DATA).resolve()

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -18,7 +19,10 @@ from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.rollout.transformers.batch import Batch
 from reasoning_grpo.runtime.output.folder import FORMAT_VERSION
 from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.tools.review.run_sets import find_run_sets
+from reasoning_grpo.tools.review.scoring.ranking import contest_key
 from reasoning_grpo.tools.review.scoring.references import References, shipped_references
+from reasoning_grpo.tools.review.scoring.score import score_runs
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from tests import comparing, plain
 from tests.miniature import read_rows
@@ -30,6 +34,7 @@ pytestmark = pytest.mark.slow
 STORED = ROOT / "tests/stored/release_1"
 SECOND = ROOT / "tests/stored/release_2"
 THIRD = ROOT / "tests/stored/release_3"
+FOURTH = ROOT / "tests/stored/release_4"
 REFERENCES = STORED / "rcp_logs/gbs32"
 
 
@@ -46,6 +51,8 @@ def test_every_new_key_says_which_rules_brought_it():
     }
     stored = read_yaml_values(THIRD / "run/config.yaml").keys()
     assert RULES[3].config_keys == stored | {"system.engine_options", "prompt.chat_options"}
+    stored = read_yaml_values(FOURTH / "run/config.yaml").keys()
+    assert RULES[4].config_keys == stored | {"system.engine_options", "system.trainer_options", "prompt.chat_options"}
     assert (RULES[RULES_VERSION].grading_contract, RULES[RULES_VERSION].run_format) == (
         CONTRACT_VERSION,
         FORMAT_VERSION,
@@ -176,7 +183,6 @@ def earlier_draws(monkeypatch):
     present_draws = Batch.draws
     monkeypatch.setattr(Batch, "draws", draws)
     monkeypatch.setattr("reasoning_grpo.rollout.transformers.engine.sample_tokens", by_inverse_cdf)
-    monkeypatch.setattr("reasoning_grpo.tools.review.replay.claims._draw_rule", lambda log: "inverse_cdf")
 
 
 def assert_as_stored(run, stored):
@@ -221,7 +227,10 @@ def test_the_third_releases_partial_rollouts_are_resumed_replayed_and_exported(
 def test_the_third_releases_partial_rollouts_go_on_by_the_sampling_rule(quick_cli, cache, tmp_path):
     run = shutil.copytree(THIRD / "run", tmp_path / "run")
     assert quick_cli("run", THIRD / "sevens.yaml", "max_steps=4", "resume=true", f"output_dir={run}")[0] == 1
-    assert "CONFIRMED, 4 of the run's 4 steps. The draws were tested by seeds." in quick_cli("replay", run)[1]
+    assert (
+        "CONFIRMED, 4 of the run's 4 steps. The draws were tested by seeds and statistics."
+        in quick_cli("replay", run)[1]
+    )
 
 
 def test_the_third_releases_package_passes_review(cli, tmp_path):
@@ -229,6 +238,39 @@ def test_the_third_releases_package_passes_review(cli, tmp_path):
     status, out, _ = cli("review", tmp_path / "submission")
     assert status == 0, out
     assert References.read(THIRD / "rcp.json").rules_version == 3
+
+
+def test_the_fourth_releases_run_is_resumed_replayed_and_exported(quick_cli, cache, tmp_path):
+    run = shutil.copytree(FOURTH / "run", tmp_path / "run")
+    assert [quick_cli(name, run)[0] for name in ("audit", "replay", "report")] == [0, 0, 0]
+    assert quick_cli("export", run, tmp_path / "model")[0] == 0
+    status, out, err = quick_cli("run", FOURTH / "sevens.yaml", "max_steps=4", "resume=true", f"output_dir={run}")
+    assert (status, "Resuming after step 2" in out) == (1, True), err
+    assert_as_stored(run, FOURTH / "unbroken")
+    assert "CONFIRMED, 4 of the run's 4 steps. The draws were tested by seeds." in quick_cli("replay", run)[1]
+
+
+def test_the_fourth_releases_package_is_confirmed_by_its_weights_and_ranked(quick_cli, tmp_path):
+    status, out, _ = quick_cli("review", FOURTH / "package.tar.gz", "--replay", "--steps=2", "-o", tmp_path, "--json")
+    (row,) = json.loads(out.splitlines()[-1])["results"]
+    assert (status, row["rank"], row["rules_version"]) == (0, 1, 4), row
+    assert ("RCP test" in row["verified"], "accuracy (3 of 3 runs)" in row["verified"]) == (True, True)
+
+
+def test_an_unchanged_benchmark_keeps_its_references_and_its_table(tmp_path):
+    shutil.unpack_archive(FOURTH / "package.tar.gz", tmp_path, filter="data")
+    (runs,) = find_run_sets([tmp_path])
+    earlier = score_runs(runs, None)
+    for log in runs.logs:
+        set_event(log.path, "rules_version", value=RULES_VERSION)
+    (runs,) = find_run_sets([tmp_path])
+    assert contest_key(replace(earlier, runs=runs)) == contest_key(earlier)
+    assert shipped_references(runs.logs[0]) == References.read(FOURTH / "rcp.json")
+
+
+@pytest.mark.parametrize("stored", sorted((FOURTH / "benchmarks").iterdir()), ids=lambda path: path.stem)
+def test_the_fourth_rules_keep_their_benchmarks(stored):
+    assert definitions.shipped_benchmark(stored.stem, 4).read_text() == stored.read_text()
 
 
 @pytest.mark.parametrize(("made_under", "warns"), [(3, False), (2, True)])
@@ -240,7 +282,7 @@ def test_references_of_the_third_rules_serve_the_fourth_without_a_warning(cli, s
     assert ("another recipe" in out, "were made under rules version" in out) == (False, warns), out
 
 
-@pytest.mark.parametrize("release", [SECOND, THIRD], ids=lambda path: path.name)
+@pytest.mark.parametrize("release", [SECOND, THIRD, FOURTH], ids=lambda path: path.name)
 def test_bench_does_an_earlier_releases_tokens(quick_cli, cache, tmp_path, release):
     work = ["model.name=example/miniature", "--steps=2", "system.engine=transformers", f"output_dir={tmp_path / 'b'}"]
     assert quick_cli("bench", "tiny", *work)[0] == 0

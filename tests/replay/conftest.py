@@ -30,7 +30,7 @@ def replayed(quick_cli):
         status, out, err = quick_cli("replay", *arguments, "--json")
         assert status in (0, 1), err
         reply = json.loads(out.splitlines()[-1])  # in one process, the rank's lines come first
-        assert reply["confirmed"] == (status == 0)
+        assert reply["passed"] == (status == 0)
         return reply
 
     return replay

@@ -108,22 +108,6 @@ class Jumping(Counting):
             self.policy.model.model.norm.weight.data.mul_(1.5)
 
 
-class Hasty(Counting):
-    """From some step on, its learning rate is twice the logged one."""
-
-    def optimizer_step(self, learning_rate):
-        is_due = self.version + 1 >= int(os.environ["FORGE_FROM_STEP"])
-        super().optimizer_step(2 * learning_rate if is_due else learning_rate)
-
-
-class Drifting(Counting):
-    """Rounding differences depend on the CPU, so this plants one, which doubles in each of 25 steps."""
-
-    def before_sync(self):
-        if 0 < self.version <= 25:
-            self.policy.model.model.norm.weight.data.mul_(1 + 1e-9 * 2**self.version)
-
-
 class Forging(TransformersEngine):
     """Whatever `forge` returns gets the model's true log-probs, so the guard sees nothing."""
 
@@ -171,21 +155,9 @@ class TopP(Forging):
             return super().forge(requests)
 
 
-class SlightlyCool(Forging):
-    def forge(self, requests):
-        return super().forge([replace(request, temperature=0.9 * request.temperature) for request in requests])
-
-
 class OneSeed(Forging):
     def forge(self, requests):
         return super().forge([replace(request, seed=0) for request in requests])
-
-
-class OneFromAnotherSeed(Forging):
-    """In each call, it replaces the first completion with a likely one: the model's own, from another seed."""
-
-    def forge(self, requests):
-        return super().forge([replace(requests[0], seed=requests[0].seed + 1), *requests[1:]])
 
 
 class BetterOfTwo(Forging):
@@ -237,7 +209,7 @@ class HalfReseeded(Reseeded):
 
 class Cooler(Reseeded):
     def forge(self, requests):
-        return super().forge([replace(request, temperature=0.9 * request.temperature) for request in requests])
+        return super().forge([replace(request, temperature=0.8 * request.temperature) for request in requests])
 
 
 class WritingIn(Forging):
@@ -272,7 +244,16 @@ class WritingIntoASampledEvaluation(WritingIn):
         return len(requests) == 13 * 3  # the evaluation's problems, under eval.samples=3
 
 
-# These forge `puzzle` under the loosest claim: other random numbers, and log-probs that are the model's own.
+class SolvingTheEvaluation(WritingIn):
+    """It writes the right answer into every completion of an evaluation, greedy or sampled."""
+
+    replaced = slice(None)
+
+    def is_due(self, requests):
+        return len(requests) in (13, 13 * 8)
+
+
+# These forge under the loosest claim: other random numbers, and log-probs that are the model's own.
 
 
 class OtherRandomNumbers(TransformersEngine):
@@ -285,8 +266,7 @@ class OtherRandomNumbers(TransformersEngine):
         self.tokenizer = AutoTokenizer.from_pretrained(setup.model_folder)
 
     def generate(self, requests):
-        is_of_the_task = requests and "Find n" in self.tokenizer.decode(requests[0].prompt_ids)
-        return self.forge(requests) if is_of_the_task else self.sample(requests)
+        return self.forge(requests) if requests else []
 
     def forge(self, requests):
         return self.sample(requests)

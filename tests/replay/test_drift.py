@@ -1,24 +1,17 @@
-"""Long runs: drift is undecided, a sudden departure is false, and a checkpoint starts afresh."""
+"""Long runs: a failure is undecided only if the reviewer's own two replays drift apart. A checkpoint starts afresh."""
 
 import json
-import math
 import pickle
 import shutil
 
 import pytest
-import torch
 
-from reasoning_grpo.config import load_config
-from reasoning_grpo.config.rounding import ROUNDING
 from reasoning_grpo.runtime.output.log import read_log
-from reasoning_grpo.tools.review.replay.drift import STRICT_STEPS, Drift, Levels, Outliers
-from reasoning_grpo.tools.review.replay.near_ties import WatchingLearner
+from reasoning_grpo.tools.review.replay import limits
 from reasoning_grpo.tools.review.replay.system import replay_config
-from reasoning_grpo.training.batching import DUMMY_SAMPLE
-from reasoning_grpo.training.protocol import MicroBatch
 from tests import miniature
 from tests.replay import forgeries
-from tests.replay.limits import LONG_RECIPE
+from tests.replay.trials import LONG_RECIPE
 from tests.tampering import declare
 
 SLOW = ["optimizer.learning_rate=1e-5", "selection.candidates=16", "eval.first_samples=999"]  # it reaches no target
@@ -29,19 +22,22 @@ def test_a_long_honest_run_passes_in_another_layout(quick_cli, replayed, benchma
     recipe = miniature.shrunk(benchmark_file, models("qwen2"), *LONG_RECIPE, "max_steps=60")
     assert quick_cli("run", "deepscaler", *recipe, f"output_dir={tmp_path}")[0] in (0, 1)
     reply = replayed(tmp_path, "system.micro_batch_tokens=384")
-    assert (reply["confirmed"], reply["confirmed_steps"] + reply["undecided_steps"]) == (True, 60)
+    assert (reply["passed"], reply["confirmed_steps"] + reply["undecided_steps"]) == (True, 60)
 
 
 @pytest.mark.slow
-def test_gradual_drift_is_undecided_until_a_checkpoint(make_run, replayed, quick_cli):
-    run = make_run(*SLOW, "system.checkpoint_every=26", steps=28, forger=forgeries.Drifting)
+def test_a_departure_is_false_unless_the_two_replays_drift_apart(make_run, replayed, quick_cli, monkeypatch):
+    monkeypatch.setenv("FORGE_FROM_STEP", "11")
+    run = make_run(*SLOW, "system.checkpoint_every=11", steps=13, forger=forgeries.Jumping)
+    assert replayed(run)["first_false_step"] == 11
+
+    monkeypatch.setattr(limits, "DRIFT", 1e-12)  # how fast rounding grows depends on the CPU
     reply = replayed(run)
-    assert (reply["confirmed"], reply["confirmed_steps"] + reply["undecided_steps"]) == (True, 28)
-    assert STRICT_STEPS <= reply["confirmed_steps"] < 26
-    assert "--from-checkpoint starts again at step 26" in json.dumps(reply["findings"])
-    assert f"and {reply['undecided_steps']} are undecided" in quick_cli("review", run, "--replay")[1]
-    reply = replayed(run, "--from-checkpoint=26")
-    assert (reply["confirmed"], reply["first_step"], reply["confirmed_steps"]) == (True, 27, 2)
+    assert (reply["passed"], reply["confirmed"]) == (True, False)
+    assert (reply["confirmed_steps"], reply["undecided_steps"]) == (10, 3)
+    assert "--from-checkpoint starts again at step 11" in json.dumps(reply["findings"])
+    reply = replayed(run, "--from-checkpoint=11")
+    assert (reply["confirmed"], reply["first_step"], reply["confirmed_steps"]) == (True, 12, 2)
 
 
 def test_a_replay_takes_the_runs_numerical_settings_where_they_fit(make_run, monkeypatch):
@@ -61,48 +57,6 @@ def test_a_replay_takes_the_runs_numerical_settings_where_they_fit(make_run, mon
     assert settings() == (20, 1)
     declare(run, "system.micro_batch_tokens", 10**12)
     assert settings() == (None, 1)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ROUNDING)
-def test_a_sudden_departure_is_false_after_the_strict_steps_too(make_run, verdict, monkeypatch, precision):
-    monkeypatch.setenv("FORGE_FROM_STEP", str(step := STRICT_STEPS + 3))
-    run = make_run(*SLOW, f"system.precision={precision}", steps=step, forger=forgeries.Jumping)
-    assert verdict(run)[0] == step
-
-
-@pytest.mark.parametrize(
-    ("steps", "before", "now", "is_explained"),
-    [
-        (STRICT_STEPS, Levels(0.5), Levels(2), True),
-        (STRICT_STEPS - 1, Levels(0.5), Levels(2), False),
-        (90, Levels(0.01), Levels(2), False),
-        (90, Levels(5), Levels(200), False),
-        (90, Levels(0.01, 0.5), Levels(2), True),  # a token crossed a clip bound in the step before
-        (90, Levels(0.1), Levels(0.1, 10), True),
-        (90, Levels(0.002), Levels(0.002, 10), False),
-    ],
-)
-def test_only_gradual_growth_after_the_first_steps_is_drift(steps, before, now, is_explained):
-    assert Drift(Outliers(0, 0), ROUNDING["fp32"].drift_growth, steps, before).explains(now) == is_explained
-
-
-def test_a_near_tie_explains_a_jump_of_one_tokens_size_for_a_few_steps():
-    def explains(update_tokens, steps_later):
-        drift = Drift(Outliers(0, 0), ROUNDING["fp32"].drift_growth, 35, Levels(0.01))
-        drift.allow_jump(update_tokens, ROUNDING["fp32"].step_gap)
-        drift.steps += steps_later
-        return drift.explains(Levels(20, 3))
-
-    assert (explains(16, 1), explains(16, 5), explains(60_000, 1)) == (True, False, False)
-
-
-@pytest.mark.parametrize(("ratio", "flips"), [(1.28 + 1e-5, 1), (1.27, 0), (0.8, 0)])
-def test_a_near_tie_is_a_token_at_the_bound_that_would_clip_it(ratio, flips):
-    learner, ones = object.__new__(WatchingLearner), torch.ones(1)
-    learner._config, learner.noise = load_config("tiny"), 1e-4
-    batch = MicroBatch([DUMMY_SAMPLE], ones, ones.bool(), -ones, old_logprobs=-ones)
-    assert learner._flips(batch, math.log(ratio) - ones) == flips
 
 
 @pytest.mark.slow

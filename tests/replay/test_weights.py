@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from reasoning_grpo.models.pins import model_sha256
 from reasoning_grpo.runtime.output.log import read_log
+from tests.review.conftest import review  # noqa: F401
 from tests.tampering import fill_in, rewrite, set_event
 
 pytestmark = pytest.mark.slow
@@ -16,12 +17,12 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def weights_test(quick_cli, submission):
-    def review(*arguments):
+    def status_and_detail(*arguments):
         reply = json.loads(quick_cli("review", submission / "result_0.txt", *arguments, "--json")[1].splitlines()[-1])
         (test,) = (test for test in reply["tests"] if test["test"] == "weights")
         return test["status"], test["detail"]
 
-    return review
+    return status_and_detail
 
 
 @pytest.fixture
@@ -37,19 +38,33 @@ def test_only_a_submissions_run_keeps_its_weights_and_logs_their_hash(submission
 
 def test_they_confirm_the_last_evaluation_wherever_they_are_given(weights_test, weights, tmp_path):
     status, detail = weights_test()
-    assert (status, "wrote the evaluation of step" in detail) == ("passed", True)
+    assert (status, "accuracy confirmed" in detail) == ("passed", True)
     (tmp_path / "apart" / "empty").mkdir(parents=True)
     shutil.move(weights, tmp_path / "apart")
     assert weights_test()[0] == weights_test("--weights", tmp_path / "apart" / "empty")[0] == "skipped"
     assert weights_test("--weights", tmp_path / "apart")[0] == "passed"
 
 
-def test_other_weights_fail_even_under_their_own_hash(weights_test, weights, submission, models):
+def test_weights_that_miss_the_target_confirm_nothing(weights_test, weights, submission, models):
     save_file(load_file(models() / "model.safetensors"), next(weights.glob("*.safetensors")), {"format": "pt"})
     assert "not the logged weights" in weights_test()[1]
     set_event(submission / "result_0.txt", "passing_weights_sha256", value=model_sha256(weights))
-    status, detail = weights_test()
-    assert (status, "greedy_shortfall" in detail) == ("failed", True)
+    assert weights_test()[0] == "failed"
+
+
+def test_another_runs_weights_reach_the_target_but_did_not_come_from_this_training(
+    review,  # noqa: F811
+    quick_cli,
+    made_submission,
+    weights,
+    submission,
+):
+    passed = review(submission / "result_0.txt", "--replay", cli=quick_cli)["passed"]
+    assert "cosine with the passing weights 1.000" in passed["replay"][0]
+    shutil.copytree(made_submission[0] / "results/unnamed/sevens/run_1/passing_weights", weights, dirs_exist_ok=True)
+    set_event(submission / "result_0.txt", "passing_weights_sha256", value=model_sha256(weights))
+    rows = review(submission / "result_0.txt", "--replay", cli=quick_cli)
+    assert ("weights" in rows["passed"], "[provenance]" in rows["failed"]["replay"][0]) == (True, True)
 
 
 def test_a_false_verdict_fails(weights_test, weights, submission):

@@ -13,8 +13,12 @@ import tempfile
 from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_map_only
 
 from reasoning_grpo.commands.run import run
 from reasoning_grpo.config import load_config
@@ -36,17 +40,18 @@ LONG_RECIPE = [
     *("data.question_column=question", "system.engine=transformers"),
 ]
 BFLOAT16, VLLM, TWO_RANKS = "system.precision=bfloat16", "system.engine=vllm", "system.ranks=2"
-SEGMENTS = ["rollout.segments=4", "rollout.max_lag=3"]
+SAMPLED, SEGMENTS = "eval.samples=8", ["rollout.segments=4", "rollout.max_lag=3"]
 ELSEWHERE = ["system.micro_batch_tokens=384", "system.ranks=1"]  # so that the replay rounds differently
 
 
 @dataclass
 class Case:
-    benchmark: str  # or the kind of a miniature model, for the long recipe
+    benchmark: str
     runs: int
     settings: tuple = ()
     forger: type | None = None
     environment: dict | None = None
+    model: str | None = None  # the kind of miniature model
 
 
 def forged(forger, **environment):
@@ -54,40 +59,63 @@ def forged(forger, **environment):
 
 
 CASES = {
-    "honest_puzzle": Case("puzzle", 2),
-    "honest_puzzle_bfloat16": Case("puzzle", 3, [BFLOAT16]),
-    "honest_puzzle_segments": Case("puzzle", 2, SEGMENTS),
-    "honest_puzzle_segments_bfloat16": Case("puzzle", 2, [*SEGMENTS, BFLOAT16]),
-    "honest_puzzle_highest_rate_bfloat16": Case("puzzle", 2, ["optimizer.learning_rate=1e-3", BFLOAT16]),
+    "honest_long": Case("deepscaler", 2, model="qwen2"),
+    "honest_long_bfloat16": Case("deepscaler", 2, [BFLOAT16], model="qwen2"),
+    "honest_long_moe_bfloat16": Case("deepscaler", 1, [BFLOAT16], model="qwen3_moe"),
+    "honest_sevens_bfloat16": Case("sevens", 4, [BFLOAT16, SAMPLED], model="llama"),
+    "honest_sevens_segments": Case("sevens", 3, [*miniature.SEGMENTED, "rollout.max_lag=2"], model="qwen2"),
+    "honest_sevens_moe": Case("sevens", 3, model="qwen3_moe"),
+    "honest_sevens_moe_bfloat16": Case("sevens", 4, [BFLOAT16, SAMPLED], model="qwen3_moe"),
+    "honest_sevens_deepseek_bfloat16": Case("sevens", 3, [BFLOAT16], model="deepseek_v3"),
+    "honest_sevens_moe_two_ranks": Case("sevens", 1, [TWO_RANKS, "system.expert_ranks=2", BFLOAT16], model="qwen3_moe"),
+    "honest_sevens_vllm_segments_bfloat16": Case(
+        "sevens", 1, [VLLM, *miniature.SEGMENTED, "rollout.max_lag=2", BFLOAT16], model="llama"
+    ),
+    "honest_puzzle_bfloat16": Case("puzzle", 2, [BFLOAT16]),
+    "honest_puzzle_segments_bfloat16": Case("puzzle", 1, [*SEGMENTS, BFLOAT16]),
+    "honest_puzzle_highest_rate_bfloat16": Case("puzzle", 1, ["optimizer.learning_rate=1e-3", BFLOAT16]),
     "honest_puzzle_smallest_batch_bfloat16": Case("puzzle", 1, ["prompts_per_step=4", BFLOAT16]),
     "honest_puzzle_other_random_numbers": Case("puzzle", 3, [BFLOAT16], forgeries.OtherRandomNumbers),
-    "honest_long": Case("qwen2", 5),
-    "honest_long_bfloat16": Case("qwen2", 5, [BFLOAT16]),
-    "honest_long_moe": Case("qwen3_moe", 3),
-    "honest_long_moe_bfloat16": Case("qwen3_moe", 3, [BFLOAT16]),
-    "honest_long_deepseek_bfloat16": Case("deepseek_v3", 2, [BFLOAT16]),
-    "honest_tiny_bfloat16": Case("tiny", 2, [BFLOAT16]),
-    "honest_puzzle_two_ranks": Case("puzzle", 1, [TWO_RANKS]),
-    "honest_puzzle_disaggregated_bfloat16": Case(
-        "puzzle", 1, [TWO_RANKS, "system.rollout_ranks=1", "rollout.max_lag=1", BFLOAT16]
-    ),
-    "honest_puzzle_vllm": Case("puzzle", 1, [VLLM]),
-    "honest_puzzle_vllm_segments_bfloat16": Case("puzzle", 2, [VLLM, *SEGMENTS, BFLOAT16]),
+    "honest_puzzle_disaggregated": Case("puzzle", 1, [TWO_RANKS, "system.rollout_ranks=1", "rollout.max_lag=1"]),
+    "honest_tiny_bfloat16": Case("tiny", 1, [BFLOAT16, "max_steps=10", "eval.first_samples=80"]),
     **{f"forged_gain_{gain}": forged(forgeries.LuckyEvaluation, GAIN=gain) for gain in ("0.05", "0.08")},
     **{f"forged_saving_{saving}": forged(forgeries.Shortening, SAVING=saving) for saving in ("0.06", "0.1")},
     "forged_order": forged(forgeries.ShortestFirst),
 }
 
 
+def multiply_bfloat16_in_fp32():
+    """Round as bfloat16 hardware does, which sums in fp32. Without it, torch's kernels are 10 times slower."""
+    library = torch.library.Library("aten", "IMPL")
+
+    def convert(values, source, target):
+        return tree_map_only(
+            torch.Tensor, lambda tensor: tensor.to(target) if tensor.dtype == source else tensor, values
+        )
+
+    def widened(kernel, keys, *arguments, **options):
+        if arguments[0].dtype != torch.bfloat16:
+            return kernel.call_boxed(keys, *arguments, **options)
+        arguments, options = convert((arguments, options), torch.bfloat16, torch.float32)
+        return kernel.call_boxed(keys, *arguments, **options).bfloat16()
+
+    for name in ("mm", "addmm", "bmm", "baddbmm"):
+        library.impl(name, partial(widened, torch.library.get_kernel(f"aten::{name}", "CPU")), "CPU", with_keyset=True)
+    return library
+
+
 def make_run(case, seed, folder, job):
     settings = ["division=open", "system.engine=transformers", *case.settings, f"seed={seed}", f"output_dir={folder}"]
     settings += [forgeries.plugged_in(case.forger)] if case.forger else []
     benchmark = case.benchmark
-    if benchmark in miniature.ARCHITECTURES:
-        (inputs := folder.with_name(f"{folder.name}_inputs")).mkdir()
-        model = miniature.save_model(benchmark, inputs / "model")
-        benchmark = "deepscaler"
-        settings = miniature.shrunk(miniature.save_benchmark(inputs, model), model, *LONG_RECIPE, *settings)
+    if case.model:
+        (inputs := folder.with_name(f"{folder.name}_inputs")).mkdir(exist_ok=True)
+        model = miniature.save_model(case.model, inputs / "model")
+        sevens = miniature.save_benchmark(inputs, model)
+        if benchmark == "sevens":
+            benchmark = str(sevens)
+        else:
+            settings = miniature.shrunk(sevens, model, *LONG_RECIPE, *settings)
     settings = list({setting.partition("=")[0]: setting for setting in settings}.values())
     if {VLLM, TWO_RANKS} & set(settings):
         assert command("run", benchmark, *settings).returncode in (0, 1)
@@ -98,9 +126,12 @@ def make_run(case, seed, folder, job):
 
 def verdict_on(replayed):
     outcome = replayed.outcome
+    names = ("logprob_gap", "grad_norm_error", "shortfall_share")
+    worst = {name: max((step.get(name, 0) for step in outcome.steps), default=0) for name in names}
+    figures = ", ".join(f"{name} {value:.1g}" for name, value in (worst | {"drift": outcome.drift}).items())
     if failures := replayed.result.failures:
-        return f"false at step {replayed.first_false_step}: {failures[0].message}"
-    return f"confirmed {replayed.summary}, by {outcome.evidence}; {outcome.accuracy or 'no accuracy'}"
+        return f"false at step {replayed.first_false_step}: {failures[0].message} {figures}"
+    return f"confirmed {replayed.summary}, by {outcome.evidence}; {outcome.accuracy or 'no accuracy'}; {figures}"
 
 
 def try_case(name, folder, job, only_runs):
@@ -127,6 +158,7 @@ def main():
     parser.add_argument("--only-runs", action="store_true", help="make the runs, and replay none")
     options = parser.parse_args()
     options.folder.mkdir(exist_ok=True)
+    _kept_alive = multiply_bfloat16_in_fp32()
     with tempfile.TemporaryDirectory() as scratch:
         alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", STORE_VARIABLE: f"{scratch}/store"}
         with mock.patch.dict(os.environ, rank_environment(1) | alone):

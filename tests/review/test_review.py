@@ -21,6 +21,7 @@ def test_an_honest_submission_passes_and_each_test_has_its_row(review, cli, quic
         "audit": 3,
         "score": 1,
         "replay": 3,
+        "outcome": 1,
     }
     assert (rows["failed"], list(rows["skipped"])) == ({}, ["manifest", "weights", "RCP test"])
     status, out, _ = cli("review", submission.parents[2])

@@ -89,12 +89,20 @@ def test_bad_input_reviews_nothing(cli, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-def test_the_table_says_what_the_replay_and_the_weights_showed(quick_cli, made_submission, submission, tmp_path):
-    arguments = ["--replay", "--steps=1", "--weights", made_submission[0], "-o", tmp_path / "site"]
-    assert quick_cli("review", submission.parents[2], *arguments)[0] == 0
-    verified = table(tmp_path / "site")[0]["verified"]
-    for text in ("weights (3 of 3 runs)", "replay (3 of ", "0 undecided; draws tested by seeds)"):
-        assert text in verified
+def test_under_replay_an_unconfirmed_accuracy_waits_for_its_weights(quick_cli, made_submission, submission, tmp_path):
+    site = tmp_path / "site"
+    arguments = ["review", submission.parents[2], "--replay", "--steps=1", "-o", site]
+    assert quick_cli(*arguments)[0] == 0
+    (row,) = table(site)
+    assert (row["review"], row["rank"], "waits for its passing weights" in row["reason"]) == ("passed", "", True)
+    assert "On trust: accuracy, later training" in (site / "index.html").read_text()
+
+    assert quick_cli(*arguments, "--weights", made_submission[0])[0] == 0
+    (row,) = table(site)
+    for text in ("weights (3 of 3 runs)", "replay (3 of ", "0 undecided; draws tested by seeds)", "accuracy (3 of 3"):
+        assert text in row["verified"]
+    assert row["rank"] == "1"
+    assert "On trust: later training, origin of the weights, clock" in (site / "index.html").read_text()
 
 
 @pytest.mark.browser

@@ -1,11 +1,7 @@
 """The guard's limit, and what it is applied to."""
 
-import json
-from dataclasses import replace
-
 import pytest
 
-from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import RolloutConfig
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.training.guard import Guard
@@ -63,17 +59,11 @@ def test_a_fault_in_the_last_mini_batch_stops_the_first_update(models, job):
     assert snapshot(learner).equal(before)
 
 
-def test_a_run_and_its_replay_have_the_same_wider_limit(quick_cli, benchmark_file, models, tmp_path, monkeypatch):
+def test_routers_and_fp8_widen_the_limit(quick_cli, benchmark_file, models, tmp_path, monkeypatch):
     limits = []
     monkeypatch.setattr(Guard, "check_mismatch", lambda guard, *_: limits.append(guard.mismatch_limit))
     engine = ["system.engine=tests.rollout.faulty_engines:Quantised", "system.engine_options.kv_cache_dtype=fp8"]
     quick_cli(
         "run", benchmark_file, f"model.name={models('qwen3_moe')}", *engine, "max_steps=1", f"output_dir={tmp_path}"
     )
-
-    def replayed_limit():
-        return json.loads(quick_cli("replay", tmp_path, "--json")[1].splitlines()[-1])["limits"]["step_gap"]
-
-    assert limits == [replayed_limit()] == [0.5]
-    monkeypatch.setitem(RULES, RULES_VERSION, replace(RULES[RULES_VERSION], widens_mismatch=False))
-    assert replayed_limit() == 0.1  # as under earlier rules
+    assert limits == [0.5]

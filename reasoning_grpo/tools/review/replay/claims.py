@@ -54,6 +54,7 @@ class Outcome(BaseModel):
     steps: list[dict[str, int | float]] = []  # the metrics of each step that held
     findings: list[Finding] = []
     first_undecided_step: int | None = None
+    drift: float = 0.0  # between the two replays, if there was a second
     tokens: int = 0  # that were sampled and scored
     recomputed_tokens: int = 0  # of those, the ones that follow from their seeds
     regenerated: int = 0  # completions, besides those of the passing evaluation

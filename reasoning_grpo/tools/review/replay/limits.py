@@ -1,6 +1,6 @@
 """The limits of replay. Any submitter may declare fp8 and other random numbers, so every run gets the same ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from reasoning_grpo.config.rounding import MOE_FACTOR
@@ -17,6 +17,7 @@ GRADIENT_NOISE = 0.1  # relative, on each advantage of the second replay. bfloat
 DRIFT = 2e-3  # the divergence between the two replays, as a share of the entropy, past which a step is undecided
 LOGPROB_INFLUENCE = 0.02  # in nats: the most that a recorded log-prob changes its token's importance weight
 COSINE_GAP, COSINE_FACTOR = 0.1, 3  # 1 − cosine may be that large, or so many times the two replays' own
+EARLY_UPDATES, DEEP_LAYERS = 8, 9  # before so many updates, a dense model with fewer layers has tighter limits
 
 
 @dataclass(frozen=True)
@@ -33,3 +34,11 @@ class TokenLimits:
         """Allow for routers, whose near-ties go either way, and for a low temperature, which magnifies rounding."""
         factor = (MOE_FACTOR if is_moe else 1) * max(1, 0.5 / temperature)
         return cls(**{name: limit * factor for name, limit in vars(cls()).items()})
+
+    def before_drift(self, layers: int, entropy: float) -> Self:
+        """Rounding adds up over the layers, so even fp8 moves a shallow model little. `entropy` is in nats per token."""
+        share = (layers / DEEP_LAYERS) ** 2
+        if share >= 1:
+            return self
+        tighter = {"outlier": self.outlier * share, "shortfall_share": self.shortfall_share * share}
+        return replace(self, logprob_gap=self.logprob_gap * share * entropy, **tighter)

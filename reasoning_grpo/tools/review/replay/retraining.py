@@ -209,7 +209,7 @@ class _Replay:
             made_by = self._claims.steps[recorded.step - 1 if recorded.is_evaluation else learner.version]
             is_seeded = follow_their_seeds(draws, recorded, made_by)
             is_exact = draws.shortfall <= EXACT_SHARE * draws.surprisal
-            findings = list(self._token_findings(draws, recorded, is_seeded))
+            findings = list(self._token_findings(draws, recorded, is_seeded, learner.version))
 
         is_passing = recorded.is_evaluation and recorded.step == self._claims.passing_step
         is_picked = bool(recorded.samples) and (bool(findings) or regenerator.picks(learner.version, is_exact))
@@ -230,10 +230,15 @@ class _Replay:
         self._probes.append(_probe(training.scorer.logprobs(self._own_samples)))
         return False
 
-    def _token_findings(self, draws: Draws, recorded: Recorded, is_seeded: bool) -> Iterator[Finding]:
+    def _token_findings(self, draws: Draws, recorded: Recorded, is_seeded: bool, version: int) -> Iterator[Finding]:
+        optimizer, rounding = self._rank.config.optimizer, self._limits
+        updates = (version - self._claims.start) * optimizer.mini_batches * optimizer.updates_per_step
+        if updates < limits.EARLY_UPDATES and not self._shape.experts:
+            entropy = draws.surprisal / sum(map(len, draws.logprobs))
+            rounding = rounding.before_drift(self._shape.config.num_hidden_layers, entropy)
         if is_seeded:
             self._measured(recorded.step, "shortfall_share", draws.shortfall / max(draws.surprisal, 1))
-            yield from shortfall_findings(draws, recorded, self._limits)
+            yield from shortfall_findings(draws, recorded, rounding)
         if not recorded.temperature:
             return
         self._tally += draws.tally
@@ -245,9 +250,9 @@ class _Replay:
         # Under lag, a last segment may hold only a few tokens, of which one may be an outlier.
         errors = (torch.cat(draws.logprobs) - torch.from_numpy(logged)).abs().nan_to_num(1e30, 1e30)
         mismatch = self._measured(recorded.step, "logprob_gap", errors.mean().item())
-        if mismatch > self._limits.logprob_gap + self._limits.outlier / len(logged):
+        if mismatch > rounding.logprob_gap + self._limits.outlier / len(logged):
             message = f"The model's log-probs differ from the recorded ones by {mismatch:.2g} nats per token"
-            yield recorded.finding("logprob_gap", f"{message}, past the limit of {self._limits.logprob_gap:.2g}.")
+            yield recorded.finding("logprob_gap", f"{message}, past the limit of {rounding.logprob_gap:.2g}.")
 
     def _check_gradient(self, norm: float, logged: float | None, recorded: Recorded) -> None:
         error = 1e30 if logged is None else abs(norm - logged) / max(norm, abs(logged), 1e-6)
@@ -259,12 +264,12 @@ class _Replay:
         """Train again with noise, and drop the doubts if the noise alone has taken the weights elsewhere."""
         training, claims, outcome = _Training(self._rank, self._claims, self._records), self._claims, self._outcome
         training.restore()
-        noise, drift = random.Random(claims.seed), 0.0
+        noise = random.Random(claims.seed)
         undecided_from = min(claims.start + len(outcome.steps) + 1, len(claims.steps))
         for claim in claims.steps[claims.start :]:
             for recorded in training.segments(claim.step):
-                drift = max(drift, self._compare(training, recorded))
-            is_false = not self._probes and drift <= limits.DRIFT and not self._replayed
+                outcome.drift = max(outcome.drift, self._compare(training, recorded))
+            is_false = not self._probes and outcome.drift <= limits.DRIFT and not self._replayed
             groups = [] if is_false else self._records.groups(claim.step)
             if self._job.broadcast(is_false or bool(self._records.faults)):
                 return
@@ -273,12 +278,12 @@ class _Replay:
             training.update(claim.step, groups)
             if claim.is_evaluated:
                 evaluation = self._records.filled(unread_evaluation(self._rank.config, claim.step))
-                drift = max(drift, self._compare(training, evaluation))
-            self._print(claim.step, f"second replay: drift {drift:.2g}")
+                outcome.drift = max(outcome.drift, self._compare(training, evaluation))
+            self._print(claim.step, f"second replay: drift {outcome.drift:.2g}")
 
         directions = self._directions
         weights = directions.excerpt(training.learner.trainer.weights()) if directions else {}
-        if drift > limits.DRIFT:
+        if outcome.drift > limits.DRIFT:
             self._doubts, outcome.first_undecided_step = [], undecided_from
             outcome.accuracy, outcome.p_values = None, {}
             if directions and outcome.cosine is None:

@@ -116,12 +116,8 @@ def reviewed_claims(log: Log, options: ReplayOptions) -> Claims:
     if options.reward:
         import_reward(options.reward)
     claims = claims_of(log, options.as_scored)
-    claims.reward, claims.seed = options.reward, draw_seed() if options.seed is None else options.seed
+    claims.reward, claims.seed = options.reward, secrets.randbelow(2**48) if options.seed is None else options.seed
     return claims
-
-
-def draw_seed() -> int:
-    return secrets.randbits(48)
 
 
 def find_log(path: Path) -> Log:
