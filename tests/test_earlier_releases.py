@@ -227,10 +227,8 @@ def test_the_third_releases_partial_rollouts_are_resumed_replayed_and_exported(
 def test_the_third_releases_partial_rollouts_go_on_by_the_sampling_rule(quick_cli, cache, tmp_path):
     run = shutil.copytree(THIRD / "run", tmp_path / "run")
     assert quick_cli("run", THIRD / "sevens.yaml", "max_steps=4", "resume=true", f"output_dir={run}")[0] == 1
-    assert (
-        "CONFIRMED, 4 of the run's 4 steps. The draws were tested by seeds and statistics."
-        in quick_cli("replay", run)[1]
-    )
+    out = quick_cli("replay", run)[1]
+    assert "CONFIRMED, 4 of the run's 4 steps. The draws were tested by seeds and statistics." in out
 
 
 def test_the_third_releases_package_passes_review(cli, tmp_path):
@@ -264,13 +262,15 @@ def test_an_unchanged_benchmark_keeps_its_references_and_its_table(tmp_path):
     for log in runs.logs:
         set_event(log.path, "rules_version", value=RULES_VERSION)
     (runs,) = find_run_sets([tmp_path])
+    assert runs.logs[0].rules.is_current
     assert contest_key(replace(earlier, runs=runs)) == contest_key(earlier)
     assert shipped_references(runs.logs[0]) == References.read(FOURTH / "rcp.json")
 
 
 @pytest.mark.parametrize("stored", sorted((FOURTH / "benchmarks").iterdir()), ids=lambda path: path.stem)
 def test_the_fourth_rules_keep_their_benchmarks(stored):
-    assert definitions.shipped_benchmark(stored.stem, 4).read_text() == stored.read_text()
+    as_stored = definitions.build_config(definitions.read_layer(stored))
+    assert definitions.shipped_benchmark(stored.stem, 4) == as_stored
 
 
 @pytest.mark.parametrize(("made_under", "warns"), [(3, False), (2, True)])
