@@ -332,12 +332,15 @@ def package(
     submission: Annotated[Path, typer.Argument(help="The output_dir of `run --runs`.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: its name with .tar.gz.")] = None,
     weights: Annotated[bool, typer.Option("--weights", help="Include each run's passing weights.")] = False,
+    no_secret: Annotated[
+        list[str] | None, typer.Option(metavar="FILE:LINE", help="Ship a line that looks like a secret. Repeatable.")
+    ] = None,
 ) -> None:
     """Review a submission, and write the archive to hand in. Status 1 if the review fails."""
     _import_nothing_from_here()
     from reasoning_grpo.commands import submit
 
-    raise typer.Exit(submit.package(submission, output, weights))
+    raise typer.Exit(submit.package(submission, output, weights, no_secret or []))
 
 
 @app.command()

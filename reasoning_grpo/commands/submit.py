@@ -1,5 +1,6 @@
 """`run --runs N` and `package`: make a submission, and write the archive to hand in."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from reasoning_grpo.commands.review import describe_review
@@ -29,11 +30,11 @@ def submit(config: Config, config_filename: str, node: Node, runs: int, scored: 
     return 0 if submission.succeeded() else 1
 
 
-def package(root: Path, output: Path | None, with_weights: bool = False) -> int:
+def package(root: Path, output: Path | None, with_weights: bool = False, no_secrets: Sequence[str] = ()) -> int:
     output = output or Path(f"{root.resolve().name}.tar.gz")
     if output.exists() or not output.name.endswith((".tar.gz", ".tgz")) or not output.parent.is_dir():
         raise BadInput(f"--output: {output} exists already, or is no .tar.gz file in a folder. Choose a new file.")
-    contents = files_to_package(root, with_weights)  # first, so that a secret is refused before anything is printed
+    contents = files_to_package(root, with_weights, no_secrets)  # first, so that no finding can print a secret
     results = list(review_results(root, Options(runs_the_model=with_weights, for_package=True)))
     print(describe_review([result.as_row() for result in results]))
     if not all(result.passed for result in results):

@@ -4,11 +4,14 @@ A config is logged, stored, sent to trackers and packaged, so it may never hold 
 option names one instead, as `env:NAME`. Only they get the variable's value, and `redact` removes it from all output.
 """
 
+import html
+import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, quote_plus, unquote
 
 from reasoning_grpo.config.schema import OPTION_KEYS, SystemConfig
 from reasoning_grpo.errors import BadInput
@@ -26,12 +29,77 @@ _VOCABULARY_TOKEN = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|stop|start|e
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/?#\s]+(?=@)")
 # As in a URL's query or in a header.
 _NAMED_VALUE = re.compile(r"""(?<![\w-])([\w-]+)(?:=|["']?: *)["']?([^\s&;,?"']+)""")
-_KNOWN_FORMS = re.compile(r"\bBearer +\S+|\b(hf_|ghp_|github_pat_|sk-)[\w-]{20,}|\bAKIA[A-Z0-9]{16}|PRIVATE KEY---")
+_KNOWN_FORMS = re.compile(
+    r"""
+    (?:(?<![A-Za-z0-9_])|(?<=\\n))
+    (?: (?:hf|api_org|gh[pousr]|npm|[rs]k_live|gsk)_[A-Za-z0-9]{20}
+      | (?:github_pat|wandb_v1|dckr_pat)_[\w-]{20}
+      | (?:sk|nvapi|xai)-[\w-]{0,200}?[A-Za-z0-9]{16}
+      | (?:glpat-|pypi-AgE|ya29\.|AIza)[\w-]{20}
+      | xox[abprs]-\d+-[\w-]{10}
+      | hooks\.slack\.com/services/\w+/\w+/\w{20}
+      | A[KS]IA[A-Z0-9]{16}\b
+      | eyJ[\w-]{10,500}\.eyJ[\w-]{10,5000}\.[\w-]{10}
+      | BEGIN[ A-Z0-9]{1,30}PRIVATE[ ]KEY | PuTTY-User-Key-File-\d
+      | Bearer[ ]+(?=[\w.+/=-]{8})(?![A-Z_\d]+_[A-Z_\d]+\b)(?:[\w.+/=-]{0,200}\d|[A-Za-z]{20})
+    )
+    """,
+    re.VERBOSE,
+)
+_STANDS_FOR_A_VALUE = re.compile(
+    r"""
+    [$<{%\[(`~/…] | \.\.?[./] | env: | \w+:// | .*(?:\$[{(]|\{\w*\}|\.\.\.|…)    # a reference, a path or a template
+    | [A-Z]+(?:_[A-Z\d]+)*$                                                     # the name of a variable
+    | (?i: your | .*[_-]here$ | [x*]{1,16}$ | \*+$ | [\d.]+\.\d+$
+         | (?:none|null|true|false|empty|unused|dummy|redacted|required|optional|string|changeme|placeholder)\.?$ )
+    """,
+    re.VERBOSE,
+)
+# The ways in which a program may print a value.
+_ESCAPES: tuple[Callable[[str], str], ...] = (
+    lambda text: repr(text)[1:-1],
+    lambda text: repr(f'{text}"')[1:-2],  # within a longer text, where a single quote is escaped too
+    lambda text: ascii(text)[1:-1],
+    lambda text: repr(os.fsencode(text))[2:-1],
+    lambda text: json.dumps(text)[1:-1],
+    lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+    lambda text: shlex.quote(text).strip("'"),
+    lambda text: quote(os.fsencode(text)),
+    lambda text: quote(os.fsencode(text), safe=""),
+    lambda text: quote_plus(os.fsencode(text)),
+    html.escape,
+    re.escape,
+)
 
 
 def is_secret_name(name: str) -> bool:
     name = name.lower().replace("-", "_")
     return bool(_SECRET_NAME.search(name)) and not _VOCABULARY_TOKEN.search(name)
+
+
+def is_secret_variable(name: str) -> bool:
+    return is_secret_name(name) or bool(_QUALIFIED_VARIABLE.search(name.upper()))
+
+
+def is_literal(value: str) -> bool:
+    """Tell a value from what stands for one, such as $MY_KEY, <password> or YOUR_TOKEN."""
+    return not _STANDS_FOR_A_VALUE.match(value)
+
+
+def looks_random(value: str) -> bool:
+    """Test whether some part of a value is no word, such as 3f9a2c7e."""
+    parts = re.findall(r"[A-Za-z0-9]{8,}", value)
+    return any(len(part) >= 32 or (re.search(r"\d[A-Za-z]", part) and re.search(r"\d\D*\d", part)) for part in parts)
+
+
+def known_forms(text: str) -> Iterator[tuple[int, int]]:
+    """Yield the places of well-known kinds of token, and of credentials in URLs. A user's name alone is none."""
+    yield from (found.span() for found in _KNOWN_FORMS.finditer(text))
+    for found in _URL_CREDENTIALS.finditer(text):
+        user, _, password = found[0].partition(":")
+        is_token = is_literal(user) and looks_random(user) and not text.endswith("ssh://", 0, found.start())
+        if is_token or (password and is_literal(password)):
+            yield found.span()
 
 
 def keys_with_secrets(values: Mapping[str, Any]) -> list[str]:
@@ -44,7 +112,7 @@ def keys_with_secrets(values: Mapping[str, Any]) -> list[str]:
             text = str(leaf)
             if isinstance(leaf, bool) or leaf in (None, "") or (is_option and REFERENCE.fullmatch(text)):
                 continue
-            is_recognized = _URL_CREDENTIALS.search(text) or _KNOWN_FORMS.search(text)
+            is_recognized = any(known_forms(text))
             # A prompt may well say "Key: ...", so names are searched only in options and URLs.
             names = name.split(".")[2:] if is_option else []
             if is_option or "://" in text:
@@ -87,7 +155,7 @@ def environment_secrets() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if (is_secret_name(name) or _QUALIFIED_VARIABLE.search(name.upper())) and len(value) >= MIN_SECRET_LENGTH
+        if is_secret_variable(name) and len(value) >= MIN_SECRET_LENGTH
     }
 
 
@@ -102,6 +170,10 @@ def secret_texts(system: SystemConfig) -> list[str]:
         parts = [value, value.rpartition(" ")[2], *(text for _, text in _NAMED_VALUE.findall(value) if "/" not in text)]
         parts += [credentials.rpartition(":")[2] for credentials in _URL_CREDENTIALS.findall(value)]
         texts |= {form for part in parts for form in (part, unquote(part)) if len(form) >= MIN_REFERENCED_LENGTH}
+    # A message may show only one line of a value, and may quote another message that escaped it.
+    texts |= {line for text in texts for line in text.splitlines() if len(line) >= MIN_SECRET_LENGTH}
+    for _ in range(2):
+        texts |= {escape(text) for text in texts for escape in _ESCAPES}
     return sorted(texts, key=len, reverse=True)
 
 
@@ -114,13 +186,20 @@ def redact(text: str, secrets: list[str]) -> str:
 def redacted_stream(chunks: Iterable[bytes], secrets: list[str]) -> Iterator[bytes]:
     """Redact output as it arrives. An ending that could be the start of a secret waits for the next chunk."""
     secrets = [os.fsencode(secret).decode("latin-1") for secret in secrets]  # one character per byte
-    starts = {secret[:length] for secret in secrets for length in range(1, len(secret))}
     held = ""
     for chunk in chunks:
         text = redact(held + chunk.decode("latin-1"), secrets)
-        held = max(filter(text.endswith, starts), key=len, default="")
+        held = max((_begun(secret, text) for secret in secrets), key=len, default="")
         yield text.removesuffix(held).encode("latin-1")
     yield held.encode("latin-1")
+
+
+def _begun(secret: str, text: str) -> str:
+    """Return the longest ending of `text` with which `secret` starts."""
+    start = text.find(secret[0], -len(secret))
+    while start >= 0 and not secret.startswith(text[start:]):
+        start = text.find(secret[0], start + 1)
+    return text[start:] if start >= 0 else ""
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:

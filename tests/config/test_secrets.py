@@ -3,6 +3,7 @@
 import json
 import os
 from itertools import pairwise
+from urllib.parse import quote
 
 import pytest
 from hypothesis import given
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.definitions import shipped
-from reasoning_grpo.config.secrets import redacted_stream
+from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.config.secrets import redact, redacted_stream, secret_texts
 from reasoning_grpo.runtime.output.log import read_log
 from tests.config.test_engine_options import EXACT
 from tests.processes import ROOT, command
@@ -87,3 +89,14 @@ def test_a_secret_is_removed_however_the_output_is_cut(cuts):
     text = f"é {SECRET}, hunter2 and sécret{SECRET} hunt".encode()
     chunks = [text[start:stop] for start, stop in pairwise([0, *sorted(cuts), len(text)])]
     assert b"".join(redacted_stream(chunks, [SECRET, "sécret"])).decode() == "é ***, hunter2 and ****** hunt"
+
+
+@pytest.mark.parametrize("middle", ["\\", "\\n", "'", "\"'", "\t", "\n", "é", " &/"])
+def test_a_secret_is_removed_in_its_escaped_forms(monkeypatch, middle):
+    monkeypatch.setenv("FIRST", value := f"opensesame{middle}shibboleth")
+    secrets = secret_texts(SystemConfig(engine="vendor:Engine", engine_options={"api_key": "env:FIRST"}))
+    forms = [repr(value), ascii(value), repr(value.encode()), json.dumps(value), quote(value), repr(f'"{value}"')]
+    forms += [repr(KeyError(repr(value))), json.dumps(repr(value)), value.partition("\n")[0]]
+    for text in (redact(" ".join(forms), secrets), b"".join(redacted_stream(map(str.encode, forms), secrets)).decode()):
+        assert ("opensesame" in text, "shibboleth" in text) == (False, False)
+    assert redact("Nothing\\here.", secrets) == "Nothing\\here."

@@ -8,12 +8,10 @@ import pytest
 from mlperf_logging.compliance_checker.mlp_parser import parse_file
 from mlperf_logging.result_summarizer import result_summarizer
 
-from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.runtime.output.mllog import EventLog
 from reasoning_grpo.runtime.output.source import source_sha256
-from reasoning_grpo.tools.review.packages.archive import require_shareable
 from reasoning_grpo.tools.review.packages.implementation import source_files, source_folder
 from reasoning_grpo.tools.review.rules.mlperf_checker import RULESET
 from reasoning_grpo.tools.submit.energy import copy_power_logs, record_energy
@@ -81,15 +79,6 @@ def test_the_source_must_be_the_logged_one_and_its_differences_are_listed(review
         assert text in listed
     shutil.rmtree(folder.parents[3])
     assert ("is missing" in review(submission)["failed"]["source"][0], marker.exists()) == (True, False)
-
-
-def test_code_with_a_secret_or_a_home_folder_is_refused(monkeypatch):
-    monkeypatch.setenv("HOME", "/srv/alice")
-    monkeypatch.setenv("SERVER_KEY", "not-a-real-key")
-    require_shareable("engine.py", b"key = os.environ['SERVER_KEY']  # see /srv/alice-public")
-    for content, message in ((b"key = 'not-a-real-key'", "SERVER_KEY"), (b"open('/srv/alice/x')", "home folder")):
-        with pytest.raises(BadInput, match=message):
-            require_shareable("engine.py", content)
 
 
 def test_the_manifests_row_is_short(cli, submission, tmp_path, monkeypatch):

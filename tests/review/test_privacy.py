@@ -9,6 +9,7 @@ import pytest
 
 from reasoning_grpo.config import definitions
 from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.tools.review.packages.archive import files_to_package
 from tests.review.conftest import RESULTS, STORED, unpack
 from tests.tampering import declare, set_event
 
@@ -160,3 +161,56 @@ def test_a_closed_benchmark_whose_model_lies_in_a_home_folder_still_passes(cli, 
     assert read_log(unpacked / RESULTS / "result_0.txt").value("model.name") == "~/model"
     rows = review(unpacked)
     assert (rows["failed"], "RCP test" in rows["passed"]) == ({}, True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "README",
+        "benchmarks/tiny/job.sbatch",
+        "benchmarks/tiny/Dockerfile",
+        "benchmarks/tiny/implementations/cpu/src/engine.py",
+        f"{RESULTS}/README.rst",
+        f"{RESULTS}/result_0.txt",
+        f"{RESULTS}/run_0/config.yaml",
+        f"{RESULTS}/run_0/versions.json",
+        "systems/cpu.json",
+    ],
+)
+def test_every_kind_of_file_is_searched(stored, refusal, name):
+    path = stored("release 2") / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        file.write(f"# export WANDB_API_KEY={SECRET}\n")
+    assert f"{name} seems to hold a secret in line {len(path.read_text().splitlines())}." in refusal(
+        path.parents[name.count("/")]
+    )
+
+
+def test_a_line_can_be_declared_no_secret(cli, stored, refusal, tmp_path):
+    root = stored("release 2")
+    (root / "README").write_text(f"password: {SECRET}  # pragma: allowlist secret\npassword: {SECRET}\n")
+    assert f"--no-secret {root}/README:2" in refusal(root)
+    assert cli("package", root, "-o", tmp_path / "a.tar.gz", "--no-secret", root / "README")[0] == 2
+    assert cli("package", root, "-o", tmp_path / "a.tar.gz", "--no-secret", f"{root}/README:2")[0] == 0
+
+
+def test_problems_completions_and_prompts_may_say_anything(stored):
+    root, text = stored("release 2"), f"The password: {SECRET}"
+    declare_in_every_run(root, "prompt.system", text)
+    for pattern in ("run_0/rollouts/*", "run_0/evals/*", "run_0/data/*"):
+        for path in (root / RESULTS).glob(pattern):
+            path.write_text(json.dumps({"completion": text}))
+    assert root / RESULTS / "run_0/data/train.jsonl" in files_to_package(root).files
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_file_that_ships_as_it_is_may_hold_no_variable_or_home_folder(stored, refusal, monkeypatch, encoding):
+    root = stored("release 2")
+    monkeypatch.setenv("HOME", "/srv/alice")
+    monkeypatch.setenv("SERVER_KEY", SECRET)
+    for text, message in ((f"Say {SECRET}.", "the value of SERVER_KEY"), ("See /srv/alice/x.", "home folder")):
+        (root / "README").write_text(text, encoding=encoding)
+        assert message in refusal(root)
+    (root / "README").write_text("Set SERVER_KEY, and see /srv/alice-public.", encoding=encoding)
+    assert root / "README" in files_to_package(root).files

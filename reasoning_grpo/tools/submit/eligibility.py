@@ -8,7 +8,7 @@ from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.launch.caches import can_evict
 from reasoning_grpo.runtime.output.source import custom_source
-from reasoning_grpo.tools.review.packages.archive import require_shareable
+from reasoning_grpo.tools.review.packages.secrets import require_no_home, require_no_secret, require_no_variable
 from reasoning_grpo.tools.review.rules.system_description import TO_FILL, read_description
 from reasoning_grpo.tools.review.run_sets import MIN_RUNS
 from reasoning_grpo.tools.review.scoring.references import references_of
@@ -19,7 +19,9 @@ def require_eligible(config: Config, runs: int, root: Path | None) -> None:
     if config.division != "closed":
         return
     for name, content in custom_source(config).items():
-        require_shareable(name, content)
+        require_no_variable(name, content)
+        require_no_home(name, content)
+        require_no_secret(name, content)
     if found := [*_rule_obstacles(config, runs), *(_description_obstacles(config, root) if root else ())]:
         raise BadInput(f"This submission could not pass review. {' '.join(found)}", "For a trial, add division=open.")
 

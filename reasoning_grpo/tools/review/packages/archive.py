@@ -4,8 +4,9 @@ import hashlib
 import io
 import json
 import os
-import re
 import tarfile
+from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
@@ -14,66 +15,76 @@ import yaml
 from isal import igzip_threaded
 
 from reasoning_grpo.config.schema import KEYS
-from reasoning_grpo.config.secrets import environment_secrets
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.files import user_path, without_home
+from reasoning_grpo.files import without_home
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import MARK
 from reasoning_grpo.runtime.output.source import own_source
 from reasoning_grpo.tools.progress import with_progress
 from reasoning_grpo.tools.review.packages import manifest
 from reasoning_grpo.tools.review.packages.contents import Contents, package_contents
-from reasoning_grpo.tools.review.packages.secrets import secrets_in_file, values_without_home
+from reasoning_grpo.tools.review.packages.secrets import (
+    REPEAT_THE_RUNS,
+    require_no_home,
+    require_no_recorded_secret,
+    require_no_secret,
+    require_no_variable,
+    values_without_home,
+)
 
 # Files of these kinds describe a run. The others hold problems, completions and numbers, and are archived untouched.
 DESCRIPTIVE = (".txt", ".yaml", ".json", ".md", ".sh")
 PROMPT_EVENTS = [key.log_name for name, key in KEYS.items() if name.startswith("prompt.")]
 
 
-def files_to_package(root: Path, with_weights: bool = False) -> Contents:
-    """Sort the submission's files, and refuse it if the archive would hold anything private."""
-    contents = package_contents(root, with_weights)
-    secrets, ours = _secret_values(), set(own_source().values())
+def files_to_package(root: Path, with_weights: bool = False, no_secrets: Sequence[str] = ()) -> Contents:
+    """Sort the submission's files, and refuse it if the archive would hold anything private.
+
+    `no_secrets` names lines that only look like a secret, each as FILE:LINE.
+    """
+    contents, allowed = package_contents(root, with_weights), _allowed_lines(no_secrets)
+    ours = set(own_source().values())
     for path in with_progress(contents.files, "Searching for secrets", "file"):
         if not path.resolve().is_relative_to(root.resolve()):
             raise BadInput(f"{path} is a link to a file outside the submission.", "Put a copy in its place.")
-        if path in contents.verbatim and path.parent.name == RunFolder(root).passing_weights.name:
-            continue
         is_record = path.is_relative_to(root / "results") and not path.name.startswith("README")
-        if path not in contents.verbatim and (is_record or path.suffix in DESCRIPTIVE):
-            _require_no_secret(path, secrets)
-        elif (content := path.read_bytes()) not in ours:
-            require_shareable(str(path), content)
+        if is_record:
+            _require_shareable_record(path, allowed[path.resolve()])
+            continue
+        content = path.read_bytes()
+        if content not in ours:  # which may well have a word that is some variable's value
+            require_no_variable(str(path), content)
+            if path in contents.verbatim or path.suffix not in DESCRIPTIVE or b"\0" in content:
+                require_no_home(str(path), content)
+        require_no_secret(str(path), content, allowed[path.resolve()])
     return contents
 
 
-def require_shareable(name: str, content: bytes) -> None:
-    """Refuse code that holds a credential or this user's home folder. It is archived as it is."""
-    if variables := [variable for variable, value in _secret_values().items() if value in content]:
-        cause = f"{name} holds the value of {variables[0]}, which may be a secret."
-        raise BadInput(cause, f"Read it from the environment instead. If it is no secret, unset {variables[0]}.")
-    home = str(user_path("~")).rstrip("/")
-    if home not in ("", "~", "/root") and re.search(re.escape(os.fsencode(home)) + rb"(?![\w.-])", content):
-        raise BadInput(f"{name} holds the path of your home folder, and a package would ship it.", "Write ~ instead.")
+def _allowed_lines(places: Sequence[str]) -> dict[Path, set[int]]:
+    allowed = defaultdict(set)
+    for place in places:
+        name, _, line = place.rpartition(":")
+        if not (line.isdecimal() and Path(name).is_file()):
+            raise BadInput(f"--no-secret: {place} is no line of a file.", "Give FILE:LINE, as the refusal does.")
+        allowed[Path(name).resolve()].add(int(line))
+    return allowed
 
 
-def _secret_values() -> dict[str, bytes]:
-    return {name: os.fsencode(value) for name, value in environment_secrets().items()}
-
-
-def _require_no_secret(path: Path, secrets: dict[str, bytes]) -> None:
-    content = path.read_bytes() if secrets else b""
-    variables = [name for name, value in secrets.items() if value in content]
-    keys = secrets_in_file(path) if path.suffix in DESCRIPTIVE else []
-    fix = "Make the runs again without it. An engine option can name an environment variable instead, as env:NAME."
-    if path.suffix in (".md", ".sh"):
-        fix = "Remove it."
-    if variables:
-        place = f" in {', '.join(keys)}" if keys else ""
-        cause = f"{path} holds the value of {variables[0]}{place}, which may be a secret."
-        raise BadInput(cause, f"{fix} If it is no secret, unset {variables[0]}.")
-    if keys:
-        raise BadInput(f"{path} seems to hold a secret in {', '.join(keys)}.", fix)
+def _require_shareable_record(path: Path, allowed: set[int]) -> None:
+    run = RunFolder(path.parents[1])
+    is_weights = path.parent == run.passing_weights
+    if is_weights and path.suffix == ".safetensors":
+        return
+    content = path.read_bytes()
+    holds_completions = path.parent in (run.rollouts(1).parent, run.evaluation(1).parent)
+    if path.suffix in (".txt", ".yaml") and not is_weights:
+        require_no_recorded_secret(path, allowed)
+    elif not (holds_completions or path.suffix == ".safetensors"):
+        # Like a completion, a problem or a tokenizer may well say "password: ...".
+        only_known_forms = path.parent in (run.passing_weights, run.data.folder)
+        require_no_secret(str(path), content, allowed, only_known_forms)
+    if not is_weights:
+        require_no_variable(str(path), content, REPEAT_THE_RUNS)
 
 
 def write_package(root: Path, contents: Contents, output: Path) -> None:
