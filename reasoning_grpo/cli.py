@@ -2,10 +2,13 @@
 
 import atexit
 import gc
+import io
 import os
+import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,7 +20,7 @@ from reasoning_grpo.config import Config, load_config
 from reasoning_grpo.config.definitions import shipped
 from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.config.schema import KEYS
-from reasoning_grpo.errors import BadInput, BenchmarkError, RunFailed, disk_advice
+from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted, RunFailed, disk_advice
 from reasoning_grpo.files import user_path
 from reasoning_grpo.runtime.launch.nodes import job_exit_status, launcher_settings, this_node
 
@@ -114,6 +117,27 @@ def _import_nothing_from_here() -> None:
     """Keep child processes from importing modules out of the working folder, which may be a submission."""
     if Path.cwd() not in (Path(folder).absolute() for folder in sys.path):
         os.environ["PYTHONSAFEPATH"] = "1"
+
+
+@contextmanager
+def _cleaning_up_on_signals() -> Iterator[None]:
+    """Unwind on a signal that would end the process at once, so that no temporary file stays behind."""
+    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+
+    def stop(received: int, _: Any) -> None:
+        for number in numbers:  # a second one must not stop the removal
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt(signal.Signals(received).name)  # which no library's `except Exception` swallows
+
+    for number in numbers:
+        signal.signal(number, stop)
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        raise Interrupted(f"Stopped by {str(interrupt) or 'SIGINT'}.") from None
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _key_list() -> str:
@@ -324,7 +348,8 @@ def review(
     _import_nothing_from_here()
     from reasoning_grpo.commands import review
 
-    raise typer.Exit(review.review(packages, output, replay, steps, weights, reward, rcp, as_json))
+    with _cleaning_up_on_signals():
+        raise typer.Exit(review.review(packages, output, replay, steps, weights, reward, rcp, as_json))
 
 
 @app.command()
@@ -340,7 +365,8 @@ def package(
     _import_nothing_from_here()
     from reasoning_grpo.commands import submit
 
-    raise typer.Exit(submit.package(submission, output, weights, no_secret or []))
+    with _cleaning_up_on_signals():
+        raise typer.Exit(submit.package(submission, output, weights, no_secret or []))
 
 
 @app.command()
@@ -471,7 +497,18 @@ def report(
     raise typer.Exit(report.report(paths, output, rcp, price or [], as_json))
 
 
+def _use_utf8() -> None:
+    """Read and write UTF-8 in any locale, in child processes too. For file names, Python decides that as it starts."""
+    if sys.getfilesystemencoding() != "utf-8" and os.environ.get("PYTHONUTF8") != "1":
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
+    os.environ["PYTHONIOENCODING"] = "utf-8:backslashreplace"
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
 def main() -> None:
+    _use_utf8()
     # Most objects come from imports and stay alive, so frequent garbage collection, or one at exit, only wastes time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

@@ -4,7 +4,8 @@ import errno
 import json
 
 RESUME_ADVICE = "To go on, repeat the command with resume=true and this output_dir."
-_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+DISK_ADVICE = "Check that the disk has space and can be written."
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 class BenchmarkError(Exception):
@@ -46,6 +47,10 @@ class RunFailed(BenchmarkError):
     exit_status = 3
 
 
+class HostFault(RunFailed):
+    """The reviewer's own machine failed, so nothing follows about the package."""
+
+
 class Interrupted(RunFailed):
     """A signal asked the run to stop."""
 
@@ -73,8 +78,8 @@ def first_line(error: BaseException) -> str:
 
 def disk_advice(error: BaseException) -> str | None:
     """Return advice if the disk caused the error. Other causes raise OSError too, such as a refused connection."""
-    if isinstance(error, OSError) and error.errno in _DISK:
-        return "Check that the disk has space and can be written."
+    if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+        return DISK_ADVICE
     if isinstance(error, OSError) and error.filename:
         return "Check the path and its permissions."
     return None

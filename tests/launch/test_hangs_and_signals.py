@@ -116,3 +116,12 @@ def test_a_failure_keeps_its_own_words(benchmark_file, tmp_path, engine, message
     process = command("run", benchmark_file, f"{FAULTY}:{engine}", f"output_dir={tmp_path}", cwd=ROOT)
     assert (process.returncode, message in process.stderr, "disk" in process.stderr) == (3, True, False), process.stderr
     assert ("Traceback" in process.stderr) == has_traceback
+
+
+def test_a_job_whose_temporary_folder_is_deleted_ends_and_says_so(benchmark_file, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    with running("run", benchmark_file, *ENDLESS, f"output_dir={tmp_path / 'run'}") as (launcher, _):
+        scratch.rename(tmp_path / "gone")  # at once, since the job keeps writing to it
+        _, err = launcher.communicate(timeout=60)
+    assert (launcher.returncode, "were deleted while it ran" in err, "Traceback" in err) == (3, True, False), err

@@ -83,5 +83,6 @@ def entry(submission, root, org, system, minutes):
 
 def pack(root):
     """Archive a submission without reviewing it, as a forger would."""
-    write_package(root, files_to_package(root), archive := root.with_name(f"{root.name}.tar.gz"))
+    (archive := root.with_name(f"{root.name}.tar.gz")).unlink(missing_ok=True)
+    write_package(root, files_to_package(root), archive)
     return archive

@@ -1,12 +1,13 @@
 import gzip
 import io
 import tarfile
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reasoning_grpo.errors import BadInput
+from reasoning_grpo.errors import BadInput, HostFault
 from reasoning_grpo.tools.review.packages import unpacking
 from reasoning_grpo.tools.review.packages.unpacking import unpacked
 
@@ -48,25 +49,50 @@ def test_plain_files_are_unpacked_without_their_modes(tmp_path):
         ([member("org/a"), member("org/a")], "twice"),
         ([member("org/a"), member("org/a/b")], "twice"),
         ([member("a/" * 40 + "b")], "too long"),
-        ([member("org/a", pax_headers={"comment": "x" * 2**21})], "header is over 1 MiB"),
-        ([member(f"org/{number}") for number in range(4)], "over 3 entries"),
-        ([member("org/zeros", bytes(2**23))], "over 100 times its size"),
+        ([member("org/a", pax_headers={"comment": "x" * 2**21})], "header is over 16 KiB"),
+        ([member("org/a", pax_headers={str(number): "" for number in range(40)})], "over 32 fields"),
+        ([member("/".join(["a" * 250] * 20))], "too long"),
+        ([member(f"org/{number}/" + "a/" * 29 + "a") for number in range(100)], "files and folders"),
+        ([member("org", b"", type=tarfile.DIRTYPE)] * 3000, "files and folders"),
+        ([member("org/zeros", bytes(2**24))], "over 100 times its size"),
     ],
 )
-def test_what_is_refused(tmp_path, monkeypatch, members, message):
-    monkeypatch.setattr(unpacking, "MAX_ENTRIES", 3)
-    monkeypatch.setattr(unpacking, "ALWAYS_ALLOWED_BYTES", 2**22)
+def test_what_is_refused(tmp_path, members, message):
     with pytest.raises(BadInput, match=message):
         files_in(archive_of(tmp_path, *members))
 
 
-def test_an_absolute_name_writes_nothing_and_a_full_disk_is_named(tmp_path, monkeypatch):
+def test_a_large_global_header_is_refused_in_little_memory(tmp_path):
+    fields = {f"{number:x}": "" for number in range(50_000)}
+    with tarfile.open(path := tmp_path / "a.tar.gz", "w:gz", pax_headers=fields) as archive:
+        for number in range(100):
+            archive.addfile(*member(f"org/{number}"))
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadInput, match="header"):
+            files_in(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_nothing_is_written_of_an_archive_that_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(unpacking, "_write", lambda *_: pytest.fail("It was written."))
     with pytest.raises(BadInput, match="outside its folder"):
-        files_in(archive_of(tmp_path, member(str(tmp_path / "escaped"))))
-    assert not (tmp_path / "escaped").exists()
+        files_in(archive_of(tmp_path, member("org/a"), member(str(tmp_path / "escaped"))))
+
+
+def test_only_an_inflated_archive_is_blamed_for_a_lack_of_memory_or_room(tmp_path, monkeypatch):
+    usual = archive_of(tmp_path, member("org/a")).rename(tmp_path / "usual.tar.gz")
+    inflated = archive_of(tmp_path, member("org/zeros", bytes(2**20)))
+    for archive, error in ((usual, MemoryError), (inflated, BadInput)):
+        with pytest.raises(error), unpacked(archive):
+            raise MemoryError
     monkeypatch.setattr(unpacking, "SPARE_DISK_BYTES", 2**60)
-    with pytest.raises(BadInput, match="TMPDIR"):
-        files_in(archive_of(tmp_path, member("org/a")))
+    with pytest.raises(HostFault, match="TMPDIR"):
+        files_in(usual)
+    with pytest.raises(BadInput, match="no room for that"):
+        files_in(inflated)
 
 
 @settings(max_examples=60)

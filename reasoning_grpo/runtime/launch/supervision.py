@@ -1,4 +1,4 @@
-"""What the launcher does beside torchrun: it answers signals, and ends a job that hangs."""
+"""What the launcher does beside torchrun: it answers signals, and ends a job that hangs or has lost its files."""
 
 import os
 import select
@@ -7,7 +7,8 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, NoReturn, Self
 
 import psutil
 
@@ -23,6 +24,7 @@ class Supervision(ExitStack):
     def __init__(self, watchdog: Watchdog, seconds_between_looks: float) -> None:
         super().__init__()
         self._watchdog, self._interval = watchdog, seconds_between_looks
+        self._files: set[Path] = set()
         self._groups: set[int] = set()  # each rank leads a process group, with its helpers in it
         self._is_over = threading.Event()
         self.signal: signal.Signals | None = None
@@ -41,8 +43,20 @@ class Supervision(ExitStack):
         self.callback(os.close, writing)
         self.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writing))
         self.callback(self._is_over.set)
+        self.callback(self._require_files)  # its error replaces those that follow from it
         self.callback(self._kill_ranks)
         return self
+
+    def depend_on(self, *files: Path) -> None:
+        """End the job if one of these files, in the temporary folder, is deleted."""
+        self._files = set(files)
+
+    def _require_files(self) -> None:
+        if lost := [path for path in self._files if not path.exists()]:
+            raise RunFailed(
+                f"The job's temporary files in {lost[0].parent} were deleted while it ran.",
+                "Set TMPDIR to a folder that nothing cleans up.",
+            )
 
     def _on_signal(self, number: int, _: Any) -> None:
         self.signal = signal.Signals(number)
@@ -57,8 +71,16 @@ class Supervision(ExitStack):
     def _watch(self, signals: int) -> None:
         looked = time.monotonic()
         while not self._is_over.is_set():
-            if select.select([signals], [], [], self._interval)[0]:
+            if select.select([signals], [], [], min(self._interval, SECONDS_TO_OBEY))[0]:
                 self._enforce(set(os.read(signals, 64)) & {*AT_ONCE, *AFTER_SAVING})
+            try:
+                self._require_files()
+            except RunFailed as error:  # torchrun would wait for its rendezvous file, in native code
+                self._kill_ranks()
+                if not self._is_over.wait(SECONDS_TO_OBEY):
+                    self._exit(error)
+            if time.monotonic() - looked < self._interval:
+                continue
             # Time in which this process was stopped too is no rank's fault.
             passed, looked = min(time.monotonic() - looked, 4 * self._interval), time.monotonic()
             if self._live_ranks() and not self.hang and (hang := self._watchdog.look(passed)):
@@ -69,10 +91,13 @@ class Supervision(ExitStack):
         """Exit if a signal goes unanswered: Python runs no handler while torchrun waits in native code."""
         must_end = numbers & set(AT_ONCE) or (numbers and not self._groups and not self._live_ranks())
         if must_end and not self._is_over.wait(SECONDS_TO_OBEY):
-            self._kill_ranks()
-            print(f"error: Stopped by {signal.Signals(min(numbers)).name}.", file=sys.stderr, flush=True)
-            time.sleep(0.2)  # for the console's relay
-            os._exit(RunFailed.exit_status)
+            self._exit(Interrupted(f"Stopped by {signal.Signals(min(numbers)).name}."))
+
+    def _exit(self, error: RunFailed) -> NoReturn:
+        self._kill_ranks()
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        time.sleep(0.2)  # for the console's relay
+        os._exit(error.exit_status)
 
     def _live_ranks(self) -> list[psutil.Process]:
         ranks = []

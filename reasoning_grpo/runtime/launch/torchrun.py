@@ -137,6 +137,7 @@ def run_ranks(call: Call, node: Node) -> Any:
                     configs = node.launchers.all_gather(call.config.model_dump() if node.is_main else None)
                     call = replace(call, config=Config.model_validate(configs[0]))
                 (Path(scratch) / CALL).write_bytes(pickle.dumps(call))
+                supervision.depend_on(Path(scratch) / CALL, reports)
                 if call.is_metered:
                     supervision.enter_context(metering(system, folder.power(node.number)))
                 torchrun.run(torchrun.parse_args([*options, *program, *map(str, (heartbeats, beat, os.getpid()))]))

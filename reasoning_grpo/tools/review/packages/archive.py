@@ -5,6 +5,7 @@ import io
 import json
 import os
 import tarfile
+import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -88,11 +89,16 @@ def _require_shareable_record(path: Path, allowed: set[int]) -> None:
 
 
 def write_package(root: Path, contents: Contents, output: Path) -> None:
-    unfinished = output.with_name(f".{output.name}.unfinished")
+    unfinished = output.with_name(f".{uuid.uuid4().hex}.unfinished")  # another command may have the same output
     try:
-        with unfinished.open("wb") as file:
+        with unfinished.open("xb") as file:
             _write_archive(root, contents, file)
-        unfinished.replace(output)
+        try:
+            output.hardlink_to(unfinished)  # unlike a rename, it replaces nothing
+        except OSError as error:
+            if output.exists():
+                raise BadInput(f"--output: {output} was written meanwhile.", "Choose a new file.") from error
+            unfinished.rename(output)  # this file system has no links
     finally:
         unfinished.unlink(missing_ok=True)
 

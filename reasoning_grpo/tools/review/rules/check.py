@@ -12,9 +12,12 @@ from reasoning_grpo.tools.review.rules.submission_rules import draw_findings, su
 from reasoning_grpo.tools.review.run_sets import RunSet, failed_manifests
 from reasoning_grpo.tools.review.scoring.recalibration import may_miss_the_target
 
+MAX_BROKEN_LINES = 50  # that are named
+
 
 def check_log(log: Log) -> CheckResult:
-    findings = [Finding("format", "This event is truncated or malformed.", line) for line in log.broken_lines]
+    broken_lines = log.broken_lines[:MAX_BROKEN_LINES]
+    findings = [Finding("format", "This event is truncated or malformed.", line) for line in broken_lines]
     if not log.events:
         findings.append(Finding("format", f"No {MARK}event was found: this is not an MLPerf log."))
     elif is_official(log) or log.is_ours:
