@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
+import yaml
+
 from reasoning_grpo.config.schema import OPTION_KEYS, SystemConfig
 from reasoning_grpo.errors import BadInput
 
@@ -63,7 +65,10 @@ _ESCAPES: tuple[Callable[[str], str], ...] = (
     lambda text: repr(os.fsencode(text))[2:-1],
     lambda text: json.dumps(text)[1:-1],
     lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+    lambda text: text.replace("'", "''"),  # YAML
+    lambda text: yaml.safe_dump(text, default_style='"', width=2**30).strip()[1:-1],
     lambda text: shlex.quote(text).strip("'"),
+    lambda text: text.replace("'", r"'\''"),  # a shell's trace
     lambda text: quote(os.fsencode(text)),
     lambda text: quote(os.fsencode(text), safe=""),
     lambda text: quote_plus(os.fsencode(text)),

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shlex
 from itertools import pairwise
 from urllib.parse import quote
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -97,6 +99,7 @@ def test_a_secret_is_removed_in_its_escaped_forms(monkeypatch, middle):
     secrets = secret_texts(SystemConfig(engine="vendor:Engine", engine_options={"api_key": "env:FIRST"}))
     forms = [repr(value), ascii(value), repr(value.encode()), json.dumps(value), quote(value), repr(f'"{value}"')]
     forms += [repr(KeyError(repr(value))), json.dumps(repr(value)), value.partition("\n")[0]]
+    forms += [yaml.safe_dump({"key": value}), yaml.safe_dump(f"{value}: '"), shlex.join(["serve", value])]
     for text in (redact(" ".join(forms), secrets), b"".join(redacted_stream(map(str.encode, forms), secrets)).decode()):
         assert ("opensesame" in text, "shibboleth" in text) == (False, False)
     assert redact("Nothing\\here.", secrets) == "Nothing\\here."
