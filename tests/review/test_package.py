@@ -107,11 +107,11 @@ def metered(submission):
     return submission
 
 
-def test_our_time_and_energy_are_the_summarizers(cli, metered, tmp_path, monkeypatch):
+def test_our_time_and_energy_follow_the_summarizers_arithmetic(cli, metered, tmp_path, monkeypatch):
     (metered / "scaling.json").write_text('{"scaling_factor": 1.25}')
     root = unpack(pack(fill_in(metered.parents[2])), tmp_path / "reviewer")
     (score,) = json.loads(cli("score", root, "--json")[1])["scores"]
-    # It would first look for MLPerf's own rules for this benchmark's name.
+    # The summarizer itself cannot read our packages: it looks for MLPerf's own rules under the benchmark's name.
     monkeypatch.setattr(result_summarizer, "_read_result_file", lambda path, *_: parse_file(path, RULESET)[0])
     theirs = result_summarizer._compute_strong_score_standalone(
         "sevens", "unnamed", True, str(root / "results/unnamed/sevens"), "training", RULESET
@@ -131,6 +131,9 @@ def lower_readings(path):
         lambda results: lower_readings(results / "run_1/power/node_0.txt"),
         lambda results: set_event(results / "power/result_1/node_0.txt", "conversion_eff", value=0.5),
         lambda results: set_event(results / "power/result_1/sw_0.txt", "interconnect_power_est", value=-50),
+        lambda results: set_event(results / "power/result_1/sw_0.txt", "interconnect_power_est", value=1),
+        lambda results: (results / "power/result_0/sw_0.txt").unlink(),
+        lambda results: shutil.copy(results / "power/result_2/sw_0.txt", results / "power/result_2/sw_1.txt"),
         lambda results: shutil.rmtree(results / "run_1/power"),
         lambda results: shutil.rmtree(results / "power/result_1"),
         lambda results: (results / "run_1/energy.json").write_text('{"joules": 1, "joules_to_target": 1}'),

@@ -46,7 +46,7 @@ def record_energy(log: Log, folder: RunFolder) -> None:
 
 
 def copy_power_logs(logs: Sequence[Log]) -> None:
-    """Copy the power logs to where MLPerf's summarizer reads them. It needs whole-node readings of every run."""
+    """Copy the power logs to MLPerf's place for them. That needs whole-node readings of every run."""
     measured = [records_of(log).power_log(0).exists() for log in logs]
     if not all(measured):
         if any(measured):

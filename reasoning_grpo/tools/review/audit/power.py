@@ -15,7 +15,7 @@ MAX_NODES = 4096
 
 
 def power_folder(log: Log) -> Path:
-    """Return where MLPerf's summarizer reads the power logs of a result_N.txt."""
+    """Return MLPerf's place for the power logs of a result_N.txt."""
     return log.path.parent / "power" / log.path.stem
 
 
@@ -29,6 +29,8 @@ def check_power(runs: RunSet) -> CheckResult | None:
     if not (metered := [log for log in runs.logs if is_claimed or records_of(log).energy.exists()]):
         return None
     findings = [finding for log in metered for finding in _findings(log, is_claimed)]
+    if is_claimed:
+        findings += _switch_differences(runs)
     return CheckResult(runs.folder or runs.logs[0].path, findings, "power", "the files agree with the runs' readings")
 
 
@@ -75,6 +77,15 @@ def _findings(log: Log, is_claimed: bool) -> Iterator[Finding]:
             yield Finding("power", message, file=path)
 
 
+def _switch_differences(runs: RunSet) -> Iterator[Finding]:
+    """Require the same switches in every run. The score drops two runs, and would drop a switch with them."""
+    first, *others = runs.logs
+    for log in others:
+        if _switches(log) != _switches(first):
+            message = f"Every run needs the same sw_J.txt files and estimates, but {first.path.stem} has others."
+            yield Finding("power", message, file=power_folder(log))
+
+
 def _states(path: Path, joules: float) -> bool:
     try:
         fields = json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size < 2**20 else {}
@@ -96,7 +107,11 @@ def _logs_readings(path: Path, energy: Energy, node: int) -> bool:
 
 
 def _switch_watts(log: Log) -> float:
-    return sum(_estimated_watts(path) or 0 for path in power_folder(log).glob("sw_*.txt"))
+    return sum(watts or 0 for watts in _switches(log).values())
+
+
+def _switches(log: Log) -> dict[str, float | None]:
+    return {path.name: _estimated_watts(path) for path in power_folder(log).glob("sw_*.txt")}
 
 
 def _estimated_watts(path: Path) -> float | None:
