@@ -27,8 +27,8 @@ def stored(tmp_path):
     """Return a function that puts a submission of the given kind into `tmp_path`, and returns its root."""
 
     def make(kind):
-        if kind == "release 3 package":
-            return unpack(STORED / "release_3/package.tar.gz", tmp_path)
+        if kind in ("release 3 package", "release 4 package"):
+            return unpack(STORED / f"release_{kind.split()[1]}/package.tar.gz", tmp_path)
         if kind == "package":
             source = unpack(STORED / "release_3/package.tar.gz", tmp_path / "source")
             write_package(source, files_to_package(source), tmp_path / "package.tar.gz")

@@ -61,6 +61,11 @@ def require_tokens(path: Path, count: float, with_logprobs: bool) -> None:
         raise UnreadableRecord(f"This record does not hold the tokens of {count:g} completions.", path)
 
 
+def read_lengths(path: Path) -> list[int]:
+    with _opened(path) as file:
+        return file.get_tensor("lengths").ravel().tolist()
+
+
 def read_versions(path: Path) -> np.ndarray:
     """Return the version of the weights that generated each token, in a run with segments."""
     with _opened(path) as file:

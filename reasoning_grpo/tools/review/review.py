@@ -10,6 +10,7 @@ from reasoning_grpo.tools.findings import CheckResult, Finding, skipped
 from reasoning_grpo.tools.review.audit.power import check_power, joules_to_target
 from reasoning_grpo.tools.review.audit.regrading import audit_verifier
 from reasoning_grpo.tools.review.audit.run_audit import audit_run
+from reasoning_grpo.tools.review.audit.work import check_work
 from reasoning_grpo.tools.review.confirmation import NO_RECORDS, Options, confirm_runs
 from reasoning_grpo.tools.review.packages.implementation import check_source
 from reasoning_grpo.tools.review.packages.layout import layout_findings, submission_roots
@@ -99,6 +100,9 @@ def _tests(runs: RunSet, score: Score, verifier: Verifier, options: Options) -> 
     if first.is_ours and (power := check_power(runs)):
         yield power
     yield from (audits := [_audit(log, verifier, options.reward) for log in runs.logs])
+    is_sound = all(test.passed for test in (*score.checks, *audits))
+    if runs.submission and first.is_ours and first.rules.records_tokens and is_sound:
+        yield check_work(score.runs)
     if options.runs_the_model:
         yield from confirm_runs(runs, score, audits, options)
 

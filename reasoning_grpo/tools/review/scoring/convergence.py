@@ -23,6 +23,7 @@ class Convergence:
     explanation: str
     scale: float = 1.0
     reference_mean: float | None = None
+    fewest_samples: float = 0  # that pass
 
 
 class _Checker(RCP_Checker):
@@ -65,11 +66,12 @@ def judge_convergence(
     if is_substitute and checker._find_rcp(batch_size, "full_rcps"):
         source += " (the RCP at this batch size is pruned)"
     passed, scale = checker._eval_submission_record(record, list(samples), results_dir="")
+    mean, fewest = float(record["RCP Mean"]), float(record["RCP Mean"] / record["Max Speedup"])
     explanation = (
-        f"The runs needed {_count(olympic_mean(samples))} samples; {source} needs {_count(record['RCP Mean'])}, "
-        f"and for {runs} runs under {_count(record['RCP Mean'] / record['Max Speedup'])} is too fast."
+        f"The runs needed {_count(olympic_mean(samples))} samples; {source} needs {_count(mean)}, "
+        f"and for {runs} runs under {_count(fewest)} is too fast."
     )
-    return Convergence(bool(passed), explanation, float(scale) if passed else 1.0, float(record["RCP Mean"]))
+    return Convergence(bool(passed), explanation, float(scale) if passed else 1.0, mean, fewest)
 
 
 def _count(samples: float) -> str:

@@ -133,7 +133,7 @@ def _follow_calibration(score: Score) -> None:
 
 
 def _apply_scaling_file(score: Score) -> None:
-    """MLPerf's summarizer applies a scaling.json. It can add to the RCP test's factor, and never take from it."""
+    """Apply a scaling.json, as MLPerf does. It can add to the RCP test's factor, and never take from it."""
     if not (score.runs.folder and (path := score.runs.folder / SCALING_FILE).exists()):
         return
     from reasoning_grpo.tools.review.scoring.convergence import published_scale
@@ -170,6 +170,10 @@ def _test_convergence(score: Score, references: References) -> None:
     result = judge_convergence(
         references, batch_size, samples, len(logs) if logs[0].rules.rcp_counts_runs else MIN_RUNS
     )
+    first = score.first_evaluation
+    if first and result.passed and first.samples >= result.fewest_samples:
+        caveat = f"No run can stop before {first.samples:.0f} samples, so this test cannot fail here."
+        result = replace(result, explanation=f"{result.explanation} {caveat}")
     _record(score, result)
     score.reference_mean = result.reference_mean
     if not logs[0].rules.shares_references(references.rules):
