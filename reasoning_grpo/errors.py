@@ -4,7 +4,6 @@ import errno
 import json
 
 RESUME_ADVICE = "To go on, repeat the command with resume=true and this output_dir."
-DISK_ADVICE = "Check that the disk has space and can be written."
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
@@ -48,7 +47,11 @@ class RunFailed(BenchmarkError):
 
 
 class HostFault(RunFailed):
-    """The reviewer's own machine failed, so nothing follows about the package."""
+    """This machine failed, so nothing follows about the run or the package that it was working on."""
+
+
+class OutOfMemory(RunFailed):
+    """A rank needed more memory than this machine has."""
 
 
 class Interrupted(RunFailed):
@@ -59,16 +62,19 @@ class LostPeer(RunFailed):
     """Another rank ended first, so the cause lies there."""
 
 
+_SERIALIZED = (BadInput, Interrupted, LostPeer, HostFault, OutOfMemory, RunFailed)
+
+
 def error_to_json(error: BenchmarkError) -> str:
     """Serialize an error for another process, which need not know its subclass."""
-    kind = next((kind for kind in (BadInput, Interrupted, LostPeer) if isinstance(error, kind)), RunFailed)
+    kind = next((kind for kind in _SERIALIZED if isinstance(error, kind)), RunFailed)
     fields = {"cause": error.cause or str(error), "fix": error.fix, "key": error.key, "details": error.details}
     return json.dumps([kind.__name__, fields])
 
 
 def error_from_json(text: str | bytes) -> BenchmarkError:
     kind, fields = json.loads(text)
-    return {known.__name__: known for known in (BadInput, Interrupted, LostPeer, RunFailed)}[kind](**fields)
+    return {known.__name__: known for known in _SERIALIZED}[kind](**fields)
 
 
 def first_line(error: BaseException) -> str:
@@ -79,7 +85,7 @@ def first_line(error: BaseException) -> str:
 def disk_advice(error: BaseException) -> str | None:
     """Return advice if the disk caused the error. Other causes raise OSError too, such as a refused connection."""
     if isinstance(error, OSError) and error.errno in DISK_ERRORS:
-        return DISK_ADVICE
+        return "Check that the disk has space and can be written."
     if isinstance(error, OSError) and error.filename:
         return "Check the path and its permissions."
     return None

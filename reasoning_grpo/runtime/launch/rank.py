@@ -19,9 +19,12 @@ from functools import partial
 from pathlib import Path
 
 from reasoning_grpo.errors import (
+    DISK_ERRORS,
     BenchmarkError,
+    HostFault,
     Interrupted,
     LostPeer,
+    OutOfMemory,
     RunFailed,
     disk_advice,
     error_to_json,
@@ -90,9 +93,10 @@ def _explained(name: str, error: Exception) -> BenchmarkError:
     if isinstance(error, BenchmarkError):
         return error
     if advice := disk_advice(error):
-        return RunFailed(f"{name}: {error}.", advice)
-    if "out of memory" in summary or "can't allocate memory" in summary:
-        return RunFailed(f"{name} ran out of memory.", "`reasoning-grpo plan` says what to change.", details=summary)
+        kind = HostFault if isinstance(error, OSError) and error.errno in DISK_ERRORS else RunFailed
+        return kind(f"{name}: {error}.", advice)
+    if isinstance(error, MemoryError) or "out of memory" in summary or "can't allocate memory" in summary:
+        return OutOfMemory(f"{name} ran out of memory.", "`reasoning-grpo plan` says what to change.", details=summary)
     if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer", summary):
         return LostPeer(f"{name} lost touch with a rank that has ended.", "Its node's output gives the cause.")
     return RunFailed(f"{name} crashed: {summary}", details="".join(traceback.format_exception(error)))

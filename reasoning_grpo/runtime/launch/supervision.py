@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self
 
 import psutil
 
-from reasoning_grpo.errors import Interrupted, RunFailed
+from reasoning_grpo.errors import HostFault, Interrupted, RunFailed
 from reasoning_grpo.runtime.launch.watchdog import Watchdog
 
 AT_ONCE, AFTER_SAVING = (signal.SIGINT, signal.SIGQUIT), (signal.SIGTERM, signal.SIGHUP)
@@ -53,7 +53,7 @@ class Supervision(ExitStack):
 
     def _require_files(self) -> None:
         if lost := [path for path in self._files if not path.exists()]:
-            raise RunFailed(
+            raise HostFault(
                 f"The job's temporary files in {lost[0].parent} were deleted while it ran.",
                 "Set TMPDIR to a folder that nothing cleans up.",
             )
@@ -75,7 +75,7 @@ class Supervision(ExitStack):
                 self._enforce(set(os.read(signals, 64)) & {*AT_ONCE, *AFTER_SAVING})
             try:
                 self._require_files()
-            except RunFailed as error:  # torchrun would wait for its rendezvous file, in native code
+            except HostFault as error:  # torchrun would wait for its rendezvous file, in native code
                 self._kill_ranks()
                 if not self._is_over.wait(SECONDS_TO_OBEY):
                     self._exit(error)

@@ -23,6 +23,7 @@ from reasoning_grpo.errors import (
     BenchmarkError,
     Interrupted,
     LostPeer,
+    OutOfMemory,
     RunFailed,
     error_from_json,
     first_line,
@@ -186,10 +187,11 @@ def _first_cause(system: SystemConfig, error: ChildFailedError, reports: Path) -
     for rank, failure in error.failures.items():
         # torchrun itself sends SIGTERM to the survivors, and SIGKILL to any that is left after 30 seconds.
         if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM and failure.timestamp < first.timestamp + 20:
-            fix = ""
+            cause = f"{system.rank_name(rank)} was killed by {failure.signal_name()}."
             if failure.exitcode == -signal.SIGKILL:
                 fix = "If memory ran out, lower system.micro_batch_tokens or system.engine_sequences."
-            return RunFailed(f"{system.rank_name(rank)} was killed by {failure.signal_name()}.", fix)
+                return OutOfMemory(cause, fix)
+            return RunFailed(cause)
     if reported := _reported(reports):
         return reported[0]
     how = f"was killed by {first.signal_name()}" if first.exitcode < 0 else f"ended with status {first.exitcode}"

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -59,7 +60,16 @@ def require_site_folder(folder: Path, packages: Sequence[Path]) -> None:
 
 
 def write_site(results: Sequence[Result], folder: Path) -> None:
+    """Write all files before any replaces an earlier one, so that a full disk leaves the earlier site whole."""
     folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as scratch:
+        _write_files(results, Path(scratch))
+        written = {path.replace(folder / path.name) for path in _site_files(Path(scratch))}
+    for path in set(_site_files(folder)) - written:  # a page of an earlier, larger round
+        path.unlink()
+
+
+def _write_files(results: Sequence[Result], folder: Path) -> None:
     rows = list(map(result_row, results))
     contests, apart, failed = defaultdict(list), [], []
     for result, row in zip(results, rows, strict=True):
@@ -75,9 +85,6 @@ def write_site(results: Sequence[Result], folder: Path) -> None:
     assurances = {result.number: result.assurance for result in results}
     write_page("site.html", folder / INDEX, assurances=assurances, version=__version__, **lists)
     write_whole(folder / TABLE, csv_text([COLUMNS, *(row.values() for row in rows)]))
-    for path in _site_files(folder):
-        if path.name not in (INDEX, TABLE, *(row["page"] for row in rows)):  # a page of an earlier, larger round
-            path.unlink()
 
 
 def result_row(result: Result) -> dict[str, Any]:

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reasoning_grpo.config.secrets import redact
-from reasoning_grpo.errors import BadInput
+from reasoning_grpo.errors import BadInput, OutOfMemory
 from reasoning_grpo.models.files import defining_files
 from reasoning_grpo.models.pins import model_sha256
 from reasoning_grpo.runtime.output.log import Log
 from reasoning_grpo.tools.findings import CheckResult, Finding, skipped
+from reasoning_grpo.tools.review.host_faults import require_means_to_replay
 from reasoning_grpo.tools.review.replay.claims import Outcome
 from reasoning_grpo.tools.review.replay.limits import IMPLAUSIBLE_RESULT
 from reasoning_grpo.tools.review.rules.mlperf_checker import is_official
@@ -117,7 +118,8 @@ class _RunTests:
 
         try:
             self._of_weights = outcome = measure_weights(log, weights, self._replay_options(), self._audit)
-        except BadInput as error:
+        except (BadInput, OutOfMemory) as error:
+            require_means_to_replay(log, self._audit, error)
             message = redact(f"They could not be tested. {error}", [])
             return CheckResult(log.path, [Finding("weights", message)], "weights")
         self._passing_weights = weights
@@ -138,7 +140,8 @@ class _RunTests:
         try:
             options = replace(self._replay_options(), as_scored=self.as_scored, passing_weights=self._passing_weights)
             replayed = replay_log(log, options, to_stderr=True, audit=self._audit)
-        except BadInput as error:  # a failure, or a log could escape the test by naming a model that nobody has
+        except (BadInput, OutOfMemory) as error:  # a failure, or a log could escape by naming a model that nobody has
+            require_means_to_replay(log, self._audit, error)
             message = redact(f"It could not be replayed. {error}", [])
             return CheckResult(log.path, [Finding("replay", message)], "replay")
         assert replayed

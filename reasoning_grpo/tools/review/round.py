@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from reasoning_grpo.config.definitions import build_config, consortium_benchmarks, read_definition
+from reasoning_grpo.config.loading import load_config
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.secrets import redact
-from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted
+from reasoning_grpo.errors import BadInput, BenchmarkError, HostFault, Interrupted
 from reasoning_grpo.tools.findings import CheckResult, Finding, TestRow, brief, printable
 from reasoning_grpo.tools.review.assurance import Assurance, assurance_of
 from reasoning_grpo.tools.review.confirmation import Options
+from reasoning_grpo.tools.review.host_faults import require_readable, require_sound_host
 from reasoning_grpo.tools.review.packages.unpacking import is_archive, unpacked
 from reasoning_grpo.tools.review.review import Verdict, review_path
 from reasoning_grpo.tools.review.rules.system_description import read_description
@@ -58,6 +60,8 @@ class Round:
 
 def review_one(path: Path, options: Options) -> list[TestRow]:
     """Review one folder, log or archive, and return its tests."""
+    if path.exists():
+        require_readable(path)
     with _opened(path) as (folder, names):
         return _rows(review_path(folder, options).tests, names)
 
@@ -70,11 +74,16 @@ def review_round(paths: Sequence[Path], options: Options) -> Round:
             raise BadInput(f"{path} does not exist.", "Give archives of `package`, or folders.")
         if any(path.samefile(earlier) for earlier in paths[:index]):
             raise BadInput(f"{path} is given twice.", "Give each package once.")
+        require_readable(path)
     _require_sound_setup(options)
     results, tests = list[Result](), list[TestRow]()
     for number, path in enumerate(paths, 1):
         print(f"Package {number} of {len(paths)}: {printable(path)}", file=sys.stderr, flush=True)
-        reviewed = _review_package(Path(os.path.abspath(path)), options)  # noqa: PTH100, to keep a link's name
+        try:
+            reviewed = _review_package(Path(os.path.abspath(path)), options)  # noqa: PTH100, to keep a link's name
+        except HostFault as fault:
+            fault.add_detail(f"The round stopped at {printable(path)}, and nothing was published.")
+            raise
         results += reviewed.results
         tests += reviewed.tests
     for number, result in enumerate(results, 1):
@@ -91,6 +100,11 @@ def _require_sound_setup(options: Options) -> None:
     """Refuse the reviewer's own mistakes now, or they would be published as every package's fault."""
     if options.reward:
         import_reward(options.reward)
+    if options.system:
+        from reasoning_grpo.runtime.launch.host import require_host  # imports torch
+
+        settings = [override for override in options.system if override.startswith("system")]
+        require_host(load_config("puzzle", [*settings, "division=open"]).system)
     for name, path in consortium_benchmarks().items():
         build_config(read_definition(path))
         references_of(name, RULES[RULES_VERSION])
@@ -105,9 +119,10 @@ def _review_package(path: Path, options: Options) -> Round:
             names |= dict.fromkeys(unpacked_names, label)
             review = review_path(folder, options)
             results = [_result(label, verdict, names) for verdict in review.verdicts]
-    except Interrupted:
+    except (Interrupted, HostFault):
         raise
     except Exception as error:
+        require_sound_host(path, error)
         cause = (
             f"{error.cause} {error.fix}".strip()
             if isinstance(error, BenchmarkError)
@@ -115,6 +130,8 @@ def _review_package(path: Path, options: Options) -> Round:
         )
         failure = CheckResult(path, [Finding("package", redact(f"It could not be reviewed. {cause}", []))], "package")
         return Round([Result(label, _rows([failure], names))], _rows([failure], names))
+    if not all(test.passed for test in review.tests):
+        require_sound_host(path)
     owned = {finding for verdict in review.verdicts for test in verdict.tests for finding in test.failures}
     if unowned := [test for test in review.tests if set(test.failures) - owned]:
         results.append(Result(label, _rows(unowned, names)))

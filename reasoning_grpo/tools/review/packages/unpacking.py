@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from reasoning_grpo.errors import BadInput, HostFault
+from reasoning_grpo.errors import BadInput, HostFault, OutOfMemory
 from reasoning_grpo.tools.findings import printable
 
 SUFFIXES = (".tar.gz", ".tgz", ".tar")
@@ -51,8 +51,8 @@ def unpacked(archive: Path) -> Iterator[Path]:
             for entry, content in entries:
                 _write(entry, content, Path(scratch, entry.name))
         yield Path(scratch).resolve()
-    except MemoryError as error:
-        if is_inflated:
+    except (MemoryError, HostFault) as error:
+        if is_inflated and isinstance(error.__cause__ or error, MemoryError | OutOfMemory):
             raise _inflated(archive, "memory") from error
         raise
     finally:
