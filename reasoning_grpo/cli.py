@@ -19,6 +19,7 @@ from reasoning_grpo import __version__
 from reasoning_grpo.config import Config, load_config
 from reasoning_grpo.config.definitions import shipped
 from reasoning_grpo.config.loading import read_changes
+from reasoning_grpo.config.rules import MAX_SUBMITTED_RUNS
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted, RunFailed, disk_advice
 from reasoning_grpo.files import user_path
@@ -168,10 +169,14 @@ def _any_command(context: typer.Context, version: Version = False) -> None:
 def run(
     arguments: Arguments = None,
     runs: Annotated[
-        int | None, typer.Option(min=1, max=100, help="Make a submission of this many runs. It needs 3 or more.")
+        int | None,
+        typer.Option(min=1, max=MAX_SUBMITTED_RUNS, help="Make a submission of this many runs. It needs 3 or more."),
     ] = None,
     scored: Annotated[
         int | None, typer.Option(min=3, help="With --runs: score only this many consecutive runs, the median window.")
+    ] = None,
+    repeat: Annotated[
+        Path | None, typer.Option(help="Make a submission with the runs and seeds of the one that this log is from.")
     ] = None,
     version: Version = False,
 ) -> None:
@@ -180,7 +185,13 @@ def run(
     config = _config(benchmark, overrides)
     if scored and not runs:
         raise BadInput("--scored chooses among the runs of a submission. Add --runs.")
+    if repeat and runs:
+        raise BadInput("--repeat makes as many runs as the earlier submission has. Leave out --runs.")
     name, node = Path(benchmark).name, this_node(config)
+    if repeat:
+        from reasoning_grpo.commands import submit
+
+        raise typer.Exit(submit.repeat(config, name, node, repeat))
     if runs:
         from reasoning_grpo.commands import submit
 

@@ -20,6 +20,6 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports --no-cache --no-logo
-shellcheck run_and_time.sh scripts/*.sh perf/*.sh scripts/run.sub .ci/run
+shellcheck run_and_time.sh scripts/*.sh reasoning_grpo/tools/submit/rerun_files/*.sh perf/*.sh scripts/run.sub .ci/run
 # Most of the time goes to starting ranks, which two test processes overlap well.
 OMP_NUM_THREADS=1 pytest --numprocesses=2 --dist=worksteal "$@"

@@ -230,7 +230,7 @@ def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
     save_config(config, configs / "benchmarks" / "sevens.yaml")
     with pytest.MonkeyPatch.context() as patch, ranks_in_this_process(job):
         patch.setattr(definitions, "CONFIGS", configs)
-        patch.setattr("secrets.token_hex", lambda size: "0" * 2 * size)
+        patch.setattr("reasoning_grpo.tools.submit.submission.random_draw", lambda config: "0" * 32)
         assert submit.submit(changed(config, {"output_dir": str(root)}), "sevens", Node(), runs=3) == 0
     return root, configs
 

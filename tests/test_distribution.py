@@ -10,6 +10,8 @@ import zipfile
 import pytest
 from packaging.requirements import Requirement
 
+from reasoning_grpo.runtime.output.source import own_source
+from reasoning_grpo.tools.review.packages.implementation import checkout_files, source_files
 from tests.processes import DEADLINE, ROOT
 
 
@@ -21,7 +23,11 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", program], **options).startswith(str(tmp_path))
     run = [sys.executable, "-m", "reasoning_grpo", "run", "puzzle", "system.engine=transformers"]
     shortened = ["division=open", "seed=1", "max_steps=1", "data.eval_limit=64", "eval.target=0.05"]
-    assert "Check: PASSED" in subprocess.check_output([*run, *shortened], timeout=DEADLINE, **options)
+    trial = ["--runs=1", "output_dir=trial"]
+    assert "Check: PASSED" in subprocess.check_output([*run, *shortened, *trial], timeout=DEADLINE, **options)
+    (kept,) = tmp_path.glob("trial/benchmarks/puzzle/implementations/*")
+    for folder, files in (("src", own_source()), ("checkout", checkout_files("reasoning-grpo/puzzle"))):
+        assert {name: path.read_bytes() for name, path in source_files(kept / folder).items()} == files
 
 
 def test_the_lock_pins_every_dependency_and_the_official_vllm():

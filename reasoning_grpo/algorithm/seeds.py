@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from reasoning_grpo.records import SampleId
 
+CHOSEN = "seed="  # starts a draw that the user chose, in the open division
+
 
 def derive_seed(*parts: int | str) -> int:
     """Return a 63-bit seed: the leading bits of the SHA-256 of the parts, joined by slashes."""
@@ -24,6 +26,11 @@ def segment_seed(completion_seed: int, segment: int) -> int:
 def evaluation_step(step: int) -> int:
     """Return the step in the ids of an evaluation's samples, so that they share no seed with a training sample."""
     return -step
+
+
+def stamp(org: str, platform: str) -> str:
+    """Return the ending of a random draw. The seeds follow from it, so a copy of the runs cannot replace it."""
+    return f"-{derive_seed(repr(org), repr(platform)):016x}"
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,9 @@ from reasoning_grpo.files import user_path
 
 BENCHMARKS_VARIABLE = "REASONING_GRPO_BENCHMARKS"
 _PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel holds configs/ inside the package, and a checkout beside it.
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# A wheel holds configs/, the lock and the installer inside the package, and a checkout beside it.
+CHECKOUT = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
+CONFIGS = CHECKOUT / "configs"
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 PINS = ("model.revision", "model.sha256", "data.train_sha256", "data.eval_sha256")
 CALIBRATION_KEYS = ("eval.target", "eval.provisional", "eval.first_samples", *PINS)

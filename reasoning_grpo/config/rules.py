@@ -11,6 +11,7 @@ from reasoning_grpo.activity import PHASES
 from reasoning_grpo.config.schema import KEYS
 
 MIN_RUNS = 3  # of a submission
+MAX_SUBMITTED_RUNS = 100
 PRECISIONS = [f"lowest_numerical_precision_in_{part}" for part in ("linear", "attn", "comm")]
 
 

@@ -38,7 +38,7 @@ def test_each_result_gets_its_own_verdict(cli, submission, tmp_path):
     assert (status, "2 of 5 results passed" in out) == (1, True), out
     assert [(row["submitter"], row["system"], row["review"], row["rank"], row["minutes"]) for row in rows] == [
         ("'=Beta", "fast", "passed", "1", "11.0"),
-        ("Acme", "slow", "passed", "2", "31.0"),
+        ("Acme", "slow", "passed", "", "31.0"),  # the same runs
         ("Acme", "forged", "failed", "", ""),
         ("'=Beta", "edited", "failed", "", ""),
         ("", "", "failed", "", ""),

@@ -5,6 +5,7 @@ import hashlib
 import pytest
 
 from reasoning_grpo.runtime.output.source import own_source
+from reasoning_grpo.tools.review.packages.implementation import checkout_files
 from reasoning_grpo.tools.review.packages.scanning import NO_SECRET, secret_lines
 from tests.processes import ROOT
 
@@ -105,5 +106,5 @@ def test_an_innocent_line_passes(name, text):
 
 def test_our_own_files_pass():
     paths = [*ROOT.glob("examples/*.*"), *ROOT.glob("scripts/*.*"), ROOT / "Dockerfile", ROOT / "requirements.txt"]
-    files = own_source() | {path.name: path.read_bytes() for path in paths}
+    files = own_source() | checkout_files("reasoning-grpo/puzzle") | {path.name: path.read_bytes() for path in paths}
     assert {name: found for name, content in files.items() if (found := secret_lines(name, content))} == {}

@@ -123,7 +123,7 @@ def test_a_description_of_accelerators_may_say_more_than_the_log(cli, submission
 
 
 def test_more_runs_than_are_scored_and_none_may_be_left_out(quick_cli, submission, tmp_path, monkeypatch):
-    monkeypatch.setattr("reasoning_grpo.tools.submit.submission.secrets.token_hex", lambda size: "1")
+    monkeypatch.setattr("reasoning_grpo.tools.submit.submission.random_draw", lambda config: "1")
     monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
     assert quick_cli("run", "sevens", "--runs=4", "--scored=3", f"output_dir={tmp_path / 'four'}")[0] == 0
     results = tmp_path / "four/results/unnamed/sevens"

@@ -69,7 +69,7 @@ def test_no_energy_is_guessed(tmp_path, monkeypatch, capsys, other, source, mess
 @pytest.mark.slow
 def test_a_submission_has_the_files_from_which_mlperf_gets_our_energy(quick_cli, benchmark_file, tmp_path, monkeypatch):
     monkeypatch.setenv("REASONING_GRPO_POWER", "echo 250")
-    monkeypatch.setattr("reasoning_grpo.tools.submit.submission.secrets.token_hex", lambda size: "0" * 2 * size)
+    monkeypatch.setattr("reasoning_grpo.tools.submit.submission.random_draw", lambda config: "0" * 32)
     monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
     _, out, _ = quick_cli("run", benchmark_file, "seed=null", "eval.target=0.3", "--runs=3", f"output_dir={tmp_path}")
     results = tmp_path / "results/unnamed/sevens"

@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from reasoning_grpo.algorithm.seeds import SeedDraw
+from reasoning_grpo.algorithm.seeds import CHOSEN, SeedDraw, stamp
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.schema import KEYS, SubmissionConfig
 from reasoning_grpo.errors import BadInput
@@ -25,6 +25,7 @@ from reasoning_grpo.tools.review.run_sets import INTERRUPTED, MIN_RUNS, SCALING_
 from reasoning_grpo.tools.review.scoring.score import Score
 from reasoning_grpo.tools.submit.eligibility import require_eligible
 from reasoning_grpo.tools.submit.energy import copy_power_logs
+from reasoning_grpo.tools.submit.rerun import keep_rerun_files
 from reasoning_grpo.tools.submit.series import PlannedRun, make_runs, require_same_work
 
 TRIAL_RULES = {"runs"}  # a user who is only trying out --runs breaks it knowingly
@@ -51,13 +52,19 @@ class Submission:
 
 
 def make_submission(
-    config: Config, config_filename: str, node: Node, runs: int, scored: int | None = None
+    config: Config, config_filename: str, node: Node, runs: int, scored: int | None = None, repeated: str | None = None
 ) -> Submission | None:
-    """Make or finish the runs of a submission. Return it on the main node, and None on the others."""
+    """Make or finish the runs of a submission. Return it on the main node, and None on the others.
+
+    `repeated` is the seed draw of an earlier submission, whose runs are to be made again.
+    """
+    if repeated and config.seed is not None:
+        raise BadInput("--repeat takes the seeds of the earlier submission.", "Add seed=null.", key="seed")
     if config.seed is not None and config.division == "closed":
         cause = "In the closed division, --runs draws a fresh seed for each run."
         raise BadInput(cause, "Leave out seed, or add division=open to compare variants on paired seeds.", key="seed")
-    seed, config = config.seed, changed(config, {"seed": None})  # each run's own seed follows from the draw
+    wanted_draw = repeated if config.seed is None else f"{CHOSEN}{config.seed}"
+    config = changed(config, {"seed": None})  # each run's own seed follows from the draw
     if scored and scored > runs:
         raise BadInput(f"--scored is {scored}, but there are only {runs} runs. Lower it, or raise --runs.")
     if not node.is_main:
@@ -89,7 +96,7 @@ def make_submission(
 
     advice = f"To finish the submission, repeat the command with resume=true output_dir={root}"
     with RunFolder.create(str(results), "").claimed():
-        draw = _draw(results, runs, scored or runs, seed)
+        draw = _draw(results, SeedDraw(wanted_draw or random_draw(config), runs, scored or runs), bool(wanted_draw))
         _keep_one_source(config, folders)
         planned = [
             PlannedRun(config, folder, replace(draw, run=number), clears_caches=True)
@@ -107,7 +114,7 @@ def make_submission(
 
     copy_power_logs(logs)
     (score,) = audited_scores([results], [RunSet(logs, results)], references=None)
-    if score.scale != 1:  # from this file, MLPerf's summarizer gets our time and energy
+    if score.scale != 1:  # MLPerf's place for the factor
         write_whole(results / SCALING_FILE, json.dumps({"scaling_factor": score.scale}) + "\n")
     return Submission(root, results, description, logs, score)
 
@@ -124,6 +131,8 @@ def _keep_one_source(config: Config, folders: list[RunFolder]) -> None:
             f"Restore it from {kept} and add resume=true, or start again in another output_dir.",
         )
     keep_source(source, kept)
+    if not finished:
+        keep_rerun_files(config, kept.parent)
 
 
 def _require_whole_run(folder: RunFolder, result: Path) -> None:
@@ -147,16 +156,19 @@ def _folders(config: Config, root: Path, runs: int) -> list[RunFolder]:
     return [RunFolder(results / f"run_{number}") for number in range(runs)]
 
 
-def _draw(results: Path, runs: int, scored: int, seed: int | None) -> SeedDraw:
-    """Draw the seeds, from `seed` if there is one, or return the draw of a submission that was already begun."""
-    text = secrets.token_hex(16) if seed is None else f"seed={seed}"
+def random_draw(config: Config) -> str:
+    return secrets.token_hex(16) + stamp(config.submission.org, config.submission.platform)
+
+
+def _draw(results: Path, new: SeedDraw, is_chosen: bool) -> SeedDraw:
+    """Return the draw of a submission that was already begun, or else the new one."""
     patterns = ("result_*.txt", "run_*/result.txt", f"{INTERRUPTED}/*/result.txt")
     begun = (read_log(path).seed_draw for pattern in patterns for path in sorted(results.glob(pattern)))
-    draw = next(filter(None, begun), SeedDraw(text, runs, scored))
-    if seed is not None and draw.draw != text:
-        cause = f"This submission's seeds do not follow from seed={seed}."
+    draw = next(filter(None, begun), new)
+    if is_chosen and draw.draw != new.draw:
+        cause = f"This submission's seeds do not follow from {new.draw}."
         raise BadInput(cause, "Leave out seed, or start a new one in another output_dir.", key="seed")
-    if (draw.runs, draw.scored) != (runs, scored):
+    if (draw.runs, draw.scored) != (new.runs, new.scored):
         raise BadInput(
             f"This submission's seeds were drawn for --runs {draw.runs} --scored {draw.scored}. "
             "Repeat those, or start a new one in another output_dir."

@@ -24,6 +24,7 @@ from reasoning_grpo.runtime.output.source import own_source
 from reasoning_grpo.tools.progress import with_progress
 from reasoning_grpo.tools.review.packages import manifest
 from reasoning_grpo.tools.review.packages.contents import Contents, package_contents
+from reasoning_grpo.tools.review.packages.implementation import checkout_files
 from reasoning_grpo.tools.review.packages.secrets import (
     REPEAT_THE_RUNS,
     require_no_home,
@@ -44,7 +45,7 @@ def files_to_package(root: Path, with_weights: bool = False, no_secrets: Sequenc
     `no_secrets` names lines that only look like a secret, each as FILE:LINE.
     """
     contents, allowed = package_contents(root, with_weights), _allowed_lines(no_secrets)
-    ours = set(own_source().values())
+    ours = {*own_source().values(), *checkout_files().values()}
     for path in with_progress(contents.files, "Searching for secrets", "file"):
         if not path.resolve().is_relative_to(root.resolve()):
             raise BadInput(f"{path} is a link to a file outside the submission.", "Put a copy in its place.")
@@ -128,6 +129,7 @@ def _write_archive(root: Path, contents: Contents, destination: IO[bytes]) -> No
 def _add(archive: tarfile.TarFile, name: str, content: IO[bytes]) -> None:
     """Add a file without this host's time, owner or mode."""
     entry = tarfile.TarInfo(name)
+    entry.mode = 0o755 if name.endswith(".sh") else 0o644
     entry.size = content.seek(0, os.SEEK_END)
     content.seek(0)
     archive.addfile(entry, content)

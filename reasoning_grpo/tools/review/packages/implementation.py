@@ -4,10 +4,16 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from reasoning_grpo.config.definitions import CHECKOUT
 from reasoning_grpo.runtime.output import source as sources
 from reasoning_grpo.runtime.output.source import Source, own_source, source_sha256
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.run_sets import RunSet
+
+CHECKOUT_FILES = (
+    *("configs/**/*.yaml", "configs/**/*.json", "pyproject.toml", "requirements.txt", "requirements/*.txt"),
+    *("scripts/install.sh", "scripts/lend_packages.py"),
+)
 
 
 def source_folder(results: Path) -> Path:
@@ -15,6 +21,14 @@ def source_folder(results: Path) -> Path:
     system, benchmark = results.resolve().parts[-2:]
     root = results.parents[2] if results.parts[-3:] == ("results", system, benchmark) else results.resolve().parents[2]
     return root / "benchmarks" / benchmark / "implementations" / system / "src"
+
+
+def checkout_files(model_name: str = "") -> Source:
+    """Read what the source needs to be installed and to run, with this model's weights if the project ships them."""
+    paths = [path for pattern in CHECKOUT_FILES for path in CHECKOUT.glob(pattern)]
+    models = CHECKOUT / "configs/models"
+    paths += [path for path in models.glob("*/*/*") if path.parent == models / model_name]
+    return {path.relative_to(CHECKOUT).as_posix(): path.read_bytes() for path in paths if path.is_file()}
 
 
 def keep_source(source: Source, folder: Path) -> None:

@@ -10,6 +10,7 @@ from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import printable
 from reasoning_grpo.tools.review.rules.system_description import accelerators
+from reasoning_grpo.tools.review.scoring.copies import unrank_copies
 from reasoning_grpo.tools.review.scoring.references import FIXED_KEYS
 from reasoning_grpo.tools.review.scoring.score import Score
 from reasoning_grpo.tools.review.scoring.uncertainty import is_significantly_slower
@@ -60,6 +61,7 @@ CSV_START = '"rank","contest","submitter",'  # as every release wrote it
 
 def ranked(scores: Sequence[Score]) -> list[tuple[Score, Standing]]:
     """Order each contest's sets. Those without a rank come last."""
+    unrank_copies(scores)
     contests = defaultdict(list)
     for score in scores:
         contests[contest_key(score)].append(score)
