@@ -19,6 +19,7 @@ def test_an_honest_submission_passes_and_each_test_has_its_row(review, cli, quic
         "check": 4,
         "source": 1,
         "audit": 3,
+        "work": 1,
         "score": 1,
         "replay": 3,
         "outcome": 1,
@@ -26,7 +27,7 @@ def test_an_honest_submission_passes_and_each_test_has_its_row(review, cli, quic
     assert (rows["failed"], list(rows["skipped"])) == ({}, ["manifest", "weights", "RCP test"])
     status, out, _ = cli("review", submission.parents[2])
     assert (status, out.count("Add --replay"), out.count("warning [provisional]")) == (0, 3, 2), out
-    assert out.endswith("Review: PASSED. 9 tests passed, 0 failed, 8 skipped.\n")
+    assert out.endswith("Review: PASSED. 10 tests passed, 0 failed, 8 skipped.\n")
     assert "needs 3 runs" in review(submission / "run_0")["skipped"]["score"][0]
     assert "Add --replay" in cli("review", submission, "system.ranks=2")[2]
 
@@ -34,7 +35,8 @@ def test_an_honest_submission_passes_and_each_test_has_its_row(review, cli, quic
 @pytest.mark.parametrize("release", [1, 2])
 def test_the_stored_submissions_pass(review, release):
     rows = review(ROOT / f"tests/stored/release_{release}/submission")
-    assert (rows["failed"], set(rows["passed"])) == ({}, {"check", "audit", "RCP test", "score"})
+    assert (rows["failed"], set(rows["passed"]) - {"work"}) == ({}, {"check", "audit", "RCP test", "score"})
+    assert ("work" in rows["passed"]) == (release > 1)
     assert ("recorded no token ids" in rows["skipped"]["replay"][0]) == (release == 1)
 
 

@@ -37,8 +37,8 @@ def test_each_result_gets_its_own_verdict(cli, submission, tmp_path):
     rows = table(site)
     assert (status, "2 of 5 results passed" in out) == (1, True), out
     assert [(row["submitter"], row["system"], row["review"], row["rank"], row["minutes"]) for row in rows] == [
-        ("'=Beta", "fast", "passed", "1", "11.0"),
-        ("Acme", "slow", "passed", "", "31.0"),  # the same runs
+        ("Acme", "slow", "passed", "1", "31.0"),
+        ("'=Beta", "fast", "passed", "", "11.0"),  # the same runs
         ("Acme", "forged", "failed", "", ""),
         ("'=Beta", "edited", "failed", "", ""),
         ("", "", "failed", "", ""),
