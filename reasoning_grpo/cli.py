@@ -531,6 +531,9 @@ def main() -> None:
     except BenchmarkError as raised:
         print(f"error: {raised}", file=sys.stderr)
         error = raised
+    except MemoryError:
+        error = RunFailed("Memory ran out.", "Use a larger machine, or raise this process's limit.")
+        print(f"error: {error}", file=sys.stderr)
     except Exception as raised:
         if advice := disk_advice(raised):
             print(f"error: {raised}. {advice}", file=sys.stderr)

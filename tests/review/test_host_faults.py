@@ -87,6 +87,12 @@ def test_a_lack_of_memory_stops_it_if_little_is_free(stops, monkeypatch):
     assert stops()
 
 
+def test_a_single_review_that_lacks_memory_ends_without_a_traceback(cli, monkeypatch):
+    monkeypatch.setattr(REVIEW, raising(MemoryError()))
+    status, _, err = cli("review", PACKAGE)
+    assert (status, "Memory ran out" in err) == (3, True)
+
+
 def test_an_unusable_temporary_folder_or_system_stops_it(stops, monkeypatch, tmp_path):
     assert stops(PACKAGE, "--replay", "system.engine_options.key=env:NOT_SET_ANYWHERE")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "deleted"))

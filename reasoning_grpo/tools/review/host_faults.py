@@ -36,7 +36,7 @@ def require_sound_host(package: Path, error: Exception | None = None) -> None:
     has_links = any(path.is_symlink() for path in _entries(package))  # one may lead to a device that always fails
     for cause in _causes(error):
         if isinstance(cause, ImportError) and cause.name:  # nothing of a package is imported
-            raise HostFault(f"The installation is broken: {cause}.", "Install it again.") from error
+            raise HostFault(f"A library failed to load: {cause}.", "Check the memory and the installation.") from error
         if isinstance(cause, OSError) and _is_of_the_host(cause) and not has_links:
             raise HostFault(f"This machine failed: {cause}.", "Check its disks, permissions and limits.") from error
     require_readable(package)
