@@ -8,14 +8,14 @@ from tests.tampering import failed_rules
 
 @pytest.fixture
 def make_run(quick_cli, benchmark_file, tmp_path):
-    def make(*settings, steps=4, forger=None):
+    def make(*settings, steps=4, forger=None, hidden=True):
         if forger:
             settings = (*settings, plugged_in(forger))
         status, _, err = quick_cli(
             "run", benchmark_file, f"max_steps={steps}", f"output_dir={tmp_path / 'run'}", *settings
         )
         assert status in (0, 1), err
-        if forger:
+        if forger and hidden:
             hide_the_forger(tmp_path / "run")
         return tmp_path / "run"
 

@@ -13,7 +13,6 @@ from reasoning_grpo.tools.review.confirmation import combined_p_value
 from reasoning_grpo.tools.review.replay import limits
 from reasoning_grpo.tools.review.replay.outcomes import Comparison
 from tests.replay import forgeries
-from tests.replay.forgeries import hide_the_engine
 from tests.tampering import declare, rewrite_steps
 
 SAMPLED, EVERY_CANDIDATE = "eval.samples=8", "selection.min_candidates=null"
@@ -49,21 +48,20 @@ def bend(run, chance):
 def test_a_forgery_fails_whatever_numbers_its_submitter_writes(make_run, verdict, monkeypatch, tmp_path, rule):
     monkeypatch.setenv("SAVING", "0.2")
     forger, settings = FORGERIES[rule]
-    hide_the_engine(run := make_run(*settings, forger=forger, steps=2))
+    run = make_run(*settings, forger=forger, steps=2, hidden=False)
+    declare(run, "follows_sampling_rule", False)
     false_step, rules = verdict(run)
     assert rule in rules
     for seed in range(4):
         bend(bent := shutil.copytree(run, tmp_path / f"bent_{seed}"), random.Random(f"{rule}{seed}"))
         step, rules = verdict(bent)
-        assert (step <= false_step, "platform" in rules) == (True, False), rules
+        assert (step in range(1, false_step + 1), "platform" in rules) == (True, False), rules
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", [None, forgeries.OtherRandomNumbers])
 def test_an_honest_accuracy_is_confirmed_with_any_random_numbers(make_run, replayed, engine):
-    run = make_run(SAMPLED, "eval.target=0.5", forger=engine, steps=40)
-    if engine:
-        hide_the_engine(run)
+    run = make_run(SAMPLED, "eval.target=0.5", forger=engine, steps=40, hidden=False)
     reply = replayed(run)
     assert (reply["confirmed"], reply["accuracy"]["is_confirmed"], reply["regenerated"] > 0) == (True, True, True)
     assert (reply["evidence"], reply["accuracy"]["measured"] == reply["accuracy"]["logged"]) == (

@@ -339,6 +339,14 @@ def test_a_custom_trainer_replays_with_its_own_logits_or_with_a_copy(verdict, ru
 
 
 @pytest.mark.slow
+def test_a_small_difference_in_fp32_warns_a_reviewer_and_fails_a_ported_trainer(make_run, quick_cli, verdict):
+    declare(run := make_run("optimizer.learning_rate=0.000315", steps=2), "opt_base_learning_rate", 0.0003)
+    status, out, _ = quick_cli("replay", run)
+    assert (status, "warning [precision] From step 2 on" in out) == (0, True)
+    assert verdict(run, "system.trainer=tests.replay.trainers:WithLogits") == (2, {"logprob_gap"})
+
+
+@pytest.mark.slow
 def test_a_trainers_own_logits_are_the_ones_that_are_tested(quick_cli, verdict, run):
     step, rules = verdict(run, "system.trainer=tests.replay.trainers:WithWrongLogits")
     assert (step, "logprob_gap" in rules) == (1, True), rules

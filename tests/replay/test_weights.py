@@ -45,11 +45,13 @@ def test_they_confirm_the_last_evaluation_wherever_they_are_given(weights_test, 
     assert weights_test("--weights", tmp_path / "apart")[0] == "passed"
 
 
-def test_weights_that_miss_the_target_confirm_nothing(weights_test, weights, submission, models):
+def test_weights_that_miss_the_target_cost_the_rank(quick_cli, weights_test, weights, submission, models, tmp_path):
     save_file(load_file(models() / "model.safetensors"), next(weights.glob("*.safetensors")), {"format": "pt"})
     assert "not the logged weights" in weights_test()[1]
     set_event(submission / "result_0.txt", "passing_weights_sha256", value=model_sha256(weights))
-    assert weights_test()[0] == "failed"
+    out = quick_cli("review", submission.parents[2], "-o", tmp_path / "site", "--json")[1]
+    (result,) = json.loads(out.splitlines()[-1])["results"]
+    assert (result["rank"], "too far below the target" in result["reason"]) == (None, True)
 
 
 def test_another_runs_weights_reach_the_target_but_did_not_come_from_this_training(

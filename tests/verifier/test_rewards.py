@@ -23,7 +23,7 @@ def graded_run(quick_cli, benchmark_file, tmp_path):
     return tmp_path / "run"
 
 
-def test_a_graded_reward_is_learned_recorded_and_audited(cli, graded_run, monkeypatch):
+def test_a_graded_reward_is_learned_recorded_and_audited(cli, quick_cli, graded_run, monkeypatch):
     groups = [row for path in sorted(graded_run.glob("rollouts/*")) for row in read_rows(path)]
     assert len({reward for group in groups for reward in group["rewards"]}) > 4
     for group in (group for group in groups if group["chosen"]):
@@ -37,10 +37,13 @@ def test_a_graded_reward_is_learned_recorded_and_audited(cli, graded_run, monkey
     assert cli("audit", graded_run, f"--reward={OWN}:share_of_wanted")[0] == 0
     status, out, _ = cli("audit", graded_run, f"--reward={OWN}:constant")
     assert (status, "with reward 0.5" in out) == (1, True)
+    status, out, _ = quick_cli("replay", graded_run, f"--reward={OWN}:share_of_wanted")
+    assert (status, "Accuracy: " in out) == (0, True), out
 
     monkeypatch.setattr(Reward, "__init__", lambda *_: pytest.fail("a name from the log was imported"))
-    status, out, _ = cli("audit", graded_run)
-    assert (status, "taken as given" in out) == (0, True)
+    for name in ("audit", "replay"):
+        status, out, _ = quick_cli(name, graded_run)
+        assert (status, "taken as given" in out, "Accuracy: " in out) == (0, True, False)
     last = sorted(graded_run.glob("evals/*"))[-1]
     write_rows(last, [row | {"reward": -5} for row in read_rows(last)])
     assert "[reward] A reward does not follow" in cli("audit", graded_run)[1]

@@ -87,4 +87,5 @@ def _statements(passed: dict[str, list[CheckResult]]) -> Iterator[tuple[str, boo
         yield "origin of the weights", False, "The weights that were handed in could be from other training."
     if "power" in passed:
         yield "power meter", False, "The energy follows from the submitter's own readings."
-    yield "clock", False, "The times are the submitter's. Only running the submission again can confirm them."
+    possible = ", though the stated hardware could do this work in them" if "work" in passed else ""
+    yield "clock", False, f"The times are the submitter's{possible}. Only a rerun can confirm them."

@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # it imports torch
     from reasoning_grpo.tools.review.replay.run import ReplayOptions
 
 NO_RECORDS = "Official MLPerf logs come without records."
+BELOW_TARGET = "a measured accuracy is too far below the target"
 GAINS = {
     "accuracy": "the logged accuracies are higher than the measured ones",
     "length": "the recorded completions are shorter than those that were generated again",
@@ -43,7 +44,7 @@ class Options:
 
 
 def confirm_runs(runs: RunSet, score: Score, audits: Sequence[CheckResult], options: Options) -> Iterator[CheckResult]:
-    """Test each run, and then all together. Under --replay, take the rank from a result that stays unconfirmed."""
+    """Test each run, and then all together. A result whose accuracy stays unconfirmed loses its rank."""
     runs_as_scored = zip(runs.logs, score.runs.logs, audits, strict=True)
     tested = [_RunTests(log, as_scored, audit, options) for log, as_scored, audit in runs_as_scored]
     yield from (run.weights() for run in tested if run.keeps_weights)
@@ -52,7 +53,9 @@ def confirm_runs(runs: RunSet, score: Score, audits: Sequence[CheckResult], opti
         yield _outcome(tested, runs.folder or runs.logs[0].path)
 
     reasons = {run.why_unconfirmed for run in tested if run.as_scored.succeeded and run.log.is_ours} - {""}
-    if options.replay and reasons and not score.unranked_because:
+    if not options.replay:  # then only what was measured counts against a result
+        reasons &= {BELOW_TARGET}
+    if reasons and not score.unranked_because:
         score.unranked_because = f"Its accuracy is unconfirmed: {', and '.join(sorted(reasons))}."
         score.findings.append(Finding("unranked", score.unranked_because, status="warning"))
 
@@ -97,7 +100,7 @@ class _RunTests:
         """The replayed weights decide where they can, since a submitter can tune the passing ones off the clock."""
         is_last_evaluation = len(self.as_scored.curve()) == len(self.log.curve())
         if accuracy := self._of_replay.accuracy or (is_last_evaluation and self._of_weights.accuracy):
-            return "" if accuracy.is_confirmed else "a measured accuracy is too far below the target"
+            return "" if accuracy.is_confirmed else BELOW_TARGET
         if self.log.value("verifier.reward") and not self._options.reward:
             return "its custom reward function was not run"
         return "a replay did not reach the passing evaluation, so the result waits for its passing weights"

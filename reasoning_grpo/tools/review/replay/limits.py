@@ -36,7 +36,7 @@ class TokenLimits:
         return cls(**{name: limit * factor for name, limit in vars(cls()).items()})
 
     def before_drift(self, layers: int, entropy: float) -> Self:
-        """Rounding adds up over the layers, so even fp8 moves a shallow model little. `entropy` is in nats per token."""
+        """Rounding adds up over the layers, so even fp8 moves a shallow model little. `entropy` is per token."""
         share = (layers / DEEP_LAYERS) ** 2
         if share >= 1:
             return self

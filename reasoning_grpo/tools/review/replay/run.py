@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from reasoning_grpo.config import Config
@@ -107,6 +108,7 @@ def replay_log(log: Log, options: ReplayOptions, to_stderr: bool, audit: CheckRe
         return None
     if not claimed:
         findings.append(Finding("records", "The log holds no step."))
+    findings += _past_fp32(config, log, outcome, config.system.has_custom_trainer and not options.as_scored)
     result = CheckResult(log.path, [*outcome.findings, *findings, *_caveats(config, log, outcome)])
     return Replayed(result, outcome, claims.seed, len(claimed), first_step, len(claims.steps))
 
@@ -169,18 +171,19 @@ def _caveats(config: Config, log: Log, outcome: Outcome) -> list[Finding]:
             f"The run trained in {trainer_precision(log)}, and another precision's weights drift from the run's "
             "sooner. Leave out system.precision to use the same."
         )
-    elif all(log.value(key) == "fp32" for key in PRECISIONS) and (step := _first_step_past_fp32(outcome)):
-        caveats["precision"] = (
-            f"From step {step} on, the run differs from the replay by more than fp32's rounding. That is no failure, "
-            "since a lower precision would explain it. But its engine or trainer may not compute what the log says."
-        )
     if (model_path := user_path(config.model.name)).is_dir() and not log.first("model_sha256"):
         caveats["model"] = f"The initial checkpoint is whatever the folder {model_path.absolute()} holds."
     return [Finding(rule, message, status="warning") for rule, message in caveats.items()]
 
 
-def _first_step_past_fp32(outcome: Outcome) -> float | None:
-    for metrics in outcome.steps[:FP32_STEPS]:
-        if any(metrics.get(name, 0) > limit for name, limit in FP32_ERRORS.items()):
-            return metrics["step"]
-    return None
+def _past_fp32(config: Config, log: Log, outcome: Outcome, checks_a_port: bool) -> list[Finding]:
+    """Compare fp32 closely. A lower precision would explain a difference, so only a ported trainer fails."""
+    if config.system.precision == "fp32" and all(log.value(key) == "fp32" for key in PRECISIONS):
+        for metrics, (name, limit) in product(outcome.steps[:FP32_STEPS], FP32_ERRORS.items()):
+            if metrics.get(name, 0) > limit:
+                step = int(metrics["step"])
+                fault = f"From step {step} on, {name} is past fp32's rounding, at {metrics[name]:.2g}."
+                if checks_a_port:
+                    return [Finding(name, fault, step=step)]
+                return [Finding("precision", f"{fault} The run may not compute what its log says.", status="warning")]
+    return []
