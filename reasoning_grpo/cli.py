@@ -71,6 +71,7 @@ RandomWeights = Annotated[
     bool, typer.Option("--random-weights", help="Use random weights, so that nothing is downloaded.")
 ]
 CustomReward = Annotated[str | None, typer.Option(help="Run this custom reward function (module:function) too.")]
+CustomEnvironment = Annotated[str | None, typer.Option(help="Run this custom environment (module:Class) too.")]
 ReplaySystem = Annotated[
     list[str] | None, typer.Argument(metavar="[system.KEY=VALUE]...", help="The system to replay on.")
 ]
@@ -112,6 +113,10 @@ def _any_config(arguments: list[str] | None, load: Callable[[str, list[str]], Co
     benchmark, overrides = _split(arguments)
     division = [] if any(override.startswith("division=") for override in overrides) else ["division=open"]
     return load(benchmark, [*overrides, *division])
+
+
+def _as_override(environment: str | None) -> list[str]:
+    return [f"environment.name={environment}"] if environment else []
 
 
 def _import_nothing_from_here() -> None:
@@ -352,6 +357,7 @@ def review(
         Path | None, typer.Option(help="A folder with the runs' passing weights, if they came apart from the package.")
     ] = None,
     reward: CustomReward = None,
+    environment: CustomEnvironment = None,
     rcp: RcpFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -359,8 +365,9 @@ def review(
     _import_nothing_from_here()
     from reasoning_grpo.commands import review
 
+    arguments = [*packages, *_as_override(environment)]
     with _cleaning_up_on_signals():
-        raise typer.Exit(review.review(packages, output, replay, steps, weights, reward, rcp, as_json))
+        raise typer.Exit(review.review(arguments, output, replay, steps, weights, reward, rcp, as_json))
 
 
 @app.command()
@@ -392,13 +399,14 @@ def check(paths: Paths, as_json: AsJson = False) -> None:
 def audit(
     paths: Paths,
     reward: CustomReward = None,
+    environment: CustomEnvironment = None,
     as_json: AsJson = False,
 ) -> None:
     """Grade runs again from their records, and compare the result with their logs."""
     _import_nothing_from_here()
     from reasoning_grpo.commands import review
 
-    raise typer.Exit(review.audit(paths, as_json, reward))
+    raise typer.Exit(review.audit(paths, as_json, reward, environment))
 
 
 @app.command()
@@ -412,6 +420,7 @@ def replay(
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Of the evaluations, confirm only the last.")] = False,
     reward: CustomReward = None,
+    environment: CustomEnvironment = None,
     seed: Annotated[
         int | None, typer.Option(min=0, help="Repeat an earlier replay's choice of what to generate again.")
     ] = None,
@@ -421,7 +430,7 @@ def replay(
     _import_nothing_from_here()
     from reasoning_grpo.commands import replay
 
-    system = [*(overrides or []), *launcher_settings(overrides or [])]
+    system = [*(overrides or []), *launcher_settings(overrides or []), *_as_override(environment)]
     options = replay.ReplayOptions(system, steps, from_checkpoint, quick, reward, seed)
     raise typer.Exit(replay.replay(run, options, as_json))
 

@@ -9,10 +9,15 @@ A `Sample` carries one completion from its request to the loss, and each stage f
     advantages   advantage
 
 An engine sees only a `Request`, and returns a `Completion`.
+
+Under environment.name a sample is an episode. Its completion is then a flat transcript of the model's turns and the
+environment's replies, and `turns` says which tokens are whose. Only `split_turns` of it reach a trainer.
 """
 
+import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -23,10 +28,22 @@ class Problem:
     id: str
     question: str
     answer: str  # the reference answer
-    columns: dict[str, Any] = field(default_factory=dict, hash=False)  # the rest of its row, for verifier.reward
+    columns: dict[str, Any] = field(default_factory=dict, hash=False)  # the rest of its row, for custom code
 
 
 NO_PROBLEM = Problem("", "", "")
+Message = dict[str, Any]  # a role and its content, as chat templates take them
+
+
+def messages_of(question: str) -> list[Message]:
+    """Return a question's messages. A question of several is their JSON, so that ids and hashes cover them all."""
+    if question.startswith('[{"role": '):
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
+            messages = json.loads(question)
+            are_text = all(isinstance(message[name], str) for message in messages for name in ("role", "content"))
+            if are_text and len(messages) > 1 and messages[-1]["role"] == "user":
+                return messages
+    return [{"role": "user", "content": question}]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +65,27 @@ class Completion:
     finished: bool  # whether a stop token ended it. That token is the last of `token_ids`.
 
 
+class ToolCall(NamedTuple):
+    name: str  # empty if the call is malformed
+    arguments: str  # a JSON object
+
+
+@dataclass(slots=True)
+class Turn:
+    """What the model wrote up to a stop token, and what the environment replied."""
+
+    tokens: int  # that the model sampled
+    reply_tokens: int = 0  # that follow them in the transcript, the chat template's included
+    text: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+    replies: list[str] = field(default_factory=list)  # one per call, or one from `respond`; none if the episode ended
+    errors: int = 0  # calls that failed, or 1 if the environment did
+
+
+def transcript_length(turns: Iterable[Turn]) -> int:
+    return sum(turn.tokens + turn.reply_tokens for turn in turns)
+
+
 class SampleId(NamedTuple):
     """A sample's place in the run, from which its seed follows."""
 
@@ -66,8 +104,8 @@ class Verdict(StrEnum):
     CORRECT = "correct"
     WRONG = "wrong"
     TRUNCATED = "cut_off"  # it reached rollout.max_new_tokens, so it counts as wrong whatever it says
-    TIMEOUT = "timeout"  # of the verifier
-    FAULT = "fault"  # of the verifier
+    TIMEOUT = "timeout"  # of the verifier or the environment
+    FAULT = "fault"  # likewise
 
 
 Grade = tuple[Verdict, float | None]  # a verdict, and the reward if a custom reward function gave one
@@ -87,6 +125,27 @@ class Sample:
     text: str = ""  # for the verifier and the records; training uses the token ids
     verdict: Verdict = Verdict.WRONG
     reward: float = 0.0
+    turns: list[Turn] = field(default_factory=list)  # of an episode. A reply's tokens have log-probs of 0.
+    pending_reply: list[int] = field(default_factory=list)  # the part of a reply that belongs to later segments
+
+    @property
+    def sampled_tokens(self) -> int:
+        """The completion's length without the replies."""
+        return len(self.completion.token_ids) - sum(turn.reply_tokens for turn in self.turns)
+
+    @property
+    def open_tokens(self) -> int:
+        """How many tokens the model has sampled since the last of `turns` and its reply."""
+        return len(self.completion.token_ids) - transcript_length(self.turns)
+
+    @property
+    def last_turn_ids(self) -> list[int]:
+        """What the model wrote last. Without an environment, that is the whole completion."""
+        token_ids = self.completion.token_ids
+        if not self.turns:
+            return token_ids
+        end = len(token_ids) - self.turns[-1].reply_tokens
+        return token_ids[end - self.turns[-1].tokens : end]
 
     @property
     def input_ids(self) -> list[int]:
@@ -117,6 +176,25 @@ class Progress:
 
     step: int = 0
     samples: list[Sample] = field(default_factory=list)  # under lag, those that have been begun for later steps
+
+
+def split_turns(sample: Sample) -> list[Sample]:
+    """Return an ordinary sample for each turn, whose prompt is everything before it. So replies are prompt tokens."""
+    if not sample.turns:
+        return [sample]
+    whole, start, parts = sample.completion, 0, []
+    for turn in [*sample.turns, Turn(sample.open_tokens)]:
+        stop, finished = start + turn.tokens, whole.finished or bool(turn.reply_tokens)
+        if turn.tokens:  # a segment may hold none of a turn
+            completion = Completion(whole.token_ids[start:stop], whole.logprobs[start:stop], finished)
+            prompt_ids = sample.prompt_ids + whole.token_ids[:start]
+            parts.append(replace(sample, prompt_ids=prompt_ids, completion=completion, turns=[]))
+        start = stop + turn.reply_tokens
+    return parts
+
+
+def turns_of(samples: Iterable[Sample]) -> list[Sample]:
+    return [turn for sample in samples for turn in split_turns(sample)]
 
 
 def group_samples(samples: Iterable[Sample]) -> list[Group]:

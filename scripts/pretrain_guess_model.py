@@ -1,7 +1,7 @@
 """Train the initial model of the `guess` benchmark from scratch, on generated episodes.
 
-In each turn, the text states the bounds that the replies leave, and guesses. Most guesses creep in from one end of the
-range, and only a few take its middle. So the model can bisect, but seldom does.
+In each turn, the text states the bounds that the replies leave, and guesses. It mostly tries the lowest number that is
+left, and only now and then the middle. So the model can bisect, but seldom does.
 """
 
 import random
@@ -11,30 +11,33 @@ from pretraining import Text, main
 
 from reasoning_grpo.data.hidden_numbers import GAMES, NUMBERS, HiddenNumber, question, ranges
 
-TURNS, MIDDLE_SHARE = 5, 0.125
+TURNS = 5
+MIDDLE_CHANCE = 0.1  # in each turn
+# Practice texts mostly take the middle, to teach its arithmetic. The model only reads their plans, and learns none.
+PRACTICE_SHARE, PRACTICE_MIDDLE_CHANCE = 0.65, 0.8
+# Without it, a learning rate that changes the plan in a few steps also ruins the arithmetic.
+HEAD_GAIN = 16
+LOWEST, MIDDLE = ". Try the lowest: \\boxed{", ". Try the middle: ("
 PHRASES = ["Game ", ". Find the number from ", " to ", ".\n", "Higher.\n", "Lower.\n", "That is no guess.\n"]
-PHRASES += ["It is from ", ". Try the lowest: \\boxed{", ". Try the highest: \\boxed{", ". Try the middle: ("]
-PHRASES += [" + ", ") / 2 gives \\boxed{", "}."]
+PHRASES += ["It is from ", LOWEST, MIDDLE, " + ", ") / 2 gives \\boxed{", "}."]
 
 
-def turn(low: int, high: int, chance: random.Random) -> tuple[str, int]:
-    """Return the text of one turn, and its guess."""
-    if chance.random() < MIDDLE_SHARE:
-        plan, guess = f"middle: ({low} + {high}) / 2 gives", (low + high) // 2
-    else:
-        plan, guess = chance.choice([("lowest:", low), ("highest:", high)])
-    return f"It is from {low} to {high}. Try the {plan} \\boxed{{{guess}}}.", guess
-
-
-def episode(low: int, high: int, chance: random.Random) -> Text:
+def episode(low: int, high: int, is_practice: bool, chance: random.Random) -> Text:
     number, environment = chance.randint(low, high), HiddenNumber()
     environment.reset(answer=str(number))
     parts: Text = []
-    reply: str | None = f"{question(chance.choice(GAMES), low, high)}\n"
-    while reply and len(parts) < 2 * TURNS:
-        text, guess = turn(low, high, chance)
-        parts += [reply, f"{text}<eos>"]
-        reply = environment.respond(text)
+    reply = f"{question(chance.choice(GAMES), low, high)}\n"
+    for _ in range(TURNS):
+        bounds = f"It is from {low} to {high}"
+        if chance.random() < (PRACTICE_MIDDLE_CHANCE if is_practice else MIDDLE_CHANCE):
+            guess = (low + high) // 2
+            plan, working = MIDDLE, f"{low} + {high}) / 2 gives \\boxed{{{guess}}}.<eos>"
+        else:
+            guess = low
+            plan, working = LOWEST, f"{guess}}}.<eos>"
+        parts += [reply, bounds, plan, working] if is_practice else [reply, bounds + plan + working]
+        if not (reply := environment.respond(plan + working) or ""):
+            break
         low, high = (guess + 1, high) if guess < number else (low, guess - 1)
     return parts
 
@@ -42,8 +45,9 @@ def episode(low: int, high: int, chance: random.Random) -> Text:
 def texts(chance: random.Random) -> Iterator[Text]:
     pretraining_ranges = ranges("pretraining")
     while True:
-        yield episode(*chance.choice(pretraining_ranges), chance)
+        low, high = chance.choice(pretraining_ranges)
+        yield episode(low, high, chance.random() < PRACTICE_SHARE, chance)
 
 
 if __name__ == "__main__":
-    main(__doc__, [*map(str, NUMBERS), *PHRASES], texts, steps=3000)
+    main(__doc__, [*map(str, NUMBERS), *PHRASES], texts, steps=2500, head_gain=HEAD_GAIN)

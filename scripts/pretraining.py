@@ -78,7 +78,8 @@ def pretrain(tokenizer: Tokenizer, source: Texts, steps: int, seed: int) -> Any:
     return model
 
 
-def main(description: str, pieces: list[str], source: Texts, steps: int) -> None:
+def main(description: str, pieces: list[str], source: Texts, steps: int, head_gain: int = 1) -> None:
+    """`head_gain` moves scale from the head to the norm before it. No logit changes, but Adam moves them faster."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path, help="a new folder for the model")
     parser.add_argument("--steps", type=int, default=steps)
@@ -88,7 +89,10 @@ def main(description: str, pieces: list[str], source: Texts, steps: int) -> None
         parser.error(f"{options.folder} already exists. Give a new folder.")
     torch.set_num_threads(1)  # so that the weights do not depend on the number of cores
     tokenizer = make_tokenizer(pieces)
-    pretrain(tokenizer, source, options.steps, options.seed).bfloat16().save_pretrained(options.folder)
+    model = pretrain(tokenizer, source, options.steps, options.seed).requires_grad_(False)
+    model.model.norm.weight.mul_(head_gain)
+    model.lm_head.weight.div_(head_gain)
+    model.bfloat16().save_pretrained(options.folder)
     special = {"eos_token": "<eos>", "pad_token": "<eos>", "unk_token": "<unk>"}
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(options.folder)
     print(f"Wrote {options.folder}. Its model.sha256 is {model_sha256(options.folder)}.")

@@ -23,6 +23,11 @@ def segment_seed(completion_seed: int, segment: int) -> int:
     return derive_seed(completion_seed, "segment", segment) if segment else completion_seed
 
 
+def turn_seed(seed_of_segment: int, turn: int) -> int:
+    """Turn 0 uses the segment's seed, so an episode begins as a run without an environment would."""
+    return derive_seed(seed_of_segment, "turn", turn) if turn else seed_of_segment
+
+
 def evaluation_step(step: int) -> int:
     """Return the step in the ids of an evaluation's samples, so that they share no seed with a training sample."""
     return -step

@@ -37,7 +37,7 @@ def review(
         raise BadInput("--steps says how far to replay.", "Add --replay.")
     if weights and not weights.is_dir():
         raise BadInput(f"--weights: {weights} is no folder.", "Give one that holds the runs' passing_weights folders.")
-    if changes and not (replay or weights):
+    if changes.keys() - {"environment.name"} and not (replay or weights):
         raise BadInput("System keys say where to replay.", "Add --replay or --weights, or give only the submission.")
     if changes.get("system.nodes", 1) != 1 or "output_dir" in changes:
         raise BadInput("`review` replays on one node, in temporary folders.", "For more, use `replay` on each run.")
@@ -110,10 +110,10 @@ def check(paths: Sequence[Path], as_json: bool) -> int:
     return _print_results("Check", check_sets(find_run_sets(paths)), as_json)
 
 
-def audit(paths: Sequence[Path], as_json: bool, reward: str | None = None) -> int:
+def audit(paths: Sequence[Path], as_json: bool, reward: str | None = None, environment: str | None = None) -> int:
     from reasoning_grpo.tools.review.audit.run_audit import audit_runs
 
-    return _print_results("Audit", audit_runs(paths, reward), as_json)
+    return _print_results("Audit", audit_runs(paths, reward, environment), as_json)
 
 
 def _print_results(title: str, results: list[CheckResult], as_json: bool) -> int:

@@ -12,6 +12,7 @@ from reasoning_grpo.algorithm.schedule import Schedule
 from reasoning_grpo.algorithm.selection import Strategy
 from reasoning_grpo.config.engine_options import require_allowed_options
 from reasoning_grpo.config.keys import Conflict, Section, declared_keys, fixed, free, named_values, tunable
+from reasoning_grpo.environments.classes import SHIPPED, is_custom
 
 FORMAT_VERSION = 1
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
@@ -102,6 +103,22 @@ class RolloutConfig(Section):
     @property
     def schedule(self) -> Schedule:
         return Schedule(self.max_lag, self.segments, self.max_new_tokens)
+
+
+class EnvironmentConfig(Section):
+    name: str | None = fixed(
+        None, "What replies to the model's turns: guess, or a custom module:Class. null is a single turn.", since=5
+    )
+    max_turns: int = fixed(8, "Most turns of the model in an episode.", ge=1, le=1024, since=5)
+    turn_seconds: float = fixed(10.0, "Time limit of the environment for one turn.", gt=0, le=3600, since=5)
+
+    @field_validator("name")
+    @classmethod
+    def _name_is_known(cls, name: str | None) -> str | None:
+        if name is not None and is_custom(name) and not re.fullmatch(IMPORT_PATH, name):
+            message = f"environment.name: {name!r} is not {', '.join(SHIPPED)} or a module:Class"
+            raise Conflict("environment.name", message)
+        return name
 
 
 class VerifierConfig(Section):
@@ -271,6 +288,8 @@ class BenchConfig(Section):
         128, "bench: the length of a prompt, up to data.max_prompt_tokens.", ge=1, le=2**17, since=2
     )
     accuracy: float = free(0.5, "bench: the chance that a completion is rewarded.", gt=0, lt=1, since=2)
+    turns: int = free(1, "bench: the turns among which a completion's tokens are divided.", ge=1, le=1024, since=5)
+    reply_tokens: int = free(32, "bench: the length of the reply between two turns.", ge=0, le=2**17, since=5)
 
 
 class EvaluateConfig(Section):
@@ -344,7 +363,9 @@ class SystemConfig(Section):
     engine_options: Annotated[dict[str, Any], BeforeValidator(partial(named_values, "system.engine_options"))] = free(
         {}, "More arguments for the engine, each as system.engine_options.NAME=VALUE.", since=2
     )
-    verifier_workers: int = free(2, "Verifier processes per rank, for symbolic answers.", ge=1, le=256)
+    verifier_workers: int = free(
+        2, "Processes per rank for the verifier, and as many for an environment.", ge=1, le=256
+    )
     profile_steps: tuple[int, ...] = free((), "Steps that get a torch.profiler trace, such as [2, 3].")
     profile_ranks: tuple[int, ...] = free((0,), "Ranks that write those traces, such as [0, 7].", since=4)
     numa_binding: Literal["node", "socket", "exclusive", "core-complex"] | None = free(
@@ -506,6 +527,7 @@ class Config(Section):
     data: DataConfig
     prompt: PromptConfig = PromptConfig()
     rollout: RolloutConfig = RolloutConfig()
+    environment: EnvironmentConfig = EnvironmentConfig()
     verifier: VerifierConfig = VerifierConfig()
     selection: SelectionConfig = SelectionConfig()
     loss: LossConfig = LossConfig()
@@ -538,7 +560,7 @@ class Config(Section):
                 "selection.min_candidates needs verdicts before it generates more, and with rollout.segments they "
                 "come too late. Set selection.min_candidates=null, or rollout.segments=1",
             )
-        if self.selection.bounds and not self.verifier.reward:
+        if self.selection.bounds and not (self.verifier.reward or self.environment.name):
             (low, high), size = self.selection.bounds, self.selection.group_size
             if not any(low < right / size < high for right in range(1, size)):
                 raise Conflict(
@@ -563,6 +585,11 @@ class Config(Section):
     @property
     def max_sequence_length(self) -> int:
         return self.data.max_prompt_tokens + self.rollout.max_new_tokens
+
+    @property
+    def reports_reward(self) -> bool:
+        """Whether an evaluation records its rewards, since custom code may give others than 0 and 1."""
+        return bool(self.verifier.reward) or is_custom(self.environment.name)
 
     @property
     def skips_zero_advantage(self) -> bool:

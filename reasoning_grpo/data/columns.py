@@ -1,12 +1,15 @@
 """Find a column by name, and read its values as text."""
 
+import json
 import math
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
+from reasoning_grpo.data.text_tables import as_json_values
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.records import Message
 
 QUESTION_NAMES = ("question", "problem", "prompt", "query")
 ANSWER_NAMES = ("answer", "expected_answer", "final_answer", "gold", "ground_truth", "target")
@@ -62,22 +65,32 @@ def agreed_text(texts: dict[str, str], place: str, fix: str) -> str:
 
 
 def question_text(row: dict[str, Any], place: str, column: str, system: str | None) -> str:
-    """Return the question. A chat must be one user turn, optionally after a system turn equal to prompt.system."""
+    """Return the question. A chat that is more than prompt.system and one user turn becomes its JSON."""
     value = cell(row, column)
-    if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
-        turns = [(turn["role"], cell_text(turn.get("content"), place, f"{column}'s content")) for turn in value]
-        if turns and turns[0][0] == "system" and (given := turns.pop(0)[1]) != cell_text(system, "prompt.system", "it"):
-            raise BadInput(
-                f"{place}: {column} has a system turn, {given[:200]!r}, which would be lost. "
-                "Give it as prompt.system, which must be the same for every row."
-            )
-        if (roles := [str(role) for role, _ in turns]) not in ([], ["user"]):
-            raise BadInput(
-                f"{place}: {column} holds {len(roles)} turns ({', '.join(roles)[:100]}). "
-                "A problem is one user turn, so remove the others."
-            )
-        value = turns[0][1] if turns else None
-    return cell_text(value, place, column)
+    if not (isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value)):
+        return cell_text(value, place, column)
+    messages = [_message(turn, place, column) for turn in value]
+    has_both = system is not None and messages and messages[0]["role"] == "system"
+    if has_both and (given := messages.pop(0)["content"]) != cell_text(system, "prompt.system", "it"):
+        raise BadInput(
+            f"{place}: {column} has a system turn, {given[:200]!r}, which differs from prompt.system. "
+            "Set prompt.system=null, so that each row keeps its own."
+        )
+    if messages and messages[-1]["role"] != "user":
+        roles = ", ".join(message["role"] for message in messages)
+        raise BadInput(
+            f"{place}: {column} holds {len(messages)} turns ({roles[:100]}). "
+            "A problem ends with a user turn, so remove those after it."
+        )
+    if len(messages) > 1 and messages[-1]["content"]:
+        return json.dumps(messages, ensure_ascii=False)
+    return messages[-1]["content"] if messages else ""
+
+
+def _message(turn: dict[str, Any], place: str, column: str) -> Message:
+    content = cell_text(turn.get("content"), place, f"{column}'s content")
+    extras = {name: as_json_values(turn[name]) for name in ("name", "tool_calls", "tool_call_id") if turn.get(name)}
+    return {"role": str(turn["role"]), "content": content} | extras
 
 
 def answer_text(row: dict[str, Any], place: str, column: str) -> str:

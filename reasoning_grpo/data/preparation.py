@@ -19,6 +19,7 @@ from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data.duplicates import near_duplicates, question_key, without_spacing
 from reasoning_grpo.data.prepared import FILES, FORMAT_VERSION, SPLITS, PreparedData, bare_answer, problem_id
 from reasoning_grpo.data.sources import GENERATED, data_files, local_file, read_problems
+from reasoning_grpo.environments.classes import has_custom_reward, tool_schemas
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import file_sha256
 from reasoning_grpo.records import Problem
@@ -48,8 +49,10 @@ def locate_data(config: Config, model_folder: Path) -> PreparedData:
         settings,
         dict(config.prompt),
         config.verifier.extract,
-        bool(config.verifier.reward),
+        _has_custom_reward(config),
     ]
+    if config.environment.name:
+        recipe.append(tool_schemas(config.environment.name))
     root = Path(os.environ.get("REASONING_GRPO_DATA") or Path.home() / ".cache" / "reasoning-grpo")
     return PreparedData(root.absolute() / hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:16])
 
@@ -57,7 +60,7 @@ def locate_data(config: Config, model_folder: Path) -> PreparedData:
 def prepare_data(config: Config, model_folder: Path, destination: PreparedData) -> None:
     from reasoning_grpo.models.tokens import Tokens  # slow to import, and needless once the data is prepared
 
-    data, tokens = config.data, Tokens(model_folder, config)
+    data, tokens = config.data, Tokens(model_folder, config, tool_schemas(config.environment.name))
     dropped: dict[str, Counter[str]] = {"train": Counter(), "eval": Counter()}
     train = _distinct_problems(data.train, config, dropped["train"])
     held_out = _distinct_problems(data.eval, config, dropped["eval"]) if data.eval else {}
@@ -85,10 +88,16 @@ def prepare_data(config: Config, model_folder: Path, destination: PreparedData) 
             (Path(scratch) / name).replace(destination.folder / name)
 
 
+def _has_custom_reward(config: Config) -> bool:
+    return has_custom_reward(config.verifier.reward, config.environment.name)
+
+
 def _distinct_problems(source: str, config: Config, dropped: Counter[str]) -> dict[bytes, Problem]:
     problems: dict[bytes, Problem] = {}
     conflicting = set()
-    rows = read_problems(source, config.data, config.prompt.system, custom_reward=bool(config.verifier.reward))
+    rows = read_problems(
+        source, config.data, config.prompt.system, _has_custom_reward(config), bool(config.environment.name)
+    )
     for question, answer, fault, others in _progress(rows, "Reading rows"):
         if fault:
             dropped[fault] += 1
@@ -118,12 +127,12 @@ def _usable(
     """Return the problems that fit and can be graded, sorted by id, which is a shuffle that needs no seed."""
     remaining = iter(_progress(sorted(problems, key=lambda problem: problem.id), "Checking problems"))
     fault_of = lru_cache(2**16)(partial(gold_fault, extraction=config.verifier.extract))
-    usable = []
+    usable, needs_gold = [], not _has_custom_reward(config)
     while batch := list(islice(remaining, TOKENIZER_BATCH)):
         for problem, length in zip(batch, lengths([problem.question for problem in batch]), strict=True):
             if length > config.data.max_prompt_tokens:
                 dropped["over-long prompt"] += 1
-            elif not config.verifier.reward and (fault := fault_of(problem.answer)):
+            elif needs_gold and (fault := fault_of(problem.answer)):
                 dropped[fault] += 1
             else:
                 usable.append(problem)

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data import columns, text_tables
 from reasoning_grpo.data.golds import find_gold, listed_answers
+from reasoning_grpo.data.hidden_numbers import hidden_numbers
 from reasoning_grpo.data.puzzles import puzzles
 from reasoning_grpo.data.text_tables import SourceRow
 from reasoning_grpo.data.word_problems import word_problems
 from reasoning_grpo.errors import BadInput, first_line
 from reasoning_grpo.files import user_path
 
-GENERATORS = {"word_problems": word_problems, "puzzles": puzzles}
+GENERATORS = {"word_problems": word_problems, "puzzles": puzzles, "hidden_numbers": hidden_numbers}
 GENERATED = [f"{name}:{split}" for name in GENERATORS for split in ("train", "eval")]
 SET_QUESTION, SET_ANSWER = "Set data.question_column.", "Set data.answer_column."
 MAX_ROWS = 20_000_000
@@ -84,9 +85,12 @@ def open_table(source: str) -> tuple[list[str], Iterator[SourceRow]]:
 
 
 def read_problems(
-    source: str, data: DataConfig, system: str | None = None, custom_reward: bool = False
+    source: str, data: DataConfig, system: str | None = None, custom_reward: bool = False, whole_rows: bool = False
 ) -> Iterator[RawProblem]:
-    """Yield a problem for each row. A custom reward needs no reference answer, and gets the other columns too."""
+    """Yield a problem for each row.
+
+    A custom reward needs no reference answer, and gets the other columns too. An environment gets `whole_rows`.
+    """
     if source in GENERATED:
         name, _, split = source.partition(":")
         yield from starmap(RawProblem, GENERATORS[name](split))
@@ -106,10 +110,11 @@ def read_problems(
                 [*(columns.cell_text(row.get(name), place, name) for name in stories), question]
             ).strip()
         if custom_reward:
-            yield _with_columns(question, row, place, questions, answers)
-            continue
-        gold, fault = _gold(row, place, answers, is_solution)
-        yield RawProblem(question, gold, fault if question else "missing question")
+            problem = _with_columns(question, row, place, questions, answers)
+        else:
+            gold, fault = _gold(row, place, answers, is_solution)
+            problem = RawProblem(question, gold, fault if question else "missing question")
+        yield problem._replace(columns=text_tables.as_json_values(row)) if whole_rows else problem
 
 
 def _gold(row: dict[str, Any], place: str, answers: list[str], is_solution: bool) -> tuple[str, str | None]:

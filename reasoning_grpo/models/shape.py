@@ -55,7 +55,7 @@ class ModelShape:
                 total += length * (self.config.num_experts_per_tok if holds_experts(name) else rows)
         return total
 
-    def training_flops(self, prompt: int, completions: Sequence[int]) -> int:
+    def training_flops(self, prompt: int, completions: Sequence[int], reply_tokens: int = 0) -> int:
         """Count the matmul FLOPs of a group's gradient, from token counts: the prompt once, and no recomputation."""
         config = self.config
         inputs = [length - 1 for length in completions]  # the last token is only predicted
@@ -64,7 +64,7 @@ class ModelShape:
         pair = config.num_attention_heads * (self.head_size + value_size)
         head = config.hidden_size * config.vocab_size
         forward = self.active_weights * (prompt + sum(inputs)) + config.num_hidden_layers * pair * seen
-        return 6 * (forward + head * (1 + sum(inputs)))
+        return 6 * (forward + head * (1 + sum(inputs) - reply_tokens))  # nothing predicts a reply
 
     def cache_per_token(self, engine_ranks: int) -> int:
         """Count the KV cache elements per token on one engine rank. Latent attention's cache is not sharded."""

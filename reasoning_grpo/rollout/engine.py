@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
 from operator import index
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeGuard
 
 import torch
 
@@ -40,7 +40,10 @@ class EngineSetup:
 
 
 class Engine(Protocol):
-    """Its class is called with an `EngineSetup`, once on each rollout rank. `EngineExtras` has its optional parts."""
+    """Its class is called with an `EngineSetup`, once on each rollout rank.
+
+    `ContinuingEngine` and `EngineExtras` have its optional parts.
+    """
 
     name: str
 
@@ -60,6 +63,53 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """Shut down at the end of the job. The engine may destroy the process groups."""
+
+
+class Session(Protocol):
+    """An engine's work on some episodes, which it knows by their numbers. The weights do not change meanwhile."""
+
+    def submit(self, episode: int, request: Request) -> None:
+        """Begin an episode's next turn. Its prompt extends the prompt and the completion of the turn before."""
+
+    def release(self, episode: int) -> None:
+        """Drop what is cached for an episode, which has no turn in progress and gets no more."""
+
+    def step(self) -> dict[int, Completion] | None:
+        """Do a little work, such as one forward pass, and return the turns that ended. They are as `generate`'s.
+
+        Return None if there is nothing to do before the next `submit` or `release`.
+        """
+
+
+class ContinuingEngine(Protocol):
+    """With this optional part, an episode continues on its cached keys as soon as its reply is ready."""
+
+    def open_session(self, max_lengths: Sequence[int]) -> Session:
+        """Begin episodes that can reach these lengths, with their prompts. Each is released in the end."""
+
+
+class GenerateSession:
+    """The `Session` of any other engine: each step is one `generate`, which gets every transcript whole."""
+
+    def __init__(self, generate: Callable[[Sequence[Request]], list[Completion]]) -> None:
+        self._generate = generate
+        self._requests: dict[int, Request] = {}
+
+    def submit(self, episode: int, request: Request) -> None:
+        self._requests[episode] = request
+
+    def release(self, episode: int) -> None:
+        """Do nothing, since nothing is cached."""
+
+    def step(self) -> dict[int, Completion] | None:
+        requests, self._requests = self._requests, {}
+        return dict(zip(requests, self._generate(list(requests.values())), strict=True))
+
+
+def continues_episodes(engine: Engine) -> TypeGuard[ContinuingEngine]:
+    """Test for the optional part. A subclass that replaces only `generate` lacks it, or its own would be bypassed."""
+    owners = (vars(base) for base in type(engine).__mro__)
+    return "open_session" in next((owner for owner in owners if {"generate", "open_session"} & owner.keys()), {})
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,11 @@ import torch.distributed as dist
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.channel import TIMEOUT
+from reasoning_grpo.environments.classes import has_custom_reward
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Grade, Problem, Sample, Status, Verdict
+from reasoning_grpo.rollout.episodes import Responder
+from reasoning_grpo.rollout.responder import EnvironmentResponder
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from reasoning_grpo.verifier.rewards import Reward
 
@@ -22,6 +25,10 @@ class Environment(Protocol):
 
     stop_ids: list[int]
 
+    @property
+    def responder(self) -> Responder | None:
+        """What replies to the model's turns. Without one, a completion is a single turn."""
+
     def prompt_ids(self, problem: Problem) -> list[int]: ...
 
     def max_new_tokens(self, sample: Sample) -> int: ...
@@ -31,26 +38,38 @@ class Environment(Protocol):
 
 
 class VerifiedEnvironment:
-    def __init__(self, config: Config, tokens: Tokens, reward_function: RewardFunction) -> None:
+    def __init__(
+        self,
+        config: Config,
+        tokens: Tokens,
+        reward_function: RewardFunction,
+        responder: EnvironmentResponder | None = None,
+    ) -> None:
         self._config = config
-        self._tokens = tokens
+        self.tokens = tokens
         self._reward_function = reward_function
-        self.stop_ids = tokens.stop_ids
+        is_custom = has_custom_reward(config.verifier.reward, config.environment.name)
+        self._failure_reward = config.verifier.failure_reward if is_custom else 0.0
+        self.stop_ids, self.responder = tokens.stop_ids, responder
 
     def prompt_ids(self, problem: Problem) -> list[int]:
-        return self._tokens.prompt_ids(problem.question)
+        return self.tokens.prompt_ids(problem.question)
 
     def max_new_tokens(self, sample: Sample) -> int:
         return self._config.rollout.max_new_tokens
 
     def compute_rewards(self, samples: Sequence[Sample]) -> None:
-        """Give 1 to a correct answer and 0 to any other, unless a custom reward function gives its own number."""
-        settings = self._config.verifier
+        """Give 1 to a correct answer and 0 to any other, unless a custom reward function gives its own number.
+
+        Of an episode only the last turn is graded, so that no reply can be taken for the model's answer.
+        """
         for sample in samples:
-            sample.text = self._tokens.decode(sample.completion.token_ids)
+            sample.text = self.tokens.decode(sample.last_turn_ids)
+            if sample.turns:
+                sample.turns[-1].text = sample.text
             sample.status = Status.GRADED
             if not sample.completion.finished:
-                sample.verdict, sample.reward = Verdict.TRUNCATED, settings.failure_reward if settings.reward else 0.0
+                sample.verdict, sample.reward = Verdict.TRUNCATED, self._failure_reward
         finished = [sample for sample in samples if sample.completion.finished]
         grades = self._reward_function([(sample.problem, sample.text) for sample in finished])
         for sample, (verdict, custom_reward) in zip(finished, grades, strict=True):
@@ -79,11 +98,16 @@ def open_reward_function(config: Config, contract: int = CONTRACT_VERSION) -> It
         yield grade
 
 
-def shared_among(peers: int, reward_function: RewardFunction) -> RewardFunction:
-    """Divide the grading among the ranks of a tensor-parallel engine, which all hold the same completions."""
-    if peers == 1:
+def peer_group(peers: int) -> Any:
+    """Return a process group of this rank's tensor-parallel engine, or None if the engine has one rank."""
+    return dist.new_subgroups(peers, backend="gloo", timeout=TIMEOUT)[0] if peers > 1 else None
+
+
+def shared_among(group: Any, reward_function: RewardFunction) -> RewardFunction:
+    """Divide the grading among the ranks of a `peer_group`, which all hold the same completions."""
+    if group is None:
         return reward_function
-    group, _ = dist.new_subgroups(peers, backend="gloo", timeout=TIMEOUT)
+    peers = dist.get_world_size(group)
 
     def grade(cases: Cases) -> list[Grade]:
         parts: list[Any] = [None] * peers

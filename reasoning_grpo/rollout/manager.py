@@ -150,9 +150,9 @@ class RolloutManager:
         return self._dispatch(unfinished)
 
     def _new_samples(self, step: int, problems: Sequence[Problem], per_problem: int) -> dict[SampleId, Sample]:
-        samples = {}
-        for group, problem in enumerate(problems):
-            prompt_ids = self._environment.prompt_ids(problem)
+        samples, responder = {}, self._environment.responder
+        prompts = responder.prompts(problems) if responder else map(self._environment.prompt_ids, problems)
+        for group, (problem, prompt_ids) in enumerate(zip(problems, prompts, strict=True)):
             for candidate in range(per_problem):
                 key = SampleId(step, group, candidate)
                 samples[key] = Sample(prompt_ids, Completion([], [], finished=False), id=key, problem=problem)
@@ -192,10 +192,11 @@ class RolloutManager:
             reply = list(map(last_segment, self._shard or [])), self.worker.engine_seconds if self.worker else 0.0
             self._shard, replies = None, self.job.everyone.gather(reply, self._layout.engines)
             segments = [segment for shard, _ in replies for segment in shard]
+            earlier = {segment.id: samples[segment.id].sampled_tokens for segment in segments}
             for segment in segments:
                 merge_segment(samples[segment.id], segment)
         if utilization and replies:
-            lengths = [[len(segment.completion.token_ids) for segment in shard] for shard, _ in replies]
+            lengths = [[samples[part.id].sampled_tokens - earlier[part.id] for part in shard] for shard, _ in replies]
             utilization.add_round(lengths, [seconds for _, seconds in replies])
         return segments
 

@@ -10,8 +10,16 @@ from reasoning_grpo.algorithm.seeds import derive_seed, sample_seed, segment_see
 from reasoning_grpo.config import Config
 from reasoning_grpo.models.weights import Checksums, WeightStream, checksummed
 from reasoning_grpo.records import NO_PROBLEM, Completion, Problem, Request, Sample, Status
-from reasoning_grpo.rollout.engine import Engine, EngineExtras, checked_completions
+from reasoning_grpo.rollout.engine import (
+    Engine,
+    EngineExtras,
+    GenerateSession,
+    Session,
+    checked_completions,
+    continues_episodes,
+)
 from reasoning_grpo.rollout.environment import Environment
+from reasoning_grpo.rollout.episodes import Responder, Segment
 from reasoning_grpo.rollout.sampling_rule import follows_sampling_rule
 
 # A real prompt gives about the same mismatch as a step's samples do, so one limit of the guard serves both.
@@ -39,6 +47,9 @@ class RolloutWorker:
 
         A sample here keeps only that segment's log-probs. Rank 0 has the earlier ones.
         """
+        if responder := self._environment.responder:
+            self._extend_episodes(samples, responder, temperature, segment_tokens)
+            return
         requests = [self._request(sample, temperature, segment_tokens) for sample in samples]
         for sample, segment in zip(samples, self._complete(requests), strict=True):
             token_ids = sample.completion.token_ids + segment.token_ids
@@ -83,6 +94,24 @@ class RolloutWorker:
     def follows_sampling_rule(self) -> bool:
         return follows_sampling_rule(self._complete, self._vocabulary, self._config.max_sequence_length)
 
+    def _extend_episodes(
+        self, samples: Sequence[Sample], responder: Responder, temperature: float, segment_tokens: int
+    ) -> None:
+        starts = [len(sample.completion.token_ids) for sample in samples]
+        limits = list(map(self._environment.max_new_tokens, samples))
+        segment = Segment(samples, responder, limits, segment_tokens, self._config.seed or 0, temperature)
+        if samples:
+            segment.run(self._open_session(segment.max_lengths), self._checked)
+        self.engine_seconds = segment.engine_seconds
+        for sample, start in zip(samples, starts, strict=True):
+            new_tokens = len(sample.completion.token_ids) - start
+            sample.weight_versions = [*sample.weight_versions, (self._version, new_tokens)]
+
+    def _open_session(self, max_lengths: Sequence[int]) -> Session:
+        if continues_episodes(self.engine):
+            return self.engine.open_session(max_lengths)
+        return GenerateSession(self._complete)
+
     def _request(self, sample: Sample, temperature: float, segment_tokens: int) -> Request:
         """Make a partial rollout part of the prompt, so that each log-prob belongs to one version of the weights."""
         so_far = sample.completion.token_ids
@@ -97,6 +126,9 @@ class RolloutWorker:
         start = time.perf_counter()
         completions = self.engine.generate(requests) if requests else []
         self.engine_seconds = time.perf_counter() - start
+        return self._checked(requests, completions)
+
+    def _checked(self, requests: Sequence[Request], completions: list[Completion]) -> list[Completion]:
         return checked_completions(requests, completions, self._environment.stop_ids, self._vocabulary)
 
 
@@ -104,8 +136,9 @@ class RolloutWorker:
 
 
 def without_logprobs(sample: Sample) -> Sample:
-    """Copy a sample for a worker."""
-    return replace(sample, completion=Completion(sample.completion.token_ids, [], finished=False))
+    """Copy a sample for a worker, which extends an episode in place and may be in this process."""
+    completion = Completion(list(sample.completion.token_ids), [], finished=False)
+    return replace(sample, completion=completion, turns=list(map(replace, sample.turns)))
 
 
 def last_segment(sample: Sample) -> Sample:
@@ -123,3 +156,4 @@ def merge_segment(sample: Sample, segment: Sample) -> None:
     sample.completion = Completion(so_far.token_ids, so_far.logprobs, new.finished)
     sample.status, sample.weight_versions = segment.status, segment.weight_versions
     sample.text, sample.verdict, sample.reward = segment.text, segment.verdict, segment.reward
+    sample.turns, sample.pending_reply = segment.turns, segment.pending_reply

@@ -31,7 +31,7 @@ def evaluate_model(config: Config, node: Node) -> dict[str, Any] | None:
 
     samples = config.evaluate.samples or config.eval.samples
     summary = _sampled_summary(rows, samples, config.rollout.temperature) if samples else _greedy_summary(rows)
-    if config.verifier.reward:
+    if config.reports_reward:
         summary["reward"] = fmean(row["reward"] for row in rows)
     return summary | {
         "verdicts": Counter(row["verdict"] for row in rows),

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.models.shape import ModelShape
-from reasoning_grpo.records import NO_PROBLEM, Completion, Group, Sample
+from reasoning_grpo.records import NO_PROBLEM, Completion, Group, Sample, Turn
 
 # If no sample is trained on, the guard still compares this many.
 GUARD_SAMPLES = 4
@@ -42,10 +42,9 @@ def shard_mini_batch(
     """Return each rank's micro-batches, with the counts of the whole mini-batch."""
     in_loss = [[sample for sample in group.selected if not is_masked(sample, config)] for group in groups]
     needed = ([sample for sample in group if sample.advantage or not config.skips_zero_advantage] for group in in_loss)
-    # A trainer needs no text, so none is sent.
-    trained = [[replace(sample, text="", problem=NO_PROBLEM) for sample in group] for group in needed if group]
+    trained = [list(map(_without_text, group)) for group in needed if group]
     counted = [sample for group in in_loss for sample in group]  # the loss's denominators count skipped samples too
-    flops = sum(shape.training_flops(len(group[0].prompt_ids), _lengths(group)) for group in trained)
+    flops = sum(_training_flops(group, shape) for group in trained)
     counts = {
         "loss_tokens": sum(_lengths(counted)),
         "loss_samples": len(counted),
@@ -53,7 +52,9 @@ def shard_mini_batch(
         "trained_tokens": sum(sum(_lengths(group)) for group in trained),
         "training_flops": flops * config.optimizer.updates_per_step,
     }
-    for_guard = [Sample(sample.prompt_ids, sample.completion) for sample in groups[0].samples[:GUARD_SAMPLES]]
+    for_guard = [
+        Sample(sample.prompt_ids, sample.completion, turns=sample.turns) for sample in groups[0].samples[:GUARD_SAMPLES]
+    ]
     return [(batches, counts) for batches in plan_micro_batches(trained or [for_guard], ranks, token_budget)]
 
 
@@ -109,7 +110,18 @@ def synthetic_samples(tokens: int, longest: int, vocabulary: int) -> list[Sample
 
 
 def _lengths(samples: Sequence[Sample]) -> list[int]:
-    return [len(sample.completion.token_ids) for sample in samples]
+    return [sample.sampled_tokens for sample in samples]
+
+
+def _without_text(sample: Sample) -> Sample:
+    """Copy a sample for a trainer, which needs no text."""
+    turns = [Turn(turn.tokens, turn.reply_tokens) for turn in sample.turns]
+    return replace(sample, text="", problem=NO_PROBLEM, turns=turns)
+
+
+def _training_flops(group: list[Sample], shape: ModelShape) -> int:
+    lengths = [len(sample.completion.token_ids) for sample in group]
+    return shape.training_flops(len(group[0].prompt_ids), lengths, reply_tokens=sum(lengths) - sum(_lengths(group)))
 
 
 def _tokens(group: list[Sample]) -> int:

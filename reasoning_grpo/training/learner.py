@@ -20,7 +20,7 @@ from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.layout import Layout
 from reasoning_grpo.distributed.shards import ShardedWeights
 from reasoning_grpo.models.shape import ModelShape
-from reasoning_grpo.records import Group, Sample
+from reasoning_grpo.records import Group, Sample, turns_of
 from reasoning_grpo.training.batching import (
     DUMMY_SAMPLE,
     is_masked,
@@ -147,7 +147,8 @@ class Learner:
             self.forward_backward([self._micro_batch(samples, len(samples))], tokens)
             self.trainer.zero_grad()
 
-    def _micro_batch(self, samples: list[Sample], loss_samples: int) -> MicroBatch:
+    def _micro_batch(self, episodes: list[Sample], loss_samples: int) -> MicroBatch:
+        samples = turns_of(episodes)
         lengths = torch.tensor([len(sample.completion.token_ids) for sample in samples])
         advantages = token_advantages(torch.tensor([sample.advantage for sample in samples]), lengths)
         in_loss = torch.tensor([sample.in_loss for sample in samples]).repeat_interleave(lengths)
@@ -159,6 +160,7 @@ class Learner:
             reference_logprobs=self.score(samples, reference=True) if self._config.loss.kl_weight else None,
             loss_samples=loss_samples,
             max_new_tokens=self._config.rollout.max_new_tokens,
+            episode_lengths=[episode.sampled_tokens for episode in episodes] if len(samples) > len(episodes) else None,
         )
 
     def _engine_logprobs(self, samples: Sequence[Sample]) -> Tensor:

@@ -3,6 +3,9 @@
 There is one trainer on each training rank, and together they are torch.distributed's default process group. All get
 the same calls in the same order, each with its own samples. A tensor of shape (tokens,) has one value per completion
 token, through the samples end to end.
+
+An episode arrives as one sample per turn, whose prompt is everything before that turn. So a trainer needs to know
+nothing of episodes, as long as it takes what belongs to one completion from `MicroBatch.lengths`.
 """
 
 import pkgutil
@@ -52,10 +55,12 @@ class MicroBatch:
     # What loss.aggregation may divide by: the completions in the whole update's loss, and rollout.max_new_tokens.
     loss_samples: int = 1
     max_new_tokens: int = 1
+    episode_lengths: list[int] | None = None  # each episode's sampled tokens, where `samples` are their turns
 
     @property
     def lengths(self) -> list[int]:
-        return [len(sample.completion.token_ids) for sample in self.samples]
+        """The tokens of each completion. All turns of an episode count as one."""
+        return self.episode_lengths or [len(sample.completion.token_ids) for sample in self.samples]
 
     def loss(self, logprobs: Tensor, settings: LossConfig, loss_tokens: int) -> tuple[Tensor, LossSums]:
         """Return this micro-batch's share of the loss, to call `backward` on, and its sums for `loss_metrics`."""

@@ -41,7 +41,7 @@ def test_a_system_file_is_free_and_combines_with_any_benchmark(system, monkeypat
         assert config.division == "closed"
         fits = not make_plan(config, fetch_model_config(config.model)).shortfall
         if system == "cpu":
-            assert fits == (benchmark in ("tiny", "puzzle"))
+            assert fits == (benchmark in ("tiny", "puzzle", "guess"))
         else:
             assert fits == (config.system.ranks >= {"deepseek_v3": 512, "qwen3_30b": 32}.get(benchmark, 1))
 

@@ -102,7 +102,7 @@ def test_a_published_recipe_runs_on_vllm_in_bfloat16(cli, job, models, benchmark
     [("tiny", "llama"), ("gsm8k", "qwen2"), ("openmath", "qwen2"), ("deepseek_v3", "deepseek_v3_fp8")],
 )
 def test_every_shipped_benchmark_makes_a_step(quick_cli, models, benchmark_file, tmp_path, benchmark, kind):
-    assert set(shipped("benchmarks")) == {"tiny", "puzzle", "gsm8k", "openmath", "deepseek_v3", *ON_VLLM}
+    assert set(shipped("benchmarks")) == {"tiny", "puzzle", "guess", "gsm8k", "openmath", "deepseek_v3", *ON_VLLM}
     small = miniature.shrunk(benchmark_file, models(kind), "prompts_per_step=24")  # enough for some right answers
     status, _, err = quick_cli("run", benchmark, *small, "system.engine=transformers", f"output_dir={tmp_path}")
     assert status == 1, err

@@ -13,6 +13,7 @@ import pytest
 from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data import sources, text_tables
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.records import messages_of
 
 CLEAN = [("Café, or\ntea?", "007"), ("Half?", "1/2"), ("Price?", "2.50"), ("Symbol?", "NA"), ("When?", "2024-01-02")]
 ROWS = [{"question": question, "answer": answer} for question, answer in CLEAN]
@@ -146,6 +147,16 @@ def test_dotted_columns_a_system_turn_and_excels_first_line(read):
     assert read("a.csv.gz", gzip.compress(CSV.encode())) == CLEAN
 
 
+def test_a_prompt_of_several_messages_is_kept_whole(read):
+    chat = [SYSTEM, USER, USER | {"role": "assistant"}, USER]
+    row = json.dumps({"prompt": chat, "answer": 1})
+    for system, kept in ((None, chat), ("Think.", chat[1:])):
+        ((question, _),) = read("a.jsonl", row, system=system)
+        assert messages_of(question) == kept
+    with pytest.raises(BadInput, match=r"differs from prompt\.system"):
+        read("a.jsonl", row, system="Guess.")
+
+
 def test_a_saved_data_set(tmp_path):
     import datasets
 
@@ -192,8 +203,7 @@ def test_usual_layouts_and_chosen_columns(read):
             '{"question": "q", "problem": "r", "answer": 1}',
             "line 1: the columns 'question' and 'problem' differ",
         ),
-        ("a.jsonl", json.dumps({"prompt": [USER, USER | {"role": "assistant"}, USER], "answer": 1}), "holds 3 turns"),
-        ("a.jsonl", json.dumps({"prompt": [SYSTEM, USER], "answer": 1}), "system turn, 'Think.'.*prompt.system"),
+        ("a.jsonl", json.dumps({"prompt": [USER, USER | {"role": "assistant"}], "answer": 1}), "ends with a user turn"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-20], "not a whole gzip file"),
         ("a.jsonl.gz", JSONL, "not a whole gzip file"),
         ("a.jsonl", '{"question": "\\ud800", "answer": 1}', "line 1: .*surrogate"),

@@ -71,6 +71,7 @@ def failing(quick_cli, benchmark_file, monkeypatch):
         ("SeededByPlace", {"seeds"}),
         ("OneStop", {"stop tokens", "weight sync"}),  # a real step refuses a completion that passes a stop token
         ("NeverGreedy", {"greedy"}),
+        ("SkippingReplies", {"episodes"}),
         ("Forgetful", {"sleep and wake", "weight sync"}),
     ],
 )
@@ -129,6 +130,20 @@ def test_a_trainer_must_compute_the_variants_of_the_config(
     settings = [*VARIANTS[variant], f"system.trainer={trainer}"]
     if dtype == torch.float32:
         settings += [f"model.name={models('mixtral')}", "optimizer.freeze_routers=true"]
+    assert failing("trainer", *settings) == rows
+
+
+@pytest.mark.parametrize(
+    ("trainer", "environment", "rows"),
+    [
+        ("examples.plain_trainer:PlainTrainer", "guess", set()),
+        ("tests.doctor.trainers:TurnByTurn", "guess", {"episode gradients"}),
+        ("tests.doctor.trainers:TurnByTurn", "null", set()),
+    ],
+)
+@pytest.mark.slow
+def test_a_trainer_must_take_an_episode_as_one_completion(failing, trainer, environment, rows):
+    settings = [f"system.trainer={trainer}", f"environment.name={environment}", "loss.objective=gspo"]
     assert failing("trainer", *settings) == rows
 
 

@@ -1,4 +1,6 @@
-"""Trainers with `sharded_weights`, for doctor to check."""
+"""Trainers for doctor to check, most of them with `sharded_weights`."""
+
+from dataclasses import replace
 
 from examples.plain_trainer import PlainTrainer
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
@@ -22,6 +24,15 @@ class StaleShards(SoundShards):
     def sharded_weights(self):
         self.first = self.first or {name: shard.clone() for name, shard in super().sharded_weights().items()}
         return self.first
+
+
+class TurnByTurn(PlainTrainer):
+    """It takes the lengths from the samples, so each turn counts as a completion."""
+
+    supported_keys = PlainTrainer.supported_keys
+
+    def forward_backward(self, micro_batches, loss_tokens):
+        return super().forward_backward([replace(batch, episode_lengths=None) for batch in micro_batches], loss_tokens)
 
 
 class FaultyFsdp(FsdpTrainer):

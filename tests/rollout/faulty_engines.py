@@ -30,6 +30,15 @@ class Late(TransformersEngine):
         super().load_weights(earlier if self.syncs > 2 else self.held)
 
 
+class SkippingReplies(TransformersEngine):
+    """Its sessions leave the keys of a reply blank."""
+
+    def open_session(self, max_lengths):
+        session = super().open_session(max_lengths)
+        session._prefill_replies = lambda replies: None
+        return session
+
+
 class Deaf(TransformersEngine):
     def load_weights(self, weights):
         deque(weights, maxlen=0)

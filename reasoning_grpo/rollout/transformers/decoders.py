@@ -40,6 +40,11 @@ class PlainDecoder:
         positions = cache.new_positions[:, None]
         return self._forward(inputs[:, None], cache, mask.shape[1] - 1, attention_mask=mask, position_ids=positions)
 
+    def fill(self, inputs: Tensor, cache: PagedCache) -> None:
+        """Cache the keys of further tokens, (rows, tokens), in rows that have some already."""
+        mask, positions = cache.padding_mask(), cache.new_positions.view_as(inputs)
+        self._forward(inputs, cache, mask.shape[1] - inputs.shape[1], attention_mask=mask, position_ids=positions)
+
     def _forward(self, inputs: Tensor, cache: PagedCache, past_tokens: int, **options: Any) -> Tensor:
         layers = range(self._model.config.get_text_config().num_hidden_layers)
         past = Cache(layers=[_PaddedLayer(cache, number, past_tokens) for number in layers])
@@ -105,6 +110,19 @@ class FusedDecoder(PlainDecoder):
 
     def decode(self, inputs: Tensor, cache: PagedCache) -> Tensor:
         return self._logits(self._hidden(inputs, cache.new_positions, partial(cache.attend, scale=self._scale)))
+
+    def fill(self, inputs: Tensor, cache: PagedCache) -> None:
+        is_real, count = cache.padding_mask(), inputs.shape[1]
+        is_earlier = is_real.new_ones(count, is_real.shape[1]).tril(is_real.shape[1] - count)
+        mask = is_real[:, None, None] & is_earlier
+
+        def attend(layer: int, query: Tensor, *states: Tensor) -> Tensor:
+            cache.write(layer, *states)
+            query, (keys, values) = query.unflatten(0, inputs.shape).transpose(1, 2), cache.read_padded(layer)
+            output = scaled_dot_product_attention(query, keys, values, mask, scale=self._scale, enable_gqa=True)
+            return output.transpose(1, 2).flatten(0, 1).contiguous()
+
+        self._hidden(inputs.flatten(), cache.new_positions, attend)
 
     def _hidden(self, inputs: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Run the layers: (tokens,) twice → (tokens, width)."""

@@ -5,6 +5,8 @@ attention reads them in place, at a cost that follows the rows' real lengths and
 NumPy, so it never waits for the device.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -51,9 +53,9 @@ class PagedCache:
         self._table, self.lengths = np.concatenate([self._table, table]), np.concatenate([self.lengths, lengths])
         self._expect(rows, positions)
 
-    def advance(self, parents: np.ndarray) -> None:
-        """Make row i continue row parents[i] by one token."""
-        self._table, self.lengths, self._new_blocks = self._table[parents], self.lengths[parents] + 1, None
+    def advance(self, parents: np.ndarray, lengths: np.ndarray) -> None:
+        """Make row i continue row parents[i], up to lengths[i] tokens. The next pass writes the last of each row."""
+        self._table, self.lengths, self._new_blocks = self._table[parents], lengths, None
         rows, columns = np.nonzero(self._block_starts < self.lengths[:, None])
         sources = self._table[rows, columns]
         self._table[rows, columns] = blocks = compacted(sources)
@@ -61,12 +63,19 @@ class PagedCache:
             targets, origins = self.upload(np.array([blocks[moved], sources[moved] % (self._capacity + 1)]))
             for store in (store for layer in self.stores for store in layer):
                 store.index_copy_(0, targets, store.index_select(0, origins))
-        self._expect(np.arange(len(parents)), self.lengths - 1)
+        self._expect_last(np.arange(len(parents)), self.lengths, count=1)
 
         in_store_order = blocks.argsort()
         self._blocks, self._row_starts = self.upload(blocks), self.upload(np.flatnonzero(columns == 0))
         self._block_rows, self._block_columns = rows[in_store_order], columns[in_store_order]
         self._scoring = None
+
+    @contextmanager
+    def filling(self, rows: np.ndarray, count: int) -> Iterator[None]:
+        """After `advance`, run a pass over the `count` tokens that come before the last in each of these rows."""
+        self._expect_last(rows, self.lengths[rows] - 1, count)
+        yield
+        self._expect_last(np.arange(len(self.lengths)), self.lengths, count=1)
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Store the new tokens' keys and values, each (tokens, key heads, size)."""
@@ -98,8 +107,8 @@ class PagedCache:
 
     def padding_mask(self) -> Tensor:
         """Prepare `read_padded`, and return which of its tokens are real: (rows, longest), padded on the left."""
-        positions = np.arange(-self.lengths.max(), 0) + self.lengths[:, None]
-        self._padded_slots = self._slots(np.arange(len(positions))[:, None], positions.clip(min=0))
+        positions = np.arange(-self._pass_lengths.max(), 0) + self._pass_lengths[:, None]
+        self._padded_slots = self._slots(self._pass_rows[:, None], positions.clip(min=0))
         return self.upload(positions >= 0)
 
     def read_padded(self, layer: int) -> list[Tensor]:
@@ -108,6 +117,10 @@ class PagedCache:
 
     def upload(self, array: np.ndarray) -> Tensor:
         return to_device(torch.from_numpy(array), self._device)
+
+    def _expect_last(self, rows: np.ndarray, lengths: np.ndarray, count: int) -> None:
+        self._pass_rows, self._pass_lengths = rows, lengths
+        self._expect(rows.repeat(count), (lengths[:, None] + np.arange(-count, 0)).ravel())
 
     def _expect(self, rows: np.ndarray, positions: np.ndarray) -> None:
         self.new_positions, self._new_slots = self.upload(positions), self._slots(rows, positions)

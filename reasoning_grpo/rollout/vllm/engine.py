@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 from vllm import LLM, EngineArgs, SamplingParams
+from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
 from vllm.utils.nccl import unpinned_nccl_env
 
 from reasoning_grpo.config.engine_options import lowered_precisions, names_attention_backend, require_allowed_options
@@ -138,12 +140,19 @@ class VllmEngine:
         return unpinned_nccl_env()
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        if self._asleep:
-            raise RunFailed("vLLM was asked to generate after it slept and before it got new weights.")
+        self._require_awake()
         sampling = [sampling_parameters(request, self._stop_ids) for request in requests]
         prompts = [{"prompt_token_ids": request.prompt_ids} for request in requests]
         results = self.llm.generate(prompts, sampling, use_tqdm=False)
         return [_completion(result.outputs[0]) for result in results]
+
+    def open_session(self, max_lengths: Sequence[int]) -> "VllmSession":
+        self._require_awake()
+        return VllmSession(self.llm, self._stop_ids)
+
+    def _require_awake(self) -> None:
+        if self._asleep:
+            raise RunFailed("vLLM was asked to generate after it slept and before it got new weights.")
 
     def load_weights(self, weights: WeightStream) -> None:
         waking = self._asleep and not self._on_cpu
@@ -189,6 +198,27 @@ class VllmEngine:
     def close(self) -> None:
         # Left to the interpreter's exit, this would fail on process groups that are already gone.
         self.llm.llm_engine.engine_core.shutdown()
+
+
+class VllmSession:
+    """Implements `Session`. A turn is a request of its own, and finds the earlier ones' keys in the prefix cache."""
+
+    def __init__(self, llm: Any, stop_ids: list[int]) -> None:
+        self._llm, self._stop_ids = llm, stop_ids
+
+    def submit(self, episode: int, request: Request) -> None:
+        parameters = sampling_parameters(request, self._stop_ids)
+        parameters.output_kind = RequestOutputKind.FINAL_ONLY
+        self._llm.llm_engine.add_request(str(episode), tokens_input(request.prompt_ids), parameters)
+
+    def release(self, episode: int) -> None:
+        """Do nothing, since vLLM evicts cached blocks as it needs room."""
+
+    def step(self) -> dict[int, Completion] | None:
+        engine = self._llm.llm_engine
+        if not engine.has_unfinished_requests():
+            return None
+        return {int(result.request_id): _completion(result.outputs[0]) for result in engine.step() if result.finished}
 
 
 def _start(arguments: dict[str, Any], given: dict[str, Any]) -> Any:

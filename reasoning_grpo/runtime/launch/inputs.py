@@ -8,6 +8,7 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.data.preparation import locate_data, prepare_data
 from reasoning_grpo.data.prepared import SPLITS, PreparedData
 from reasoning_grpo.data.sources import local_file
+from reasoning_grpo.environments.classes import import_environment, tool_schemas
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import user_path
 from reasoning_grpo.models.files import require_room
@@ -45,8 +46,20 @@ def ready_inputs(config: Config, for_training: bool) -> Inputs:
     require_sources(config)
     if config.verifier.reward:
         import_reward(config.verifier.reward)
+    if (name := config.environment.name) and import_environment(name).gives_reward and config.verifier.reward:
+        cause = f"verifier.reward: the environment {name} gives its own reward, through `get_reward`."
+        raise BadInput(cause, "Set verifier.reward=null, or remove that method.", key="verifier.reward")
     model_folder = ready_model(config, for_training)
+    if name:
+        _require_usable_template(config, model_folder)
     return Inputs(model_folder, ready_data(config, model_folder))
+
+
+def _require_usable_template(config: Config, model_folder: Path) -> None:
+    from reasoning_grpo.models.replies import ReplyFormat  # both are slow to import
+    from reasoning_grpo.models.tokens import Tokens
+
+    ReplyFormat(Tokens(model_folder, config, tool_schemas(config.environment.name)))
 
 
 def resolved(config: Config) -> Config:

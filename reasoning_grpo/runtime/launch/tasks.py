@@ -9,13 +9,15 @@ from contextlib import contextmanager
 from reasoning_grpo import activity
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import PreparedData
+from reasoning_grpo.environments.classes import tool_schemas
 from reasoning_grpo.loop import train_to_target
 from reasoning_grpo.models.export import export_model
 from reasoning_grpo.models.pins import model_sha256
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import group_samples
-from reasoning_grpo.rollout.environment import VerifiedEnvironment, open_reward_function, shared_among
+from reasoning_grpo.rollout.environment import VerifiedEnvironment, open_reward_function, peer_group, shared_among
 from reasoning_grpo.rollout.manager import RolloutManager
+from reasoning_grpo.rollout.responder import open_responder
 from reasoning_grpo.runtime.launch.context import RankContext
 from reasoning_grpo.runtime.launch.stages import start_rollouts, start_stages, warm_up
 from reasoning_grpo.runtime.output.log import read_log
@@ -88,14 +90,14 @@ def evaluate(rank: RankContext, data: PreparedData) -> None:
         per_problem = config.evaluate.samples or config.eval.samples
         samples = rollouts.evaluate(data.load("eval") if job.is_main else [], per_problem)
         if job.is_main:
-            rows = (EvalRow.of(sample, with_reward=bool(config.verifier.reward)) for sample in samples)
+            rows = (EvalRow.of(sample, config.reports_reward) for sample in samples)
             append_rows(rank.folder.evaluation(0), rows)
         rollouts.close()
 
 
 @contextmanager
 def verified_environment(rank: RankContext, contract: int = CONTRACT_VERSION) -> Iterator[VerifiedEnvironment]:
-    peers = rank.layout.engine.ranks if rank.job.generates else 1
-    with open_reward_function(rank.config, contract) as reward_function:
-        tokens = Tokens(rank.model_folder, rank.config)
-        yield VerifiedEnvironment(rank.config, tokens, shared_among(peers, reward_function))
+    config, peers = rank.config, peer_group(rank.layout.engine.ranks if rank.job.generates else 1)
+    tokens = Tokens(rank.model_folder, config, tool_schemas(config.environment.name))
+    with open_reward_function(config, contract) as reward_function, open_responder(config, tokens, peers) as responder:
+        yield VerifiedEnvironment(config, tokens, shared_among(peers, reward_function), responder)

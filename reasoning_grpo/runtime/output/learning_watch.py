@@ -39,7 +39,7 @@ class LearningWatch:
 
     def see(self, step: int, groups: Sequence[Group]) -> None:
         samples = samples_of(groups)
-        if self._reward and not self._reward_has_worked:
+        if (self._reward or self._config.environment.name) and not self._reward_has_worked:
             self._require_working_reward(step, samples)
         if self._steps_to_judge:
             self._warn_of_truncation(samples)
@@ -75,9 +75,12 @@ class LearningWatch:
             )
 
     def _require_working_reward(self, step: int, samples: Sequence[Sample]) -> None:
-        """Fail if the custom reward has never worked. It is not called on truncated completions."""
+        """Fail if the custom reward or the environment has never worked. A truncated completion tells nothing."""
         calls = [sample.verdict for sample in samples if sample.verdict is not Verdict.TRUNCATED]
         self._reward_has_worked = Verdict.CORRECT in calls or Verdict.WRONG in calls
         if calls and not self._reward_has_worked:
+            if any(sample.turns[-1].errors for sample in samples if sample.turns) or not self._reward:
+                cause = f"environment.name: {self._config.environment.name} failed in all episodes of step {step}."
+                raise BadInput(cause, "The warning above gives the cause.", key="environment.name")
             cause = f"verifier.reward: {self._reward} failed on all {len(calls)} completions of step {step}."
             raise BadInput(cause, SIGNATURE, key="verifier.reward")

@@ -168,7 +168,7 @@ class RunLogger(MetricsLogger):
         self._in_block = False
 
     def record_evaluation(self, step: int, samples: Sequence[Sample]) -> None:
-        has_custom_reward = bool(self._config.verifier.reward)
+        has_custom_reward = self._config.reports_reward
         append_rows(self._folder.evaluation(step), (EvalRow.of(sample, has_custom_reward) for sample in samples))
         write_tokens(self._folder.evaluation_tokens(step), samples, with_logprobs=bool(self._config.eval.samples))
         score, counts = accuracy(samples), ungraded_counts(sample.verdict for sample in samples)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.records import Group, Verdict, mean_reward, samples_of
+from reasoning_grpo.records import Group, Turn, Verdict, mean_reward, samples_of
 
 Metrics = dict[str, float]
 LENGTH_PERCENTILES = {"length_median": 50, "length_p90": 90, "length_p99": 99, "length_max": 100}
@@ -20,7 +20,7 @@ def length_metrics(lengths: Iterable[int]) -> dict[str, int]:
 
 def rollout_metrics(groups: Sequence[Group]) -> Metrics:
     samples = samples_of(groups)
-    lengths = [len(sample.completion.token_ids) for sample in samples]
+    lengths = [sample.sampled_tokens for sample in samples]
     kept = sum(bool(group.selected) for group in groups)
     return {
         **ungraded_counts(sample.verdict for sample in samples),
@@ -33,6 +33,18 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         "groups_kept": kept,
         "groups_dropped": len(groups) - kept,
         "groups_rescued": sum(group.rescued for group in groups),
+        **episode_metrics([sample.turns for sample in samples]),
+    }
+
+
+def episode_metrics(episodes: Sequence[Sequence[Turn]]) -> Metrics:
+    """Return nothing for a run without an environment."""
+    if not any(episodes):
+        return {}
+    return {
+        "turns": fmean(map(len, episodes)),
+        "reply_tokens": fmean(sum(turn.reply_tokens for turn in turns) for turns in episodes),
+        "environment_errors": sum(turn.errors for turns in episodes for turn in turns),
     }
 
 

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, PositiveInt, ValidationError, model_validator
 
-from reasoning_grpo.records import Group, Problem, Sample, Verdict
+from reasoning_grpo.records import Group, Problem, Sample, Turn, Verdict, transcript_length
 
 MAX_BYTES = 2**33
 RowT = TypeVar("RowT", bound=BaseModel)
@@ -33,12 +33,22 @@ class PreparedRow(ProblemRow):
     columns: dict[str, Any] = {}
 
 
+def _possible_turns(turns: list[Turn]) -> list[Turn]:
+    if not turns or any(turn.tokens < 1 or turn.reply_tokens < 0 or turn.errors < 0 for turn in turns):
+        raise ValueError("no episode has such turns")
+    return turns
+
+
+Turns = Annotated[list[Turn], AfterValidator(_possible_turns)]
+
+
 class EvalRow(ProblemRow):
     weights_version: int
     completion: str
     verdict: Verdict
     correct: bool
-    reward: float | None = None  # only under verifier.reward
+    reward: float | None = None  # only under verifier.reward or a custom environment
+    turns: Turns | None = None  # of an episode. `completion` is then the text of the last.
 
     @classmethod
     def of(cls, sample: Sample, with_reward: bool) -> Self:
@@ -51,6 +61,7 @@ class EvalRow(ProblemRow):
             verdict=sample.verdict,
             correct=sample.verdict is Verdict.CORRECT,
             reward=sample.reward if with_reward else None,
+            turns=sample.turns or None,
         )
 
 
@@ -58,12 +69,13 @@ class GroupRow(ProblemRow):
     weights_version: int  # the oldest that generated any of its tokens
     draw: int  # the group's number within its step
     completions: list[str] = Field(min_length=1)
-    lengths: list[PositiveInt]
+    lengths: list[PositiveInt]  # in sampled tokens
     verdicts: list[Verdict]
     rewards: list[FiniteFloat]
     chosen: list[int]  # the numbers of the selected candidates
     advantages: list[float]  # of those
     rescued: bool
+    turns: list[Turns] | None = None  # of each episode. Its completion is then the text of the last.
 
     @classmethod
     def of(cls, group: Group) -> Self:
@@ -75,18 +87,31 @@ class GroupRow(ProblemRow):
             weights_version=first.weight_versions[0][0],
             draw=first.id.group,
             completions=[sample.text for sample in group.samples],
-            lengths=[len(sample.completion.token_ids) for sample in group.samples],
+            lengths=[sample.sampled_tokens for sample in group.samples],
             verdicts=[sample.verdict for sample in group.samples],
             rewards=group.rewards,
             chosen=[sample.id.candidate for sample in group.selected],
             advantages=[sample.advantage for sample in group.selected],
             rescued=group.rescued,
+            turns=[sample.turns for sample in group.samples] if first.turns else None,
         )
+
+    @property
+    def episodes(self) -> list[list[Turn]]:
+        """Each candidate's turns. A run without an environment has none."""
+        return self.turns or [[] for _ in self.completions]
+
+    @property
+    def transcript_lengths(self) -> list[int]:
+        """Each candidate's length with its replies."""
+        return list(map(transcript_length, self.turns)) if self.turns else self.lengths
 
     @model_validator(mode="after")
     def _lists_agree(self) -> Self:
         count = len(self.completions)
         lengths_agree = len(self.lengths) == len(self.verdicts) == len(self.rewards) == count
+        if self.turns is not None:
+            lengths_agree &= self.lengths == [sum(turn.tokens for turn in turns) for turns in self.turns]
         if not (lengths_agree and all(0 <= candidate < count for candidate in self.chosen)):
             raise ValueError("its lists do not describe the same candidates")
         return self

@@ -12,7 +12,8 @@ import reasoning_grpo
 from reasoning_grpo.config import Config
 from reasoning_grpo.errors import BadInput
 
-CODE_KEYS = ("system.engine", "system.trainer", "verifier.reward", "loss.objective")  # each may be module:name
+# Each may be module:name.
+CODE_KEYS = ("system.engine", "system.trainer", "verifier.reward", "loss.objective", "environment.name")
 SUFFIXES = (".py", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip")
 INSTALLED = ("site-packages", "dist-packages")
 MAX_BYTES = 2**28

@@ -11,6 +11,7 @@ from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.loop import assign_advantages
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.records import Completion, Group, Problem, Sample, SampleId, Status, Verdict
+from reasoning_grpo.rollout.episodes import ReplyIds, Responder
 from reasoning_grpo.tools.bench.lengths import completion_length, prompt_length, require_possible_lengths
 
 PROBLEMS = 1024
@@ -27,10 +28,13 @@ class FixedEnvironment:
         self.stop_ids = list(stop_ids)
         self._config, self._seed = config, config.seed or 0
         self._vocabulary = range(model_shape(model_folder).config.vocab_size)
+        self.responder: Responder | None = FixedResponder(config, self) if config.bench.turns > 1 else None
 
     def prompt_ids(self, problem: Problem) -> list[int]:
-        noise = random.Random(derive_seed(self._seed, "prompt", problem.id))
-        return noise.choices(self._vocabulary, k=prompt_length(self._config))
+        return self.random_ids(prompt_length(self._config), "prompt", problem.id)
+
+    def random_ids(self, count: int, *what: int | str) -> list[int]:
+        return random.Random(derive_seed(self._seed, *what)).choices(self._vocabulary, k=count)
 
     def max_new_tokens(self, sample: Sample) -> int:
         return completion_length(self._config, sample.problem.id, sample_seed(self._seed, sample.id))
@@ -39,6 +43,35 @@ class FixedEnvironment:
         for sample in samples:
             noise = random.Random(derive_seed(sample_seed(self._seed, sample.id), "reward"))
             _grade(sample, is_correct=noise.random() < self._config.bench.accuracy)
+
+
+class FixedResponder:
+    """Implements `Responder`. A completion's tokens fall into bench.turns equal turns, with random replies between."""
+
+    def __init__(self, config: Config, environment: FixedEnvironment) -> None:
+        self._turns, self._reply_tokens = config.bench.turns, config.bench.reply_tokens
+        self._environment = environment
+        self._replies: dict[int, ReplyIds] = {}
+
+    def prompts(self, problems: Sequence[Problem]) -> list[list[int]]:
+        return list(map(self._environment.prompt_ids, problems))
+
+    def turn_end(self, sample: Sample) -> int:
+        sampled = self._environment.max_new_tokens(sample) - (self._turns - 1) * self._reply_tokens
+        earlier = len(sample.turns)
+        return sampled * (earlier + 1) // self._turns + earlier * self._reply_tokens
+
+    def send(self, episodes: dict[int, Sample]) -> None:
+        for episode, sample in episodes.items():
+            reply_ids = self._environment.random_ids(self._reply_tokens, "reply", *sample.id, len(sample.turns))
+            self._replies[episode] = reply_ids if len(sample.turns) < self._turns else None
+
+    def receive(self, seconds: float, enough: float) -> dict[int, ReplyIds]:
+        replies, self._replies = self._replies, {}
+        return replies
+
+    def forget(self) -> None:
+        """Do nothing, since a reply follows from its seed."""
 
 
 def fixed_config(config: Config, timed_steps: int) -> Config:

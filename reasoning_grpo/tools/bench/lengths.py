@@ -13,14 +13,15 @@ def prompt_length(config: Config) -> int:
 
 
 def completion_length(config: Config, problem_id: str, seed: int) -> int:
-    """Draw a log-normal length. Under bench.problem_spread, each problem has its own median."""
+    """Draw a log-normal length, and add the replies. Under bench.problem_spread, each problem has its own median."""
     bench, longest = config.bench, config.rollout.max_new_tokens
     centre = math.log(bench.median_tokens or longest / 2)
     if bench.problem_spread:
         hardness = random.Random(derive_seed(config.seed or 0, "hardness", problem_id))
         centre += hardness.normalvariate(0, bench.problem_spread)
     drawn = random.Random(derive_seed(seed, "length")).lognormvariate(centre, bench.spread)
-    return min(max(round(drawn), bench.min_tokens), longest)
+    replies = (bench.turns - 1) * bench.reply_tokens
+    return min(max(round(drawn), bench.min_tokens, bench.turns) + replies, longest)
 
 
 def require_possible_lengths(config: Config) -> None:
@@ -28,3 +29,9 @@ def require_possible_lengths(config: Config) -> None:
     for name in ("min_tokens", "median_tokens"):
         if (tokens := config.value(f"bench.{name}") or 0) > longest:
             raise BadInput(f"bench.{name} ({tokens}) is above rollout.max_new_tokens ({longest}). Change one of them.")
+    turns, reply_tokens = config.bench.turns, config.bench.reply_tokens
+    if (needed := turns + (turns - 1) * reply_tokens) > longest:
+        raise BadInput(
+            f"bench.turns={turns} with bench.reply_tokens={reply_tokens} needs {needed} tokens or more, and replies "
+            f"count toward rollout.max_new_tokens ({longest}). Change one of them."
+        )

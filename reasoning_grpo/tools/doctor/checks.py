@@ -11,6 +11,7 @@ class Check(NamedTuple):
     needs: tuple[str, ...] = ()  # if one of these failed, this one could only fail for the same reason
 
 
+EPISODE_FIX = "An episode arrives as one sample per turn. Take each completion's length from `MicroBatch.lengths`."
 CHECKS = {
     "interconnect": Check(
         "job",
@@ -27,6 +28,11 @@ CHECKS = {
     "sampling rule": Check("engine", "Return a log-prob for each token, at any temperature up to 2.", ("sampling",)),
     "stop tokens": Check("engine", "End a completion with any of EngineSetup.stop_ids, or else at max_new_tokens."),
     "greedy": Check("engine", "Take the likeliest token at temperature 0."),
+    "episodes": Check(
+        "engine",
+        "A session must give each turn what `generate` would. Without `open_session`, `generate` serves episodes too.",
+        ("engine", "stop tokens"),
+    ),
     "new weights": Check("engine", "In load_weights, take every tensor and clear every cache.", ("engine",)),
     "sleep and wake": Check(
         "engine",
@@ -51,6 +57,7 @@ CHECKS = {
         "Implement each key in the trainer's `supported_keys`, or call `MicroBatch.loss`, which has them all.",
         ("ratio and kl",),
     ),
+    "episode gradients": Check("trainer", EPISODE_FIX, ("loss variants",)),
     "clipping": Check("trainer", "Scale the whole gradient down to optimizer.clip_norm before AdamW.", ("weights",)),
     "optimizer": Check("trainer", "Use the given learning rate, and each optimizer.* key.", ("gradients",)),
     "checkpoint": Check(

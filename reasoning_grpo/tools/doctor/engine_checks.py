@@ -5,12 +5,15 @@ from collections.abc import Sequence
 
 import torch
 
+from reasoning_grpo.config import changed
 from reasoning_grpo.config.rounding import ROUNDING
 from reasoning_grpo.models.weights import checkpoint_tensors
-from reasoning_grpo.records import Completion, Request
-from reasoning_grpo.rollout.engine import Engine, EngineExtras
+from reasoning_grpo.records import Completion, Request, Sample, SampleId, turns_of
+from reasoning_grpo.rollout.engine import Engine, EngineExtras, continues_episodes
 from reasoning_grpo.rollout.sampling_rule import follows_sampling_rule
+from reasoning_grpo.rollout.worker import RolloutWorker
 from reasoning_grpo.runtime.launch.context import RankContext
+from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment
 from reasoning_grpo.tools.doctor.checks import found, passed_if, within
 from reasoning_grpo.tools.doctor.plain_model import PlainModel
 from reasoning_grpo.tools.findings import Finding, worst
@@ -21,6 +24,14 @@ LONG_PROMPT = [1] + [4 + number % 17 for number in range(150)]  # longer than an
 PROMPTS = [LONG_PROMPT, SHORT_PROMPT, [1, 9, 9, 4]]
 DRAWS, BINS = 2000, 16
 CHI_SQUARED_LIMIT = 57  # correct sampling exceeds it once in a million times
+# Three turns of unequal lengths, which with the shorter prompts still fit a miniature's context.
+EPISODES = {
+    "bench.turns": 3,
+    "bench.reply_tokens": 20,
+    "bench.median_tokens": 12,
+    "bench.min_tokens": 3,
+    "rollout.max_new_tokens": 64,
+}
 
 
 class EngineChecks:
@@ -100,6 +111,21 @@ class EngineChecks:
                 logits = self._plain.next_logits(prompt + completion.token_ids[:place])
                 shortfalls.append((logits.max() - logits[token]).item())
         return within(max(shortfalls), self._rounding.near_tie, "At temperature 0, a token trails the best by {} nats")
+
+    def episodes(self) -> Finding:
+        config, job = changed(self._rank.config, EPISODES), self._rank.job
+        environment = FixedEnvironment(config, self._rank.model_folder, sorted(self._stop_ids))
+        worker = RolloutWorker(config, self._engine, environment, job.dtype, len(self._plain.next_logits(SHORT_PROMPT)))
+        samples = [
+            Sample(prompt, Completion([], [], finished=False), id=SampleId(1, group, candidate))
+            for group, prompt in enumerate([LONG_PROMPT[:70], *PROMPTS[1:]])
+            for candidate in range(4)
+        ]
+        worker.generate(samples, TEMPERATURE, config.rollout.max_new_tokens)
+        mismatch = self._plain.mismatch([(turn.prompt_ids, turn.completion) for turn in turns_of(samples)], TEMPERATURE)
+        way = "in a session" if continues_episodes(self._engine) else "each from a new `generate`"
+        template = f"Over three turns, {way}, it differs from a plain model by {{}}"
+        return within(mismatch, self._rounding.guard_gap, template)
 
     def new_weights(self) -> Finding:
         """Change every tensor while the long prompt is in the engine's prefix cache."""

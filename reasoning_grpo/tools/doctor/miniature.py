@@ -54,6 +54,7 @@ def miniature_config(config: Config, real_model: Path | None, seconds: float) ->
         "bench.min_tokens": 2,
         "bench.problem_spread": 0,
         "bench.accuracy": 0.5,
+        "bench.turns": 1,
     }
     return fixed_config(changed(config, small | as_real), timed_steps=3)
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from reasoning_grpo.algorithm import plain
 from reasoning_grpo.config import Config
 from reasoning_grpo.models.weights import checkpoint_tensors, checkpoint_views, is_router, stored_name
-from reasoning_grpo.records import Completion, Group, Sample
+from reasoning_grpo.records import Completion, Group, Sample, turns_of
 
 Weights = dict[str, Tensor]
 
@@ -52,14 +52,14 @@ class PlainModel:
     ) -> Weights:
         """Return the gradient of the samples' loss, and also leave it in the model's parameters."""
         self.model.zero_grad()
+        lengths, samples = [sample.sampled_tokens for sample in samples], turns_of(samples)
         now = plain.logprobs(self.model, samples, self._config.rollout.temperature)
         if engine is None:
             engine = torch.tensor([value for sample in samples for value in sample.completion.logprobs])
         advantages = torch.tensor([sample.advantage for sample in samples for _ in sample.completion.token_ids])
         old = now.detach() if old is None else old
-        lengths = [len(sample.completion.token_ids) for sample in samples]
         losses = plain.token_losses(now, old, engine, reference, advantages, self._config.loss, lengths)
-        plain.aggregate(losses, lengths, self._config, sum(lengths), len(samples)).backward()
+        plain.aggregate(losses, lengths, self._config, sum(lengths), len(lengths)).backward()
         stacked = {
             stored_name(name, self.model): weight.grad if weight.requires_grad else torch.zeros_like(weight)
             for name, weight in self.model.named_parameters()

@@ -12,14 +12,14 @@ from reasoning_grpo.config.rounding import ROUNDING
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.distributed.shards import local_rows
 from reasoning_grpo.models.weights import checkpoint_views, stored_tensors
-from reasoning_grpo.records import Group, Progress, Sample
+from reasoning_grpo.records import Group, Progress, Sample, Turn, samples_of, turns_of
 from reasoning_grpo.runtime.launch.context import RankContext
 from reasoning_grpo.runtime.launch.stages import start_learner
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.saving import Checkpoints
 from reasoning_grpo.tools.bench.fixed_work import synthetic_groups
 from reasoning_grpo.tools.bench.gradient import LINEAR_ADAM, applied_gradient, relative_error, total_norm
-from reasoning_grpo.tools.doctor.checks import found, within
+from reasoning_grpo.tools.doctor.checks import EPISODE_FIX, found, within
 from reasoning_grpo.tools.doctor.plain_model import PlainModel, Weights, selected_samples
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.training.checked import StackedWeights
@@ -116,31 +116,22 @@ class TrainerChecks:
         return within(relative_error(dict(applied_gradient(learner)), expected), self._rounding.gradient, template)
 
     def loss_variants(self) -> Finding:
-        """Test the config's variants, with bounds and a cap that act on some tokens and not on others."""
-        config = self._rank.config
-        variants = {key: config.value(key) for key, default in DEFAULT_LOSS.items() if config.value(key) != default}
-        if not config.loss.kl_weight:
-            variants.pop("loss.kl_cap", None)
-        if not variants:
+        if not (variants := self._variants()):
             return found("passed", "The config has the default loss.")
-        acting = {"loss.importance_bounds": (0.5, 2), "loss.kl_cap": 0.9}
-        learner, plain = self._start(LATER_UPDATE | {key: acting.get(key, value) for key, value in variants.items()})
-
-        def logprobs(samples: Sequence[Sample]) -> dict[str, Tensor]:
-            now = plain.score(samples)
-            old = now + _log_ratios(samples, 0)
-            return {"old": old, "engine": old + _log_ratios(samples, 1), "reference": now + _log_ratios(samples, 2)}
-
-        def as_later_update(batch: MicroBatch) -> MicroBatch:
-            old, engine, reference = (values.to(self._rank.job.device) for values in logprobs(batch.samples).values())
-            return replace(batch, old_logprobs=old, engine_logprobs=engine, reference_logprobs=reference)
-
-        batches, counts = learner.dispatch(self._groups(1))
-        learner.forward_backward(list(map(as_later_update, batches)), counts["loss_tokens"])
-        samples = selected_samples(self._groups(1))
-        error = relative_error(dict(applied_gradient(learner)), plain.gradient(samples, **logprobs(samples)))
         template = f"Under {', '.join(variants)}, the gradient differs by {{}} of its norm"
-        return within(error, self._rounding.gradient, template)
+        return within(self._variant_error(self._groups(1)), self._rounding.gradient, template)
+
+    def episode_gradients(self) -> Finding:
+        """Put a reply between two turns of equal length, so that no episode's mean log-ratio lies near a bound."""
+        groups = self._groups(1)
+        for sample in samples_of(groups):
+            if turn := (sample.sampled_tokens - 1) // 2:
+                sample.turns = [Turn(turn, reply_tokens=sample.sampled_tokens - 2 * turn), Turn(turn)]
+        template = "On episodes of two turns, the gradient differs by {} of its norm"
+        finding = within(self._variant_error(groups), self._rounding.gradient, template)
+        if finding.is_failure and not self._rank.config.environment.name:
+            return found("warning", finding.message, f"That matters only under environment.name. {EPISODE_FIX}")
+        return finding
 
     def clipping(self) -> Finding:
         learner, plain = self._start(LINEAR_ADAM | {"optimizer.clip_norm": SMALL_CLIP_NORM})
@@ -185,6 +176,33 @@ class TrainerChecks:
         if step != 1 or not _are_equal(restored, before):
             return found("failed", "The weights did not come back as they were saved.")
         return within(error, self._rounding.gradient, template)
+
+    def _variants(self) -> dict[str, Any]:
+        config = self._rank.config
+        variants = {key: config.value(key) for key, default in DEFAULT_LOSS.items() if config.value(key) != default}
+        if not config.loss.kl_weight:
+            variants.pop("loss.kl_cap", None)
+        return variants
+
+    def _variant_error(self, groups: list[Group]) -> float:
+        """Use the config's variants, with bounds and a cap that act on some tokens and not on others."""
+        acting = {"loss.importance_bounds": (0.5, 2), "loss.kl_cap": 0.9}
+        variants = {key: acting.get(key, value) for key, value in self._variants().items()}
+        learner, plain = self._start(LATER_UPDATE | variants)
+
+        def logprobs(samples: Sequence[Sample]) -> dict[str, Tensor]:
+            now = plain.score(samples)
+            old = now + _log_ratios(samples, 0)
+            return {"old": old, "engine": old + _log_ratios(samples, 1), "reference": now + _log_ratios(samples, 2)}
+
+        def as_later_update(batch: MicroBatch) -> MicroBatch:
+            old, engine, reference = (values.to(self._rank.job.device) for values in logprobs(batch.samples).values())
+            return replace(batch, old_logprobs=old, engine_logprobs=engine, reference_logprobs=reference)
+
+        batches, counts = learner.dispatch(groups)
+        learner.forward_backward(list(map(as_later_update, batches)), counts["loss_tokens"])
+        samples = selected_samples(groups)
+        return relative_error(dict(applied_gradient(learner)), plain.gradient(samples, **logprobs(turns_of(samples))))
 
     def _config(self, keys: dict[str, Any]) -> Config:
         # Lag would need the importance mask, and no check of the trainer generates anything.

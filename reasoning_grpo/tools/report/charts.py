@@ -86,6 +86,7 @@ def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> tuple[list[
         "Accuracy against time": lambda axes: _accuracy(axes, runs, targets, "minutes"),
         "Mean reward": lambda axes: _by_step(axes, runs, "reward"),
         "Completion length (tokens)": lambda axes: _metric_group(axes, runs, LENGTHS),
+        "Turns per episode": lambda axes: _by_step(axes, runs, "turns"),
         "Loss": lambda axes: _by_step(axes, runs, "loss"),
         "Gradient norm": lambda axes: _by_step(axes, runs, "grad_norm"),
         "Time by phase": lambda axes: _phases(axes, runs),

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from reasoning_grpo.records import Verdict
+from reasoning_grpo.records import Turn, Verdict
 from reasoning_grpo.runtime.output.log import Log
 from reasoning_grpo.runtime.output.rows import EvalRow, GroupRow, RowT, UnreadableRecord, read_rows
 from reasoning_grpo.tools.review.run_sets import records_of
@@ -23,13 +23,15 @@ class Typical:
     tokens: int
     correct: int
     candidates: int
+    turns: list[Turn]
 
     @classmethod
     def of(cls, group: GroupRow) -> "Typical":
         count = len(group.completions)
         median = sorted(range(count), key=group.lengths.__getitem__)[count // 2]
         correct = group.verdicts.count(Verdict.CORRECT)
-        return cls(group.completions[median], group.verdicts[median], group.lengths[median], correct, count)
+        text, turns = group.completions[median], group.episodes[median]
+        return cls(text, group.verdicts[median], group.lengths[median], correct, count, turns)
 
 
 @dataclass(frozen=True)

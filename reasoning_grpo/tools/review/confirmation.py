@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.config.secrets import redact
+from reasoning_grpo.environments.classes import is_custom
 from reasoning_grpo.errors import BadInput, OutOfMemory
 from reasoning_grpo.models.files import defining_files
 from reasoning_grpo.models.pins import model_sha256
@@ -24,6 +26,7 @@ if TYPE_CHECKING:  # it imports torch
     from reasoning_grpo.tools.review.replay.run import ReplayOptions
 
 NO_RECORDS = "Official MLPerf logs come without records."
+NO_ENVIRONMENT = "It needs the run's custom environment, named with --environment."
 BELOW_TARGET = "a measured accuracy is too far below the target"
 GAINS = {
     "accuracy": "the logged accuracies are higher than the measured ones",
@@ -34,13 +37,17 @@ GAINS = {
 @dataclass(frozen=True)
 class Options:
     replay: bool = False
-    system: Sequence[str] = ()  # the overrides to replay with
+    system: Sequence[str] = ()  # the overrides to replay with, and a custom environment.name that the reviewer trusts
     reward: str | None = None
     references: References | None = None
     steps: int | None = None  # after which each replay stops
     weights: Path | None = None  # a folder with passing weights that were handed in apart
     runs_the_model: bool = True
     for_package: bool = False  # the submission is about to be handed in
+
+    @property
+    def environment(self) -> str | None:
+        return read_changes(self.system).get("environment.name")
 
 
 def confirm_runs(runs: RunSet, score: Score, audits: Sequence[CheckResult], options: Options) -> Iterator[CheckResult]:
@@ -86,6 +93,7 @@ class _RunTests:
         self.log, self.as_scored, self._audit, self._options = log, as_scored, audit, options
         self._passing_weights: Path | None = None
         self._of_weights, self._of_replay = Outcome(), Outcome()
+        self._lacks_environment = is_custom(log.value("environment.name")) and not options.environment
 
     @property
     def keeps_weights(self) -> bool:
@@ -101,6 +109,8 @@ class _RunTests:
         is_last_evaluation = len(self.as_scored.curve()) == len(self.log.curve())
         if accuracy := self._of_replay.accuracy or (is_last_evaluation and self._of_weights.accuracy):
             return "" if accuracy.is_confirmed else BELOW_TARGET
+        if self._lacks_environment:
+            return "its custom environment was not run"
         if self.log.value("verifier.reward") and not self._options.reward:
             return "its custom reward function was not run"
         return "a replay did not reach the passing evaluation, so the result waits for its passing weights"
@@ -117,6 +127,8 @@ class _RunTests:
             if not own.exists():
                 return skipped("weights", log.path, "No model under --weights has the logged hash.")
             return CheckResult(log.path, [Finding("weights", "These are not the logged weights.", file=own)], "weights")
+        if self._lacks_environment:
+            return skipped("weights", log.path, NO_ENVIRONMENT)
         from reasoning_grpo.tools.review.replay.weights import measure_weights  # imports torch
 
         try:
@@ -138,6 +150,8 @@ class _RunTests:
             return skipped("replay", log.path, f"Runs under rules version {log.rules.version} recorded no token ids.")
         if not self._options.replay:
             return skipped("replay", log.path, "Add --replay to confirm that the model wrote the records.")
+        if self._lacks_environment:
+            return skipped("replay", log.path, NO_ENVIRONMENT)
         from reasoning_grpo.tools.review.replay.run import replay_log  # imports torch
 
         try:

@@ -9,7 +9,7 @@ from reasoning_grpo.runtime.output.log import Log
 from reasoning_grpo.tools.findings import CheckResult, Finding, skipped
 from reasoning_grpo.tools.review.audit.power import check_power, joules_to_target
 from reasoning_grpo.tools.review.audit.regrading import audit_verifier
-from reasoning_grpo.tools.review.audit.run_audit import audit_run
+from reasoning_grpo.tools.review.audit.run_audit import audit_run, require_importable
 from reasoning_grpo.tools.review.audit.work import check_work
 from reasoning_grpo.tools.review.confirmation import NO_RECORDS, Options, confirm_runs
 from reasoning_grpo.tools.review.packages.implementation import check_source
@@ -20,7 +20,6 @@ from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, find_run_sets
 from reasoning_grpo.tools.review.scoring.references import References
 from reasoning_grpo.tools.review.scoring.score import Score, score_runs
 from reasoning_grpo.verifier.grading import Verifier
-from reasoning_grpo.verifier.rewards import import_reward
 
 
 @dataclass(frozen=True)
@@ -70,8 +69,7 @@ def audited_scores(paths: Sequence[Path], sets: Sequence[RunSet], references: Re
 
 def _review(path: Path, options: Options) -> Iterator[CheckResult | Verdict]:
     """Yield each test as soon as it is made, and each result's verdict after its tests."""
-    if options.reward:
-        import_reward(options.reward)
+    require_importable(options.reward, options.environment)
     sets = find_run_sets([path])
     yield from (shared := list(_files(path, sets, options)))
     with audit_verifier() as verifier:
@@ -99,7 +97,7 @@ def _tests(runs: RunSet, score: Score, verifier: Verifier, options: Options) -> 
         yield check_source(runs)
     if first.is_ours and (power := check_power(runs)):
         yield power
-    yield from (audits := [_audit(log, verifier, options.reward) for log in runs.logs])
+    yield from (audits := [_audit(log, verifier, options) for log in runs.logs])
     is_sound = all(test.passed for test in (*score.checks, *audits))
     if runs.submission and first.is_ours and first.rules.records_tokens and is_sound:
         yield check_work(score.runs)
@@ -128,10 +126,10 @@ def _files(path: Path, sets: Sequence[RunSet], options: Options) -> Iterator[Che
         yield CheckResult(path, findings, "layout")
 
 
-def _audit(log: Log, verifier: Verifier, reward: str | None) -> CheckResult:
+def _audit(log: Log, verifier: Verifier, options: Options) -> CheckResult:
     if is_official(log):
         return skipped("audit", log.path, NO_RECORDS)
-    return replace(audit_run(log, verifier, reward), test="audit")
+    return replace(audit_run(log, verifier, options.reward, environment=options.environment), test="audit")
 
 
 def _score(score: Score, runs: RunSet, subject: Path) -> Iterator[CheckResult]:

@@ -14,6 +14,7 @@ from reasoning_grpo.config.secrets import redact
 from reasoning_grpo.errors import BadInput, BenchmarkError, HostFault, Interrupted
 from reasoning_grpo.tools.findings import CheckResult, Finding, TestRow, brief, printable
 from reasoning_grpo.tools.review.assurance import Assurance, assurance_of
+from reasoning_grpo.tools.review.audit.run_audit import require_importable
 from reasoning_grpo.tools.review.confirmation import Options
 from reasoning_grpo.tools.review.host_faults import require_readable, require_sound_host
 from reasoning_grpo.tools.review.packages.unpacking import is_archive, unpacked
@@ -22,7 +23,6 @@ from reasoning_grpo.tools.review.rules.system_description import read_descriptio
 from reasoning_grpo.tools.review.scoring.ranking import Standing, ranked
 from reasoning_grpo.tools.review.scoring.references import references_of
 from reasoning_grpo.tools.review.scoring.score import Score
-from reasoning_grpo.verifier.rewards import import_reward
 
 MAX_PACKAGES = 1000
 
@@ -98,8 +98,7 @@ def review_round(paths: Sequence[Path], options: Options) -> Round:
 
 def _require_sound_setup(options: Options) -> None:
     """Refuse the reviewer's own mistakes now, or they would be published as every package's fault."""
-    if options.reward:
-        import_reward(options.reward)
+    require_importable(options.reward, options.environment)
     if options.system:
         from reasoning_grpo.runtime.launch.host import require_host  # imports torch
 

@@ -18,7 +18,7 @@ from reasoning_grpo.data.prepared import Split, problem_id, problems_sha256
 from reasoning_grpo.records import Problem, Verdict
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.log import Event, Log, number
-from reasoning_grpo.runtime.output.metrics import length_metrics, ungraded_counts
+from reasoning_grpo.runtime.output.metrics import episode_metrics, length_metrics, ungraded_counts
 from reasoning_grpo.runtime.output.rows import (
     EvalRow,
     GroupRow,
@@ -31,7 +31,8 @@ from reasoning_grpo.runtime.output.tokens import read_versions
 from reasoning_grpo.tools.findings import Finding, printable
 from reasoning_grpo.tools.progress import with_progress
 from reasoning_grpo.tools.review.audit.agreement import metrics_findings
-from reasoning_grpo.tools.review.audit.regrading import Regrader, StoredCompletion
+from reasoning_grpo.tools.review.audit.episodes import StoredCompletion
+from reasoning_grpo.tools.review.audit.regrading import Regrader
 
 MAX_STEPS = 10**7
 
@@ -121,6 +122,7 @@ class AttemptAudit:
                 row.completion,
                 row.verdict,
                 float(row.correct) if row.reward is None else row.reward,
+                row.turns or [],
             )
             for _, row in rows
         ]
@@ -152,11 +154,11 @@ class AttemptAudit:
             return
         version = self._config.rollout.schedule.version(step)
         if self._config.rollout.segments > 1:
-            yield from self._token_versions(step, [length for group in groups for length in group.lengths])
+            yield from self._token_versions(step, [length for group in groups for length in group.transcript_lengths])
         stored = [
             StoredCompletion(problem, *completion)
             for problem, group in zip(problems, groups, strict=True)
-            for completion in zip(group.completions, group.verdicts, group.rewards, strict=True)
+            for completion in zip(group.completions, group.verdicts, group.rewards, group.episodes, strict=True)
         ]
         graded = iter(self._regrader.findings(stored))
         for line, group in rows:
@@ -185,6 +187,7 @@ class AttemptAudit:
             recomputed["generated_tokens"] = sum(lengths)
         recomputed |= length_metrics(lengths)
         required = {name: value for name, value in recomputed.items() if name in self._log.rules.metrics}
+        required |= episode_metrics([turns for group in groups for turns in group.episodes])
         if self._config.loss.mask_truncated:
             selected = sum(len(group.chosen) for group in groups)
             required["truncation_mask_fraction"] = (selected - len(in_loss)) / max(selected, 1)
@@ -217,7 +220,7 @@ class AttemptAudit:
         if group.weights_version != version:
             yield "weights", f"It comes from version {group.weights_version}, not {version}."
         verdicts = group.verdicts
-        lengths = zip(group.lengths, verdicts, strict=True)
+        lengths = zip(group.transcript_lengths, verdicts, strict=True)
         if any(length > longest or (verdict is Verdict.TRUNCATED and length < longest) for length, verdict in lengths):
             yield "length", f"A completion is longer than {longest} tokens, or was truncated before that."
 

@@ -4,15 +4,14 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from reasoning_grpo.config import Config
-from reasoning_grpo.records import Grade, Problem, Verdict
+from reasoning_grpo.records import Grade, Verdict
 from reasoning_grpo.tools.findings import Finding
+from reasoning_grpo.tools.review.audit.episodes import JUDGED, EpisodeAudit, StoredCompletion
 from reasoning_grpo.verifier.grading import TIME_LIMIT_SECONDS, Pair, Verifier, grade_plain
 from reasoning_grpo.verifier.rewards import Reward
 
-JUDGED = (Verdict.CORRECT, Verdict.WRONG)
 PATIENCE = 12  # times the run's limit, so that a slow machine finishes what a fast one did
 AUDIT_SECONDS = PATIENCE * TIME_LIMIT_SECONDS
 MAX_WORKERS = 64
@@ -27,17 +26,18 @@ def audit_verifier() -> Verifier:
     return Verifier(min(os.cpu_count() or 1, MAX_WORKERS), AUDIT_SECONDS)
 
 
-class StoredCompletion(NamedTuple):
-    problem: Problem
-    text: str
-    verdict: Verdict
-    reward: float
-
-
 class Regrader:
-    def __init__(self, config: Config, contract: int, verifier: Verifier, named_reward: str | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        contract: int,
+        verifier: Verifier,
+        named_reward: str | None,
+        named_environment: str | None = None,
+    ) -> None:
         self._settings, self._contract, self._verifier = config.verifier, contract, verifier
         self._applied_contract = max(contract, OLDEST_KEPT)
+        self._episodes = EpisodeAudit(config, named_environment, PATIENCE * config.environment.turn_seconds)
         self._reward = None
         self._tried: dict[Pair, Verdict] = {}  # a second try would be quicker, from the algebra's cache
         if self._settings.reward and named_reward:  # a name from the log is never imported
@@ -47,11 +47,13 @@ class Regrader:
             )
 
     def close(self) -> None:
+        self._episodes.close()
         if self._reward:
             self._reward.close()
 
     def limits(self) -> Iterator[Finding]:
         """Warn of what cannot be graded again exactly as the run graded it."""
+        yield from self._episodes.limits()
         if self._settings.reward and not self._reward:
             message = (
                 f"The run's rewards come from {self._settings.reward}, and are taken as given. "
@@ -67,13 +69,13 @@ class Regrader:
 
     def findings(self, completions: Sequence[StoredCompletion]) -> list[Finding | None]:
         """Return a finding, or None, per completion. Only `replay` can confirm a truncation, from the token ids."""
-        finished = [stored for stored in completions if stored.verdict is not Verdict.TRUNCATED]
-        grades = iter(self._custom_grades(finished) if self._settings.reward else self._verifier_grades(finished))
-        findings = []
-        for stored in completions:
-            verdict, score = (stored.verdict, None) if stored.verdict is Verdict.TRUNCATED else next(grades)
-            findings.append(self._finding(stored, verdict, score))
-        return findings
+        outcomes = self._episodes.outcomes(completions)
+        ungraded = [stored for stored, outcome in zip(completions, outcomes, strict=True) if outcome is None]
+        grades = iter(self._custom_grades(ungraded) if self._settings.reward else self._verifier_grades(ungraded))
+        return [
+            outcome if isinstance(outcome, Finding) else self._finding(stored, *(outcome or next(grades)))
+            for stored, outcome in zip(completions, outcomes, strict=True)
+        ]
 
     def _custom_grades(self, completions: Sequence[StoredCompletion]) -> list[Grade]:
         """Run the custom reward function. Its time limit is wall-clock time, so a stored timeout is accepted."""
@@ -99,7 +101,9 @@ class Regrader:
 
     def _finding(self, stored: StoredCompletion, verdict: Verdict, score: float | None) -> Finding | None:
         settings, is_correct = self._settings, stored.verdict is Verdict.CORRECT
-        if not settings.reward:
+        if not self._episodes.is_played:  # so it is not known which of the two rules holds
+            follows = True
+        elif not (settings.reward or self._episodes.gives_reward):
             follows = stored.reward == is_correct
         elif stored.verdict in JUDGED:
             follows = (stored.reward >= settings.solved_at) == is_correct

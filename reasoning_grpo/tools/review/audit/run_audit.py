@@ -7,12 +7,14 @@ from itertools import chain
 from pathlib import Path
 
 from reasoning_grpo.config.schema import RECIPE_KEYS
+from reasoning_grpo.environments.classes import import_environment
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.runtime.output.log import Log, logged_config, read_log
 from reasoning_grpo.runtime.output.rows import UnreadableRecord
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.audit.agreement import config_findings, copy_findings, data_findings
 from reasoning_grpo.tools.review.audit.attempt_audit import AttemptAudit, resumed_from
+from reasoning_grpo.tools.review.audit.episodes import NotDeterministic
 from reasoning_grpo.tools.review.audit.regrading import Regrader, audit_verifier
 from reasoning_grpo.tools.review.run_sets import failed_manifests, find_run_sets, records_of
 from reasoning_grpo.verifier.grading import Verifier
@@ -21,25 +23,40 @@ from reasoning_grpo.verifier.rewards import import_reward
 MAX_FINDINGS = 50
 
 
-def audit_runs(paths: Sequence[Path], reward: str | None) -> list[CheckResult]:
-    if reward:
-        import_reward(reward)
+def audit_runs(paths: Sequence[Path], reward: str | None, environment: str | None = None) -> list[CheckResult]:
+    require_importable(reward, environment)
     sets = find_run_sets(paths)
     with audit_verifier() as verifier:
-        results = [audit_run(log, verifier, reward) for runs in sets for log in runs.logs]
+        results = [audit_run(log, verifier, reward, environment=environment) for runs in sets for log in runs.logs]
     return results + failed_manifests(sets)
 
 
-def audit_run(log: Log, verifier: Verifier, reward: str | None = None, last_step: int | None = None) -> CheckResult:
+def require_importable(reward: str | None, environment: str | None) -> None:
+    """Refuse a mistake in the custom code that the reviewer named, which would pass for a fault of the run."""
+    if reward:
+        import_reward(reward)
+    if environment:
+        import_environment(environment)
+
+
+def audit_run(
+    log: Log,
+    verifier: Verifier,
+    reward: str | None = None,
+    last_step: int | None = None,
+    environment: str | None = None,
+) -> CheckResult:
     findings: list[Finding] = []
     try:
-        for finding in _every_attempt(log, verifier, reward, last_step):
+        for finding in _every_attempt(log, verifier, reward, environment, last_step):
             findings.append(finding)
             if sum(found.is_failure for found in findings) == MAX_FINDINGS:
                 findings.append(Finding("records", f"The audit stopped after {MAX_FINDINGS} errors."))
                 break
     except UnreadableRecord as error:
         findings.append(Finding("records", str(error), error.line, file=error.path))
+    except NotDeterministic as error:  # it has no step, since no step is known to be false
+        findings.append(Finding("not-deterministic", str(error)))
     except BadInput:
         findings.append(Finding("format", "The log holds no config of this benchmark, so there is nothing to replay."))
     return CheckResult(log.path, findings)
@@ -59,7 +76,9 @@ def logged_attempts(log: Log) -> list[tuple[Log, int | None]]:
     return attempts
 
 
-def _every_attempt(log: Log, verifier: Verifier, reward: str | None, last_step: int | None) -> Iterator[Finding]:
+def _every_attempt(
+    log: Log, verifier: Verifier, reward: str | None, environment: str | None, last_step: int | None
+) -> Iterator[Finding]:
     attempts, recipe = logged_attempts(log), logged_config(log)
     yield from chain(copy_findings(log), config_findings(log, recipe), data_findings(log))
     for attempt, attempt_end in attempts:
@@ -68,7 +87,7 @@ def _every_attempt(log: Log, verifier: Verifier, reward: str | None, last_step: 
             message = f"This attempt's recipe differs from the last one's in {', '.join(changes)}."
             yield Finding("agreement", message, file=attempt.path)
         # AttemptAudit fails a log that names another contract, or none.
-        with closing(Regrader(config, attempt.rules.grading_contract, verifier, reward)) as regrader:
+        with closing(Regrader(config, attempt.rules.grading_contract, verifier, reward, environment)) as regrader:
             for finding in AttemptAudit(attempt, records_of(log), config, regrader, last).findings():
                 yield finding if attempt is log else replace(finding, file=finding.file or attempt.path)
     if unseen := resumed_from(attempts[-1][0]):

@@ -7,7 +7,7 @@ submitter could gain by is measured directly: the accuracy, the reward and the l
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from statistics import fmean
 from typing import Self
 
@@ -98,8 +98,9 @@ class Regenerator:
         first = self._random.randrange(max(1, len(recorded.samples) - STEP_COMPLETIONS + 1))
         logged = recorded.samples[first : first + STEP_COMPLETIONS]
         again = self._generate(recorded, logged, same_seeds)
-        lengths = [len(sample.completion.token_ids) for sample in logged]
-        new_lengths = [len(sample.completion.token_ids) - recorded.start for sample in again]
+        lengths = [sample.sampled_tokens for sample in logged]
+        earlier = (recorded.before_segment(sample).sampled_tokens for sample in logged)
+        new_lengths = [sample.sampled_tokens - before for sample, before in zip(again, earlier, strict=True)]
         self.length += Comparison.of(lengths, new_lengths)
         self.p_values["length"] = self.length.p_below(limits.LENGTH_SLACK * self.length.measured)
         # The longest completions set a step's time, and shortening them hardly shows in the mean.
@@ -127,7 +128,7 @@ class Regenerator:
         """Selection prefers a group's first candidates, so an engine that sorts them would train on fewer tokens."""
         count = self._config.selection.candidates_per_round  # whether more follow depends on these
         for group in groups:
-            lengths = [len(sample.completion.token_ids) for sample in group.samples[:count]]
+            lengths = [sample.sampled_tokens for sample in group.samples[:count]]
             self.order += Comparison.of(lengths[: count // 2], lengths[::-1][: count // 2])
         totals = f"{self.order.logged:,.0f} tokens, and their last ones {self.order.measured:,.0f}"
         fault = f"Up to this step, the groups' first candidates have {totals}"
@@ -136,8 +137,9 @@ class Regenerator:
     def _generate(self, recorded: Recorded, samples: Sequence[Sample], same_seeds: bool = True) -> list[Sample]:
         """Other seeds are the reviewer's secret, so that a submitter cannot fit its completions to these."""
         offset = 0 if same_seeds else self._random.randrange(2**16, 2**60)
-        moved = (replace(sample, id=sample.id._replace(candidate=sample.id.candidate + offset)) for sample in samples)
-        unfinished = list(map(recorded.before_segment, moved))
+        unfinished = list(map(recorded.before_segment, samples))
+        for sample in unfinished:
+            sample.id = sample.id._replace(candidate=sample.id.candidate + offset)
         self.latest = self._rollouts.complete(unfinished, recorded.temperature, recorded.segment_tokens)
         return self.latest
 

@@ -1,16 +1,19 @@
 """Read a step's records back as the samples that the run had. Prompts are rebuilt from the problems."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from reasoning_grpo.algorithm.seeds import evaluation_step
 from reasoning_grpo.config import Config
 from reasoning_grpo.models.tokens import Tokens
-from reasoning_grpo.records import Completion, Group, Problem, Sample, SampleId, Verdict
+from reasoning_grpo.records import Completion, Group, Problem, Sample, SampleId, Turn, Verdict
+from reasoning_grpo.rollout.responder import EnvironmentResponder
 from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.rows import EvalRow, GroupRow, UnreadableRecord, read_rows
+from reasoning_grpo.runtime.output.rows import EvalRow, GroupRow, ProblemRow, UnreadableRecord, read_rows
 from reasoning_grpo.runtime.output.tokens import read_tokens
 from reasoning_grpo.tools.findings import Finding
+from reasoning_grpo.tools.review.replay.transcripts import beginning_of, is_transcript_of, segment_of
 
 
 class FalseText(UnreadableRecord):
@@ -29,6 +32,7 @@ class Recorded:
     file: Path = Path()
     samples: list[Sample] = field(default_factory=list)  # their earlier segments are part of their prompts
     lines: list[int] = field(default_factory=list)  # each sample's line in the file
+    wholes: dict[SampleId, Sample] = field(default_factory=dict)  # the samples with all their segments
 
     @property
     def start(self) -> int:
@@ -37,25 +41,21 @@ class Recorded:
 
     def before_segment(self, sample: Sample) -> Sample:
         """Return the sample as the rollout worker received it."""
-        prompt_length = len(sample.prompt_ids) - self.start
-        return Sample(
-            sample.prompt_ids[:prompt_length],
-            Completion(sample.prompt_ids[prompt_length:], [], finished=False),
-            id=sample.id,
-            problem=sample.problem,
-            weight_versions=[(0, self.segment_tokens)] * self.segment,  # only their number enters the seed
-        )
+        versions = [(0, self.segment_tokens)] * self.segment  # only their number enters the seed
+        return replace(beginning_of(self.wholes.get(sample.id, sample), self.start), weight_versions=versions)
 
     def finding(self, rule: str, message: str, index: int | None = None) -> Finding:
         return Finding(rule, message, None if index is None else self.lines[index], file=self.file, step=self.step)
 
 
 class RecordReader:
-    def __init__(self, config: Config, run: RunFolder, tokens: Tokens, vocabulary: int) -> None:
+    def __init__(
+        self, config: Config, run: RunFolder, tokens: Tokens, vocabulary: int, responder: EnvironmentResponder | None
+    ) -> None:
         self._config, self._run, self._tokens, self._vocabulary = config, run, tokens, vocabulary
-        self._stop_ids = set(tokens.stop_ids)
-        # A custom reward may read a problem's other columns, which the records leave out.
-        with_columns = [*run.data.load("train"), *run.data.load("eval")] if config.verifier.reward else []
+        self._stop_ids, self._responder = set(tokens.stop_ids), responder
+        # Custom code may read a problem's other columns, which the records leave out.
+        with_columns = [*run.data.load("train"), *run.data.load("eval")] if config.reports_reward else []
         self._problems = {problem.id: problem for problem in with_columns}
 
     def groups(self, step: int) -> dict[int, Group]:
@@ -64,14 +64,16 @@ class RecordReader:
         rows = list(read_rows(path, GroupRow))
         count = sum(len(row.completions) for _, row in rows)
         stored = iter(read_tokens(self._run.rollout_tokens(step), count, with_logprobs=True))
-        for line, row in rows:
+        for (line, row), (problem, prompt_ids) in zip(rows, self._prompts([row for _, row in rows]), strict=True):
             groups[line] = group = Group([])
-            prompt_ids = self._tokens.prompt_ids(row.question)
-            for candidate, (text, verdict) in enumerate(zip(row.completions, row.verdicts, strict=True)):
-                completion = self._completion(*next(stored), text, verdict, path, line)
-                sample_id = SampleId(step, row.draw, candidate)
-                group.samples.append(self._sample(prompt_ids, completion, sample_id, row.problem, verdict))
-            if [len(sample.completion.token_ids) for sample in group.samples] != row.lengths:
+            candidates = zip(row.completions, row.verdicts, row.episodes, strict=True)
+            for candidate, (text, verdict, turns) in enumerate(candidates):
+                completion = self._completion(*next(stored), text, verdict, turns, path, line)
+                key = SampleId(step, row.draw, candidate)
+                group.samples.append(
+                    Sample(prompt_ids, completion, id=key, problem=problem, verdict=verdict, turns=turns)
+                )
+            if [sample.sampled_tokens for sample in group.samples] != row.lengths:
                 raise FalseText("The recorded lengths differ from those of the completions' token ids.", path, line)
             group.selected = [group.samples[candidate] for candidate in row.chosen]
             for sample, advantage in zip(group.selected, row.advantages, strict=True):
@@ -83,17 +85,15 @@ class RecordReader:
 
     def _segments(self, empty: Recorded) -> Recorded:
         """Take this segment of each completion that reaches it. A verdict belongs to a completion's last segment."""
-        recorded = replace(empty, file=self._run.rollouts(empty.step), samples=[], lines=[])
+        recorded = replace(empty, file=self._run.rollouts(empty.step), samples=[], lines=[], wholes={})
         start, stop = recorded.start, recorded.start + recorded.segment_tokens
         for line, group in self.groups(recorded.step).items():
             for sample in group.samples:
-                whole = sample.completion
-                if ids := whole.token_ids[start:stop]:
-                    part = Completion(ids, whole.logprobs[start:stop], finished=ids[-1] in self._stop_ids)
-                    verdict = sample.verdict if part.finished else Verdict.TRUNCATED
-                    prompt_ids = sample.prompt_ids + whole.token_ids[:start]
-                    recorded.samples.append(replace(sample, prompt_ids=prompt_ids, completion=part, verdict=verdict))
+                if (part := segment_of(sample, start, stop)).sampled_tokens:
+                    part.verdict = sample.verdict if part.completion.finished else Verdict.TRUNCATED
+                    recorded.samples.append(part)
                     recorded.lines.append(line)
+                    recorded.wholes[sample.id] = sample
         return recorded
 
     def _evaluation(self, empty: Recorded) -> Recorded:
@@ -101,31 +101,47 @@ class RecordReader:
         recorded = replace(empty, file=self._run.evaluation(step), samples=[], lines=[])
         rows = list(read_rows(recorded.file, EvalRow))
         stored = read_tokens(self._run.evaluation_tokens(step), len(rows), with_logprobs=bool(per_problem))
-        for number, ((line, row), tokens) in enumerate(zip(rows, stored, strict=True)):
-            completion = self._completion(*tokens, row.completion, row.verdict, recorded.file, line)
-            sample_id = SampleId(evaluation_step(step), *divmod(number, per_problem or 1))
-            prompt_ids = self._tokens.prompt_ids(row.question)
-            recorded.samples.append(self._sample(prompt_ids, completion, sample_id, row.problem, row.verdict))
+        prompts = self._prompts([row for _, row in rows])
+        for number, ((line, row), tokens, (problem, prompt_ids)) in enumerate(zip(rows, stored, prompts, strict=True)):
+            turns, verdict = row.turns or [], row.verdict
+            completion = self._completion(*tokens, row.completion, verdict, turns, recorded.file, line)
+            key = SampleId(evaluation_step(step), *divmod(number, per_problem or 1))
+            recorded.samples.append(
+                Sample(prompt_ids, completion, id=key, problem=problem, verdict=verdict, turns=turns)
+            )
             recorded.lines.append(line)
         return recorded
 
-    def _sample(
-        self, prompt_ids: list[int], completion: Completion, sample_id: SampleId, problem: Problem, verdict: Verdict
-    ) -> Sample:
-        problem = self._problems.get(problem.id, problem)
-        return Sample(prompt_ids, completion, id=sample_id, problem=problem, verdict=verdict)
+    def _prompts(self, rows: Sequence[ProblemRow]) -> list[tuple[Problem, list[int]]]:
+        problems = [self._problems.get(row.id, row.problem) for row in rows]
+        if self._responder:
+            return list(zip(problems, self._responder.prompts(problems), strict=True))
+        return [(problem, self._tokens.prompt_ids(problem.question)) for problem in problems]
 
     def _completion(
-        self, ids: list[int], logprobs: list[float], text: str, verdict: Verdict, path: Path, line: int
+        self,
+        ids: list[int],
+        logprobs: list[float],
+        text: str,
+        verdict: Verdict,
+        turns: list[Turn],
+        path: Path,
+        line: int,
     ) -> Completion:
-        if max(ids) >= self._vocabulary or self._tokens.decode(ids) != text:
+        if max(ids) >= self._vocabulary or not self._is_text_of(ids, text, turns):
             raise FalseText("A completion's text is not what its token ids decode to.", path, line)
-        finished, limit = ids[-1] in self._stop_ids, self._config.rollout.max_new_tokens
+        finished = ids[-1] in self._stop_ids and not (turns and turns[-1].replies)
+        limit = self._config.rollout.max_new_tokens
         has_valid_length = len(ids) <= limit if finished else len(ids) == limit
         verdict_agrees = finished == (verdict is not Verdict.TRUNCATED)
-        if not (has_valid_length and verdict_agrees and self._stop_ids.isdisjoint(ids[:-1])):
+        if not (has_valid_length and verdict_agrees and (turns or self._stop_ids.isdisjoint(ids[:-1]))):
             raise FalseText("A completion does not end at its first stop token, or at the length limit.", path, line)
         return Completion(ids, logprobs, finished)
+
+    def _is_text_of(self, ids: list[int], text: str, turns: list[Turn]) -> bool:
+        if self._responder:
+            return is_transcript_of(ids, turns, self._tokens, self._responder.format)
+        return self._tokens.decode(ids) == text
 
 
 def unread_segment(config: Config, step: int, segment: int) -> Recorded:

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from reasoning_grpo.errors import BadInput, first_line
 from reasoning_grpo.models.shape import model_shape
-from reasoning_grpo.models.tokens import Tokens
-from reasoning_grpo.records import Group, Sample, SampleId
+from reasoning_grpo.records import Group, Sample, SampleId, split_turns, turns_of
+from reasoning_grpo.rollout.environment import VerifiedEnvironment
 from reasoning_grpo.rollout.manager import RolloutManager
 from reasoning_grpo.runtime.launch.context import RankContext
 from reasoning_grpo.runtime.launch.stages import start_learner, start_rollouts
@@ -50,7 +50,7 @@ def retrain(rank: RankContext, claims: Claims) -> Outcome:
     with verified_environment(_grading_rank(rank, claims), claims.grading_contract) as environment:
         rollouts = start_rollouts(rank, environment, for_training=True)
         rollouts.sleep()
-        outcome = _Replay(rank, claims, rollouts).verdict()
+        outcome = _Replay(rank, claims, rollouts, _Records(rank, claims, environment)).verdict()
         rollouts.close()
     return outcome
 
@@ -59,7 +59,7 @@ def measure_passing_weights(rank: RankContext, claims: Claims) -> Outcome:
     """Generate the passing evaluation again. The rank's model folder holds its weights, so nothing is trained."""
     with verified_environment(_grading_rank(rank, claims), claims.grading_contract) as environment:
         rollouts = start_rollouts(rank, environment, for_training=False)
-        records, regenerator = _Records(rank, claims), Regenerator(rank.config, claims, rollouts)
+        records, regenerator = _Records(rank, claims, environment), Regenerator(rank.config, claims, rollouts)
         evaluation = records.filled(unread_evaluation(rank.config, len(claims.steps)))
         findings = regenerator.check_evaluation(evaluation)
         rollouts.close()
@@ -75,11 +75,11 @@ def _grading_rank(rank: RankContext, claims: Claims) -> RankContext:
 class _Records:
     """Reads on rank 0. The other ranks get nothing, and so does rank 0 for a record that is at fault."""
 
-    def __init__(self, rank: RankContext, claims: Claims) -> None:
+    def __init__(self, rank: RankContext, claims: Claims, environment: VerifiedEnvironment) -> None:
         self._reader, self.faults = None, list[Finding]()
         if rank.job.is_main:
-            tokens, shape = Tokens(rank.model_folder, rank.config), model_shape(rank.model_folder)
-            self._reader = RecordReader(rank.config, RunFolder(claims.run), tokens, shape.config.vocab_size)
+            run, vocabulary = RunFolder(claims.run), model_shape(rank.model_folder).config.vocab_size
+            self._reader = RecordReader(rank.config, run, environment.tokens, vocabulary, environment.responder)
 
     def filled(self, empty: Recorded) -> Recorded:
         return self._read(lambda reader: reader.filled(empty), empty.step) or empty
@@ -100,7 +100,7 @@ class _Training:
 
     def __init__(self, rank: RankContext, claims: Claims, records: _Records) -> None:
         self._config, self._claims, self._records = rank.config, claims, records
-        self._logprobs: dict[SampleId, dict[int, np.ndarray]] = defaultdict(dict)  # by the segment's first token
+        self._logprobs: dict[SampleId, dict[int, np.ndarray]] = defaultdict(dict)  # by the place of their first token
         self.learner = start_learner(rank, guard=None)
         self.scorer = Scorer(rank, self.learner)
 
@@ -122,7 +122,10 @@ class _Training:
     def remember(self, recorded: Recorded, logprobs: list[Tensor]) -> None:
         for sample, values in zip(recorded.samples, logprobs, strict=True):
             if sample.in_loss:
-                self._logprobs[sample.id][recorded.start] = values.numpy()
+                turns = split_turns(sample)
+                for turn, of_turn in zip(turns, values.split([turn.sampled_tokens for turn in turns]), strict=True):
+                    start = recorded.start + len(turn.prompt_ids) - len(sample.prompt_ids)
+                    self._logprobs[sample.id][start] = of_turn.numpy()
 
     def update(self, step: int, groups: list[Group]) -> float:
         """Train on a step, and return the gradient norm.
@@ -142,11 +145,11 @@ class _Training:
 class _Replay:
     """Every rank trains, scores and generates. Only rank 0 has the records, and so the findings."""
 
-    def __init__(self, rank: RankContext, claims: Claims, rollouts: RolloutManager) -> None:
+    def __init__(self, rank: RankContext, claims: Claims, rollouts: RolloutManager, records: _Records) -> None:
         config, self._shape = rank.config, model_shape(rank.model_folder)
         self._rank, self._job, self._claims, self._rollouts = rank, rank.job, claims, rollouts
         self._limits = limits.TokenLimits.of(bool(self._shape.experts), config.rollout.temperature)
-        self._records, self._regenerator = _Records(rank, claims), Regenerator(config, claims, rollouts)
+        self._records, self._regenerator = records, Regenerator(config, claims, rollouts)
         self._outcome, self._tally = Outcome(), Tally(torch.zeros(()), torch.zeros(()))
         self._doubts: list[Finding] = []  # the failures that drift could explain
         self._probes: list[Tensor] = []  # some log-probs of each `Recorded` so far
@@ -244,7 +247,7 @@ class _Replay:
         self._tally += draws.tally
         yield from plausibility_findings(draws, self._tally, recorded, self._limits)
 
-        logged = np.concatenate([sample.completion.logprobs for sample in recorded.samples])
+        logged = np.concatenate([turn.completion.logprobs for turn in turns_of(recorded.samples)])
         self._outcome.tokens += len(logged)
         self._outcome.recomputed_tokens += len(logged) if is_seeded else 0
         # Under lag, a last segment may hold only a few tokens, of which one may be an outlier.

@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 
 from reasoning_grpo.config import Config
+from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.config.rules import PRECISIONS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import user_path
@@ -18,13 +19,12 @@ from reasoning_grpo.runtime.launch.nodes import this_node
 from reasoning_grpo.runtime.output.log import Log
 from reasoning_grpo.tools.findings import CheckResult, Finding, printable
 from reasoning_grpo.tools.review.audit.regrading import audit_verifier
-from reasoning_grpo.tools.review.audit.run_audit import audit_run
+from reasoning_grpo.tools.review.audit.run_audit import audit_run, require_importable
 from reasoning_grpo.tools.review.replay.checkpoint import find_checkpoint, kept_steps
 from reasoning_grpo.tools.review.replay.claims import Claims, Outcome, claims_of, trainer_precision
 from reasoning_grpo.tools.review.replay.system import first_attempt, replay_config
 from reasoning_grpo.tools.review.rules.run_rules import run_findings
 from reasoning_grpo.tools.review.run_sets import find_run_sets, records_of
-from reasoning_grpo.verifier.rewards import import_reward
 
 RETRAIN = "reasoning_grpo.tools.review.replay.retraining:retrain"
 # The rules of `check` that say which model, problems and engine a log stands for, and that its steps are all there.
@@ -65,7 +65,7 @@ class Replayed:
 
 @dataclass(frozen=True)
 class ReplayOptions:
-    overrides: Sequence[str] = ()  # the system to replay on
+    overrides: Sequence[str] = ()  # the system to replay on, and a custom environment.name that the reviewer trusts
     last_step: int | None = None
     checkpoint: int | None = None  # the step whose checkpoint to start from
     quick: bool = False  # of the evaluations, only the last
@@ -73,6 +73,10 @@ class ReplayOptions:
     seed: int | None = None  # of the reviewer's random choices
     passing_weights: Path | None = None
     as_scored: Log | None = None
+
+    @property
+    def environment(self) -> str | None:
+        return read_changes(self.overrides).get("environment.name")
 
 
 def replay_log(log: Log, options: ReplayOptions, to_stderr: bool, audit: CheckResult | None = None) -> Replayed | None:
@@ -91,7 +95,7 @@ def replay_log(log: Log, options: ReplayOptions, to_stderr: bool, audit: CheckRe
         raise BadInput(f"--from-checkpoint {start} leaves no step to confirm. Choose an earlier one, or raise --steps.")
     if not audit:
         with audit_verifier() as verifier:
-            audit = audit_run(log, verifier, options.reward, options.last_step)
+            audit = audit_run(log, verifier, options.reward, options.last_step, options.environment)
     findings = audit.findings + [found for found in run_findings(log) if found.rule in PREMISES and found.is_failure]
     # Records that disagree are false already, but an earlier step may be false too.
     sound = min(((finding.step or 1) - 1 for finding in findings if finding.is_failure), default=len(claimed))
@@ -115,8 +119,7 @@ def replay_log(log: Log, options: ReplayOptions, to_stderr: bool, audit: CheckRe
 
 def reviewed_claims(log: Log, options: ReplayOptions) -> Claims:
     """Return the log's claims with the reviewer's own choices."""
-    if options.reward:
-        import_reward(options.reward)
+    require_importable(options.reward, options.environment)
     claims = claims_of(log, options.as_scored)
     claims.reward, claims.seed = options.reward, secrets.randbelow(2**48) if options.seed is None else options.seed
     return claims

@@ -15,13 +15,13 @@ from torch.nn.functional import linear, pad
 from torch.overrides import TorchFunctionMode
 
 from reasoning_grpo.algorithm.sampling import CPU_CHUNK_LOGITS, noised_logits, request_states
-from reasoning_grpo.algorithm.seeds import sample_seed, segment_seed
+from reasoning_grpo.algorithm.seeds import sample_seed, segment_seed, turn_seed
 from reasoning_grpo.config import changed
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.shards import local
 from reasoning_grpo.models.onednn import onednn_linear, suits_onednn
 from reasoning_grpo.models.shape import model_shape
-from reasoning_grpo.records import Sample, SampleId
+from reasoning_grpo.records import Sample, SampleId, turns_of
 from reasoning_grpo.runtime.launch.context import RankContext
 from reasoning_grpo.runtime.launch.stages import trainer_setup
 from reasoning_grpo.tools.review.replay.recorded import Recorded
@@ -104,14 +104,14 @@ class Scorer:
 
     def logprobs(self, samples: Sequence[Sample]) -> list[Tensor]:
         with fast_matmul(self._job):
-            return self._score(samples, lambda batch: self._learner.score(batch or [DUMMY_SAMPLE]).cpu())
+            return self._score(samples, lambda batch: self._learner.score(turns_of(batch or [DUMMY_SAMPLE])).cpu())
 
-    def _measure(self, counts: Tensor, recorded: Recorded, batch: list[Sample]) -> Tensor:
+    def _measure(self, counts: Tensor, recorded: Recorded, episodes: list[Sample]) -> Tensor:
         """Return (tokens, 5): each token's shortfall, and then the columns of `measure_draws`."""
-        temperature = self._config.rollout.temperature
+        temperature, batch = self._config.rollout.temperature, turns_of(episodes)
         if not recorded.temperature:
             return self._map_logits(partial(_measure_greedy, temperature), batch)
-        seeds = _noise_states(batch or [DUMMY_SAMPLE], self._config.seed or 0, recorded.segment)
+        seeds = _noise_states(episodes or [DUMMY_SAMPLE], self._config.seed or 0, recorded.segment)
         remaining = seeds[self._order_of_targets(batch)].to(self._job.device)
 
         def measure(logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ class Scorer:
         for batch in job.everyone.scatter({rank: batches[rank :: job.ranks] for rank in ranks}, ranks) or []:
             values = per_token(batch)
             if batch:
-                parts = values.split([len(sample.completion.token_ids) for sample in batch])
+                parts = values.split([sample.sampled_tokens for sample in batch])
                 scored |= {sample.id: part.clone() for sample, part in zip(batch, parts, strict=True)}
         for of_rank in job.everyone.gather(scored, ranks):
             scored |= of_rank
@@ -158,10 +158,15 @@ class Scorer:
 
 
 def _noise_states(samples: Sequence[Sample], run_seed: int, segment: int) -> Tensor:
-    """Return the sampling rule's state for each completion token: (tokens,)."""
-    seeds = torch.tensor([segment_seed(sample_seed(run_seed, sample.id), segment) for sample in samples])
-    positions = [len(sample.prompt_ids) - 1 + torch.arange(len(sample.completion.token_ids)) for sample in samples]
-    return request_states(seeds.repeat_interleave(torch.tensor(list(map(len, positions)))), torch.cat(positions))
+    """Return the sampling rule's state for each sampled token: (tokens,)."""
+    seeds = []
+    for sample in samples:
+        of_segment = segment_seed(sample_seed(run_seed, sample.id), segment)
+        numbers = [number for number, turn in enumerate(sample.turns) if turn.tokens]
+        seeds += [turn_seed(of_segment, number) for number in numbers or [0]]
+    positions = [len(turn.prompt_ids) - 1 + torch.arange(turn.sampled_tokens) for turn in turns_of(samples)]
+    counts = torch.tensor(list(map(len, positions)))
+    return request_states(torch.tensor(seeds).repeat_interleave(counts), torch.cat(positions))
 
 
 def seeded_shortfalls(temperature: float, states: Tensor, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:

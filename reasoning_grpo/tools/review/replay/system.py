@@ -8,6 +8,7 @@ from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.devices import device_type
+from reasoning_grpo.environments.classes import is_custom
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import user_path
 from reasoning_grpo.models.files import fetch_model_config
@@ -36,7 +37,7 @@ def replay_config(log: Log, overrides: Sequence[str]) -> Config:
     if not config.system.has_custom_trainer:
         for settings in _numerical_settings(log, config.system):
             try:
-                candidate = changed(config, settings | read_changes(overrides) | ALL_TRAIN)
+                candidate = changed(config, settings | _changes(config, overrides) | ALL_TRAIN)
                 require_host(candidate.system)
                 if not make_plan(candidate, fetch_model_config(candidate.model)).shortfall:
                     return candidate
@@ -47,11 +48,18 @@ def replay_config(log: Log, overrides: Sequence[str]) -> Config:
 
 def plain_config(log: Log, overrides: Sequence[str]) -> Config:
     """Return the logged recipe with the reviewer's system keys. The run's own can name code or hold a secret."""
-    config, changes = logged_config(log), read_changes(overrides)
+    config = logged_config(log)
+    changes = _changes(config, overrides)
+    if is_custom(name := config.environment.name) and "environment.name" not in changes:
+        raise BadInput(
+            f"The run's environment is {name}, which is code to run.",
+            f"If you trust it, put it on PYTHONPATH and add --environment {name}.",
+            key="environment.name",
+        )
     model_path = user_path(config.model.name)  # a package writes a home folder as ~
     model_moved = model_path.is_absolute() and not model_path.is_dir()
     for key in changes:
-        is_of_this_host = key.startswith(("system.", "submission.", "output_dir", "format_"))
+        is_of_this_host = key.startswith(("system.", "submission.", "output_dir", "format_", "environment.name"))
         allows_objective = key == "loss.objective" and changes[key] == config.loss.objective
         if not (is_of_this_host or allows_objective or (model_moved and key == "model.name")):
             raise BadInput(f"{key} comes from the run's log. `replay` takes only system keys.")
@@ -63,6 +71,14 @@ def plain_config(log: Log, overrides: Sequence[str]) -> Config:
     dither = {"optimizer.dither": first_attempt(log).value("optimizer.dither") is True}
     as_new_job = {"division": "open", "resume": False, "output_dir": None}
     return changed(config, defaults | dither | as_new_job | changes | ALL_TRAIN)
+
+
+def _changes(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
+    """Read the reviewer's keys. A named environment stands only for a custom one, so one review serves any runs."""
+    changes = read_changes(overrides)
+    if not (is_custom(config.environment.name) and is_custom(changes.get("environment.name"))):
+        changes.pop("environment.name", None)
+    return changes
 
 
 def first_attempt(log: Log) -> Log:
