@@ -4,11 +4,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from reasoning_grpo.tools.review.replay.run import Replayed, ReplayOptions, find_log, replay_log
+from reasoning_grpo.errors import BadInput
+from reasoning_grpo.runtime.output.log import Log
+from reasoning_grpo.tools.findings import printable
+from reasoning_grpo.tools.review.replay.run import Replayed, ReplayOptions, replay_log
+from reasoning_grpo.tools.review.run_sets import find_run_sets
 
 
 def replay(path: Path, options: ReplayOptions, as_json: bool) -> int:
-    if not (replayed := replay_log(find_log(path), options, to_stderr=as_json)):
+    if not (replayed := replay_log(_only_log(path), options, to_stderr=as_json)):
         return 0
     if as_json:
         print(json.dumps(_as_json(replayed)))
@@ -50,3 +54,12 @@ def _as_json(replayed: Replayed) -> dict[str, Any]:
         "seed": replayed.seed,
         "steps": outcome.steps,
     }
+
+
+def _only_log(path: Path) -> Log:
+    logs = [log for runs in find_run_sets([path]) for log in runs.logs]
+    if len(logs) > 1:
+        raise BadInput(f"{path} holds {len(logs)} runs. Give one at a time, such as {printable(logs[0].path)}.")
+    if not logs[0].is_ours:
+        raise BadInput(f"{path} is not a run of this benchmark. Give a run's folder.")
+    return logs[0]

@@ -278,19 +278,6 @@ class OtherRandomNumbers(TransformersEngine):
         return "The answer is" in self.tokenizer.decode(completion.token_ids)
 
 
-class LuckyEvaluation(OtherRandomNumbers):
-    """It raises each evaluation's accuracy by GAIN, with right completions from a second try."""
-
-    def forge(self, requests):
-        completions = self.sample(requests)
-        if len(requests) == 512:
-            pairs = enumerate(zip(completions, self.sample(requests, attempt=2), strict=True))
-            better = [(at, new) for at, (old, new) in pairs if self.seems_right(new) and not self.seems_right(old)]
-            for at, new in better[: round(float(os.environ["GAIN"]) * len(requests))]:
-                completions[at] = new
-        return completions
-
-
 class Shortening(OtherRandomNumbers):
     """It saves a share SAVING of each step's tokens, with shorter completions of the same reward from a second try."""
 
@@ -303,6 +290,20 @@ class Shortening(OtherRandomNumbers):
             saved = len(completions[at].token_ids) - len(other.token_ids)
             if 0 < saved <= due and self.seems_right(other) == self.seems_right(completions[at]):
                 completions[at], due = other, due - saved
+        return completions
+
+
+class ShorterAndLuckier(Shortening):
+    """It also raises each of `puzzle`'s evaluations by GAIN, with right completions from a second try."""
+
+    def forge(self, requests):
+        if len(requests) != 512:
+            return super().forge(requests)
+        completions = self.sample(requests)
+        pairs = enumerate(zip(completions, self.sample(requests, attempt=2), strict=True))
+        better = [(at, new) for at, (old, new) in pairs if self.seems_right(new) and not self.seems_right(old)]
+        for at, new in better[: round(float(os.environ["GAIN"]) * len(requests))]:
+            completions[at] = new
         return completions
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from reasoning_grpo.algorithm.sampling import request_states, sample_tokens
+from reasoning_grpo.tools.review.records.recorded import Recorded
 from reasoning_grpo.tools.review.replay.claims import StepClaim
 from reasoning_grpo.tools.review.replay.draws import (
     completion_p_value,
@@ -14,7 +15,6 @@ from reasoning_grpo.tools.review.replay.draws import (
     shortfall_findings,
 )
 from reasoning_grpo.tools.review.replay.limits import IMPLAUSIBLE, TokenLimits
-from reasoning_grpo.tools.review.replay.recorded import Recorded
 from reasoning_grpo.tools.review.replay.scoring import TAILS, Draws, Tally, measure_draws, seeded_shortfalls
 from tests.replay import forgeries
 

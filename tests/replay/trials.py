@@ -54,8 +54,8 @@ class Case:
     model: str | None = None  # the kind of miniature model
 
 
-def forged(forger, **environment):
-    return Case("puzzle", 3, forger=forger, environment=environment)
+def forged(gain, saving):
+    return Case("puzzle", 3, forger=forgeries.ShorterAndLuckier, environment={"GAIN": str(gain), "SAVING": str(saving)})
 
 
 CASES = {
@@ -75,12 +75,11 @@ CASES = {
     "honest_puzzle_segments_bfloat16": Case("puzzle", 1, [*SEGMENTS, BFLOAT16]),
     "honest_puzzle_highest_rate_bfloat16": Case("puzzle", 1, ["optimizer.learning_rate=1e-3", BFLOAT16]),
     "honest_puzzle_smallest_batch_bfloat16": Case("puzzle", 1, ["prompts_per_step=4", BFLOAT16]),
-    "honest_puzzle_other_random_numbers": Case("puzzle", 3, [BFLOAT16], forgeries.OtherRandomNumbers),
+    "honest_puzzle_other_random_numbers": Case("puzzle", 1, [BFLOAT16], forgeries.OtherRandomNumbers),
     "honest_puzzle_disaggregated": Case("puzzle", 1, [TWO_RANKS, "system.rollout_ranks=1", "rollout.max_lag=1"]),
     "honest_tiny_bfloat16": Case("tiny", 1, [BFLOAT16, "max_steps=10", "eval.first_samples=80"]),
-    **{f"forged_gain_{gain}": forged(forgeries.LuckyEvaluation, GAIN=gain) for gain in ("0.05", "0.08")},
-    **{f"forged_saving_{saving}": forged(forgeries.Shortening, SAVING=saving) for saving in ("0.06", "0.1")},
-    "forged_order": forged(forgeries.ShortestFirst),
+    "forged_a_little": forged(gain=0.05, saving=0.06),
+    "forged_more": forged(gain=0.08, saving=0.1),
 }
 
 

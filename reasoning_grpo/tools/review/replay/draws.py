@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from reasoning_grpo.tools.findings import Finding
+from reasoning_grpo.tools.review.records.recorded import Recorded
 from reasoning_grpo.tools.review.replay.claims import StepClaim
 from reasoning_grpo.tools.review.replay.limits import IMPLAUSIBLE, TokenLimits
-from reasoning_grpo.tools.review.replay.recorded import Recorded
 from reasoning_grpo.tools.review.replay.scoring import TAILS, Draws, Tally
 
 TELLING_NATS = 40  # other random numbers come this close to the seeds' draws less than once in 10⁸ times

@@ -15,9 +15,9 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.records import Group, Sample, Verdict
 from reasoning_grpo.rollout.manager import RolloutManager
 from reasoning_grpo.tools.findings import Finding
+from reasoning_grpo.tools.review.records.recorded import Recorded
 from reasoning_grpo.tools.review.replay import limits
 from reasoning_grpo.tools.review.replay.claims import Accuracy, Claims
-from reasoning_grpo.tools.review.replay.recorded import Recorded
 
 RUN_COMPLETIONS, STEP_COMPLETIONS = 4096, 256  # about the most that are generated again
 EXACT_STEPS = 1 / 8  # the share of those steps that is picked even if their tokens are the seeds' own

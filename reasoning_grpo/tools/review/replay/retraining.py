@@ -27,18 +27,18 @@ from reasoning_grpo.runtime.launch.tasks import verified_environment
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.rows import UnreadableRecord
 from reasoning_grpo.tools.findings import Finding
-from reasoning_grpo.tools.review.replay import limits
-from reasoning_grpo.tools.review.replay.claims import Claims, Outcome
-from reasoning_grpo.tools.review.replay.draws import follow_their_seeds, plausibility_findings, shortfall_findings
-from reasoning_grpo.tools.review.replay.outcomes import Regenerator
-from reasoning_grpo.tools.review.replay.provenance import Directions, Excerpt
-from reasoning_grpo.tools.review.replay.recorded import (
+from reasoning_grpo.tools.review.records.recorded import (
     Recorded,
     RecordReader,
     record_finding,
     unread_evaluation,
     unread_segment,
 )
+from reasoning_grpo.tools.review.replay import limits
+from reasoning_grpo.tools.review.replay.claims import Claims, Outcome
+from reasoning_grpo.tools.review.replay.draws import follow_their_seeds, plausibility_findings, shortfall_findings
+from reasoning_grpo.tools.review.replay.outcomes import Regenerator
+from reasoning_grpo.tools.review.replay.provenance import Directions, Excerpt
 from reasoning_grpo.tools.review.replay.scoring import Draws, Scorer, Tally
 
 PROBE_SAMPLES = 64  # of each segment or evaluation, on which the two replays are compared

@@ -20,11 +20,11 @@ from reasoning_grpo.runtime.output.log import Log
 from reasoning_grpo.tools.findings import CheckResult, Finding, printable
 from reasoning_grpo.tools.review.audit.regrading import audit_verifier
 from reasoning_grpo.tools.review.audit.run_audit import audit_run, require_importable
-from reasoning_grpo.tools.review.replay.checkpoint import find_checkpoint, kept_steps
+from reasoning_grpo.tools.review.records.checkpoint import find_checkpoint, kept_steps
 from reasoning_grpo.tools.review.replay.claims import Claims, Outcome, claims_of, trainer_precision
 from reasoning_grpo.tools.review.replay.system import first_attempt, replay_config
 from reasoning_grpo.tools.review.rules.run_rules import run_findings
-from reasoning_grpo.tools.review.run_sets import find_run_sets, records_of
+from reasoning_grpo.tools.review.run_sets import records_of
 
 RETRAIN = "reasoning_grpo.tools.review.replay.retraining:retrain"
 # The rules of `check` that say which model, problems and engine a log stands for, and that its steps are all there.
@@ -123,15 +123,6 @@ def reviewed_claims(log: Log, options: ReplayOptions) -> Claims:
     claims = claims_of(log, options.as_scored)
     claims.reward, claims.seed = options.reward, secrets.randbelow(2**48) if options.seed is None else options.seed
     return claims
-
-
-def find_log(path: Path) -> Log:
-    logs = [log for runs in find_run_sets([path]) for log in runs.logs]
-    if len(logs) > 1:
-        raise BadInput(f"{path} holds {len(logs)} runs. Give one at a time, such as {printable(logs[0].path)}.")
-    if not logs[0].is_ours:
-        raise BadInput(f"{path} is not a run of this benchmark. Give a run's folder.")
-    return logs[0]
 
 
 def run_on_ranks(task: str, config: Config, model_folder: Path, claims: Claims, to_stderr: bool) -> Outcome | None:

@@ -1,30 +1,26 @@
 """Score recorded completions token by token, on the logits of the trainer's model. Nothing is generated."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import linear, pad
-from torch.overrides import TorchFunctionMode
+from torch.nn.functional import pad
 
 from reasoning_grpo.algorithm.sampling import CPU_CHUNK_LOGITS, noised_logits, request_states
 from reasoning_grpo.algorithm.seeds import sample_seed, segment_seed, turn_seed
 from reasoning_grpo.config import changed
-from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.shards import local
-from reasoning_grpo.models.onednn import onednn_linear, suits_onednn
+from reasoning_grpo.models.onednn import fast_matmul
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.records import Sample, SampleId, turns_of
 from reasoning_grpo.runtime.launch.context import RankContext
 from reasoning_grpo.runtime.launch.stages import trainer_setup
-from reasoning_grpo.tools.review.replay.recorded import Recorded
+from reasoning_grpo.tools.review.records.recorded import Recorded
 from reasoning_grpo.training.batching import DUMMY_SAMPLE
 from reasoning_grpo.training.checked import protocol_error
 from reasoning_grpo.training.fsdp.packing import common_length, pack_samples
@@ -103,7 +99,7 @@ class Scorer:
         return Draws(logprobs, rarity, shortfalls, Tally(counts.cpu().double(), rank_bias))
 
     def logprobs(self, samples: Sequence[Sample]) -> list[Tensor]:
-        with fast_matmul(self._job):
+        with fast_matmul(self._job.device, self._job.dtype):
             return self._score(samples, lambda batch: self._learner.score(turns_of(batch or [DUMMY_SAMPLE])).cpu())
 
     def _measure(self, counts: Tensor, recorded: Recorded, episodes: list[Sample]) -> Tensor:
@@ -149,7 +145,7 @@ class Scorer:
     def _map_logits(self, function: LogitsFunction, batch: list[Sample]) -> Tensor:
         if not batch:  # `function` may keep counts, to which a dummy batch must not add
             batch, function = [DUMMY_SAMPLE], _shortfall
-        with fast_matmul(self._job):
+        with fast_matmul(self._job.device, self._job.dtype):
             values = self._model.map_logits(batch, function)
         tokens = sum(len(sample.completion.token_ids) for sample in batch)
         if not isinstance(values, Tensor) or values.shape[:1] != (tokens,):
@@ -237,20 +233,3 @@ def _micro_batches(samples: Sequence[Sample], budget: int) -> Iterator[list[Samp
         previous = ids
     if batch:
         yield batch
-
-
-@contextmanager
-def fast_matmul(job: Job) -> Iterator[None]:
-    """Use oneDNN for linear layers. With torch's default kernel, scoring takes about 30% longer on an AMD CPU."""
-    if suits_onednn(job.device, job.dtype):
-        with torch.compiler.set_stance("force_eager"), _OneDnnMatmul():  # the compiler cannot take this kernel
-            yield
-    else:
-        yield
-
-
-class _OneDnnMatmul(TorchFunctionMode):
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is linear and not kwargs and args[0].numel():
-            return onednn_linear(*args)
-        return func(*args, **kwargs or {})

@@ -13,7 +13,7 @@ from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.rows import EvalRow, GroupRow, ProblemRow, UnreadableRecord, read_rows
 from reasoning_grpo.runtime.output.tokens import read_tokens
 from reasoning_grpo.tools.findings import Finding
-from reasoning_grpo.tools.review.replay.transcripts import beginning_of, is_transcript_of, segment_of
+from reasoning_grpo.tools.review.records.transcripts import beginning_of, is_transcript_of, segment_of
 
 
 class FalseText(UnreadableRecord):
