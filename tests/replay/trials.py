@@ -67,7 +67,9 @@ CASES = {
     "honest_sevens_moe": Case("sevens", 3, model="qwen3_moe"),
     "honest_sevens_moe_bfloat16": Case("sevens", 4, [BFLOAT16, SAMPLED], model="qwen3_moe"),
     "honest_sevens_deepseek_bfloat16": Case("sevens", 3, [BFLOAT16], model="deepseek_v3"),
-    "honest_sevens_moe_two_ranks": Case("sevens", 1, [TWO_RANKS, "system.expert_ranks=2", BFLOAT16], model="qwen3_moe"),
+    "honest_sevens_moe_two_ranks": Case(
+        "sevens", 1, [TWO_RANKS, "system.expert_ranks=2", BFLOAT16], model="qwen3_moe_8"
+    ),
     "honest_sevens_vllm_segments_bfloat16": Case(
         "sevens", 1, [VLLM, *miniature.SEGMENTED, "rollout.max_lag=2", BFLOAT16], model="llama"
     ),
