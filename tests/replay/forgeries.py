@@ -234,6 +234,17 @@ class WritingInHalfOfStep1(WritingIn):
         return self.version == 0 and requests[0].temperature > 0
 
 
+class Straying(WritingIn):
+    """In step 7 it writes completions that are far from their seeds' own, as a slight drift can make them seem."""
+
+    def forge(self, requests):
+        completions = Forging.forge(self, requests)
+        if self.version == 6 and requests[0].temperature:
+            stray = Completion([miniature.VOCABULARY - 1] * 6, [], finished=False)
+            completions[self.replaced] = [stray for _ in completions[self.replaced]]
+        return completions
+
+
 class WritingIntoAGreedyEvaluation(WritingIn):
     def is_due(self, requests):
         return self.version == 2 and requests[0].temperature == 0

@@ -5,7 +5,7 @@ import torch
 
 from reasoning_grpo.algorithm.sampling import request_states, sample_tokens
 from reasoning_grpo.tools.review.records.recorded import Recorded
-from reasoning_grpo.tools.review.replay.claims import StepClaim
+from reasoning_grpo.tools.review.records.steps import StepClaim
 from reasoning_grpo.tools.review.replay.draws import (
     completion_p_value,
     count_p_values,
@@ -30,6 +30,14 @@ def test_replay_names_the_step_at_which_the_draws_change(make_run, verdict, monk
     settings = ["system.precision=bfloat16", "selection.min_candidates=null", "eval.first_samples=999"]
     step, rules = verdict(make_run(*settings, forger=forger, steps=3))
     assert (step, "seeded_draw" in rules) == (3, True), rules
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("strays", "false_step"), [(1, None), (40, 7)])
+def test_later_a_few_stray_completions_accuse_nobody(make_run, verdict, monkeypatch, strays, false_step):
+    monkeypatch.setattr(forgeries.Straying, "replaced", slice(strays))
+    settings = ["selection.min_candidates=null", "selection.candidates=32", "eval.first_samples=999"]
+    assert verdict(make_run(*settings, forger=forgeries.Straying, steps=7))[0] == false_step
 
 
 def long_tailed_logits(generator):

@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from reasoning_grpo.models.pins import model_sha256
 from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.tools.review.replay import limits
 from tests.review.conftest import review  # noqa: F401
-from tests.tampering import fill_in, rewrite, set_event
+from tests.tampering import fill_in, rewrite, rewrite_steps, set_event
 
 pytestmark = pytest.mark.slow
 
@@ -67,6 +68,20 @@ def test_another_runs_weights_reach_the_target_but_did_not_come_from_this_traini
     set_event(submission / "result_0.txt", "passing_weights_sha256", value=model_sha256(weights))
     rows = review(submission / "result_0.txt", "--replay", cli=quick_cli)
     assert ("weights" in rows["passed"], "[provenance]" in rows["failed"]["replay"][0]) == (True, True)
+
+
+@pytest.mark.parametrize(("weights_of_run", "rank"), [(0, 1), (1, None)])
+def test_drift_does_not_excuse_another_runs_weights(
+    quick_cli, made_submission, weights, submission, tmp_path, monkeypatch, weights_of_run, rank
+):
+    kept = made_submission[0] / f"results/unnamed/sevens/run_{weights_of_run}/passing_weights"
+    shutil.copytree(kept, weights, dirs_exist_ok=True)
+    set_event(submission / "result_0.txt", "passing_weights_sha256", value=model_sha256(weights))
+    rewrite_steps(submission / "run_0", lambda step, metrics: step == 4 and metrics.update(grad_norm=99.0))
+    monkeypatch.setattr(limits, "DRIFT", 1e-12)
+    out = quick_cli("review", submission.parents[2], "--replay", "-o", tmp_path / "site", "--json")[1]
+    (result,) = json.loads(out.splitlines()[-1])["results"]
+    assert (result["review"], result["rank"], ", 0 undecided" in result["verified"]) == ("passed", rank, False), result
 
 
 def test_a_false_verdict_fails(weights_test, weights, submission):

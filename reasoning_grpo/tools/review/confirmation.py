@@ -106,6 +106,8 @@ class _RunTests:
     @property
     def why_unconfirmed(self) -> str:
         """The replayed weights decide where they can, since a submitter can tune the passing ones off the clock."""
+        if self._of_replay.has_own_weights is False:
+            return "a replay that drifted could not trace the passing weights to this training"
         is_last_evaluation = len(self.as_scored.curve()) == len(self.log.curve())
         if accuracy := self._of_replay.accuracy or (is_last_evaluation and self._of_weights.accuracy):
             return "" if accuracy.is_confirmed else BELOW_TARGET
@@ -173,7 +175,7 @@ class _RunTests:
             "undecided": replayed.undecided_steps,
             "steps": replayed.run_steps,
             "regenerated": outcome.regenerated,
-            "own weights": int(outcome.cosine is not None and not replayed.undecided_steps),
+            "own weights": int(bool(outcome.has_own_weights)),
         }
         summary = "; ".join(parts)
         return replace(replayed.result, test="replay", summary=summary, counts=counts, evidence=outcome.evidence)

@@ -1,28 +1,17 @@
-"""What a run's log claims about each step, and what a replay of those steps finds."""
+"""What the launcher asks a replay to confirm, and what it finds."""
 
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from reasoning_grpo.config.engine_options import speculates_with
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import Finding
-from reasoning_grpo.tools.review.audit.run_audit import logged_attempts
+from reasoning_grpo.tools.review.records.steps import StepClaim, step_claims
 from reasoning_grpo.tools.review.run_sets import records_of
 
 
-class StepClaim(BaseModel):
-    step: int
-    grad_norm: float | None
-    is_evaluated: bool
-    follows_rule: bool  # of the engine that generated during the step. It can only add to what is tested.
-    speculates: bool  # then some tokens follow the sampling rule, and the rest need not
-
-
 class Claims(BaseModel):
-    """What the launcher asks the ranks to confirm."""
-
     run: Path
     steps: list[StepClaim]  # from step 1
     passing_step: int | None  # whose evaluation stopped the clock
@@ -61,6 +50,7 @@ class Outcome(BaseModel):
     accuracy: Accuracy | None = None
     p_values: dict[str, float] = {}  # of what a submitter could gain by, for the test over a result's runs
     cosine: float | None = None  # between the changes of the passing weights and of the replayed ones
+    has_own_weights: bool | None = None  # whether that is high enough
 
     @property
     def evidence(self) -> str:
@@ -76,33 +66,12 @@ def claims_of(log: Log, as_scored: Log | None = None) -> Claims:
     evaluated = [number(event.metadata.get("step")) or 0 for event in scored.all("eval_accuracy")]
     return Claims(
         run=records_of(log).path.absolute(),
-        steps=_step_claims(log),
+        steps=step_claims(log),
         passing_step=int(evaluated[-1]) if evaluated and scored.succeeded else None,
         target=number(scored.value("target_accuracy")) or 0,
         evaluations=len(evaluated),
         grading_contract=log.rules.grading_contract,
     )
-
-
-def _step_claims(log: Log) -> list[StepClaim]:
-    """Return the claims of the consecutive steps from step 1, over all attempts of a resumed run."""
-    claims: list[StepClaim] = []
-    for attempt, last_step in reversed(logged_attempts(log)):
-        evaluated = [event.metadata.get("step") for event in attempt.all("eval_accuracy")]
-        options = attempt.value("system.engine_options")
-        speculates = isinstance(options, dict) and speculates_with(options)
-        for event in attempt.all("tracked_stats"):
-            step = len(claims) + 1
-            if event.metadata.get("step") == step <= (last_step or step) and isinstance(event.value, dict):
-                claim = StepClaim(
-                    step=step,
-                    grad_norm=number(event.value.get("grad_norm")),
-                    is_evaluated=step in evaluated,
-                    follows_rule=attempt.value("follows_sampling_rule") is True,
-                    speculates=speculates and attempt.value("submission_division") == "open",
-                )
-                claims.append(claim)
-    return claims
 
 
 def trainer_precision(log: Log) -> Literal["fp32", "bfloat16"]:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review.records.recorded import Recorded
-from reasoning_grpo.tools.review.replay.claims import StepClaim
+from reasoning_grpo.tools.review.records.steps import StepClaim
 from reasoning_grpo.tools.review.replay.limits import IMPLAUSIBLE, TokenLimits
 from reasoning_grpo.tools.review.replay.scoring import TAILS, Draws, Tally
 
@@ -23,6 +24,14 @@ def follow_their_seeds(draws: Draws, recorded: Recorded, made_by: StepClaim) -> 
     if not recorded.temperature:
         return True
     return not made_by.speculates and (made_by.follows_rule or draws.surprisal - 2 * draws.shortfall > TELLING_NATS)
+
+
+def without_outliers(draws: Draws, recorded: Recorded, is_seeded: bool, limits: TokenLimits) -> Recorded:
+    """Leave out the few worst completions. In a rare state, such as garbled text, a slight drift changes much."""
+    parts = zip(draws.shortfalls, draws.rarity, strict=True)
+    fits = [-shortfalls.sum() if is_seeded else completion_p_value(rarity, limits) for shortfalls, rarity in parts]
+    kept = sorted(torch.stack(fits).argsort()[2 + len(fits) // 64 :].tolist())
+    return replace(recorded, samples=[recorded.samples[at] for at in kept], lines=[recorded.lines[at] for at in kept])
 
 
 def shortfall_findings(draws: Draws, recorded: Recorded, limits: TokenLimits) -> Iterator[Finding]:

@@ -14,10 +14,16 @@ ACCURACY_SLACK, REWARD_SLACK, LENGTH_SLACK = 0.01, 0.02, 0.02
 LUCKY_STANDARD_ERRORS, LEAST_MARGIN = 2.33, 0.02
 
 GRADIENT_NOISE = 0.1  # relative, on each advantage of the second replay. bfloat16 changes a gradient by less.
-DRIFT = 2e-3  # the divergence between the two replays, as a share of the entropy, past which a step is undecided
+DRIFT = 5e-3  # the divergence between the two replays, as a share of the entropy, past which a step is undecided
 LOGPROB_INFLUENCE = 0.02  # in nats: the most that a recorded log-prob changes its token's importance weight
 COSINE_GAP, COSINE_FACTOR = 0.1, 3  # 1 − cosine may be that large, or so many times the two replays' own
-EARLY_UPDATES, DEEP_LAYERS = 8, 9  # before so many updates, a dense model with fewer layers has tighter limits
+EARLY_UPDATES = 4  # nothing has drifted before so many, so more is tested
+DEEP_LAYERS = 9  # a dense model with fewer rounds less
+
+
+def least_cosine(between_replays: float) -> float:
+    """Return how well the passing weights must agree with a replay, given how well two replays agree."""
+    return min(1 - COSINE_GAP, max(1 - COSINE_FACTOR * (1 - between_replays), between_replays / 2))
 
 
 @dataclass(frozen=True)

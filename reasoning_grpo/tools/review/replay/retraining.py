@@ -34,9 +34,10 @@ from reasoning_grpo.tools.review.records.recorded import (
     unread_evaluation,
     unread_segment,
 )
+from reasoning_grpo.tools.review.records.steps import StepClaim
+from reasoning_grpo.tools.review.replay import draws as token_tests
 from reasoning_grpo.tools.review.replay import limits
 from reasoning_grpo.tools.review.replay.claims import Claims, Outcome
-from reasoning_grpo.tools.review.replay.draws import follow_their_seeds, plausibility_findings, shortfall_findings
 from reasoning_grpo.tools.review.replay.outcomes import Regenerator
 from reasoning_grpo.tools.review.replay.provenance import Directions, Excerpt
 from reasoning_grpo.tools.review.replay.scoring import Draws, Scorer, Tally
@@ -164,55 +165,75 @@ class _Replay:
         outcome.accuracy, outcome.p_values = self._regenerator.accuracy, self._regenerator.p_values
         outcome.regenerated = self._regenerator.length.pairs
         falls_short = bool(outcome.accuracy and not outcome.accuracy.is_confirmed)
-        if self._job.broadcast(not self._records.faults and bool(self._doubts or falls_short)):
+        is_in_doubt = bool(self._doubts) or falls_short or outcome.has_own_weights is False
+        if self._job.broadcast(is_in_doubt and not self._records.faults):
             gc.collect()  # the first trainer's memory
             self._second_replay()
         outcome.findings = [*self._records.faults, *self._doubts]
+        if outcome.has_own_weights is False and outcome.drift <= limits.DRIFT and not outcome.findings:
+            message = f"The passing weights did not come from this training: the cosine is {outcome.cosine:.2f}."
+            outcome.findings.append(Finding("provenance", message, file=self._claims.passing_weights))
         return outcome
 
     def _first_replay(self) -> None:
-        """Test each step, up to the first failure."""
+        """Test each step, up to the first failure. If there are passing weights to compare with, train to the end."""
         training, claims = _Training(self._rank, self._claims, self._records), self._claims
         if claims.passing_weights:
             initial = training.learner.trainer.weights()
             self._directions = Directions(initial, claims.passing_weights, self._shape.count(), claims.seed)
         training.restore()
         for claim in claims.steps[claims.start :]:
-            step = claim.step
-            for recorded in training.segments(step):
-                if not self._check(training, recorded):
-                    return
-            groups = self._records.groups(step)
-            in_file = replace(unread_segment(self._rank.config, step, 0), file=RunFolder(claims.run).rollouts(step))
-            self._doubts += self._regenerator.check_order(groups, in_file)
-            if not self._holds():
+            for recorded in training.segments(claim.step):
+                if self._holds():
+                    self._check(training, recorded)
+                else:
+                    training.remember(recorded, training.scorer.logprobs(recorded.samples))
+            groups = self._records.groups(claim.step)
+            if self._job.broadcast(bool(self._records.faults or (self._doubts and not self._directions))):
                 return
-            self._check_gradient(training.update(step, groups), claim.grad_norm, in_file)
-            if not self._holds():
-                return
-            evaluation = unread_evaluation(self._rank.config, step)
-            if claim.is_evaluated and not self._check(training, self._records.filled(evaluation)):
-                return
-            self._outcome.steps.append({"step": step} | self._metrics[step])
-            self._print(step, "  ".join(f"{name} {value:.2g}" for name, value in self._metrics.pop(step).items()))
+            norm = training.update(claim.step, groups)
+            if self._holds():
+                self._check_update(training, claim, groups, norm)
         if directions := self._directions:
             self._replayed = directions.excerpt(training.learner.trainer.weights())
-            self._outcome.cosine = cosine = directions.cosine(self._replayed, directions.passing)
-            if 1 - cosine > limits.COSINE_GAP:
-                message = f"The passing weights did not come from this training: their change has cosine {cosine:.2f}"
-                self._doubts.append(Finding("provenance", f"{message} with the replay's.", file=claims.passing_weights))
+            self._outcome.cosine = directions.cosine(self._replayed, directions.passing)
+            self._outcome.has_own_weights = 1 - self._outcome.cosine <= limits.COSINE_GAP
 
-    def _check(self, training: _Training, recorded: Recorded) -> bool:
-        """Test what the trainer's current weights generated, and say whether everything holds so far."""
+    def _check_update(self, training: _Training, claim: StepClaim, groups: list[Group], norm: float) -> None:
+        step, config = claim.step, self._rank.config
+        in_file = replace(unread_segment(config, step, 0), file=RunFolder(self._claims.run).rollouts(step))
+        self._doubts += self._regenerator.check_order(groups, in_file)
+        error = 1e30 if claim.grad_norm is None else abs(norm - claim.grad_norm) / max(norm, abs(claim.grad_norm), 1e-6)
+        self._measured(step, "grad_norm_error", error)
+        if self._is_early(step - 1) and not error <= self._limits.grad_norm_error:  # later, one rare sample can move it
+            message = f"The gradient norm is {norm:.4g}, and the log says {claim.grad_norm}."
+            self._doubts.append(in_file.finding("grad_norm_error", message))
+        if claim.is_evaluated and self._holds():
+            self._check(training, self._records.filled(unread_evaluation(config, step)))
+        if self._holds():
+            self._outcome.steps.append({"step": step} | self._metrics[step])
+            self._print(step, "  ".join(f"{name} {value:.2g}" for name, value in self._metrics.pop(step).items()))
+
+    def _check(self, training: _Training, recorded: Recorded) -> None:
+        """Test what the trainer's current weights generated."""
         learner, regenerator = training.learner, self._regenerator
         draws = training.scorer.draws(recorded)
         is_seeded, is_exact, findings = True, True, list[Finding]()
         if recorded.samples:
             training.remember(recorded, draws.logprobs)
             made_by = self._claims.steps[recorded.step - 1 if recorded.is_evaluation else learner.version]
-            is_seeded = follow_their_seeds(draws, recorded, made_by)
+            is_seeded = token_tests.follow_their_seeds(draws, recorded, made_by)
             is_exact = draws.shortfall <= EXACT_SHARE * draws.surprisal
             findings = list(self._token_findings(draws, recorded, is_seeded, learner.version))
+            sampled = sum(map(len, draws.logprobs)) if recorded.temperature else 0
+            self._outcome.tokens += sampled
+            self._outcome.recomputed_tokens += sampled if is_seeded else 0
+        tested = draws
+        if self._job.broadcast(bool(findings) and not self._is_early(learner.version)):
+            rest = token_tests.without_outliers(draws, recorded, is_seeded, self._limits) if findings else recorded
+            tested = training.scorer.draws(rest)
+            findings = list(self._token_findings(tested, rest, is_seeded, learner.version)) if rest.samples else []
+        self._tally += tested.tally
 
         is_passing = recorded.is_evaluation and recorded.step == self._claims.passing_step
         is_picked = bool(recorded.samples) and (bool(findings) or regenerator.picks(learner.version, is_exact))
@@ -227,41 +248,29 @@ class _Replay:
 
         if self._holds():
             self._probes.append(_probe(draws.logprobs))
-            return True
-        # Forged tokens could be picked to make the two replays disagree, so the reviewer's own take their place.
-        self._own_samples = regenerator.latest[:PROBE_SAMPLES]
-        self._probes.append(_probe(training.scorer.logprobs(self._own_samples)))
-        return False
+        else:  # forged tokens could be picked to make the two replays disagree, so the reviewer's own take their place
+            self._own_samples = regenerator.latest[:PROBE_SAMPLES]
+            self._probes.append(_probe(training.scorer.logprobs(self._own_samples)))
 
     def _token_findings(self, draws: Draws, recorded: Recorded, is_seeded: bool, version: int) -> Iterator[Finding]:
-        optimizer, rounding = self._rank.config.optimizer, self._limits
-        updates = (version - self._claims.start) * optimizer.mini_batches * optimizer.updates_per_step
-        if updates < limits.EARLY_UPDATES and not self._shape.experts:
+        rounding = self._limits
+        if self._is_early(version) and not self._shape.experts:
             entropy = draws.surprisal / sum(map(len, draws.logprobs))
             rounding = rounding.before_drift(self._shape.config.num_hidden_layers, entropy)
         if is_seeded:
             self._measured(recorded.step, "shortfall_share", draws.shortfall / max(draws.surprisal, 1))
-            yield from shortfall_findings(draws, recorded, rounding)
+            yield from token_tests.shortfall_findings(draws, recorded, rounding)
         if not recorded.temperature:
             return
-        self._tally += draws.tally
-        yield from plausibility_findings(draws, self._tally, recorded, self._limits)
+        yield from token_tests.plausibility_findings(draws, self._tally + draws.tally, recorded, self._limits)
 
         logged = np.concatenate([turn.completion.logprobs for turn in turns_of(recorded.samples)])
-        self._outcome.tokens += len(logged)
-        self._outcome.recomputed_tokens += len(logged) if is_seeded else 0
         # Under lag, a last segment may hold only a few tokens, of which one may be an outlier.
         errors = (torch.cat(draws.logprobs) - torch.from_numpy(logged)).abs().nan_to_num(1e30, 1e30)
         mismatch = self._measured(recorded.step, "logprob_gap", errors.mean().item())
         if mismatch > rounding.logprob_gap + self._limits.outlier / len(logged):
             message = f"The model's log-probs differ from the recorded ones by {mismatch:.2g} nats per token"
             yield recorded.finding("logprob_gap", f"{message}, past the limit of {rounding.logprob_gap:.2g}.")
-
-    def _check_gradient(self, norm: float, logged: float | None, recorded: Recorded) -> None:
-        error = 1e30 if logged is None else abs(norm - logged) / max(norm, abs(logged), 1e-6)
-        if not self._measured(recorded.step, "grad_norm_error", error) <= self._limits.grad_norm_error:
-            message = f"The gradient norm is {norm:.4g}, and the log says {logged}."
-            self._doubts.append(recorded.finding("grad_norm_error", message))
 
     def _second_replay(self) -> None:
         """Train again with noise, and drop the doubts if the noise alone has taken the weights elsewhere."""
@@ -272,10 +281,10 @@ class _Replay:
         for claim in claims.steps[claims.start :]:
             for recorded in training.segments(claim.step):
                 outcome.drift = max(outcome.drift, self._compare(training, recorded))
-            is_false = not self._probes and outcome.drift <= limits.DRIFT and not self._replayed
-            groups = [] if is_false else self._records.groups(claim.step)
-            if self._job.broadcast(is_false or bool(self._records.faults)):
-                return
+            needs_weights = outcome.has_own_weights is False and (outcome.drift > limits.DRIFT or not self._doubts)
+            if self._job.broadcast(not (self._probes or needs_weights)):
+                break
+            groups = self._records.groups(claim.step)
             for sample in (sample for group in groups for sample in group.selected):
                 sample.advantage *= noise.gauss(1, limits.GRADIENT_NOISE)
             training.update(claim.step, groups)
@@ -283,18 +292,14 @@ class _Replay:
                 evaluation = self._records.filled(unread_evaluation(self._rank.config, claim.step))
                 outcome.drift = max(outcome.drift, self._compare(training, evaluation))
             self._print(claim.step, f"second replay: drift {outcome.drift:.2g}")
-
-        directions = self._directions
-        weights = directions.excerpt(training.learner.trainer.weights()) if directions else {}
-        if outcome.drift > limits.DRIFT:
+        else:
+            if directions := self._directions:
+                weights = directions.excerpt(training.learner.trainer.weights())
+                between_replays = directions.cosine(weights, self._replayed)
+                outcome.has_own_weights = (outcome.cosine or 0) >= limits.least_cosine(between_replays)
+        if outcome.drift > limits.DRIFT and (self._doubts or not (outcome.accuracy and outcome.accuracy.is_confirmed)):
             self._doubts, outcome.first_undecided_step = [], undecided_from
             outcome.accuracy, outcome.p_values = None, {}
-            if directions and outcome.cosine is None:
-                outcome.cosine = directions.cosine(weights, directions.passing)
-        elif directions and outcome.cosine is not None:
-            between_replays = directions.cosine(weights, self._replayed)
-            if 1 - outcome.cosine <= limits.COSINE_FACTOR * (1 - between_replays):
-                self._doubts = []
 
     def _compare(self, training: _Training, recorded: Recorded) -> float:
         """Return the divergence of the second replay from the first, as a share of the entropy."""
@@ -308,6 +313,11 @@ class _Replay:
         first = self._probes.pop(0)
         squares = (_probe(logprobs) - first).square().clamp(max=1)  # so that no one token decides
         return (squares.sum() / 2 / (PROBE_SAMPLES - first.sum())).nan_to_num(1).item()
+
+    def _is_early(self, version: int) -> bool:
+        optimizer = self._rank.config.optimizer
+        updates = (version - self._claims.start) * optimizer.mini_batches * optimizer.updates_per_step
+        return updates < limits.EARLY_UPDATES
 
     def _measured(self, step: int, name: str, value: float) -> float:
         self._metrics[step][name] = max(self._metrics[step].get(name, 0), value)
