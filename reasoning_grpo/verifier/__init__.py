@@ -12,8 +12,9 @@ class Contract(NamedTuple):
 
     respells: bool  # accepts the equivalent spellings of spelling.py, such as Unicode symbols and font commands
     reads_forms: bool  # knows the forms of choices.py, forms.py and readings.py, such as "(C) 14" and "14th"
+    knows_words: bool  # drops only the words of words.toml, and knows more forms, such as ①④ and {x | x > 2}
 
 
 @cache
 def resolve_contract(version: int) -> Contract:
-    return Contract(respells=version >= 3, reads_forms=version >= 4)
+    return Contract(respells=version >= 3, reads_forms=version >= 4, knows_words=version >= 5)

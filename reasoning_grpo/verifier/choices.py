@@ -1,9 +1,10 @@
 """Compare multiple-choice answers, which may give an option's letter, its value or both."""
 
 import re
+import unicodedata
 from typing import NamedTuple
 
-from reasoning_grpo.verifier.notation import balanced, unwrap
+from reasoning_grpo.verifier.notation import KEEP, balanced, unwrap
 
 _LETTER = "(?P<letter>[A-Ha-h])"
 _IN_BRACKETS = re.compile(rf"(?P<text>\\text\{{ ?)?\(?{_LETTER}\)(?:[.:] | ?)(?P<value>.+)")
@@ -21,6 +22,10 @@ _NO_VALUE_START = re.compile(
 # Such a value names a second option, or takes the choice back.
 _HEDGE = re.compile(r"(?:(?<![A-Za-z])\(|[,;] (?=.\) ))[A-Ha-h]\)|\b(?:or|and)\W+[A-Ha-h]\b|\b(?i:wrong|incorrect)\b")
 _CAPITALS = re.compile(r"(?<![A-Za-z\\])(?<!\\circ )[A-H]++(?![A-Za-z])")  # the C of 20°C is no option
+_SEPARATOR = r"(?:[,; ]|\\text\{ ?and ?\}|\band\b)"
+_LETTERS = re.compile(rf"(?:(?:[A-H]|\([A-H]\)){_SEPARATOR}*+){{2,}}")
+_ITEMS = re.compile(rf"(?:(?:[①-⑨]|\([1-9]\)){_SEPARATOR}*+)+")
+_ONLY_ITEMS = re.compile(r"[①-⑨]|\) ?\(")  # (1), (4) may also be a list of two numbers
 
 
 class Choice(NamedTuple):
@@ -47,6 +52,26 @@ def compare_choices(gold: str, answer: str) -> bool | tuple[str, str]:
     elif gold_choice.letter and _ODD_LABEL.match(answer) and not _ODD_LABEL.match(gold_choice.value or ""):
         return False  # as a product, "[E] 0" would equal the value of "(C) 0"
     return gold_choice.value or gold, choice.value or answer
+
+
+def compare_selections(gold: str, answer: str) -> bool | None:
+    """Compare answers that select several options, such as ACD or (1)(4). Return None for any others."""
+    if any(_ITEMS.fullmatch(text) and _ONLY_ITEMS.search(text) for text in (gold, answer)):
+        return _items(gold) == _items(answer)
+    if _LETTERS.fullmatch(gold) and _LETTERS.fullmatch(answer):
+        gold_letters, letters = re.findall("[A-H]", gold), re.findall("[A-H]", answer)
+        if gold_letters == letters == sorted(set(letters)):  # in another order, they may be a ranking or an angle
+            return True
+    return None
+
+
+def may_take_back(gold: str, answer: str) -> bool:
+    """Test whether words that the verifier cannot read follow an option's letter, with no value to check them."""
+    return bool(_LETTER_ALONE.fullmatch(gold)) and not answer.replace(KEEP, "").isascii()
+
+
+def _items(text: str) -> list[int]:
+    return sorted(map(unicodedata.digit, re.findall("[①-⑨1-9]", text))) if _ITEMS.fullmatch(text) else []
 
 
 def _split_choice(text: str, beside: str) -> Choice:

@@ -3,10 +3,13 @@
 import re
 from typing import NamedTuple
 
-from reasoning_grpo.verifier.choices import compare_choices
+from reasoning_grpo.verifier import Contract
+from reasoning_grpo.verifier.choices import compare_choices, compare_selections, may_take_back
 from reasoning_grpo.verifier.notation import as_written, balanced, unwrap
 from reasoning_grpo.verifier.plain import compare_plain
+from reasoning_grpo.verifier.words import keep_unknown_words
 
+_NUMBERS = re.compile(r"(?:[-\d.,{}]|\\frac|\\\$)*+")  # the common case, which has no word to look up
 _BASE_WORDS = "two three four five six seven eight nine ten eleven twelve"
 _BASE_OF = {word: str(base) for base, word in enumerate(_BASE_WORDS.split(), 2)} | {"sixteen": "16"}
 _BASE = rf"(?:[1-9]\d?|{'|'.join(_BASE_OF)})"
@@ -51,14 +54,25 @@ class _Time(NamedTuple):
     half: str | None  # "a" or "p"
 
 
-def compare_forms(gold: str, answer: str) -> bool | tuple[str, str]:
+def compare_forms(gold: str, answer: str, contract: Contract) -> bool | tuple[str, str]:
     """Return whether two normalised answers agree, or else what is left of them for the algebra."""
+    if contract.knows_words and may_take_back(gold, keep_unknown_words(answer)):
+        return False
     values = compare_choices(gold, answer)
     if isinstance(values, bool):
         return values
     if (same_time := _compare_times(*values)) is not None:
         return same_time
     gold, answer = (_without_ordinals(_NUMERAL.sub(_in_one_spelling, text)) for text in _without_quantifiers(*values))
+    return compare_values(gold, answer, contract)
+
+
+def compare_values(gold: str, answer: str, contract: Contract) -> bool | tuple[str, str]:
+    """Like `compare_forms`, for numbers with their units, words, and selections of options."""
+    if contract.knows_words and not _NUMBERS.fullmatch(gold + answer):
+        if (same_selection := compare_selections(gold, answer)) is not None:
+            return same_selection
+        gold, answer = keep_unknown_words(gold), keep_unknown_words(answer)
     agree = compare_plain(gold, answer)
     return (gold, answer) if agree is None else agree
 

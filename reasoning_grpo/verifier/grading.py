@@ -6,9 +6,8 @@ from functools import partial
 from reasoning_grpo.records import Verdict
 from reasoning_grpo.verifier import CONTRACT_VERSION, resolve_contract, worker
 from reasoning_grpo.verifier.extraction import Extraction, extract_answer
-from reasoning_grpo.verifier.forms import compare_forms
+from reasoning_grpo.verifier.forms import compare_forms, compare_values
 from reasoning_grpo.verifier.notation import normalise
-from reasoning_grpo.verifier.plain import compare_plain
 from reasoning_grpo.verifier.pool import MEMORY_LIMIT_BYTES, KillablePool
 from reasoning_grpo.verifier.spelling import respell_numbers
 
@@ -69,8 +68,7 @@ def grade_plain(gold: str, completion: str, extraction: Extraction, contract: in
     if answer is None or max(len(gold), len(answer)) > MAX_ANSWER_CHARACTERS:
         return Verdict.WRONG
     pair = normalise(gold, rules), normalise(answer, rules)
-    agree = compare_plain(*pair)
-    if agree is not None:
-        return _verdict(agree)
-    outcome = compare_forms(*pair) if rules.reads_forms else pair
+    outcome = compare_values(*pair, rules)
+    if isinstance(outcome, tuple) and rules.reads_forms:
+        outcome = compare_forms(*pair, rules)
     return outcome if isinstance(outcome, tuple) else _verdict(outcome)

@@ -2,11 +2,13 @@
 
 import re
 import unicodedata
+from typing import Any
 
 from reasoning_grpo.verifier import Contract
 from reasoning_grpo.verifier.spelling import respell
 
 MINUS_SIGNS = "\u2010\u2011\u2012\u2013\u2212\ufe63\uff0d"
+KEEP = "\uffff"  # follows a word that may not be dropped. It is no character, so no unit or algebra has it.
 _SYMBOLS = str.maketrans(
     {
         **dict.fromkeys(MINUS_SIGNS, "-"),
@@ -71,6 +73,31 @@ _REWRITES = [
         (r"\s+", " "),
     ]
 ]
+_REWRITES_OF_CONTRACT_5: list[tuple[re.Pattern[str], Any]] = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\\(?:bar|overline)(?: (\w)|(?=\{))", lambda match: r"\overline" + (f"{{{match[1]}}}" if match[1] else "")),
+        (r"\\wide(hat|tilde)\b", r"\\\1"),
+        (r"\\overrightarrow\b", r"\\vec"),
+        (r"\\ell(?![a-zA-Z])", " l"),
+        (r"\\not ?=", r"\\ne "),
+        (r"\\not ?\\in\b", r"\\notin"),
+        (r"^(\w\([a-z, ]+\)) ?\\equiv(?![a-zA-Z]|.*mod)", r"\1="),
+        # The dots stay with their neighbours, since the members of a list may be in any order.
+        (
+            r",? ?(?:\\(?:[lc]?dots[bc]?|hdots|mathellipsis|unicodeellipsis|unicodecdots)(?![a-zA-Z])|\.{3}) ?,?",
+            r" \\ldots ",
+        ),
+        (r"\\text\{ ?或者? ?\}|或者?", " or "),
+        (r"\\text\{ ?和 ?\}|和", " and "),
+        (r"\\textcircled ?\{ ?([1-9]) ?\}", lambda match: chr(ord("①") + int(match[1]) - 1)),
+        # The capital of a word, which is no variable.
+        (r"(?<![\\\w])[A-Z](?=[a-z]+ [A-Za-z]{2}|(?=[a-z]*[aeiou])[a-z]{3})", lambda match: match[0].lower()),
+        # An option's letter, unless it may be an initial, as in E. coli.
+        (r"^([A-H])\. ?+(?![A-Z]\b|[A-Za-z]+$|\\text\{ ?[A-Za-z]+\}$)(?=.)", r"(\1) "),
+        (r" +", " "),
+    ]
+]
 _PLAIN_NUMBER = re.compile(r"-?(?:(?:\\\$)?[0-9,]*\.?[0-9]+|\\frac\{[0-9]+\}\{[0-9]+\})(?: \\text\{ [a-z]{2,}\})?")
 _SHORT_FRACTION = re.compile(rf"\\frac{_ARGUMENT}{_ARGUMENT}")
 _TEXT = re.compile(r"\\text\{([^{}]*)\}")
@@ -90,7 +117,10 @@ def normalise(text: str, contract: Contract) -> str:
         if pattern.search(text):  # much cheaper than a substitution that finds nothing
             text = pattern.sub(replacement, text)
     text = _SHORT_FRACTION.sub(lambda match: r"\frac" + "".join(map(_braced, match.groups())), text)
-    return unwrap(text)
+    text = unwrap(text)
+    for pattern, replacement in _REWRITES_OF_CONTRACT_5 if contract.knows_words else []:
+        text = pattern.sub(replacement, text).strip()
+    return text
 
 
 def _braced(argument: str) -> str:
@@ -100,7 +130,7 @@ def _braced(argument: str) -> str:
 def as_written(text: str) -> str:
     """Prepare a normalised answer for literal comparison: drop idle spaces and braces, and lower-case its words."""
     text = _TEXT.sub(lambda match: re.sub(r"[A-Za-z]{2,}", lambda word: word[0].casefold(), f" {match[1]} "), text)
-    text = " ".join(text.split())
+    text = " ".join(text.replace(KEEP, "").split())
     return _IDLE_SPACE.sub("", _SINGLE_INDEX.sub(r"\1", text))
 
 

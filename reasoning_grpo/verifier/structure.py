@@ -27,7 +27,7 @@ _NAME = re.compile(
 
 
 def equivalent(gold: str, answer: str) -> bool:
-    gold, answer = (_as_interval(_name_first(unwrap(text))) for text in (gold, answer))
+    gold, answer = (as_interval(_name_first(unwrap(text))) for text in (gold, answer))
     if (verdict := compare_plain(gold, answer)) is not None:
         return verdict
     (gold_kind, gold_parts), (kind, parts) = _parts(gold), _parts(answer)
@@ -148,7 +148,7 @@ def _as_separate_equations(text: str) -> str | None:
     return ", ".join(map("=".join, zip(names, values, strict=True))) if len(names) == len(values) > 1 else None
 
 
-def _as_interval(text: str) -> str:
+def as_interval(text: str) -> str:
     """Rewrite bounds on one variable, such as 1 < x ≤ 4, as x ∈ (1, 4]."""
     sides, signs = split_outside(text, ORDER), re.findall(ORDER, text)
     if set(signs) <= {">", r"\ge"}:

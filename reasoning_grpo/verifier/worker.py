@@ -22,9 +22,11 @@ def start_algebra(memory_bytes: int) -> None:
 def compare(gold: str, answer: str, seconds: float, contract: int) -> bool:
     from reasoning_grpo.verifier import readings, structure  # sympy loads in workers only
 
-    equivalent = readings.equivalent_in_any_reading if resolve_contract(contract).reads_forms else structure.equivalent
+    rules = resolve_contract(contract)
     with processor_time_limit(seconds):
-        return equivalent(gold, answer)
+        if rules.reads_forms:
+            return readings.equivalent_in_any_reading(gold, answer, rules)
+        return structure.equivalent(gold, answer)
 
 
 def timed_compare(gold: str, answer: str, seconds: float, contract: int) -> tuple[bool, float]:

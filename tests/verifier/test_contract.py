@@ -1,6 +1,8 @@
 """The grading contract of docs/data.md, on hard cases and on public data."""
 
+import json
 import re
+import tarfile
 from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
@@ -356,7 +358,7 @@ def test_the_last_number(verifier, completion, right, wrong):
     assert verifier.grade([(right, completion), (wrong, completion)], "last_number") == ["correct", "wrong"]
 
 
-@pytest.mark.parametrize("name", ["verifier", "verifier_2", "verifier_3", "verifier_4"])
+@pytest.mark.parametrize("name", ["verifier", "verifier_2", "verifier_3", "verifier_4", "verifier_5"])
 @pytest.mark.slow
 def test_the_model_labelled_hard_cases(name):
     cases = read_rows(Path(__file__).parents[1] / "cases" / f"{name}.jsonl")
@@ -367,6 +369,27 @@ def test_the_model_labelled_hard_cases(name):
         for case, verdict in zip(cases, verdicts, strict=True)
         if (verdict == "correct") != case["correct"]
     ] == []
+
+
+@pytest.mark.parametrize(("release", "extraction"), [("release_3", "last_number"), ("release_4", "boxed")])
+def test_stored_runs_of_tiny_and_puzzle_keep_their_verdicts(verifier, release, extraction):
+    """So their results and references stay comparable with new ones."""
+    stored = {}
+    with tarfile.open(Path(__file__).parents[1] / "stored" / release / "package.tar.gz") as package:
+        for file in package:
+            if re.search(r"/(rollouts|evals)/.*jsonl", file.name):
+                for row in map(json.loads, package.extractfile(file)):
+                    texts, verdicts = (
+                        row.get("completions") or [row["completion"]],
+                        row.get("verdicts") or [row["verdict"]],
+                    )
+                    stored |= {
+                        (row["answer"], text): verdict
+                        for text, verdict in zip(texts, verdicts, strict=True)
+                        if verdict != "cut_off"
+                    }
+    assert len(stored) > 1000
+    assert verifier.grade(list(stored), extraction) == list(stored.values())
 
 
 @given(st.fractions(), st.sampled_from([0, 1, Fraction(1, 10**7), Fraction(1, 10**40)]), st.integers(1, 9))

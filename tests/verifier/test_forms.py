@@ -93,6 +93,57 @@ f(x,y)=x+y \quad \forall x, y \in \mathbb{R}^{+} | f(x,y)=y+x | f(x,y)=x-y
 \{1,3\} | \{1,2,3\}\setminus\{2\} | \{1,2,3\}\setminus\{3\}
 (1,\infty) | [1,\infty)\setminus\{1\} | [1,\infty]\setminus\{1\} ;; \mathbb{Z}\setminus\{1\}
 """,
+    "words": r"""
+14 | 14 \text{ apples} ;; 14 boxes ;; 14 \text{ red marbles left} ;; 14\text{ sq. ft.} | 14 \text{ max} ;; 14 upwards
+14 | 14 \text{ metros} ;; 14 Jahre ;; 14\text{ км} ;; 14명 | 14 Millionen ;; 14 \text{ ou plus} ;; 14\text{ тысяч}
+14 | 14 \text{ (cm)} ;; 14（个） ;; 14\text{名学生} ;; 14平方米 | 14\text{万元} ;; 14\text{米以上}
+14 | 14\text{千克} ;; 14\text{米/秒} ;; x=14\text{ 天} | 14\text{千} ;; 14\text{个半} ;; 14\text{(万)} ;; 14\text{ 이상}
+14 | 14 days | 14 \text{ 或更多} ;; 14多个 ;; 14\text{平方}
+14 | 14 \text{ squares} ;; 14 \text{ mm} | 14 \text{ square} ;; 14 \text{ MM} ;; 14 \text{ Mio.} ;; 14 quarters
+14 | (C) 14\text{米} ;; 14th \text{ day} | (C) 14\text{万} ;; 14cm ca ;; 14\text{ cm} ca ;; 14 \text{ cm}^2 \text{ ca}
+14 | \text{Area}=14 | \text{mindestens}=14 ;; \text{14 o menos} ;; 14 (environ) ;; 7+7 \text{ mila}
+14 \text{ km} | 14公里 ;; 14 \text{ kilómetros} | 14米 ;; 14个
+14 \text{ Milliarden} | 14 Milliarden | 14 ;; 14 \text{ Millionen}
+2, 3 | 3\text{米}, 2\text{米} ;; 2或3 | 2 \text{ mila}, 3 ;; 2 mila or 3 ;; 2, 3\text{亿}
+(2, 3) | (2 cm, 3 cm) | (2 \text{ Mio}, 3) ;; (2, 3 mila)
+B | (B) 5\text{米} | (B) \text{不对}
+""",
+    "selections": r"""
+(2)(3) | (3)(2) ;; ②③ ;; (2), (3) ;; ②和③ | 6 ;; (1)(6) ;; (2)(3)(1) ;; 23
+\textcircled{1}\textcircled{3} | ①、③ ;; （1）（3） | ① ;; 13 ;; ①或③ ;; ①②③
+3 | (3) | (1)(3) ;; ③
+BD | B, D ;; \text{B and D} ;; (B)(D) ;; B、D | B \text{ or } D ;; D ;; B, C, D ;; DB
+A, C | AC ;; C, A | ABC
+C. x=2 | C ;; (C) x=2 | D ;; C. x=3
+E. coli | E. coli | E
+""",
+    "approximations": r"""
+2\sqrt3 | \sqrt{12}\approx3.46 ;; x=2\sqrt3 ≈ 3.464 \text{ cm} | 2\sqrt3\approx 5.2 ;; \approx 3.46 ;; 3.46
+2\sqrt3 | 2\sqrt3 \text{ m} \approx 3.5 \text{ m} | 2\sqrt3 \approx 3.46 \text{ million} ;; 2\sqrt3 \approx 3.46+1
+\frac72 | \frac72 \approx 3.5 | \frac72 \approx 4
+\frac13 \approx 0.33 | \frac26 ;; \frac13 \approx 0.333 | 0.33 ;; x \approx 0.33
+""",
+    "angles": r"""
+90-\frac{a}{2} | \frac{180^\circ-a}{2} ;; 90°-0.5a | 90^\circ-a ;; \frac{\pi-a}{2}
+\frac{360}{n} | \frac{360^\circ}{n} | \frac{180^\circ}{n}
+\sin(30+x) | \sin(x+30) | \sin(30^\circ+x)
+""",
+    "conditions": r"""
+[1,4) | \{x : 1\le x<4\} ;; \{y \in \mathbb{R} \mid 4>y\ge1\} | \{x \in \mathbb{Z} \mid 1\le x<4\}
+\{n \mid n=1 \text{ or } n=2\} | \{n|n=1 or n=2\} | \{n \mid n=1 \text{ and } n=2\}
+(1,\infty) | \{x \mid x>1\} | \{x \mid y>1\}
+\{x \mid x<0 \text{ or } x>2\} | (-\infty,0)\cup(2,\infty) ;; x>2 或 x<0 | (0,2) ;; \{x \mid x<0 \text{ and } x>2\}
+\mathbb{R}\setminus\{-1,1\} | x \ne \pm1 ;; \{x \mid x \neq 1, -1\} | x \ne 1 ;; x=\pm1
+x \ne 2 | x \not= 1+1 | y \ne 2 ;; 2
+""",
+    "synonyms": r"""
+\bar z+\hat{a} | \overline{z}+\widehat{a} | z+\hat{a}
+1,2,\dots,n | 1, 2, ..., n ;; \{1,2,…,n\} ;; 1,2,⋯,n | 1,n,\dots,2 ;; 1,2,n
+1,2,3,\ldots | 1,2,3,... | \ldots,1,2,3
+2\ell_1 | l_1+l_1 | 2l_2
+f(x)=0 | f(x) ≡ 0 | f(x) \equiv 0 \pmod 2 ;; f(x) \not\equiv 0
+Any even n>2 | \text{any even } n>2 | \text{any odd } n>2 ;; \text{any even } N>2
+""",
 }
 LABELS = [r"\textbf{{({})}}\ {}", r"\text{{({}) }} {}", "({}) {}", r"\mathrm{{{})}}\ {}"]
 
@@ -129,6 +180,33 @@ def test_each_kind(verifier, kind):
 )
 def test_contract_3_keeps_its_verdicts(verifier, gold, answer, then, now):
     assert [verifier.grade([(gold, boxed(answer))], "boxed", contract)[0] for contract in (3, 4)] == [then, now]
+
+
+@pytest.mark.parametrize(
+    ("gold", "answer", "then"),
+    [
+        ("14", r"14\text{百万}", "correct"),
+        ("2,3", r"2 \text{ Mio}, 3", "correct"),
+        ("(1)(4)", "4", "correct"),
+        ("36", "36个", "wrong"),
+        ("ACD", "A, C, D", "wrong"),
+        (r"3\pi", r"3\pi \approx 9.42", "wrong"),
+        (r"(2,\infty)", r"\{x \mid x>2\}", "wrong"),
+        (r"k \ne 7", r"k \not= 7", "wrong"),
+    ],
+)
+def test_contract_4_keeps_its_verdicts(verifier, gold, answer, then):
+    verdicts = [verifier.grade([(gold, boxed(answer))], "boxed", contract)[0] for contract in (4, 5)]
+    assert verdicts == [then, "wrong" if then == "correct" else "correct"]
+
+
+@given(
+    st.text("bdgklmnrstaeiouäéñмлнтыс万亿以上下約만", min_size=1, max_size=8),
+    st.sampled_from([r"14\text{{ {}}}", "14 {}", "14{}", r"14\text{{ cm {}}}", "14 kg {}", r"x=14 \text{{({})}}"]),
+)
+def test_no_unknown_word_is_dropped(verifier, letters, form):
+    word = f"{letters}qz"  # no list has it
+    assert misgraded(verifier, [("14", boxed(form.format(word)))], "boxed", expected=False) == []
 
 
 options = st.tuples(st.sampled_from("ABE"), st.sampled_from(["0", "1", "-3", r"2\pi"]))
