@@ -37,7 +37,7 @@ class DataConfig(Section):
     train: str = tunable(..., "Training problems: a file or a hub: source. Closed: must have the pinned hash.")
     eval: str | None = tunable(None, "Evaluation problems, by the same rule. null splits them off data.train.")
     question_column: str | None = tunable(
-        None, "Column of questions. null looks for the usual names. Closed: must give the hash."
+        None, "Column of questions, or question+options. null looks for the usual names. Closed: must give the hash."
     )
     answer_column: str | None = tunable(None, "Column of reference answers, by the same rules.")
     holdout: int = fixed(1000, "Problems to split off when data.eval is null.", ge=1)
@@ -170,7 +170,7 @@ class SelectionConfig(Section):
 class LossConfig(Section):
     baseline: Baseline = fixed("group", "The advantage's baseline: the group's mean reward, or the leave-one-out mean.")
     normalize: bool = fixed(True, "Divide advantages by the group's standard deviation.")
-    clip_low: float = fixed(0.2, "The policy ratio is clipped below 1 - clip_low.", gt=0, lt=1)
+    clip_low: float = fixed(0.2, "The policy ratio is clipped below 1 - clip_low. 1 is no lower clip.", gt=0, le=1)
     clip_high: float = fixed(0.28, "The policy ratio is clipped above 1 + clip_high.", gt=0)
     importance_cap: float | None = fixed(
         2.0, "Truncated importance sampling: the cap on the trainer-to-engine ratio. null applies no weight.", ge=1

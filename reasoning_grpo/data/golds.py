@@ -3,6 +3,7 @@
 import ast
 import re
 import warnings
+from fractions import Fraction
 from typing import Any
 
 from reasoning_grpo.verifier.extraction import box_spans
@@ -17,6 +18,7 @@ _ONE_NUMBER = re.compile(r"\[\s*(-?\d+(?:\.\d+)?)\s*\]")
 _EATEN_COMMAND = re.compile(
     r"[\f\v](?=[a-z])|\t(?=ext|imes|heta|an|frac|riangle|au|ilde)|\r(?=ight|ho|angle|floor|ceil|m\b)|\n(?=eq\b|abla)"
 )
+_LONG_DECIMAL = re.compile(r"-?[0-9]{0,20}\.([0-9]{4,40})")
 _CONTROL = re.compile(r"[\x00-\t\v\f]")
 
 
@@ -53,6 +55,15 @@ def find_gold(cell: str, is_solution: bool) -> tuple[str, str | None]:
     if _CONTROL.search(gold):
         return "", "gold answer has a control character, as from a lost backslash"
     return gold, None if gold else "missing answer"
+
+
+def rounded_fraction(gold: str) -> Fraction | None:
+    """Return the fraction that a decimal such as 0.8333 is a rounding of. Only a simple one cannot be chance."""
+    if not (decimal := _LONG_DECIMAL.fullmatch(gold)):
+        return None
+    value, places = Fraction(gold), min(len(decimal[1]), 12)  # a float's last places are noise
+    simple = value.limit_denominator(10 ** (places // 3))
+    return simple if 0 < abs(value - simple) * 10**places < 1 else None
 
 
 def final_answer(text: str) -> str:

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data.duplicates import near_duplicates, question_key, without_spacing
+from reasoning_grpo.data.golds import rounded_fraction
 from reasoning_grpo.data.prepared import FILES, FORMAT_VERSION, SPLITS, PreparedData, bare_answer, problem_id
 from reasoning_grpo.data.sources import GENERATED, data_files, local_file, read_problems
 from reasoning_grpo.environments.classes import has_custom_reward, tool_schemas
@@ -80,6 +81,8 @@ def prepare_data(config: Config, model_folder: Path, destination: PreparedData) 
         raise BadInput(f"data.holdout={data.holdout} leaves none of {len(training)} problems to train on. Lower it.")
 
     _warn_of_format_instructions(training)
+    if not config.verifier.reward:
+        _warn_of_rounded_answers([*training, *evaluation])
     destination.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.folder) as scratch:
         counts = {split: dict(reasons) for split, reasons in dropped.items()}
@@ -148,6 +151,16 @@ def _warn_of_format_instructions(problems: list[Problem]) -> None:
             f"Warning: {len(found):,} of {len(problems):,} questions carry a format instruction of their own, such as "
             f"{found[0]!r}. The verifier may find no answer in a completion that follows it. Remove it, or make "
             "prompt.template and verifier.extract agree with it.",
+            file=sys.stderr,
+        )
+
+
+def _warn_of_rounded_answers(problems: list[Problem]) -> None:
+    if rounded := [problem.answer for problem in problems if rounded_fraction(problem.answer) is not None]:
+        print(
+            f"Warning: {len(rounded):,} of {len(problems):,} reference answers seem to be rounded, such as "
+            f"{rounded[0]} for {rounded_fraction(rounded[0])}. The exact answer is graded as wrong there. "
+            "Write them as fractions, unless their questions ask for rounding.",
             file=sys.stderr,
         )
 

@@ -3,13 +3,14 @@
 import glob
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator
 from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from reasoning_grpo.config.schema import DataConfig
-from reasoning_grpo.data import columns, text_tables
+from reasoning_grpo.data import columns, options, text_tables
 from reasoning_grpo.data.golds import find_gold, listed_answers
 from reasoning_grpo.data.hidden_numbers import hidden_numbers
 from reasoning_grpo.data.puzzles import puzzles
@@ -96,7 +97,8 @@ def read_problems(
         yield from starmap(RawProblem, GENERATORS[name](split))
         return
     names, rows = open_table(source)
-    questions = _question_columns(source, names, data)
+    questions, appended = _question_columns(source, names, data)
+    unread_options = [] if appended else options.option_columns(names)
     answers = _answer_columns(source, names, data, custom_reward)
     is_solution = any("solution" in columns.plain_name(name) for name in answers)
     # SVAMP and its like keep the story apart from the question.
@@ -109,6 +111,12 @@ def read_problems(
             question = " ".join(
                 [*(columns.cell_text(row.get(name), place, name) for name in stories), question]
             ).strip()
+        if unread_options and options.are_left_out(question, row, unread_options):
+            _warn_of_options(place, questions[0], unread_options)
+            unread_options = []
+        if question and appended:
+            answer = "" if custom_reward else _gold(row, place, answers, is_solution)[0]
+            question = options.with_options(question, options.options_of(row, place, appended), answer, place)
         if custom_reward:
             problem = _with_columns(question, row, place, questions, answers)
         else:
@@ -125,12 +133,23 @@ def _gold(row: dict[str, Any], place: str, answers: list[str], is_solution: bool
     return find_gold(columns.agreed_text(texts, place, SET_ANSWER), is_solution)
 
 
-def _question_columns(source: str, names: list[str], data: DataConfig) -> list[str]:
-    if data.question_column:
-        return columns.find_columns(names, [data.question_column], source, SET_QUESTION)
+def _warn_of_options(place: str, question: str, unread: list[str]) -> None:
+    print(
+        f"Warning: {place} has options in the column {', '.join(map(repr, unread))}, which the model will not see. "
+        f"To put them in the prompt, set data.question_column={'+'.join([question, *unread])}",
+        file=sys.stderr,
+    )
+
+
+def _question_columns(source: str, names: list[str], data: DataConfig) -> tuple[list[str], list[str]]:
+    """Return the columns that hold the question, and those of the options to append to it."""
+    if given := data.question_column:
+        first, *others = [given] if columns.matching_columns(names, [given]) else given.split("+")
+        appended = [columns.find_column(names, [name], source, SET_QUESTION) for name in others]
+        return columns.find_columns(names, [first], source, SET_QUESTION), appended
     # Beside a question, a chat usually repeats it with its solution.
     found = columns.matching_columns(names, columns.QUESTION_NAMES)
-    return found or columns.find_columns(names, [*columns.QUESTION_NAMES, "messages"], source, SET_QUESTION)
+    return found or columns.find_columns(names, [*columns.QUESTION_NAMES, "messages"], source, SET_QUESTION), []
 
 
 def _answer_columns(source: str, names: list[str], data: DataConfig, optional: bool) -> list[str]:

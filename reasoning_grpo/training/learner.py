@@ -75,9 +75,9 @@ class Learner:
         self.version = step
 
         # Report the first epoch's means, but the clip fraction of the last, where clipping acts most.
-        first_epoch, last_epoch = updates[: len(mini_batches)], updates[-len(mini_batches) :]
-        metrics = {name: fmean(update[name] for update in first_epoch) for name in updates[0]} | mismatches
-        metrics["clip_fraction"] = fmean(update["clip_fraction"] for update in last_epoch)
+        sizes = [counts for _, counts in mini_batches]
+        metrics = _epoch_means(updates[: len(sizes)], sizes) | mismatches
+        metrics["clip_fraction"] = _epoch_means(updates[-len(sizes) :], sizes)["clip_fraction"]
         metrics |= {name: sum(counts[name] for _, counts in mini_batches) for name in mini_batches[0][1]}
         metrics["micro_batches"] = max(len(batches) for batches, _ in mini_batches)
         if config.loss.mask_truncated:
@@ -166,6 +166,18 @@ class Learner:
     def _engine_logprobs(self, samples: Sequence[Sample]) -> Tensor:
         values = np.concatenate([sample.completion.logprobs for sample in samples])
         return to_device(torch.from_numpy(values).float(), self._job.device)
+
+
+def _epoch_means(updates: Sequence[dict[str, float]], sizes: Sequence[dict[str, int]]) -> dict[str, float]:
+    """Average each metric over the mini-batches that have tokens for it, so that an empty one dilutes nothing."""
+    means = {}
+    for name in updates[0]:
+        tokens = "loss_tokens" if name == "loss" else "trained_tokens"
+        values = [update[name] for update, size in zip(updates, sizes, strict=True) if size[tokens]]
+        if name == "grad_norm" or not values:  # `replay` compares the norm with that of earlier releases' logs
+            values = [update[name] for update in updates]
+        means[name] = fmean(values)
+    return means
 
 
 def _mismatch_sums(batch: MicroBatch) -> dict[str, Tensor]:

@@ -8,10 +8,15 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Group, Sample, Verdict, mean_reward, samples_of
 from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.runtime.output.metrics import Metrics
 
 IDLE_STEPS = 5
 FIRST_STEPS = 3  # over which truncation is judged
 STANDARD_ERRORS = 3
+MASKS = {
+    "importance_mask_fraction": "every token lay outside loss.importance_bounds. Widen them, so that they include 1.",
+    "truncation_mask_fraction": "loss.mask_truncated removed every completion. Raise rollout.max_new_tokens.",
+}
 SIGNATURE = (
     "A reward is `def reward(completion: str, problem: dict) -> float`. It is called once per completion, "
     'and the reference answer is problem["answer"].'
@@ -34,7 +39,7 @@ class LearningWatch:
         self._config = config
         self._finished: list[bool] = []  # for each completion of the first steps
         self._steps_to_judge = FIRST_STEPS
-        self._idle_steps = 0
+        self._idle_steps = self._masked_steps = 0
         self._reward_has_worked = False
 
     def see(self, step: int, groups: Sequence[Group]) -> None:
@@ -58,6 +63,14 @@ class LearningWatch:
         elif not any(group.selected for group in groups):
             dropped = f"every group of step {step} was filtered out, at a mean reward of {mean_reward(samples):.3g}"
             print(f"Warning: {dropped}, so it makes no update.{hint}", file=sys.stderr)
+
+    def see_update(self, step: int, metrics: Metrics) -> None:
+        """Warn at once if a mask leaves nothing to learn from, and again now and then."""
+        for metric, cause in MASKS.items():
+            if metrics.get(metric) == 1:
+                if self._masked_steps % IDLE_STEPS == 0:
+                    print(f"Warning: step {step} learned nothing from its rewards, because {cause}", file=sys.stderr)
+                self._masked_steps += 1
 
     def _warn_of_truncation(self, samples: Sequence[Sample]) -> None:
         """A truncated completion is wrong, so the share that finish is a ceiling on the accuracy."""

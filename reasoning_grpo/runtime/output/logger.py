@@ -181,6 +181,7 @@ class RunLogger(MetricsLogger):
 
     def record_step(self, step: int, measured: Metrics) -> None:
         self.wait_for_records()
+        self._watch.see_update(step, measured)
         super().record_step(step, measured | self._evaluation)
         self._events.point("tracked_stats", self.steps[-1], **self._position(step))
         self._step = step
