@@ -109,7 +109,7 @@ def train_to_target(
                 samples = rollouts.evaluate(eval_problems, config.eval.samples, step)
                 logger.record_evaluation(step, samples)
                 with rollouts.timer.phase("evaluation"):
-                    reached = rollouts.job.broadcast(bool(samples) and accuracy(samples) >= config.eval.target)
+                    reached = rollouts.job.broadcast(bool(samples) and config.eval.is_reached_by(accuracy(samples)))
             logger.record_step(step, metrics | rollouts.performance_metrics())
         progress = Progress(step, list(rollouts.samples.values()))
         if reached or step == config.max_steps:

@@ -8,4 +8,4 @@ from reasoning_grpo.tools.submit.conclusion import conclude
 
 def run(config: Config, config_filename: str, node: Node) -> int:
     log = launch.run(config, config_filename, node, conclude)
-    return 1 if log and not log.succeeded else 0
+    return 1 if log and not log.ended_as_planned else 0

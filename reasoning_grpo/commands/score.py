@@ -47,6 +47,8 @@ def describe_score(score: Score) -> str:
     for log in score.runs.logs:
         minutes = minutes_to_target(log)
         time = f"{minutes:.2f} min" if minutes < math.inf else "no time; counts as slowest"
+        if log.has_fixed_budget and log.ended_as_planned and log.seconds and (curve := log.curve()):
+            time = f"accuracy {curve[-1].accuracy:.3f} after {log.seconds / 60:.2f} min"
         lines.append(f"  {log.path}: {time}{'' if log.path in scored else ' (not scored)'}")
     lines.append(f"RCP test: {score.rcp_test}")
     if score.minutes and score.interval:
@@ -57,6 +59,8 @@ def describe_score(score: Score) -> str:
             f"Score: {score.minutes:.2f} minutes{scaled}",
             "95% interval: {:.2f} to {:.2f}".format(*score.interval),
         ]
+    elif score.verdict.passed and score.runs.logs[0].has_fixed_budget:
+        lines.append("Score: none, because the runs had no target. To compare variants, give their folders to `report`")
     elif score.verdict.passed:
         lines.append("Score: none, because the target was not reached")
     else:

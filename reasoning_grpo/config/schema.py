@@ -254,13 +254,22 @@ class OptimizerConfig(Section):
 
 
 class EvalConfig(Section):
-    target: float = fixed(..., "Accuracy that ends the run.", gt=0, le=1, mlperf="target_accuracy")
+    target: float | None = fixed(
+        ...,
+        "Accuracy that ends the run. null is a fixed budget: run to max_steps.",
+        gt=0,
+        le=1,
+        mlperf="target_accuracy",
+    )
     provisional: bool = fixed(True, "No reference runs back the target yet.", mlperf="target_provisional")
     first_samples: int = fixed(0, "No evaluation before this many samples.", ge=0)
     every_samples: int = fixed(..., "Evaluate whenever the sample count passes a multiple of this.", ge=1)
     samples: int | None = fixed(
         None, "Completions to sample per problem, at rollout.temperature. null is greedy.", ge=1, le=4096, since=3
     )
+
+    def is_reached_by(self, accuracy: float) -> bool:
+        return self.target is not None and accuracy >= self.target
 
 
 class SubmissionConfig(Section):

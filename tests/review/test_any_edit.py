@@ -27,6 +27,7 @@ DECIDE_NOTHING = [
     # how the work was laid out
     *(f"change: result.txt: {key}.value" for key in ("*_parallelism", "weight_shards", "gradient_accumulation_steps")),
     "change: result.txt: config_filename.value",
+    "*: result.txt: cpu_threads*",
     # an outsider cannot know this, and `replay` tests that
     "change: result.txt: cache_clear.value",
     "change: result.txt: model_sha256.value",

@@ -256,7 +256,7 @@ def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
 
     _, out, _ = quick_cli(*settings, "resume=true")
     assert [attempt.name for attempt in (results / "interrupted").iterdir()] == ["run_1_attempt_1"]
-    assert "Run 1 of 3 had finished, and is kept" in out
+    assert "Run 0 (1 of 3) had finished, and is kept" in out
     assert (results / "result_0.txt").read_bytes() == first
     again = read_log(results / "result_1.txt")
     assert (again.value("seed"), again.first("resumed_from_step"), len(again.all("tracked_stats"))) == (seed, None, 3)

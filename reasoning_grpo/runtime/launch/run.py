@@ -144,7 +144,9 @@ def _train(
 
 
 def _introduce(config: Config, folder: RunFolder, series: InSeries) -> None:
-    target = f"target {config.eval.target:g}{' (provisional)' if config.eval.provisional else ''}"
+    target = f"a fixed budget of {config.max_steps} steps"
+    if config.eval.target:
+        target = f"target {config.eval.target:g}{' (provisional)' if config.eval.provisional else ''}"
     print(f"{config.benchmark}, {config.division} division, seed {config.seed}, {target}")
     print(describe_data(folder.data, hashes=False), flush=True)
     if not (config.system.keeps_weights or series.draw):

@@ -66,7 +66,16 @@ def warm_up(rank: RankContext, rollouts: RolloutManager, learner: Learner | None
     tflops = rates / rank.config.system.training_ranks / 1e12
     engine, precisions = _describe_engine(rollouts)
     follows_rule = all(job.everyone.all_gather(not rollouts.worker or rollouts.worker.follows_sampling_rule()))
-    return Platform(engine, device_name(job.device), job.precision, precisions, parallelism, tflops, follows_rule)
+    return Platform(
+        engine,
+        device_name(job.device),
+        job.precision,
+        precisions,
+        parallelism,
+        tflops,
+        follows_rule,
+        torch.get_num_threads(),
+    )
 
 
 def _describe_engine(rollouts: RolloutManager) -> tuple[str, dict[str, str]]:

@@ -44,6 +44,8 @@ def run(rank: RankContext, is_submitted: bool = False) -> None:
         logger.record_platform(warm_up(rank, rollouts, learner, start.step))
 
         data = folder.data if job.is_main else None
+        if config.eval.target is None and start.step == 0:  # a time to target allows no look at the data beforehand
+            logger.record_initial_evaluation(rollouts.evaluate(data.load("eval") if data else [], config.eval.samples))
         train_to_target(config, data, start.step + 1, rollouts, learner, checkpoints, logger)
 
         if job.broadcast(job.is_main and is_submitted and read_log(folder.log).succeeded):

@@ -25,7 +25,7 @@ SIGNATURE = (
 
 def truncates_too_much(finished: int, count: int, config: Config) -> bool:
     """Test whether the share of finished completions is too low for the target, by Wilson's upper bound."""
-    needed = min(config.eval.target, 0.9)  # a run that is made for its whole curve has a target of 1
+    needed = min(config.eval.target or 0.5, 0.9)  # a calibration's runs have a target of 1, and a fixed budget has none
     if config.rollout.stop_at_newline:  # a model learns within a few steps to end its line, as `tiny`'s does
         needed /= 3
     z = STANDARD_ERRORS
@@ -79,10 +79,11 @@ class LearningWatch:
         finished, count, config = sum(self._finished), len(self._finished), self._config
         if truncates_too_much(finished, count, config):
             self._steps_to_judge = 0
+            goal = f"the target of {config.eval.target:g}" if config.eval.target else "more"
             print(
                 f"Warning: {count - finished} of the first {count} completions were truncated at "
                 f"rollout.max_new_tokens={config.rollout.max_new_tokens}, and count as wrong. That limits the accuracy "
-                f"to {finished / count:.2f}, so the target of {config.eval.target:g} is out of reach unless the model "
+                f"to {finished / count:.2f}, so {goal} is out of reach unless the model "
                 "learns to write less. Raise rollout.max_new_tokens, or ask for shorter completions in the prompt.",
                 file=sys.stderr,
             )

@@ -110,6 +110,10 @@ class Log:
                 points.append(Evaluation(samples, (made_ms[samples] - start.time_ms) / 60_000, accuracy))
         return points
 
+    @property
+    def initial_accuracy(self) -> float | None:
+        return number(self.value("initial_accuracy"))
+
     def first_evaluation(self) -> Evaluation | None:
         """Return a closed run's first scheduled evaluation. Its time compares systems even if the target is missed."""
         if not self.is_ours or self.value("submission_division") != "closed" or self.first("resumed_from_step"):
@@ -126,14 +130,28 @@ class Log:
         stop = self.first("run_stop")
         return stop is not None and stop.metadata.get("status") == "success"
 
+    @property
+    def has_fixed_budget(self) -> bool:
+        event = self.first("target_accuracy")
+        return self.is_ours and event is not None and event.value is None
+
+    @property
+    def ended_as_planned(self) -> bool:
+        """Test whether the run reached its target, or had none and completed its budget."""
+        stop = self.first("run_stop")
+        return self.succeeded or bool(stop and self.has_fixed_budget and stop.metadata.get("status") == "completed")
+
     def outcome(self) -> str:
         """Summarize a finished run of ours in one line."""
         (stop,), last, seconds = self.all("run_stop"), self.all("eval_accuracy")[-1], self.seconds or 0
         since = " since it was resumed" if self.first("resumed_from_step") else ""
         provisional = "provisional " if self.value("target_provisional") else ""
+        ending = f"completed its {self.value('max_steps')} steps"
+        if not self.has_fixed_budget:
+            verb = "reached" if self.succeeded else "missed"
+            ending = f"{verb} the {provisional}target of {self.value('target_accuracy'):g}"
         return (
-            f"{'reached' if self.succeeded else 'missed'} the {provisional}target of {self.value('target_accuracy'):g} "
-            f"with accuracy {last.value:.3f} after {last.metadata['samples_count']} samples "
+            f"{ending} with accuracy {last.value:.3f} after {last.metadata['samples_count']} samples "
             f"in {seconds:.1f} s ({seconds / 60:.2f} min){since}; status {stop.metadata['status']}"
         )
 

@@ -29,6 +29,7 @@ class Platform:
     parallelism: dict[str, int]  # by the log's key
     matmul_tflops: float
     follows_sampling_rule: bool  # as measured on every engine
+    threads: int  # that torch computes with on rank 0
 
 
 class Logger:
@@ -36,6 +37,7 @@ class Logger:
 
     def record_start(self, step: int) -> None: ...
     def record_platform(self, platform: Platform) -> None: ...
+    def record_initial_evaluation(self, samples: Sequence[Sample]) -> None: ...
     def start_run(self) -> None: ...
     def record_data(self, train: Sequence[Problem], evaluation: Sequence[Problem]) -> None: ...
     def start_step(self, step: int) -> None: ...
@@ -126,12 +128,18 @@ class RunLogger(MetricsLogger):
         events.point("generation_backend", platform.engine)
         events.point("follows_sampling_rule", platform.follows_sampling_rule)
         events.point("device", platform.device)
+        events.point("cpu_threads", platform.threads)
         for part in ("linear", "attn", "comm"):
             lowest = platform.engine_precisions.get(part, platform.precision)
             events.point(f"lowest_numerical_precision_in_{part}", lowest)
         for key, ranks in platform.parallelism.items():
             events.point(key, ranks)
         events.point("micro_batch_size", self._config.system.micro_batch(platform.device == "cpu"), unit="tokens")
+
+    def record_initial_evaluation(self, samples: Sequence[Sample]) -> None:
+        self._folder.evaluation(0).unlink(missing_ok=True)  # that of an attempt without a checkpoint
+        self._write_evaluation("initial_accuracy", 0, samples)
+        print(f"The initial model's accuracy is {self._accuracy}, measured off the clock.", flush=True)
 
     def start_run(self) -> None:
         self._events.stop("init")
@@ -168,12 +176,15 @@ class RunLogger(MetricsLogger):
         self._in_block = False
 
     def record_evaluation(self, step: int, samples: Sequence[Sample]) -> None:
+        self._write_evaluation("eval_accuracy", step, samples)
+        self._events.stop("eval", **self._position(step))
+
+    def _write_evaluation(self, key: str, step: int, samples: Sequence[Sample]) -> None:
         has_custom_reward = self._config.reports_reward
         append_rows(self._folder.evaluation(step), (EvalRow.of(sample, has_custom_reward) for sample in samples))
         write_tokens(self._folder.evaluation_tokens(step), samples, with_logprobs=bool(self._config.eval.samples))
         score, counts = accuracy(samples), ungraded_counts(sample.verdict for sample in samples)
-        self._events.point("eval_accuracy", score, **self._position(step), **counts)
-        self._events.stop("eval", **self._position(step))
+        self._events.point(key, score, **self._position(step), **counts)
         self._evaluation = {"eval_accuracy": score} | {f"eval_{name}": count for name, count in counts.items()}
         if has_custom_reward:
             self._evaluation["eval_reward"] = mean_reward(samples)
@@ -191,14 +202,17 @@ class RunLogger(MetricsLogger):
         most = max(int(metrics["micro_batches"]) for metrics in self.steps)
         self._events.point("gradient_accumulation_steps", most, meaning="most in any step")
         status, time_ms = ("success", self._updated_ms) if reached else ("aborted", None)
+        if self._config.eval.target is None:
+            status, time_ms = "completed", self._updated_ms
         self._events.stop("run", time_ms, status=status, **self._position(self._step))
         super().stop_run(reached)
 
     def _summary(self, metrics: Metrics) -> str:
         config = self._config
+        target = f" (target {config.eval.target:g})" if config.eval.target else ""
         return (
             f"reward {metrics['reward']:.2f}  kept {metrics['groups_kept']}/{config.prompts_per_step}  "
-            f"mismatch {metrics['logprob_gap']:.0e}  accuracy {self._accuracy} (target {config.eval.target:g})"
+            f"mismatch {metrics['logprob_gap']:.0e}  accuracy {self._accuracy}{target}"
         )
 
     def _write_rollouts(self, step: int, groups: Sequence[Group]) -> None:

@@ -67,15 +67,15 @@ def build_references(
         findings += [*seed_findings(runs), *differences(runs, HYPERPARAMETERS)]
         config = logged_config(runs[0])
         first = max(first_samples, config.eval.first_samples)
-        config = changed(
-            config, {"seed": None, "eval.target": target or config.eval.target, "eval.first_samples": first}
-        )
+        if not (goal := target or config.eval.target):
+            return None, [Finding("target", "These runs had a fixed budget and no target. Give one with --target.")]
+        config = changed(config, {"seed": None, "eval.target": goal, "eval.first_samples": first})
         samples = []
         for log in runs:
-            if (needed := samples_to_target(scheduled_curve(log), config.eval.target, first)) < math.inf:
+            if (needed := samples_to_target(scheduled_curve(log), goal, first)) < math.inf:
                 samples.append(int(needed))
             else:
-                message = f"This run never reached {config.eval.target:g}, and every seed must. Try a lower --target."
+                message = f"This run never reached {goal:g}, and every seed must. Try a lower --target."
                 findings.append(Finding("target", message, file=log.path))
         if len(runs) < 3:
             findings.append(Finding("runs", f"Batch {batch_size} has {len(runs)} runs; a mean needs at least 3."))

@@ -40,7 +40,7 @@ def run_study(config: Config, config_filename: str, study: Study, node: Node) ->
     print(untrained.describe(), flush=True)
     if target:
         untrained.require_clear_of(target)
-    elif config.eval.target <= untrained.floor:
+    elif config.eval.is_reached_by(untrained.floor):
         print(f"So the provisional target of {config.eval.target:g} cannot stay. Another will be proposed.", flush=True)
     advice = f"To finish the calibration, repeat the command with output_dir={root}"
     deque(make_runs(runs, config_filename, node, advice, partial(_claim, node=node, wait=False)), maxlen=0)
@@ -62,6 +62,8 @@ def runs_to_make(config: Config, study: Study) -> list[PlannedRun]:
 
 
 def _checked_target(config: Config, study: Study) -> float | None:
+    if config.eval.target is None:
+        raise BadInput("`calibrate` needs a target to start from.", "Leave out eval.target=null.", key="eval.target")
     if config.seed is not None:
         raise BadInput("`calibrate` draws a fresh seed for each run. Leave out seed, or set seed=null.")
     if config.next_evaluation(after=0) > config.max_steps:
@@ -74,7 +76,7 @@ def _plan(config: Config, study: Study, target: float | None, root: Path) -> lis
     """List the runs. The batch sizes alternate, so that one which does not fit in memory fails early."""
     # Without a target, runs go on to max_steps. Those that went further than a target serve for it too.
     begun = (RunFolder(path) for path in sorted(root.glob("runs/*/run_*")))
-    earlier = next((resuming.earlier_config(folder).eval.target for folder in begun if folder.is_set_up), 0)
+    earlier = next((resuming.earlier_config(folder).eval.target for folder in begun if folder.is_set_up), 0) or 0
     stop = max(target or 1.0, earlier)
     is_open_ended = stop == 1 and target != 1
     if is_open_ended:

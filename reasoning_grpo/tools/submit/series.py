@@ -57,10 +57,11 @@ def make_runs(
         with turn(planned.folder.path) as is_ours:
             if not is_ours:
                 continue
+            name = f"Run {planned.folder.path.name.removeprefix('run_')} ({number} of {len(runs)})"
             if resuming.has_finished(planned.folder):
-                print(f"Run {number} of {len(runs)} had finished, and is kept", flush=True)
+                print(f"{name} had finished, and is kept", flush=True)
             else:
-                print(f"\nRun {number} of {len(runs)}, at batch {config.samples_per_step}", flush=True)
+                print(f"\n{name}, at batch {config.samples_per_step}", flush=True)
                 began = time.monotonic()
                 _make_run(config, filename, planned, node.for_job(number), advice)
                 if not is_estimated:

@@ -48,7 +48,7 @@ class Submission:
         broken = {finding.rule for result in check_set(self.runs) for finding in result.failures} - TRIAL_RULES
         broken |= {finding.rule for finding in self.score.verdict.failures} & {"review"}
         allowed_misses = 1 if len(self.logs) >= MIN_RUNS else 0
-        return sum(not log.succeeded for log in self.runs.scored) <= allowed_misses and not broken
+        return sum(not log.ended_as_planned for log in self.runs.scored) <= allowed_misses and not broken
 
 
 def make_submission(

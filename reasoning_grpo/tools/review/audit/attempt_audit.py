@@ -68,12 +68,14 @@ class AttemptAudit:
         rows = list(read_rows(self._folder.metrics, MetricsRow))
         metrics = {row.step: (line, row) for line, row in rows}
         steps = resumed_from(log) + len(log.all("tracked_stats"))
-        if len(metrics) != len(rows) or (self._last_step is None and log.succeeded and len(rows) != steps):
+        if len(metrics) != len(rows) or (self._last_step is None and log.ended_as_planned and len(rows) != steps):
             yield Finding("metrics", f"It has {len(rows)} lines for {steps} steps.", file=self._folder.metrics)
-        events = sorted([*self._events("tracked_stats"), *self._events("eval_accuracy")], key=self._step)
+        events = sorted(
+            chain(*map(self._events, ("tracked_stats", "eval_accuracy", "initial_accuracy"))), key=self._step
+        )
         for event in with_progress(events, printable(f"Auditing {log.path.name}"), "step"):
             step = self._step(event)
-            if event.key == "eval_accuracy":
+            if event.key != "tracked_stats":
                 found = self._evaluation(event, held_out)
             else:
                 agreement = metrics_findings(log, event, *metrics.get(step, (None, None)))
@@ -100,7 +102,13 @@ class AttemptAudit:
     def _step(self, event: Event) -> int:
         step, samples = event.metadata.get("step"), event.metadata.get("samples_count")
         is_complete = event.key != "tracked_stats" or isinstance(event.value, dict)
-        if type(step) is not int or step < 1 or samples != step * self._config.samples_per_step or not is_complete:
+        is_in_range = isinstance(step, int) and (step == 0 if event.key == "initial_accuracy" else step >= 1)
+        if (
+            type(step) is not int
+            or not is_in_range
+            or samples != step * self._config.samples_per_step
+            or not is_complete
+        ):
             raise UnreadableRecord(
                 "This event names no step, or one that contradicts its samples_count.", self._log.path, event.line
             )

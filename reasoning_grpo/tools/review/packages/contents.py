@@ -58,7 +58,7 @@ def _run_files(log: Log) -> Iterator[Path]:
         if type(step := event.metadata.get("step")) is int and abs(step) < 2**63:
             if event.key == "tracked_stats":
                 yield from (run.rollouts(step), run.rollout_tokens(step))
-            elif event.key == "eval_accuracy":
+            elif event.key in ("eval_accuracy", "initial_accuracy"):
                 yield from (run.evaluation(step), run.evaluation_tokens(step))
 
 

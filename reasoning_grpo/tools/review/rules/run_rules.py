@@ -23,7 +23,7 @@ PROBLEM_COUNTS = definitions.CONFIGS / "problem_counts.yaml"
 
 def status_findings(log: Log) -> Iterator[Finding]:
     """Fail a run that did not succeed, which MLPerf's common rules would accept."""
-    if (stop := log.first("run_stop")) and not log.succeeded:
+    if (stop := log.first("run_stop")) and not log.ended_as_planned:
         message = f"The run's status is {stop.metadata.get('status')!r}: it has no time to target."
         yield Finding("missed", message, stop.line)
 
@@ -68,8 +68,18 @@ def run_findings(log: Log) -> Iterator[Finding]:
     yield from metric_findings(log, config)
     yield from clock_findings(log, config)
     yield from _evaluations(log, config, start)
-    if config.eval.provisional:
+    if config.eval.target is None:
+        yield from _fixed_budget(log, config, start)
+    elif config.eval.provisional:
         yield Finding("provisional", "The target is provisional: no reference runs back it yet.", status="warning")
+
+
+def _fixed_budget(log: Log, config: Config, start: int) -> Iterator[Finding]:
+    if log.ended_as_planned and (steps := start + len(log.all("tracked_stats"))) != config.max_steps:
+        message = f"The run claims to be completed after {steps} of its {config.max_steps} steps."
+        yield Finding("status", message, log.line("run_stop"))
+    if start == 0 and log.first("run_start") and (count := len(log.all("initial_accuracy"))) != 1:
+        yield Finding("schedule", f"initial_accuracy is logged {count} times, not once.", log.line("run_start"))
 
 
 def _logged_keys(log: Log) -> Iterator[Finding]:
@@ -169,7 +179,7 @@ def _steps(log: Log, config: Config, start: int) -> Iterator[Finding]:
             )
             return
     stop, curve = log.first("run_stop"), log.curve()
-    if stop and (log.succeeded or "samples_count" in stop.metadata):  # an aborted run logs no count
+    if stop and (log.ended_as_planned or "samples_count" in stop.metadata):  # an aborted run logs no count
         samples = step * config.samples_per_step
         position = stop.metadata.get("step"), stop.metadata.get("samples_count")
         if position != (step, samples) or (curve and curve[-1].samples != samples):
@@ -195,14 +205,14 @@ def _evaluations(log: Log, config: Config, step: int) -> Iterator[Finding]:
             yield Finding("accuracy", message, event.line)
         if reached:
             yield Finding("stop", f"The run went on after it reached the target in line {reached.line}.", event.line)
-        elif event.value >= config.eval.target:
+        elif config.eval.is_reached_by(event.value):
             reached = event
             if config.division == "closed" and not config.evaluation_scheduled(step):
                 message = "The target was reached only in the unscheduled evaluation at max_steps. Raise max_steps."
                 yield Finding("schedule", message, event.line)
 
     if log.succeeded and not reached:
-        message = f"success is claimed, but no evaluation reached {config.eval.target:g}."
+        message = f"success is claimed, but no evaluation reached the target of {config.eval.target}."
         yield Finding("status", message, log.line("run_stop"))
     elif reached and not log.succeeded:
         yield Finding("status", "An evaluation reached the target, but the run did not end in success.", reached.line)

@@ -49,7 +49,7 @@ def _derived_metrics(log: Log, event: Event, config: Config) -> dict[str, float]
 
 def clock_findings(log: Log, config: Config) -> Iterator[Finding]:
     start, stop = log.first("run_start"), log.first("run_stop")
-    is_backdated = log.rules.stops_at_update and log.succeeded
+    is_backdated = log.rules.stops_at_update and log.ended_as_planned
     for earlier, later in pairwise(event for event in log.events if not (is_backdated and event is stop)):
         if not later.time_ms >= earlier.time_ms:
             yield Finding("time-order", f"{later.key} is dated before the event above it.", later.line)
@@ -90,7 +90,7 @@ def _sequence(log: Log, config: Config) -> Iterator[Finding]:
         if (event.key, position) != (key, (step, step * config.samples_per_step)):
             yield Finding("sequence", f"Expected {key} of step {step} here.", event.line)
             return
-    if log.succeeded and len(events) > len(expected):
+    if log.ended_as_planned and len(events) > len(expected):
         yield Finding("sequence", f"{events[len(expected)].key} follows the last step.", events[len(expected)].line)
 
 

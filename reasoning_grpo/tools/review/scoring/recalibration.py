@@ -111,7 +111,7 @@ def _retimed(log: Log, current: Config) -> Log:
 
     step = config.next_evaluation(after=0)
     while (samples := step * config.samples_per_step) in accuracies:
-        if accuracies[samples] >= config.eval.target:
+        if config.eval.is_reached_by(accuracies[samples]):
             return _ending_at(replace(log, events=events), step, samples)
         step = config.next_evaluation(after=step)
     if samples < max(accuracies, default=0):

@@ -89,13 +89,15 @@ def score_runs(runs: RunSet, references: References | None = None) -> Score:
     findings += dict.fromkeys(warning for warning in warnings if warning.rule in ("earlier-rules", "interrupted"))
     _follow_calibration(score)
     logs = score.runs.scored
-    if any(log.value("target_provisional") for log in logs):
+    if any(log.value("target_provisional") and not log.has_fixed_budget for log in logs):
         findings.append(
             Finding("provisional", "The target is provisional: no reference runs back it.", status="warning")
         )
 
     minutes = list(map(minutes_to_target, logs))
-    if len(logs) < MIN_RUNS:
+    if all(log.has_fixed_budget and log.ended_as_planned for log in logs):
+        score.unranked_because = "The runs had a fixed budget, so they have no time to target."
+    elif len(logs) < MIN_RUNS:
         findings.append(Finding("runs", f"A score needs {MIN_RUNS} runs; there are {len(logs)}."))
     elif math.isinf(olympic_mean(minutes)) and may_miss_the_target(runs):
         reason = f"{minutes.count(math.inf)} of {len(logs)} runs did not reach the provisional target."
