@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,11 +37,12 @@ def report_runs(
 ) -> int:
     """Report on runs. Whatever is to be scored is audited first, unless its `scores` are given."""
     from reasoning_grpo.tools.report.page import write_report
+    from reasoning_grpo.tools.report.variants import split_by_variant
     from reasoning_grpo.tools.review.review import audited_scores
     from reasoning_grpo.tools.review.run_sets import MIN_RUNS, find_run_sets
     from reasoning_grpo.tools.review.scoring.references import References
 
-    sets = find_run_sets(paths)
+    sets = split_by_variant(find_run_sets(paths), paths)
     if output is None:
         is_one_run = len(paths) == 1 and RunFolder(paths[0]).log.exists()
         output = RunFolder(paths[0] if is_one_run else Path()).report
@@ -48,8 +50,16 @@ def report_runs(
     references = References.read(rcp_file) if rcp_file else None
     if not scores and any(len(runs.logs) >= MIN_RUNS for runs in sets):
         scores = audited_scores(paths, sets, references)
-    passed = write_report(sets, output, references, audited=scores)
-    print(json.dumps({"report": str(output), "passed": passed}) if as_json else f"Report: {output}")
+    passed, variants, comparison = write_report(sets, output, references, audited=scores)
+    if as_json:
+        answer = {"comparison": asdict(comparison)} if comparison else {}
+        print(json.dumps({"report": str(output), "passed": passed} | answer))
+    else:
+        if comparison:
+            print(comparison.describe(variants), end="\n\n")
+            if not passed:
+                print("Some of these runs fail their checks. The report has the findings.")
+        print(f"Report: {output}")
     return 0 if all(log.events for runs in sets for log in runs.logs) else 1
 
 

@@ -24,8 +24,12 @@ def assert_nothing_is_clipped(browser):
         return own.left < chart.left - 1 || own.right > chart.right + 1
             || own.top < chart.top - 1 || own.bottom > chart.bottom + 1;
     }).map(text => text.textContent)"""
-    for width in (1366, 400):
-        browser.set_window_size(width, 800)
+    sideways = """return [...document.querySelectorAll(".scroll:not(:has(#figures))")]
+        .filter(box => box.scrollWidth > box.clientWidth + 1).map(box => box.innerText.slice(0, 80))"""
+    for width in (1280, 390):
+        size = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)  # a window cannot be this narrow
+        assert browser.execute_script(sideways) == []
         assert browser.execute_script(outside) == []
         assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
 

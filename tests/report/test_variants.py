@@ -31,8 +31,8 @@ def test_variants_share_their_seeds_and_are_drawn_with_bands(quick_cli, benchmar
 
     monkeypatch.undo()
     assert quick_cli("report", tmp_path / "clip", tmp_path / "cispo", "-o", tmp_path / "both.html")[0] == 0
-    page = (tmp_path / "both.html").read_text().replace("&quot;", '"')
-    assert all(f'mean of 2: loss.objective="{objective}"' in page for objective in logs)
+    page = (tmp_path / "both.html").read_text()
+    assert all(f"mean of 2: {objective}" in page and f"loss.objective={objective}" in page for objective in logs)
 
     _by_step(axes := Figure().add_subplot(), [Series(log, "one", "red", None) for log in logs["clip"]], "reward")
     assert (len(axes.lines), len(axes.collections)) == (2, 0)  # a single variant has no band

@@ -95,7 +95,7 @@ def test_innocent_options_and_variables_are_packaged(cli, stored, tmp_path, monk
 
 
 def test_no_finding_report_or_rcp_file_repeats_a_secret(cli, stored, tmp_path, monkeypatch):
-    monkeypatch.setattr("reasoning_grpo.tools.report.page.draw_charts", lambda *_: ([], []))
+    monkeypatch.setattr("reasoning_grpo.tools.report.page.draw_all", lambda *_: [])
     root, page, rcp = stored("release 2"), tmp_path / "page.html", tmp_path / "rcp.json"
     declare_in_every_run(root, OPTIONS, {"api_key": SECRET, "port": 8000})
     assert cli("rcp", root, "-o", rcp)[0] == 0

@@ -1,6 +1,5 @@
 """Draw the charts of the page about runs."""
 
-import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,13 +8,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from reasoning_grpo.activity import PHASES, ROLLOUT_PHASES
 from reasoning_grpo.runtime.output.log import Log, number
-from reasoning_grpo.tools.report.drawing import Chart, Draw, draw_all
+from reasoning_grpo.tools.report.drawing import Draw
+from reasoning_grpo.tools.report.phases import OTHER, STACKED_PHASES, metric, phase_times
 from reasoning_grpo.tools.review.scoring.references import References
 
-# In the order of a stacked bar, with the wait for disaggregated rollouts in their place.
-STACKED_PHASES = list(dict.fromkeys([*ROLLOUT_PHASES, "waiting", *PHASES]))
 ROUNDING_ERROR = 1e-7
 GROUPS = {"groups_kept": "kept", "groups_dropped": "dropped", "groups_rescued": "rescued"}
 DIVERGENCES = {"kl": "to the reference policy", "sampling_kl": "engine to trainer"}
@@ -42,13 +39,23 @@ UTILIZATION = {
     "engine_idle": "engines idle",
     "trainer_idle": "trainers idle",
 }
-# The official GRPO reference's names for our metrics.
-OFFICIAL_NAMES = {
-    "exposed_generation_time": "waiting_seconds",
-    "policy_training_time": "training_seconds",
-    "weight_sync_time": "weight_sync_seconds",
-    "validation_time": "evaluation_seconds",
+# The labels of the vertical axes. A group of metrics has that of its first.
+UNITS = {
+    "reward": "reward per completion",
+    "completion_length": "tokens",
+    "grad_norm": "L2 norm",
+    "groups_kept": "groups",
+    "entropy": "nats per token",
+    "kl": "nats per token",
+    "clip_fraction": "share of tokens",
+    "importance_mask_fraction": "share",
+    "tokens_per_second_per_device": "tokens/s per device",
+    "training_mfu": "share",
+    "slot_use": "share of slots",
+    "straggler_seconds": "seconds",
+    "peak_memory_gib": "GiB",
 }
+MAX_NAMED_RUNS = 10  # the colours repeat after so many
 FAINT: dict[str, Any] = {"alpha": 0.25, "linewidth": 0.6, "markersize": 1.5}  # for the runs behind a mean
 Curve = dict[float, tuple[float, float]]  # (x, y) by step or by sample count
 
@@ -65,23 +72,23 @@ class Series:
     """The curves of one run. The runs of a set share a colour."""
 
     log: Log
-    label: str
+    label: str  # of its set
     colour: str
     references: References | None
+    name: str = "run 0"
 
     def by_step(self, name: str) -> dict[float, float]:
         """Return a metric's value in each step, or nothing if it is zero throughout."""
         points = {}
         for event in self.log.all("tracked_stats"):
-            stats = event.value if isinstance(event.value, dict) else {}
-            value = next((number(stats[key]) for key in stats if OFFICIAL_NAMES.get(key, key) == name), None)
+            value = metric(event, name)
             if value is not None and (step := number(event.metadata.get("step"))) is not None:
                 points[step] = value
         return points if any(abs(value) > ROUNDING_ERROR for value in points.values()) else {}
 
 
-def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> tuple[list[Chart], list[Chart]]:
-    """Draw the main charts and the others, where the logs hold values that are not all zero."""
+def charts_of(runs: Sequence[Series], targets: Sequence[float]) -> tuple[dict[str, Draw], dict[str, Draw]]:
+    """Return the main charts and the others, by title. One whose values are all zero draws nothing."""
     main: dict[str, Draw] = {
         "Accuracy against time": lambda axes: _accuracy(axes, runs, targets, "minutes"),
         "Mean reward": lambda axes: _by_step(axes, runs, "reward"),
@@ -104,17 +111,21 @@ def draw_charts(runs: Sequence[Series], targets: Sequence[float]) -> tuple[list[
         "Straggler wait (s)": lambda axes: _by_step(axes, runs, "straggler_seconds"),
         "Peak memory per rank (GiB)": lambda axes: _by_step(axes, runs, "peak_memory_gib"),
     }
-    return draw_all(main), draw_all(others)
+    if len({run.label for run in runs}) > 1:  # variants are compared at equal samples
+        main = {"Accuracy against samples": others.pop("Accuracy against samples")} | main
+    return main, others
 
 
 def _accuracy(axes: Axes, runs: Sequence[Series], targets: Sequence[float], against: str) -> None:
     def curve(run: Series) -> Curve:
-        return {point.samples: (getattr(point, against), point.accuracy) for point in run.log.curve()}
+        start: Curve = {} if run.log.initial_accuracy is None else {0: (0, run.log.initial_accuracy)}
+        return start | {point.samples: (getattr(point, against), point.accuracy) for point in run.log.curve()}
 
     _draw_curves(axes, runs, curve, marker="o", clip_on=False)
     if not axes.has_data() or axes.dataLim.ymax == 0:
         axes.clear()
         return
+    _estimated_starts(axes, runs, curve)
     for target in targets:
         axes.axhline(target, color="#333333", linestyle="--", linewidth=1, label=f"target {target:g}")
     if against == "samples":
@@ -123,7 +134,25 @@ def _accuracy(axes: Axes, runs: Sequence[Series], targets: Sequence[float], agai
             label = None if index else "RCP band: range of the reference runs"
             axes.axvspan(*band, facecolor=colour, edgecolor=colour, alpha=0.15, linewidth=2, label=label)
     highest = axes.dataLim.ymax  # above 1 where the metric is a loss
-    axes.set(xlabel=against, ylim=(0, 1 if highest <= 1 else highest * 1.05), xlim=(0, axes.get_xlim()[1] * 1.03))
+    axes.set(xlabel=against, ylabel="accuracy" if highest <= 1 else "evaluation metric")
+    axes.set(ylim=(0, 1 if highest <= 1 else highest * 1.05), xlim=(0, axes.get_xlim()[1] * 1.03))
+
+
+def _estimated_starts(axes: Axes, runs: Sequence[Series], curve_of: Callable[[Series], Curve]) -> None:
+    """Without an initial evaluation, start at step 1's reward: the initial model's accuracy on training problems."""
+    label: str | None = "start: reward of step 1"
+    for run in runs:
+        log, curve = run.log, curve_of(run)
+        if (
+            log.is_ours
+            and curve
+            and 0 not in curve
+            and not (log.value("verifier.reward") or log.value("resumed_from_step"))
+        ):
+            (x, y), start = curve[min(curve)], run.by_step("reward").get(1, 0)
+            style: dict[str, Any] = {"color": run.colour, "fillstyle": "none", "alpha": 0.6, "clip_on": False}
+            axes.plot([0, x], [start, y], "o:", markevery=[0], label=label, **style)
+            label = None
 
 
 def _reference_band(run: Series) -> tuple[float, ...] | None:
@@ -139,6 +168,7 @@ def _reference_band(run: Series) -> tuple[float, ...] | None:
 
 def _by_step(axes: Axes, runs: Sequence[Series], name: str) -> None:
     _draw_curves(axes, runs, lambda run: {step: (step, value) for step, value in run.by_step(name).items()}, marker=".")
+    axes.set_ylabel(UNITS.get(name, name))
     _count_steps(axes)
 
 
@@ -147,20 +177,19 @@ def _draw_curves(
 ) -> None:
     """Draw each run. Where variants are compared, draw each one's mean with the range of its runs as a band."""
     variants: dict[tuple[str, str], list[Curve]] = {}
+    is_comparison = len({run.label for run in runs}) > 1
     for run in runs:
         if curve := curve_of(run):
-            variants.setdefault((run.label, run.colour), []).append(curve)
-    is_comparison = len({run.label for run in runs}) > 1
+            variants.setdefault((run.label if is_comparison else run.name, run.colour), []).append(curve)
     for (label, colour), curves in variants.items():
         band = mean_and_range(curves) if is_comparison and len(curves) > 1 else None
         style: dict[str, Any] = {"color": colour, "marker": marker, "markersize": 4, "clip_on": clip_on}
         of_runs: dict[str, Any] = style | (FAINT if band else {"alpha": 0.8})
-        for curve in curves:
-            axes.plot(*zip(*curve.values(), strict=True), **of_runs)
+        for position, curve in enumerate(curves):
+            is_named = not band and position == 0 and len(variants) <= MAX_NAMED_RUNS
+            axes.plot(*zip(*curve.values(), strict=True), label=f" {label[-60:]}" if is_named else None, **of_runs)
         if band:
-            name, _, settings = label.partition("; ")
-            legend = textwrap.fill(f"mean of {len(curves)}: {settings or name}", width=60, max_lines=3)
-            axes.plot(band.x, band.mean, label=legend, **style)
+            axes.plot(band.x, band.mean, label=f"mean of {len(curves)}: {label[-48:]}", **style)
             # The edge keeps a band of one point visible.
             axes.fill_between(band.x, band.low, band.high, color=colour, alpha=0.2, linewidth=2)
 
@@ -175,14 +204,16 @@ def mean_and_range(curves: Sequence[Curve]) -> Band | None:
 
 def _metric_group(axes: Axes, runs: Sequence[Series], labels: dict[str, str]) -> None:
     """Draw all these metrics for a single run. For several runs, draw only the first metric that they log."""
+    unit = UNITS[next(iter(labels))]
     if len(runs) > 1:
         name = next((name for name in labels if any(run.by_step(name) for run in runs)), "")
         _by_step(axes, runs, name)
-        axes.set_ylabel(labels.get(name, ""))
+        axes.set_ylabel(f"{unit} ({labels.get(name)})")
         return
     for name, label in labels.items():
         if points := runs[0].by_step(name):
             axes.plot(list(points), list(points.values()), ".-", label=label)
+    axes.set_ylabel(unit)
     _count_steps(axes)
 
 
@@ -193,14 +224,21 @@ def _count_steps(axes: Axes) -> None:
 
 
 def _phases(axes: Axes, runs: Sequence[Series]) -> None:
-    minutes = np.array(
-        [[sum(run.by_step(f"{phase}_seconds").values()) / 60 for phase in STACKED_PHASES] for run in runs]
-    )
-    # Disaggregated rollouts overlap training, so only the trainer's wait for them counts.
-    minutes[minutes[:, STACKED_PHASES.index("waiting")] > 0, : STACKED_PHASES.index("waiting")] = 0
-    numbers = np.arange(1, len(runs) + 1)
-    for index, (phase, ends) in enumerate(zip(STACKED_PHASES, minutes.cumsum(1).T, strict=True)):
-        if (widths := minutes[:, index]).sum() > 0.002 * minutes.sum():
-            axes.barh(numbers, widths, 0.7, ends - widths, color=f"C{index}", label=phase.replace("_", " "))
-    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set(xlabel="minutes", ylabel="run", ylim=(len(runs) + 0.7, 0.3))
+    times, rows = [phase_times(run.log) for run in runs], range(len(runs))
+    if not (total := sum(run.total for run in times) / 60):
+        return
+    ends = np.zeros(len(runs))
+    for index, phase in enumerate([*STACKED_PHASES, OTHER]):
+        widths = np.array([run.on_clock.get(phase, 0) / 60 for run in times])
+        if widths.sum() > 0.002 * total:
+            axes.barh(rows, widths, 0.7, ends, color=f"C{index}", label=phase.replace("_", " "))
+        ends = ends + widths
+    off_clock = [run.off_clock / 60 for run in times]
+    style: dict[str, Any] = {"fill": False, "hatch": "///", "edgecolor": "#999999", "linewidth": 0}
+    bars = axes.barh(rows, off_clock, 0.7, ends, label="off the clock" if any(off_clock) else None, **style)
+    if len(runs) <= 2 * MAX_NAMED_RUNS:
+        axes.bar_label(bars, [f"{minutes:.2f}" for minutes in ends], padding=3)
+    every = -(-len(runs) // (2 * MAX_NAMED_RUNS))
+    axes.set_yticks(rows[::every], [run.name[-24:] for run in runs[::every]])
+    axes.set(xlabel="minutes (the figure is the time on the clock)", ylim=(len(runs) - 0.3, -0.7))
+    axes.set_xlim(0, 1.15 * max(ends + off_clock))

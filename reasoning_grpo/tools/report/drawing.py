@@ -1,8 +1,10 @@
 """Render charts as SVG, and write a page as one self-contained file."""
 
 import base64
+import html
 import io
 import re
+import textwrap
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from matplotlib.figure import Figure
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import write_whole
+from reasoning_grpo.tools.findings import printable
 
 SIGNATURE = b'<meta name="generator" content="reasoning-grpo">'
 STYLE: Any = {
@@ -30,6 +33,7 @@ STYLE: Any = {
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
 }
+LINE_HEIGHT = 13  # in points
 Draw = Callable[[Axes], None]
 
 
@@ -37,6 +41,7 @@ Draw = Callable[[Axes], None]
 class Chart:
     title: str
     svg: str
+    subject: str  # the runs or the workload that it shows
 
     @property
     def file_name(self) -> str:
@@ -44,10 +49,31 @@ class Chart:
 
     @property
     def link(self) -> str:
-        return "data:image/svg+xml;base64," + base64.b64encode(self.svg.encode(errors="replace")).decode()
+        return "data:image/svg+xml;base64," + base64.b64encode(self.standalone.encode(errors="replace")).decode()
+
+    @property
+    def standalone(self) -> str:
+        """Return the chart under its title and subject, which on a page stand outside it."""
+        width, height = (float(size) for size in re.findall(r'(?:width|height)="([\d.]+)pt"', self.svg)[:2])
+        columns = int(width / 6)
+        lines = [(line, "bold") for line in textwrap.wrap(printable(self.title), columns)]
+        lines += [(line, "normal") for line in textwrap.wrap(printable(self.subject), columns, max_lines=6)]
+        top = LINE_HEIGHT * len(lines) + 4
+        heading = "".join(
+            f'<text x="7" y="{LINE_HEIGHT * row}" font-weight="{weight}">{html.escape(line)}</text>'
+            for row, (line, weight) in enumerate(lines, 1)
+        )
+        chart = re.sub(
+            r'width="[\d.]+pt" height="[\d.]+pt"', f'y="{top}" width="{width}" height="{height}"', self.svg, count=1
+        )
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}pt" height="{height + top}pt" '
+            f'viewBox="0 0 {width} {height + top}"><rect width="100%" height="100%" fill="white"/>'
+            f'<g font-family="sans-serif" font-size="9">{heading}</g>{chart}</svg>'
+        )
 
 
-def draw_all(charts: Mapping[str, Draw]) -> list[Chart]:
+def draw_all(charts: Mapping[str, Draw], subject: str) -> list[Chart]:
     """Render the charts, which are keyed by title. A chart without data is left out."""
     drawn = []
     # Matplotlib warns of letters that its font lacks, but the browser draws the text.
@@ -62,7 +88,7 @@ def draw_all(charts: Mapping[str, Draw]) -> list[Chart]:
                 axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, handlelength=1, columnspacing=1)
             metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
             figure.savefig(text := io.StringIO(), format="svg", metadata=metadata, bbox_inches="tight")
-            drawn.append(Chart(title, text.getvalue()[text.getvalue().index("<svg") :]))
+            drawn.append(Chart(title, text.getvalue()[text.getvalue().index("<svg") :], subject))
     return drawn
 
 

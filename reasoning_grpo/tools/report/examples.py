@@ -1,5 +1,6 @@
 """Pick the completions that a report shows. Fixed rules pick them, so they are typical and not the best."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,6 +74,24 @@ def pick_examples(log: Log) -> Examples:
         next(groups, None),
         correct[:COMPLETIONS_PER_VERDICT] + wrong[:COMPLETIONS_PER_VERDICT],
     )
+
+
+def same_problems(logs: Sequence[Log], samples: float) -> list[Examples]:
+    """Pick each run's completions of the same problems: the first that only some got right, and then any."""
+    runs = []
+    for log in logs:
+        steps = [
+            event.metadata.get("step")
+            for event in log.all("eval_accuracy")
+            if event.metadata.get("samples_count") == samples
+        ]
+        rows = _rows(records_of(log).evaluation(steps[0]), EvalRow) if steps and type(steps[0]) is int else []
+        runs.append({row.id: row for row in rows})
+    with_records = list(filter(None, runs)) or [{}]
+    shared = [problem for problem in with_records[0] if all(problem in rows for rows in with_records)]
+    disputed = [problem for problem in shared if len({rows[problem].correct for rows in with_records}) > 1]
+    shown = list(dict.fromkeys([*disputed[:COMPLETIONS_PER_VERDICT], *shared]))[: COMPLETIONS_PER_VERDICT + 1]
+    return [Examples([], None, [rows[problem] for problem in shown if rows]) for rows in runs]
 
 
 def _rows(path: Path, kind: type[RowT]) -> list[RowT]:

@@ -1,26 +1,33 @@
 """Write the page about one run or several."""
 
-import json
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from matplotlib.colors import to_hex
 
-from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import CheckResult
-from reasoning_grpo.tools.report.charts import Series, draw_charts
-from reasoning_grpo.tools.report.drawing import require_replaceable, write_page
-from reasoning_grpo.tools.report.examples import pick_examples
-from reasoning_grpo.tools.review.packages.secrets import masked
+from reasoning_grpo.tools.report.charts import Series, charts_of
+from reasoning_grpo.tools.report.drawing import draw_all, require_replaceable, write_page
+from reasoning_grpo.tools.report.examples import Examples, pick_examples, same_problems
+from reasoning_grpo.tools.report.phases import mean_phase_times
+from reasoning_grpo.tools.report.settings import devices_used, setting, software_used
+from reasoning_grpo.tools.report.variants import Comparison, Variant, compare_variants, variants_of
 from reasoning_grpo.tools.review.rules.check import check_set
-from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, failed_manifests
+from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, failed_manifests, run_number
 from reasoning_grpo.tools.review.scoring.ranking import ranked
 from reasoning_grpo.tools.review.scoring.references import References, shipped_references
 from reasoning_grpo.tools.review.scoring.score import Score, score_runs
 
 CAUSES_SHOWN = 3
+
+
+class Report(NamedTuple):
+    passed: bool  # whether everything on the page passes its checks
+    variants: list[Variant]
+    comparison: Comparison | None
 
 
 def write_report(
@@ -29,31 +36,33 @@ def write_report(
     references: References | None = None,
     target: float | None = None,
     audited: Sequence[Score] = (),
-) -> bool:
-    """Write the page, and return whether everything on it passes its checks. `audited` has the scores, if any."""
+) -> Report:
+    """Write the page. `audited` has the scores, if any."""
     require_replaceable(path)
     series: list[Series] = []
-    scores, rows, colours = [], [], {}
+    scores, rows, labels = [], [], {}
     checks = failed_manifests(sets)
-    differing = _differing_keys([log for runs in sets for log in runs.logs])
+    variants = variants_of(sets)
     reviewed = {score.runs.logs[0].path: score for score in audited}
-    for index, runs in enumerate(sets):
+    for index, (runs, variant) in enumerate(zip(sets, variants, strict=True)):
         score = None
         if len(runs.logs) >= MIN_RUNS:
             score = reviewed.get(runs.logs[0].path) or score_runs(runs, references)
         results = score.checks if score else check_set(runs)
         checks += [*results, *([score.verdict] if score else [])]
         scores += [score] if score else []
-        colours[id(score)] = to_hex(f"C{index}") if len(sets) > 1 else None
+        labels[id(score)] = variant.name
         for position, log in enumerate(runs.logs):
             colour = to_hex(f"C{index if len(sets) > 1 else position}")
-            settings = [f"{name}={json.dumps(_setting(log, name), ensure_ascii=False)[:80]}" for name in differing]
-            series.append(Series(log, "; ".join([runs.name, *settings]), colour, references or shipped_references(log)))
+            name = f"run {run_number(log, position)}"
+            name = f"{variant.name}, {name}" if len(sets) > 1 else name
+            series.append(Series(log, variant.name, colour, references or shipped_references(log), name))
             rows.append({"run": series[-1], "check": results[position], "curve": log.curve()})
 
     logs = [run.log for run in series]
     targets = [target] if target else sorted(set(filter(None, (number(log.value("target_accuracy")) for log in logs))))
-    main_charts, other_charts = draw_charts(series, targets)
+    main_charts, other_charts = (draw_all(charts, _subject(variants)) for charts in charts_of(series, targets))
+    comparison = compare_variants(variants, scores)
     passed = all(result.passed for result in checks)
     write_page(
         "page.html",
@@ -62,31 +71,29 @@ def write_report(
         passed=passed,
         is_audited=len(scores) == len(sets) and all(score.is_audited for score in scores),
         causes=_causes(logs, checks)[:CAUSES_SHOWN],
-        models=list(dict.fromkeys(str(_setting(log, "model.name")) for log in logs if log.is_ours)),
+        models=list(dict.fromkeys(str(setting(log, "model.name")) for log in logs if log.is_ours)),
         hardware=list(dict.fromkeys(map(_hardware, logs))),
-        provisional=any(log.value("target_provisional") for log in logs),
+        provisional=any(log.value("target_provisional") and not log.has_fixed_budget for log in logs),
         targets=targets,
-        scores=[(score, standing.cells(), colours[id(score)]) for score, standing in ranked(scores)],
+        scores=[
+            (score, standing.cells(), labels[id(score)])
+            for score, standing in ranked(scores)
+            if not score.runs.logs[0].has_fixed_budget
+        ],
+        variants=[(variant, to_hex(f"C{index}")) for index, variant in enumerate(variants)],
+        comparison=comparison,
+        phases={_phase_heading(variant): mean_phase_times(variant.logs) for variant in variants},
         rows=rows,
         checks=[result for result in checks if result.findings],
         main_charts=main_charts,
         other_charts=other_charts,
-        examples=pick_examples(logs[0]),
+        all_examples=_examples(series, comparison),
     )
-    return passed
+    return Report(passed, variants, comparison)
 
 
-def _differing_keys(logs: Sequence[Log]) -> list[str]:
-    """List the config keys in which the runs differ, except the seed, which has a column."""
-    return [name for name in KEYS if name != "seed" and len({repr(_setting(log, name)) for log in logs}) > 1]
-
-
-def _setting(log: Log, name: str) -> Any:
-    """Return a config value with its secrets masked, or the default of a key that is newer than the log."""
-    key = KEYS[name]
-    if log.first(key.log_name) or key.field.is_required():
-        return masked(name, log.value(key.log_name))
-    return json.loads(json.dumps(key.field.default))
+def _phase_heading(variant: Variant) -> str:
+    return f"{variant.name}, mean of {len(variant.logs)} runs" if len(variant.logs) > 1 else variant.name
 
 
 def _causes(logs: Sequence[Log], checks: Sequence[CheckResult]) -> list[str]:
@@ -97,7 +104,22 @@ def _causes(logs: Sequence[Log], checks: Sequence[CheckResult]) -> list[str]:
 
 
 def _hardware(log: Log) -> str:
-    if not (log.value("device") and log.value("system.ranks")):
+    if not log.value("device"):
         return str(log.value("submission_platform") or "not logged")
-    devices = f"{log.value('devices') or log.value('system.ranks')} × {log.value('device')}"
-    return f"{devices} in {log.value('lowest_numerical_precision_in_linear')}, engine {log.value('generation_backend')}"
+    return f"{devices_used(log)} in {log.value('lowest_numerical_precision_in_linear')}, {software_used(log)}"
+
+
+def _examples(series: Sequence[Series], comparison: Comparison | None) -> list[tuple[str, Examples]]:
+    """Return the examples of the first run, or of each compared variant's first, with a note on whose they are."""
+    if not (comparison and comparison.samples):
+        return [(f" ({series[0].name})" if len(series) > 1 else "", pick_examples(series[0].log))]
+    firsts = [next(runs) for _, runs in groupby(series, lambda run: run.label)]
+    notes = [f" ({run.name}, after {comparison.samples:,.0f} samples)" for run in firsts]
+    return list(zip(notes, same_problems([run.log for run in firsts], comparison.samples), strict=True))
+
+
+def _subject(variants: Sequence[Variant]) -> str:
+    """Name the runs for a chart that is saved, and so leaves its page."""
+    return "; ".join(
+        " ".join([f"{variant.logs[0].benchmark} in {variant.name}", *variant.keys]) for variant in variants
+    )

@@ -7,8 +7,11 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+from matplotlib.colors import to_hex
 
 from reasoning_grpo import __version__
 from reasoning_grpo.config.rules import PRECISIONS
@@ -17,11 +20,16 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import without_home, write_whole
 from reasoning_grpo.runtime.output.log import Log, number
 from reasoning_grpo.tools.findings import printable
-from reasoning_grpo.tools.report.drawing import SIGNATURE, write_page
+from reasoning_grpo.tools.report.charts import Series, charts_of
+from reasoning_grpo.tools.report.drawing import SIGNATURE, Chart, draw_all, write_page
+from reasoning_grpo.tools.report.phases import mean_phase_times, metric
+from reasoning_grpo.tools.report.settings import as_overrides, devices_used, differing_keys, software_used
 from reasoning_grpo.tools.review.packages.manifest import PACKAGED_FIELD
 from reasoning_grpo.tools.review.packages.secrets import masked
 from reasoning_grpo.tools.review.round import Result
+from reasoning_grpo.tools.review.run_sets import minutes_to_target, run_number
 from reasoning_grpo.tools.review.scoring.ranking import contest_key
+from reasoning_grpo.tools.review.scoring.score import Score
 from reasoning_grpo.tools.tables import csv_text
 
 INDEX, TABLE = "index.html", "results.csv"
@@ -42,6 +50,9 @@ DESCRIBED = {
     "software": "framework",
 }
 MAX_TEXT_LENGTH = 1000
+TOO_SMALL = ("tiny", "puzzle", "guess")  # on an accelerator, their time is that of launching kernels
+NO_SETTINGS = ("submission.", "data.train", "data.eval", "model.name")  # names and places, which decide nothing
+RESULT_CHARTS = ("Accuracy against time", "Mean reward", "Throughput (tokens/s per device)", "Time by phase")
 
 
 def require_site_folder(folder: Path, packages: Sequence[Path]) -> None:
@@ -79,9 +90,18 @@ def _write_files(results: Sequence[Result], folder: Path) -> None:
             contests[contest_key(result.score)].append(row)
         else:
             apart.append(row)
-        write_page("result.html", folder / row["page"], row=row, **_details(result))
     tables = sorted(contests.values(), key=lambda table: (table[0]["benchmark"], table[0]["division"]))
-    lists = {"tables": tables, "apart": apart, "failed": failed, "rows": rows}
+    logs = {result.number: result.score.runs.logs[0] for result in results if result.passed and result.score}
+    setups = {result.number: _setup(result, logs[result.number]) for result in results if result.number in logs}
+    table_of = {row["id"]: table for table in tables for row in table}
+    for table in tables:
+        keys = [key for key in differing_keys([logs[row["id"]] for row in table]) if not key.startswith(NO_SETTINGS)]
+        for row in table:
+            setups[row["id"]]["keys"] = list(map(_text, as_overrides(logs[row["id"]], keys)))
+    for result, row in zip(results, rows, strict=True):
+        place = {"row": row, "ties": _ties(row, table_of.get(row["id"], [])), "setup": setups.get(row["id"])}
+        write_page("result.html", folder / row["page"], too_small=TOO_SMALL, **place, **_details(result))
+    lists = {"tables": tables, "apart": apart, "failed": failed, "rows": rows, "setups": setups, "too_small": TOO_SMALL}
     assurances = {result.number: result.assurance for result in results}
     write_page("site.html", folder / INDEX, assurances=assurances, version=__version__, **lists)
     write_whole(folder / TABLE, csv_text([COLUMNS, *(row.values() for row in rows)]))
@@ -118,13 +138,58 @@ def result_row(result: Result) -> dict[str, Any]:
     return {name: _text(value) if isinstance(value, str) else value for name, value in row.items()}
 
 
+def _setup(result: Result, log: Log) -> dict[str, Any]:
+    """Say what the runs used, by their logs. The submitter's description says only what the system has."""
+    processors, cores = (
+        result.description.get(name) for name in ("host_processors_per_node", "host_processor_core_count")
+    )
+    return {
+        "software": _text(software_used(log)),
+        "devices": _text(devices_used(log)),
+        "cores": _text(_masked(f"{processors} × {cores} cores")) if processors and cores else "",
+        "keys": [],
+    }
+
+
+def _ties(row: dict[str, Any], table: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the neighbours whose times cannot be told from this result's."""
+    tied = [pair for pair in pairwise(table) if pair[1]["ties_with_above"] and row in pair]
+    return [other for pair in tied for other in pair if other is not row]
+
+
+def _parts_in_score(score: Score) -> list[str]:
+    """Say for each run what the olympic mean does with it."""
+    fastest, *_, slowest = sorted(score.runs.scored, key=minutes_to_target)
+    parts = {log.path: "counts" for log in score.runs.scored}
+    parts |= {fastest.path: "dropped as fastest", slowest.path: "dropped as slowest"}
+    return [parts.get(log.path, "outside the scored window") for log in score.runs.logs]
+
+
+def _charts(result: Result, logs: Sequence[Log]) -> list[Chart]:
+    series = [Series(log, "", to_hex(f"C{run}"), None, f"run {run_number(log, run)}") for run, log in enumerate(logs)]
+    target = number(logs[0].value("target_accuracy"))
+    main, others = charts_of(series, [target] if target else [])
+    subject = _text(f"Result {result.number}: {logs[0].benchmark} on {logs[0].value('submission_platform')}")
+    return draw_all({title: (main | others)[title] for title in RESULT_CHARTS}, subject)
+
+
+def _throughput(log: Log) -> float | None:
+    """Return the generated tokens per second on the clock, over all devices."""
+    tokens = sum(metric(step, "generated_tokens") or 0 for step in log.all("tracked_stats"))
+    return tokens / log.seconds if tokens and log.seconds else None
+
+
 def _details(result: Result) -> dict[str, Any]:
     score = result.score if result.passed else None
     logs = score.runs.logs if score else []
     tests = [
         test
-        | {key: _text(test[key]) for key in ("subject", "detail")}
-        | {"findings": [_text(finding) for finding in test["findings"] if finding != test["detail"]]}
+        | {"subject": _text(test["subject"]), "detail": _for_the_public(test["detail"], test["status"])}
+        | {
+            "findings": [
+                _for_the_public(finding, test["status"]) for finding in test["findings"] if finding != test["detail"]
+            ]
+        }
         for test in sorted(result.tests, key=lambda test: test["status"] != "failed")
     ]
     described = {name: value for name, value in result.description.items() if value and name != PACKAGED_FIELD}
@@ -132,10 +197,22 @@ def _details(result: Result) -> dict[str, Any]:
         "tests": tests,
         "score": score,
         "assurance": result.assurance,
-        "runs": [(log, log.curve()[-1:]) for log in logs],
+        "runs": [(run_number(log, run), log, log.curve()[-1:], _throughput(log)) for run, log in enumerate(logs)],
+        "parts": _parts_in_score(score) if score and score.minutes else [],
+        "charts": _charts(result, logs) if logs else [],
+        "phases": {f"Mean of the {len(logs)} runs": mean_phase_times(logs)} if logs else {},
+        "sha256": result.package_sha256,
         "settings": _settings(logs[0]) if logs and logs[0].is_ours else {},
         "description": {_text(name): _text(_masked(value)) for name, value in described.items()},
     }
+
+
+def _for_the_public(message: str, status: str) -> str:
+    """Leave out the sentences that tell the reviewer which option to give."""
+    kept = " ".join(
+        sentence for sentence in re.split(r"(?<=\.) ", message) if not re.search(r"(?<![\w-])--[a-z]", sentence)
+    )
+    return _text(kept or ("The reviewer did not run this test." if message and status == "skipped" else message))
 
 
 def _settings(log: Log) -> dict[str, str]:

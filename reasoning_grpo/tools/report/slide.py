@@ -9,7 +9,6 @@ from matplotlib.ticker import PercentFormatter
 
 from reasoning_grpo.activity import ROLLOUT_PHASES
 from reasoning_grpo.tools.bench.result import ROWS
-from reasoning_grpo.tools.report.charts import STACKED_PHASES
 from reasoning_grpo.tools.report.comparison import (
     COMPARED_ROWS,
     Scaling,
@@ -20,6 +19,7 @@ from reasoning_grpo.tools.report.comparison import (
     workload_notes,
 )
 from reasoning_grpo.tools.report.drawing import Draw, draw_all, write_page
+from reasoning_grpo.tools.report.phases import STACKED_PHASES
 
 NEUTRAL = "#a9b4c2"  # on this page a colour means a phase, and the axes name the systems
 BARS = {
@@ -37,9 +37,10 @@ def write_slide(systems: Sequence[System], path: Path) -> None:
     for workload, members in by_workload(systems).items():
         charts: dict[str, Draw] = {"Step time by phase (s)": partial(_phases, members)}
         charts |= {title: partial(_bars, members, name) for name, title in BARS.items()}
-        sections[f"Workload {workload}: {members[0].result.benchmark}, {members[0].result.model}"] = draw_all(charts)
+        heading = f"Workload {workload}: {members[0].result.benchmark}, {members[0].result.model}"
+        sections[heading] = draw_all(charts, heading)
     if curves := {f"Efficiency of {scaling.label}": partial(_scaling, scaling) for scaling in scalings(systems)}:
-        sections["Scaling"] = draw_all(curves)
+        sections["Scaling"] = draw_all(curves, "Throughput per device, relative to the fewest devices")
     headlines = [_headline(members, is_only=len(members) == len(systems)) for members in by_workload(systems).values()]
     rows, notes = display_rows(systems), workload_notes(systems)
     write_page("slide.html", path, headlines=headlines, rows=rows, notes=notes, sections=sections)
@@ -69,6 +70,7 @@ def _phases(systems: Sequence[System], axes: Axes) -> None:
         starts = [start + width for start, width in zip(starts, widths, strict=True)]
     for row, (system, end) in enumerate(zip(systems, starts, strict=True)):
         _label(axes, row, end, f"{system.result.step_seconds:.3g}")
+    axes.set_xlabel("seconds")
     _name_rows(axes, [system.name for system in systems])
 
 

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from reasoning_grpo.config.definitions import build_config, consortium_benchmarks, read_definition
@@ -12,6 +12,7 @@ from reasoning_grpo.config.loading import load_config
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.secrets import redact
 from reasoning_grpo.errors import BadInput, BenchmarkError, HostFault, Interrupted
+from reasoning_grpo.files import file_sha256
 from reasoning_grpo.tools.findings import CheckResult, Finding, TestRow, brief, printable
 from reasoning_grpo.tools.review.assurance import Assurance, assurance_of
 from reasoning_grpo.tools.review.audit.run_audit import require_importable
@@ -38,6 +39,7 @@ class Result:
     assurance: Assurance = field(default_factory=Assurance)
     standing: Standing | None = None
     number: int = 0
+    package_sha256: str = ""  # only an archive has one
 
     @property
     def cause(self) -> str:
@@ -84,7 +86,8 @@ def review_round(paths: Sequence[Path], options: Options) -> Round:
         except HostFault as fault:
             fault.add_detail(f"The round stopped at {printable(path)}, and nothing was published.")
             raise
-        results += reviewed.results
+        digest = file_sha256(path) if path.is_file() and is_archive(path) else ""
+        results += [replace(result, package_sha256=digest) for result in reviewed.results]
         tests += reviewed.tests
     for number, result in enumerate(results, 1):
         result.number = number

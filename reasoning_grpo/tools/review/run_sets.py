@@ -125,6 +125,12 @@ def records_of(log: Log) -> RunFolder:
     return RunFolder(log.path.with_name(f"run_{numbered[1]}") if numbered else log.path.parent)
 
 
+def run_number(log: Log, default: int) -> int:
+    """Return the N of result_N.txt or run_N, by which a run is known everywhere."""
+    numbered = RESULT.fullmatch(log.path.name) or RUN.fullmatch(log.path.absolute().parent.name)
+    return int(numbered[1]) if numbered else default
+
+
 def other_copy(log: Log) -> Path | None:
     """Return run_N/result.txt for result_N.txt, and the reverse, if that file exists."""
     run, numbered = records_of(log), RUN.fullmatch(log.path.absolute().parent.name)
