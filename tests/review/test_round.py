@@ -3,13 +3,15 @@
 import csv
 import json
 import shutil
+from unittest import mock
 
 import pytest
 
+from reasoning_grpo.files import file_sha256
 from tests.report.conftest import browser  # noqa: F401
 from tests.report.test_page import ATTACK, assert_nothing_is_clipped, texts
 from tests.review.conftest import STORED, entry, pack, unpack
-from tests.tampering import rewrite
+from tests.tampering import declare, rewrite
 
 pytestmark = pytest.mark.slow
 
@@ -103,6 +105,29 @@ def test_under_replay_an_unconfirmed_accuracy_waits_for_its_weights(quick_cli, m
         assert text in row["verified"]
     assert row["rank"] == "1"
     assert "On trust: later training, origin of the weights, clock" in (site / "index.html").read_text()
+
+
+@pytest.mark.browser
+def test_a_result_explains_its_score_and_its_difference(cli, browser, submission, tmp_path):  # noqa: F811
+    root = tmp_path / "acme"
+    entry(submission, root, "Acme", "first", [12, 10, 11])
+    for run in entry(submission, root, "Acme", "second", [10, 13, 14]).glob("run_*"):
+        declare(run, "system.engine_sequences", 64)
+    with mock.patch("reasoning_grpo.tools.review.scoring.ranking.unrank_copies"):  # both are the fixture's runs
+        assert cli("review", archive := pack(root), "-o", tmp_path / "site")[0] == 0
+    browser.get((tmp_path / "site/index.html").as_uri())
+    assert texts(browser, ".keys") == ["system.engine_sequences=256", "system.engine_sequences=64"]
+    assert all(words in texts(browser, ".used")[0] for words in ("thread", "engine transformers, trainer fsdp"))
+    assert "unofficial" in texts(browser, "header")[0]
+    assert_nothing_is_clipped(browser)
+
+    browser.find_element("css selector", ".ranked a").click()
+    assert texts(browser, "h1") == ["Rank 1, tied: 11.00 minutes to the target"]
+    assert texts(browser, "#runs td:nth-child(3)") == ["dropped as slowest", "dropped as fastest", "counts"]
+    assert texts(browser, "#arithmetic") == ["Score = (11.000) ÷ 1 × 1 = 11.00 minutes"]
+    assert texts(browser, "#sha256") == [file_sha256(archive)]
+    assert (len(texts(browser, "figure")), "--" in texts(browser, "body")[0]) == (4, False)
+    assert_nothing_is_clipped(browser)
 
 
 @pytest.mark.browser

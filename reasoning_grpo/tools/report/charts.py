@@ -147,7 +147,7 @@ def _estimated_starts(axes: Axes, runs: Sequence[Series], curve_of: Callable[[Se
             log.is_ours
             and curve
             and 0 not in curve
-            and not (log.value("verifier.reward") or log.value("resumed_from_step"))
+            and not (run.by_step("eval_reward") or log.value("resumed_from_step"))
         ):
             (x, y), start = curve[min(curve)], run.by_step("reward").get(1, 0)
             style: dict[str, Any] = {"color": run.colour, "fillstyle": "none", "alpha": 0.6, "clip_on": False}

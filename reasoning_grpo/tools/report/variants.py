@@ -11,7 +11,7 @@ from statistics import fmean, stdev
 from reasoning_grpo.runtime.output.log import Evaluation, Log, number
 from reasoning_grpo.tools.findings import printable
 from reasoning_grpo.tools.report.settings import as_overrides, differing_keys, setting
-from reasoning_grpo.tools.review.run_sets import RunSet
+from reasoning_grpo.tools.review.run_sets import RUN, RunSet
 from reasoning_grpo.tools.review.scoring.ranking import contest_key
 from reasoning_grpo.tools.review.scoring.score import Score
 from reasoning_grpo.tools.review.scoring.uncertainty import CONFIDENCE, is_significantly_slower
@@ -91,7 +91,8 @@ def _names(sets: Sequence[RunSet]) -> list[str]:
     folders = [Path(os.path.commonpath([log.path.absolute().parent for log in runs.logs])) for runs in sets]
     if len(set(folders)) < len(folders):  # their runs lie side by side
         folders = [runs.logs[0].path.absolute().parent for runs in sets]
-    choices = [[(runs.submission or folder).name for runs, folder in zip(sets, folders, strict=True)]]
+    owners = [folder.parent if RUN.fullmatch(folder.name) else folder for folder in folders]
+    choices = [[(runs.submission or owner).name for runs, owner in zip(sets, owners, strict=True)]]
     choices += [["/".join(folder.parts[-depth:]) for folder in folders] for depth in range(1, 6)]
     numbered = [f"{name} ({position})" for position, name in enumerate(choices[0], 1)]
     return list(map(printable, next((names for names in choices if len(set(names)) == len(names)), numbered)))

@@ -22,7 +22,8 @@ SYSTEM = ["submission_platform", "system.ranks", "system.engine_devices", "syste
 def submission_findings(runs: RunSet, folder: Path, root: Path) -> Iterator[Finding]:
     system, benchmark = folder.resolve().parts[-2:]
     names = [log.path.name for log in runs.logs]
-    expected = [f"result_{number}.txt" for number in range(max(len(names), MIN_RUNS))]
+    fewest = 1 if runs.logs[0].has_fixed_budget else MIN_RUNS  # a fixed budget gets no score
+    expected = [f"result_{number}.txt" for number in range(max(len(names), fewest))]
     if names != expected and not is_official(runs.logs[0]):
         message = f"A submission has {MIN_RUNS} runs or more, numbered from 0; this has {', '.join(names)}."
         yield Finding("runs", message)
