@@ -114,11 +114,11 @@ def compare_steps(benchmark: str, steps: int, micro_batches: list[int], engine: 
 
 
 def compare_to_target(seeds: list[int], micro_batch: int, engine: str) -> dict[str, Any]:
-    target = load_config("tiny").eval.target
+    evaluation = load_config("tiny").eval
 
     def reported(name: str, seed: int, run: Run) -> dict[str, Any]:
         last = run.steps[-1]
-        reached, seconds = last.get("eval_accuracy", 0) >= target, last["elapsed_seconds"]
+        reached, seconds = evaluation.is_reached_by(last.get("eval_accuracy", 0)), last["elapsed_seconds"]
         outcome = "reached" if reached else "MISSED"
         print(
             f"{name}, seed {seed}: {outcome} at step {last['step']} in {seconds:.0f} s, {run.peak_gb:.2f} GB",

@@ -124,7 +124,7 @@ def test_a_result_explains_its_score_and_its_difference(cli, browser, submission
     browser.find_element("css selector", ".ranked a").click()
     assert texts(browser, "h1") == ["Rank 1, tied: 11.00 minutes to the target"]
     assert texts(browser, "#runs td:nth-child(3)") == ["dropped as slowest", "dropped as fastest", "counts"]
-    assert texts(browser, "#arithmetic") == ["Score = (11.000) ÷ 1 × 1 = 11.00 minutes"]
+    assert texts(browser, "#arithmetic") == ["Score = (11.000) ÷ 1 run × scaling factor 1 = 11.00 minutes"]
     assert texts(browser, "#sha256") == [file_sha256(archive)]
     assert (len(texts(browser, "figure")), "--" in texts(browser, "body")[0]) == (4, False)
     assert_nothing_is_clipped(browser)

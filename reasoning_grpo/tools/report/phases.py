@@ -9,7 +9,7 @@ from reasoning_grpo.activity import PHASES, ROLLOUT_PHASES
 from reasoning_grpo.runtime.output.log import Event, Log, number
 
 # In the order of a stacked bar, with the wait for disaggregated rollouts in their place.
-STACKED_PHASES = list(dict.fromkeys([*ROLLOUT_PHASES, "waiting", *PHASES]))
+STACKED_PHASES = list[str](dict.fromkeys([*ROLLOUT_PHASES, "waiting", *PHASES]))
 AFTER_THE_UPDATE = ("evaluation", "weight_sync", "waiting")  # latest first
 OTHER = "other"  # loading the problems, writing records and saving checkpoints
 # The official GRPO reference's names for our metrics.
