@@ -96,7 +96,9 @@ def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchm
     settings = [benchmark_file, "seed=null", "max_steps=12", "--seeds=3", "--other-seeds=3", "--prompts=8"]
     settings = ["calibrate", *settings, "optimizer.learning_rate=0.0005", f"output_dir={root}"]
     monkeypatch.setattr("reasoning_grpo.runtime.launch.inputs.secrets.randbits", lambda bits: next(seeds))
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write("<svg/>"))
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write('<svg width="300pt" height="200pt"/>')
+    )
 
     def interrupted(self, step, groups, probes, update=Learner.update):
         if step == 2 and next(updates) == 2:

@@ -95,7 +95,9 @@ KEYS += ["target_accuracy", "submission_benchmark", "submission_division", "subm
 @settings(max_examples=15)
 @given(st.lists(st.tuples(st.sampled_from(KEYS), st.sampled_from(["value", "step", "samples_count"]), ODD), min_size=1))
 def test_no_logged_value_crashes_a_command(cli, submission, tmp_path, monkeypatch, edits):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write("<svg/>"))
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write('<svg width="300pt" height="200pt"/>')
+    )
     shutil.copy(submission / "run_0" / "result.txt", submission / "result_0.txt")
     for key, field, value in edits:
         set_event(submission / "result_0.txt", key, **{field: value})

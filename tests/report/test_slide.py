@@ -45,7 +45,10 @@ def result(measured, tmp_path):
 def report(cli, tmp_path, monkeypatch):
     def make(*arguments):
         with monkeypatch.context() as patch:
-            patch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write("<svg/>"))
+            patch.setattr(
+                "matplotlib.figure.Figure.savefig",
+                lambda self, file, **_: file.write('<svg width="300pt" height="200pt"/>'),
+            )
             status, out, err = cli("report", *arguments, "-o", tmp_path / "page.html", "--json")
         assert status == 0, err
         return json.loads(out)

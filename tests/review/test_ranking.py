@@ -73,7 +73,9 @@ def test_other_work_is_not_ranked_against(cli, submission):
 
 
 def test_a_result_that_fails_review_is_not_ranked_and_bare_logs_are_marked(cli, submission, tmp_path, monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write("<svg/>"))
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write('<svg width="300pt" height="200pt"/>')
+    )
     roots = [tmp_path / name for name in ("honest", "stripped", "bare")]
     _, stripped, bare = (entry(submission, root, root.name, "x", [9 - 3 * n] * 3) for n, root in enumerate(roots))
     for folder in [*stripped.glob("run_*/evals"), *stripped.glob("run_*/rollouts"), *bare.glob("run_*")]:
