@@ -68,6 +68,7 @@ def write_report(
         "page.html",
         path,
         benchmarks=", ".join(dict.fromkeys(log.benchmark for log in logs)),
+        kinds=list(dict.fromkeys(runs.name for runs in sets)),
         passed=passed,
         is_audited=len(scores) == len(sets) and all(score.is_audited for score in scores),
         causes=_causes(logs, checks)[:CAUSES_SHOWN],
