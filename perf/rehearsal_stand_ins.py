@@ -50,10 +50,35 @@ class Stage(ExitStack):
             (policy, "packed_attention", lambda ends, device: self._attend),
             (logprobs, "CPU_CHUNK_LOGITS", logprobs.DEVICE_CHUNK_LOGITS),
             (logprobs, "plan_chunks", self._on_real_tensors(logprobs.plan_chunks)),
+            (logprobs._ChunkLogprobs, "forward", self._as_head(logprobs._ChunkLogprobs.forward)),
+            (logprobs._ChunkLogprobs, "backward", self._as_head(logprobs._ChunkLogprobs.backward)),
             (ParallelExperts, "counts", lambda experts, chosen: self._even_counts(experts, chosen)),
         ):
             self.enter_context(patch.object(owner, name, stand_in))
         return self
+
+    def use_kernels(self) -> None:
+        """Count the passes of softmax_kernels.py: one reads the logits, and the other rewrites them."""
+
+        def log_normalizers(logits: Tensor) -> Tensor:
+            self._meter.launch(0, logits.nbytes)
+            return logits.new_empty(len(logits), dtype=torch.float32)
+
+        def target_logprobs(logits: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
+            return logits[rows, targets].float() / temperature - log_normalizers(logits)[rows]
+
+        def scale_probs(logits: Tensor, scales: Tensor, temperature: float) -> None:
+            log_normalizers(logits)
+            self._meter.launch(0, 2 * logits.nbytes)
+
+        self.enter_context(patch.object(logprobs, "PLAIN_SOFTMAX", logprobs.Softmax(target_logprobs, scale_probs)))
+
+    def _as_head(self, function: Any) -> Any:
+        def call(*arguments: Any) -> Any:
+            with patch.object(self._meter, "part", "head"):
+                return function(*arguments)
+
+        return staticmethod(call)
 
     def _make_fake(self, model: nn.Module) -> None:
         for module in model.modules():
@@ -101,10 +126,11 @@ class _FusedAttention(torch.autograd.Function):
         output = query.new_empty(*query.shape[:3], value.shape[3])
         context.save_for_backward(query, key, value, output, query.new_empty(query.shape[:3], dtype=torch.float32))
         context.meter, context.flops = meter, flops
-        meter.flops += flops
+        meter.launch(flops, query.nbytes + key.nbytes + value.nbytes + output.nbytes)
         return output
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        context.meter.flops += context.flops * 5 // 2
-        return *map(torch.empty_like, context.saved_tensors[:3]), None, None
+        saved = context.saved_tensors
+        context.meter.launch(context.flops * 5 // 2, 2 * sum(tensor.nbytes for tensor in saved))
+        return *map(torch.empty_like, saved[:3]), None, None

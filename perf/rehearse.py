@@ -1,7 +1,7 @@
 """Run one step of one trainer of a whole job, on tensors that have shapes but no memory.
 
-It needs no GPU, no weights and no other rank. It prints the peak memory, the FLOPs, and the bytes and calls of each
-collective. The last line of stdout is JSON. rehearsal_stand_ins.py has all that differs from a real trainer.
+It needs no GPU, no weights and no other rank. It prints the peak memory, the work per token, and the bytes and calls of
+each collective. The last line of stdout is JSON. rehearsal_stand_ins.py has all that differs from a real trainer.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from rehearsal_meter import Meter
 from rehearsal_stand_ins import Stage
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from reasoning_grpo.config import Config, load_config
+from reasoning_grpo.config import Config, changed, load_config
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.files import fetch_model_config, model_settings
 from reasoning_grpo.rollout.worker import PROBE_SIZES
@@ -30,7 +30,7 @@ from reasoning_grpo.training.protocol import MicroBatch, TrainerSetup
 GIB = 2**30
 
 
-def rehearse(config: Config, folder: Path, micro_batches: int, skew: float) -> dict[str, Any]:
+def rehearse(config: Config, folder: Path, micro_batches: int, skew: float, kernels: bool) -> dict[str, Any]:
     system, plan = config.system, make_plan(config, folder)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=system.training_ranks)
     tokens, vocabulary = (
@@ -42,6 +42,8 @@ def rehearse(config: Config, folder: Path, micro_batches: int, skew: float) -> d
 
     meter = Meter()
     with Stage(meter, skew, min(tokens, config.max_sequence_length)) as stage:
+        if kernels:
+            stage.use_kernels()
         trainer = FsdpTrainer(
             TrainerSetup(config, folder, torch.device("cpu"), plan.dtype, lambda _: None, plan.layout)
         )
@@ -56,10 +58,11 @@ def rehearse(config: Config, folder: Path, micro_batches: int, skew: float) -> d
                     reference = trainer.score(samples, reference=True) if config.loss.kl_weight else None
                     batches.append(MicroBatch(samples, ones, ones.bool(), ones, reference_logprobs=reference))
                 trainer.forward_backward(batches, tokens)
+                meter.part = "optimizer"
                 trainer.optimizer_step(config.optimizer.learning_rate)
-    estimate = {
-        part: size for part, size in plan.peaks["training"].items() if not part.startswith(("runtime", "engine"))
-    }
+    planned = make_plan(changed(config, {"system.compile": kernels}), folder).peaks["training"]
+    estimate = {part: size for part, size in planned.items() if not part.startswith(("runtime", "engine"))}
+    trained = tokens * micro_batches
     return {
         "layers": plan.shape.config.num_hidden_layers,
         "trainers": system.training_ranks,
@@ -69,7 +72,10 @@ def rehearse(config: Config, folder: Path, micro_batches: int, skew: float) -> d
         "state_gib": state / GIB,
         "peak_gib": meter.peak_bytes / GIB,
         "plan_gib": sum(estimate.values()) / GIB,
-        "flops": meter.flops,
+        "flops": sum(work["flops"] for work in meter.work.values()),
+        "per_token": {
+            part: {name: count / trained for name, count in work.items()} for part, work in meter.work.items()
+        },
         "collectives": {name: {"bytes": size, "calls": meter.calls[name]} for name, size in meter.sent.items()},
     }
 
@@ -81,6 +87,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="default: all")
     parser.add_argument("--micro-batches", type=int, default=2, help="from the second on, gradients are held too")
     parser.add_argument("--skew", type=float, default=1, help="times its fair share of tokens that the experts get")
+    parser.add_argument("--kernels", action="store_true", help="count the head's Triton kernels, of system.compile")
     options = parser.parse_intermixed_args()
     if min(options.layers or 1, options.micro_batches) < 1 or options.layers == 0 or not 0 <= options.skew <= 1000:
         parser.error("counts must be positive, and --skew from 0 to 1000")
@@ -93,7 +100,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             settings |= {"num_hidden_layers": options.layers, "layer_types": None} if options.layers else {}
             (Path(folder) / "config.json").write_text(json.dumps(settings))
-            result = rehearse(config, Path(folder), options.micro_batches, options.skew)
+            result = rehearse(config, Path(folder), options.micro_batches, options.skew, options.kernels)
     except BadInput as error:
         parser.error(str(error))
 
@@ -103,6 +110,11 @@ def main() -> None:
         "Peak memory {peak_gib:.1f} GiB, of which {state_gib:.1f} is state; `plan` estimates {plan_gib:.1f}\n"
         "FLOPs {flops:.3g}".format(**result)
     )
+    rows = [
+        [part, f"{work['flops'] / 1e9:.3g}", f"{work['bytes'] / 1e6:.3g}", f"{work['launches']:.3g}"]
+        for part, work in result["per_token"].items()
+    ]
+    print(table_text(rows, ["per token", "GFLOP", "MB moved", "launches"], right_aligned=(1, 2, 3)))
     rows = [[name, f"{sent['bytes'] / 1e9:.2f}", sent["calls"]] for name, sent in result["collectives"].items()]
     print(table_text(rows, ["collective", "GB sent", "calls"], right_aligned=(1, 2)))
     print(json.dumps(result))

@@ -27,7 +27,7 @@ from reasoning_grpo.verifier.grading import Verifier
 EVALUATION_BATCH = 64
 
 
-def trl_arguments(config: Config, micro_batch: int) -> GRPOConfig:
+def trl_arguments(config: Config, micro_batch: int, **further: Any) -> GRPOConfig:
     adamw, on_gpu = config.optimizer, torch.cuda.is_available()
     return GRPOConfig(
         output_dir=config.output_dir,
@@ -54,6 +54,7 @@ def trl_arguments(config: Config, micro_batch: int) -> GRPOConfig:
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **further,
     )
 
 

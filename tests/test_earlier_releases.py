@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 from reasoning_grpo.config import definitions, load_config
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
-from reasoning_grpo.config.schema import KEYS
+from reasoning_grpo.config.schema import KEYS, RECIPE_KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.rollout.transformers.batch import Batch
@@ -270,7 +270,8 @@ def test_an_unchanged_benchmark_keeps_its_references_and_its_table(tmp_path):
 @pytest.mark.parametrize("stored", sorted((FOURTH / "benchmarks").iterdir()), ids=lambda path: path.stem)
 def test_the_fourth_rules_keep_their_benchmarks(stored):
     as_stored = definitions.build_config(definitions.read_layer(stored))
-    assert definitions.shipped_benchmark(stored.stem, 4) == as_stored
+    on_record = definitions.shipped_benchmark(stored.stem, 4)
+    assert [on_record.value(key) for key in RECIPE_KEYS] == [as_stored.value(key) for key in RECIPE_KEYS]
 
 
 @pytest.mark.parametrize(("made_under", "warns"), [(3, False), (2, True)])
@@ -285,6 +286,7 @@ def test_references_of_the_third_rules_serve_the_fourth_without_a_warning(cli, s
 @pytest.mark.parametrize("release", [SECOND, THIRD, FOURTH], ids=lambda path: path.name)
 def test_bench_does_an_earlier_releases_tokens(quick_cli, cache, tmp_path, release):
     work = ["model.name=example/miniature", "--steps=2", "system.engine=transformers", f"output_dir={tmp_path / 'b'}"]
+    work += ["bench.median_tokens=null", "bench.spread=0.5", "bench.prompt_tokens=128", "bench.accuracy=0.5"]
     assert quick_cli("bench", "tiny", *work)[0] == 0
     ours, theirs = (json.loads((folder / "bench.json").read_text()) for folder in (tmp_path / "b", release))
     assert theirs.keys() <= ours.keys()

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -54,11 +55,24 @@ def test_no_secret_or_home_folder_is_left_even_after_an_interruption(tmp_path):
     assert not [path for path in tmp_path.iterdir() if any(text in path.read_text() for text in ("hunter2", "/ada"))]
 
 
+def test_checks_run_side_by_side_and_a_timing_alone(tmp_path):
+    def meeting(name, other):
+        """It ends only once the other has begun."""
+        wait = f"\nwhile not (folder / '{other}_began').exists(): time.sleep(0.01)"
+        return stage(name, f"{start}(folder / '{name}_began').touch(){wait}\n(folder / '{name}_ended').touch()")
+
+    start = f"import pathlib, time; folder = pathlib.Path({str(tmp_path)!r}); "
+    count_ended = f"{start}print(len(list(folder.glob('*_ended'))))"
+    stages = [meeting("run", "doctor"), meeting("doctor", "run"), stage("bench", count_ended)]
+    assert qualify.qualify(stages, tmp_path, "host", DEADLINE, secrets=[]) == 0
+    assert summary(tmp_path)["bench"] == ("passed", "2")
+
+
 def test_the_gpu_tests_are_found_and_run_only_with_cuda(tmp_path):
     on_gpu, on_cpu = (qualify.plan_stages(tmp_path, [], device, "gsm8k") for device in ("cuda", "cpu"))
     assert tuple(stage.name for stage in on_gpu) == qualify.STAGES
-    assert (on_gpu[0].why_skipped(), on_cpu[0].why_skipped()) == ("", "These tests need CUDA.")
-    files = {Path(argument).name for argument in on_gpu[0].arguments}
+    assert (on_gpu[1].why_skipped(), on_cpu[1].why_skipped()) == ("", "These tests need CUDA.")
+    files = {Path(argument).name for argument in on_gpu[1].arguments}
     assert ({"test_packing.py", "test_trainer.py"} <= files, "test_qualify.py" in files) == (True, False)
 
 
@@ -93,9 +107,15 @@ def test_the_script_names_an_interpreter_that_cannot_run_it(tmp_path):
 
 @pytest.mark.usefixtures("warm_start")
 def test_the_summary_has_the_figures_of_the_real_commands(benchmark_file, tmp_path):
-    stages = qualify.plan_stages(tmp_path, ["system=cpu"], "cpu", str(benchmark_file), trained=str(benchmark_file))
-    chosen = [stage for stage in stages if stage.name in ("run", "replay", "bench")]
+    stages = qualify.plan_stages(
+        tmp_path, ["system=cpu", "system.engine=transformers"], "cpu", str(benchmark_file), trained=str(benchmark_file)
+    )
+    (two_ranks,) = (stage for stage in stages if stage.name == "two_ranks")
+    arguments = [argument.replace("system.nodes=1", "system.nodes=2") for argument in two_ranks.arguments]
+    as_on_one_gpu = replace(two_ranks, arguments=arguments, variables=qualify.two_nodes())
+    chosen = [*(stage for stage in stages if stage.name in ("run", "replay", "moe")), as_on_one_gpu]
     assert qualify.qualify(chosen, tmp_path, "host", DEADLINE, secrets=[]) == 0, summary(tmp_path)
     details = [detail for _, detail in summary(tmp_path).values()]
-    for detail, text in zip(details, ["target reached in", "steps confirmed", "tokens/s per device"], strict=True):
+    expected = ["target reached in", "qwen3_30b on transformers", "steps confirmed", "tokens/s per device"]
+    for detail, text in zip(details, expected, strict=True):
         assert text in detail

@@ -50,3 +50,9 @@ system:
   engine_options:
     # As in NeMo-RL, where Inductor's kernels and vLLM's rotary kernel gave this model spikes in its log-probs.
     compilation_config: {backend: eager, custom_ops: [all, -rotary_embedding]}
+
+bench:
+  # DeepScaleR's authors saw the mean length fall from 5,500 to 3,500. These give 4,400, and NeMo-RL's mean reward.
+  median_tokens: 4000
+  spread: 0.7
+  accuracy: 0.52

@@ -33,6 +33,7 @@ loss:
   importance_cap: 2
   kl_weight: 0.01
   kl_cap: 10
+  kl_gradient: exact
 
 optimizer:
   learning_rate: 1.2e-6
@@ -47,3 +48,7 @@ eval:
   provisional: true
   first_samples: 81920 # step 20
   every_samples: 20480 # 5 steps
+
+bench:
+  # NeMo-RL's timed step of the instruction-tuned model has 744 tokens per sample. These give 760 with the prompt.
+  median_tokens: 560

@@ -41,3 +41,8 @@ eval:
   provisional: true
   first_samples: 122880 # step 120
   every_samples: 10240 # 10 steps
+
+bench:
+  # TRL's issue 6263 measured 274 and 315 tokens for two sister models. The accuracy is about that of AReaL's curves.
+  median_tokens: 300
+  accuracy: 0.76

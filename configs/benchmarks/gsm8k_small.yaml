@@ -41,3 +41,8 @@ eval:
   provisional: true
   first_samples: 61440 # step 240
   every_samples: 5120 # 20 steps
+
+bench:
+  # TRL's issue 6263 measured this median. The accuracy lies between the untrained model's and the target.
+  median_tokens: 274
+  accuracy: 0.52

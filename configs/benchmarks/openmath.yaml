@@ -30,8 +30,10 @@ selection:
 loss:
   baseline: leave_one_out
   clip_high: 0.2
+  importance_cap: 2 # its source has no importance weight
   kl_weight: 0.01
   kl_cap: 10
+  kl_gradient: exact
 
 optimizer:
   learning_rate: 5e-6

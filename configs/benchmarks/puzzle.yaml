@@ -41,3 +41,10 @@ eval:
 
 system:
   micro_batch_tokens: 2048  # a CPU's default suits a larger model
+
+bench:
+  # Fitted to the reference runs, whose steps have 8,500 tokens and use 18% of their slots.
+  median_tokens: 32
+  spread: 1.25
+  min_tokens: 20
+  accuracy: 0.39

@@ -30,6 +30,7 @@ loss:
   importance_cap: 2
   kl_weight: 0.01
   kl_cap: 10
+  kl_gradient: exact
 
 optimizer:
   learning_rate: 3e-7

@@ -43,3 +43,10 @@ eval:
   provisional: false
   first_samples: 448
   every_samples: 64
+
+bench:
+  # Fitted to the reference runs, whose steps have 1,080 tokens and use 71% of their slots.
+  median_tokens: 17
+  spread: 0.2
+  prompt_tokens: 40
+  accuracy: 0.32

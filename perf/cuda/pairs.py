@@ -1,4 +1,4 @@
-"""Run both rehearsals for each shipped pair that `plan` says will fit. Start it with perf/rehearse_cuda.sh."""
+"""Run the rehearsals for each shipped pair that `plan` says will fit. Start it with perf/rehearse_cuda.sh."""
 
 import os
 import subprocess
@@ -42,6 +42,7 @@ def main() -> int:
     results = [
         passes("engines.py", ["h100", *pairs], LD_LIBRARY_PATH=libraries),
         passes("engines.py", ["b200", "gsm8k:1xh100"], LD_LIBRARY_PATH=libraries),
+        passes("head.py", []),
         *(passes("attention.py", list(sizes), LD_PRELOAD=str(DRIVER)) for sizes in sorted(attentions)),
     ]
     print("The rehearsal passed." if all(results) else f"The rehearsal FAILED in {results.count(False)} parts.")

@@ -25,7 +25,10 @@ The aggregation turns the tokens' losses into the loss of an update:
     sequence_mean    the mean over completions of their own means   GRPO (Shao et al. 2024, arXiv:2402.03300)
     constant         the sum ÷ (completions × the length limit)     Dr. GRPO (Liu et al. 2025, arXiv:2503.20783)
 
-The KL estimator is also GRPO's, and the separate upper clip is DAPO's.
+The separate upper clip is DAPO's. The KL term is GRPO's k3 estimator, with d = log π − log π_reference:
+
+    k3       exp(−d) + d − 1   Its gradient, 1 − exp(−d), is not that of the KL.
+    exact    r · k3            Its gradient is r·d, whose mean is the KL's (DeepSeek 2025, arXiv:2512.02556).
 
 Every tensor here has the shape (tokens,): the completion tokens of all samples, end to end, with no padding.
 `lengths` gives each completion's number of tokens.
@@ -81,6 +84,7 @@ def token_terms(
     importance_bounds: tuple[float, float] | None = None,
     kl_weight: float = 0.0,
     kl_cap: float | None = None,
+    kl_gradient: str = "k3",
     reference_logprobs: Tensor | None = None,
 ) -> TokenTerms:
     """Compute each token's loss by the formulas above. The gradient flows through `logprobs` alone."""
@@ -128,6 +132,8 @@ def token_terms(
     kl, kl_capped = torch.zeros_like(losses), never
     if reference_logprobs is not None:
         kl = kl_estimate(logprobs, masked(reference_logprobs.detach()))
+    if kl_gradient == "exact":
+        kl = kl * log_r.exp()
     if kl_weight and kl_cap is not None:
         losses, kl_capped = losses + kl_weight * kl.clamp(max=kl_cap), kl > kl_cap
     elif kl_weight:

@@ -43,6 +43,8 @@ def token_losses(
     losses = torch.cat([_weighted_objective(settings, *completion) for completion in zip(*parts, strict=True)])
     if reference is not None:
         kl = torch.exp(reference - now) - (reference - now) - 1
+        if settings.kl_gradient == "exact":
+            kl = kl * torch.exp(now - old)
         losses = losses + settings.kl_weight * (kl if settings.kl_cap is None else kl.clamp(max=settings.kl_cap))
     return losses
 

@@ -19,8 +19,13 @@ def tune(
     config: Config, choices: Choices, steps: int, minutes: float, output: Path, random_weights: bool = False
 ) -> int:
     tuning = run_tune(config, choices, steps, minutes, output, random_weights, after_search=_print_trials)
+    if not tuning.is_complete:
+        print("The search is incomplete, since its time ran out. Raise --minutes, or give fewer values to try.")
     if tuning.best.failure:
         print("No trial finished, so no system file was written.")
+        return 1
+    if not (tuning.is_complete or tuning.best.changes):
+        print("It had confirmed no gain by then, so no system file was written.")
         return 1
     if tuning.best.changes:
         difference = f"{tuning.gradient_difference:.1e} (limit {tuning.tolerance:g})"

@@ -1,5 +1,6 @@
 """Which of vLLM's arguments system.engine_options may set, and what they do to the logged precisions."""
 
+import os
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -53,6 +54,10 @@ def require_allowed_options(options: dict[str, Any]) -> None:
                 f"{KEY}.{name}={value} has a precision that the log cannot name. "
                 f"Choose from {', '.join(LOWERING[name][1])}",
             )
+    if options.get("kv_offloading_backend", "native") != "native":
+        raise Conflict(
+            KEY, f"{KEY}.kv_offloading_backend is refused, because a sync cannot clear its cache. Use native"
+        )
     for name, reason in REFUSED_ATTENTION.items():
         if _attention_config(options).get(name):
             raise Conflict(KEY, f"{KEY}.attention_config.{name} is refused, because {reason}. Leave it out")
@@ -65,6 +70,15 @@ def lowered_precisions(options: dict[str, Any]) -> dict[str, str]:
 def speculates_with(options: dict[str, Any]) -> bool:
     """Test for speculative decoding, which keeps the distribution but not the seeded draws."""
     return any(value and name.startswith(("spec_", "speculative_")) for name, value in options.items())
+
+
+def other_random_numbers(options: dict[str, Any]) -> list[str]:
+    """Name the settings under which vLLM leaves the sampling rule."""
+    settings = {
+        f"{KEY}.use_fp64_gumbel": options.get("use_fp64_gumbel"),
+        "VLLM_USE_V2_MODEL_RUNNER=0": os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "0",
+    }
+    return [name for name, is_set in settings.items() if is_set]
 
 
 def names_attention_backend(options: dict[str, Any]) -> bool:

@@ -181,6 +181,9 @@ class LossConfig(Section):
     kl_cap: float | None = fixed(
         None, "The cap on each token's KL term. A capped term has no gradient. null is no cap.", gt=0, since=4
     )
+    kl_gradient: Literal["k3", "exact"] = fixed(
+        "k3", "k3, as in GRPO's paper, or exact, which weights k3 by the policy ratio as NeMo-RL and TRL do.", since=5
+    )
     objective: str = fixed("clip", "clip (PPO's), gspo, cispo, or a custom module:function.", since=4)
     aggregation: Literal["token_mean", "sequence_mean", "constant"] = fixed(
         "token_mean",
@@ -352,7 +355,7 @@ class SystemConfig(Section):
     )
     skip_zero_advantage: bool = free(True, "Skip samples whose gradient is exactly zero.")
     activation_checkpointing: bool = free(False, "Recompute each layer in the backward pass to save memory.")
-    compile: bool = free(False, "torch.compile the trainer's layers and log-probs.")
+    compile: bool = free(False, "torch.compile the trainer's layers. On a GPU, also use Triton for the head.")
     engine_tensor_parallel: int | None = free(
         None, "The vLLM engine's tensor parallelism. null is the fewest that hold the model, and 1 on a CPU.", ge=1
     )

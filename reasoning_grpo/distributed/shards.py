@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.functional import pad
 
 from reasoning_grpo.distributed.layout import Layout
-from reasoning_grpo.models.weights import Rows, expert_matrices, holds_experts
+from reasoning_grpo.models.weights import Rows, WeightStream, checkpoint_views, expert_matrices, holds_experts
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,23 @@ def local(tensor: Tensor) -> Tensor:
 def whole(tensor: Tensor) -> Tensor:
     """Gather a tensor if it is a DTensor."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def gathered_weights(name: str, tensor: Tensor, layout: Layout, bucket_bytes: float) -> WeightStream:
+    """Yield a stored tensor whole, under its checkpoint names. Stacked experts are gathered a bucket at a time."""
+    if not (holds_experts(name) and isinstance(tensor, DTensor)):
+        yield from checkpoint_views(name, whole(tensor))
+        return
+    trainer, count, shard = dist.get_rank(), len(tensor), tensor.to_local()
+    experts, rows = layout.local_expert_rows(trainer, count, tensor.shape[1])
+    per_bucket = max(1, int(bucket_bytes * count // tensor.nbytes))
+    for first in range(0, count, per_bucket):
+        bucket = shard.new_zeros(min(per_bucket, count - first), *tensor.shape[1:])
+        if trainer < layout.shards:  # each value comes from the first replica alone, so the sum is exact
+            for expert in overlap(experts, range(first, first + per_bucket)):
+                bucket[expert - first, rows.start : rows.stop] = shard[expert - experts.start]
+        dist.all_reduce(bucket)
+        yield from checkpoint_views(name, bucket, first)
 
 
 def shard_shape(name: str, shape: torch.Size, layout: Layout, trainer: int) -> tuple[int, ...]:

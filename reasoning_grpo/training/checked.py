@@ -16,6 +16,7 @@ from reasoning_grpo.models.shape import ModelShape
 from reasoning_grpo.models.weights import WeightStream, buffer_names, checkpoint_views, holds_experts, stored_tensors
 from reasoning_grpo.records import Sample
 from reasoning_grpo.training.protocol import (
+    KL_KEYS,
     VARIANT_KEYS,
     Gradient,
     MicroBatch,
@@ -51,7 +52,7 @@ def checked_trainer_class(config: Config, has_experts: bool) -> Any:
     bases = (base for base in trainer.__mro__ if {"supported_keys", "forward_backward"} & vars(base).keys())
     owner = next(bases, trainer)
     supported = vars(owner).get("supported_keys", ())
-    has_effect = {"loss.kl_cap": bool(config.loss.kl_weight), "optimizer.freeze_routers": has_experts}
+    has_effect = dict.fromkeys(KL_KEYS, bool(config.loss.kl_weight)) | {"optimizer.freeze_routers": has_experts}
     for key in VARIANT_KEYS:
         if config.value(key) != KEYS[key].field.default and has_effect.get(key, True) and key not in supported:
             raise BadInput(

@@ -26,7 +26,8 @@ from reasoning_grpo.models.weights import Rows, WeightStream
 from reasoning_grpo.records import Sample
 
 # The keys that change a trainer's mathematics, and that it could overlook. The learner applies loss.mask_truncated.
-VARIANT_KEYS = ("loss.objective", "loss.aggregation", "loss.importance_mask", "loss.kl_cap", "optimizer.freeze_routers")
+KL_KEYS = ("loss.kl_cap", "loss.kl_gradient")  # these have no effect without a KL term
+VARIANT_KEYS = ("loss.objective", "loss.aggregation", "loss.importance_mask", *KL_KEYS, "optimizer.freeze_routers")
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class MicroBatch:
             "importance_bounds": settings.importance_bounds,
             "kl_weight": settings.kl_weight,
             "kl_cap": settings.kl_cap,
+            "kl_gradient": settings.kl_gradient,
         }
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from reasoning_grpo import policy_loss, token_advantages
 from reasoning_grpo.algorithm import plain
+from reasoning_grpo.algorithm.loss import token_terms
 from reasoning_grpo.config.schema import LossConfig
 from reasoning_grpo.records import Completion, Sample
 from reasoning_grpo.training.protocol import MicroBatch
@@ -99,17 +100,32 @@ def test_a_capped_kl_term_has_no_gradient():
     assert policy_loss(torch.zeros(4), with_sums=True, **inputs(**capped))[1]["kl_capped"] == 1
 
 
+@pytest.mark.parametrize(("kl_gradient", "is_exact"), [("exact", True), ("k3", False)])
+def test_only_the_exact_kl_term_has_the_gradient_of_the_kl(kl_gradient, is_exact):
+    """Each of four tokens is drawn from an earlier policy, so its term is weighted by that policy's probability."""
+    logits, old, reference = torch.randn(3, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    now, old, reference = logits.requires_grad_().log_softmax(0), old.log_softmax(0), reference.log_softmax(0)
+    settings = {"kl_weight": 1, "kl_gradient": kl_gradient, "reference_logprobs": reference}
+    every = torch.ones(4, dtype=torch.bool)
+    terms = token_terms(now, old_logprobs=old, engine_logprobs=old, advantages=0 * old, mask=every, **settings)
+    ours, true = (
+        torch.autograd.grad(kl, logits, retain_graph=True)[0]
+        for kl in (old.exp() @ terms.loss, now.exp() @ (now - reference))
+    )
+    assert torch.allclose(ours, true) == is_exact
+
+
 @given(
     objective=st.sampled_from(["clip", "gspo", "cispo", "examples.soft_gate:objective"]),
     aggregation=st.sampled_from(["token_mean", "sequence_mean", "constant"]),
     mask=st.sampled_from([None, "token", "sequence"]),
-    kl_cap=st.sampled_from([None, 0.1]),
+    kl=st.fixed_dictionaries({"kl_cap": st.sampled_from([None, 0.1]), "kl_gradient": st.sampled_from(["k3", "exact"])}),
     micro_batches=st.lists(st.lists(st.integers(1, 6), min_size=1, max_size=3), min_size=1, max_size=3),
     seed=st.integers(0, 999),
 )
-def test_any_variant_in_any_micro_batches_is_the_plain_loss(objective, aggregation, mask, kl_cap, micro_batches, seed):
+def test_any_variant_in_any_micro_batches_is_the_plain_loss(objective, aggregation, mask, kl, micro_batches, seed):
     importance = {"importance_mask": mask, "importance_bounds": mask and (0.7, 1.5)}
-    settings = LossConfig(objective=objective, aggregation=aggregation, kl_weight=0.3, kl_cap=kl_cap, **importance)
+    settings = LossConfig(objective=objective, aggregation=aggregation, kl_weight=0.3, **kl, **importance)
     lengths, noise = [length for batch in micro_batches for length in batch], torch.Generator().manual_seed(seed)
     now, old, engine, reference = 0.4 * torch.randn(4, sum(lengths), generator=noise, dtype=torch.float64) - 2
     advantages = token_advantages(torch.randn(len(lengths), generator=noise).double(), torch.tensor(lengths))

@@ -80,6 +80,19 @@ def test_the_rehearsal_agrees_with_the_plan_and_with_arithmetic():
     assert result["collectives"]["all-to-all over 128"] == {"bytes": pytest.approx(sent, rel=1e-3), "calls": exchanges}
 
 
+def test_the_heads_kernels_make_three_products_and_move_14_bytes_per_logit():
+    program = [sys.executable, ROOT / "perf/rehearse.py", "gsm8k_small", "system=1xh100", "--layers=1", "--kernels"]
+    result = json.loads(subprocess.check_output(program, timeout=DEADLINE).splitlines()[-1])
+    head, vocabulary, width = result["per_token"]["head"], 151_936, 896
+    assert head["flops"] == pytest.approx(3 * 2 * vocabulary * width, rel=0.01)
+    assert head["bytes"] == pytest.approx(14 * vocabulary, rel=0.08)  # the rest is the head's weights
+    assert result["peak_gib"] == pytest.approx(result["plan_gib"], rel=0.15)
+
+
+def test_saving_deepseek_v3_gathers_no_whole_layer_of_experts(cli):
+    assert plan(cli, "deepseek_v3", "system=64x8xh100")["gib"]["saving"]["gathered weights"] < 8  # a layer has 42
+
+
 @pytest.mark.parametrize("memory", [40, 16])
 def test_the_advice_makes_it_fit(cli, memory):
     small = ["gsm8k", f"system.device_memory_gib={memory}"]

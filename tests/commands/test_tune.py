@@ -16,6 +16,7 @@ from reasoning_grpo.tools.bench.choices import (
     split_choices,
     with_legal_schedule,
 )
+from reasoning_grpo.tools.bench.trials import Trials
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from tests.processes import ROOT, command
 
@@ -93,6 +94,14 @@ def test_a_winner_must_keep_the_gradient(quick_cli, benchmark_file, tmp_path, mo
     assert (tmp_path / "best.yaml").exists() != cheats
     difference = float(re.search(r"differs from the default's by (\S+)", out)[1])
     assert 0.1 < difference < 1 if cheats else 0 < difference < 1e-5  # other micro-batches round in another way
+
+
+def test_a_search_whose_time_ran_out_is_incomplete(quick_cli, benchmark_file, tmp_path, monkeypatch):
+    run = Trials.run
+    monkeypatch.setattr(Trials, "run", lambda trials, changes, left: run(trials, changes, 0 if changes else left))
+    settings = ["system.micro_batch_tokens=50,999", "--steps=1"]
+    status, out, _ = quick_cli("tune", benchmark_file, *settings, "-o", tmp_path / "best.yaml")
+    assert (status, "incomplete" in out, "No change beats" in out, list(tmp_path.iterdir())) == (1, True, False, [])
 
 
 def test_the_time_budget_ends_a_trial(quick_cli, benchmark_file, tmp_path):

@@ -69,7 +69,7 @@ def test_a_consortiums_benchmark_holds_under_all_rules_that_log_its_hash(tmp_pat
     definition = (CONFIGS / "benchmarks/tiny.yaml").read_text().replace("benchmark: tiny", "benchmark: theirs")
     (tmp_path / "theirs.yaml").write_text(definition)
     monkeypatch.setenv(VARIABLE, str(tmp_path))
-    assert [version for version in range(1, 6) if shipped_benchmark("theirs", version)] == [3, 4]
+    assert [version for version in range(1, 7) if shipped_benchmark("theirs", version)] == [3, 4, 5]
 
 
 def test_an_earlier_closed_run_repeats_and_resumes_with_its_own_recipe():
@@ -121,7 +121,7 @@ def test_every_benchmark_dithers_and_evaluates_late(name):
 @pytest.mark.parametrize("name", shipped("benchmarks"))
 def test_a_kl_term_is_capped_and_an_moe_recipe_is_stabilized(name):
     config = load_config(name)
-    assert config.loss.kl_cap == (10 if config.loss.kl_weight else None)
+    assert (config.loss.kl_cap, config.loss.kl_gradient) == ((10, "exact") if config.loss.kl_weight else (None, "k3"))
     if name in ("qwen3_30b", "deepseek_v3"):
         updates = config.optimizer.mini_batches * config.optimizer.updates_per_step
         assert (updates, config.loss.importance_cap, config.optimizer.freeze_routers) == (1, 2, True)

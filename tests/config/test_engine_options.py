@@ -72,7 +72,7 @@ def test_our_engine_has_one_rule_under_any_name(name):
     "option",
     [
         *("logprobs_mode=raw_logprobs", "generation_config=auto", "override_generation_config.top_k=5", "seed=1"),
-        *("logits_processors=a:B", "hf_overrides.a=1", "load_format=dummy"),
+        *("logits_processors=a:B", "hf_overrides.a=1", "kv_offloading_backend=lmcache", "load_format=dummy"),
         *("dtype=float16", "tensor_parallel_size=2", "max_model_len=8", "quantization=awq", "block-size=8"),
         *("kv_cache_dtype=turboquant_3bit_nc", "attention_config.use_prefill_query_quantization=true"),
     ],

@@ -115,7 +115,8 @@ def vllm_guards_fire(rig):
         rig.sample([1], 1)
     rig.engine.load_weights(weights.items())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rig.engine.llm, "reset_prefix_cache", lambda: False)
+        scheduler = rig.engine.llm.llm_engine.engine_core.engine_core.scheduler
+        patch.setattr(scheduler, "reset_connector_cache", lambda: False)  # as if offloaded keys could not be cleared
         with pytest.raises(RunFailed, match="prefix cache"):
             rig.engine.load_weights(weights.items())
 

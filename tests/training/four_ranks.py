@@ -16,10 +16,10 @@ from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.channel import TIMEOUT
 from reasoning_grpo.distributed.job import join_job
 from reasoning_grpo.distributed.layout import EngineLayout
-from reasoning_grpo.distributed.shards import whole
+from reasoning_grpo.distributed.shards import gathered_weights, whole
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.models.export import export_model, saved_weights
-from reasoning_grpo.models.weights import checkpoint_tensors
+from reasoning_grpo.models.weights import checkpoint_tensors, holds_experts
 from reasoning_grpo.records import Progress
 from reasoning_grpo.runtime.output.folder import RunFolder
 from reasoning_grpo.runtime.output.saving import Checkpoints
@@ -62,6 +62,17 @@ def assert_an_engine_gets_its_own_experts_only(folder, job, *layout):
     for engine in (EngineLayout(4, True), EngineLayout(2, True), EngineLayout(2)):
         expected = checkpoint_tensors(plain.load(folder).to(job.dtype), partial(engine.own_experts, job.rank))
         torch.testing.assert_close(synced(folder, job, learner, engine=engine), expected, atol=0, rtol=0)
+
+
+def assert_weights_are_gathered_a_few_experts_at_a_time(folder, job, *layout):
+    _, learner = make_learner(folder, job, *layout)
+    expected = checkpoint_tensors(plain.load(folder))
+    torch.testing.assert_close(dict(learner.trainer.weights()), expected, atol=0, rtol=0)
+    name, stacked = next(pair for pair in learner.trainer.sharded_weights().items() if holds_experts(pair[0]))
+    two_experts = 2 * stacked.nbytes // len(stacked)
+    for matrix, tensor in gathered_weights(name, stacked, learner.trainer._layout, two_experts):
+        assert torch.equal(tensor, expected[matrix])
+        assert tensor.untyped_storage().nbytes() <= two_experts
 
 
 def assert_a_rank_may_receive_no_token(folder, job, scratch):
@@ -127,6 +138,8 @@ if __name__ == "__main__":
         for keys in ([], [TWO_BY_TWO], [FOUR_BY_ONE], [HYBRID, TWO_BY_TWO]):
             assert_fp8_is_scaled(fp8, own_job, *keys)
             assert_an_engine_gets_its_own_experts_only(eight_experts, own_job, *keys)
+            assert_weights_are_gathered_a_few_experts_at_a_time(eight_experts, own_job, *keys)
+        assert_weights_are_gathered_a_few_experts_at_a_time(three_experts, own_job)
         for keys in ([TWO_BY_TWO], [FOUR_BY_ONE, *IN_TURN], [HYBRID, TWO_BY_TWO, *IN_TURN]):
             for model in (eight_experts, deepseek):
                 assert_same_gradient(model, own_job, groups, *keys)

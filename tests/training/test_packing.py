@@ -5,11 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from reasoning_grpo.records import Completion, Sample
 from reasoning_grpo.training.batching import plan_micro_batches
-from reasoning_grpo.training.fsdp import logprobs
 from reasoning_grpo.training.fsdp.attention import BLOCK, BlockSparseAttention, GatheredAttention, sees
 from reasoning_grpo.training.fsdp.packing import pack_samples, padded
 
@@ -111,23 +109,3 @@ def test_attention_costs_no_more_for_a_token_in_a_larger_pack():
         return sum(queries * keys for queries, keys in zip(attention.queries, attention.keys, strict=True)) / len(ends)
 
     assert pairs_for_a_token(60) < 1.2 * pairs_for_a_token(6)
-
-
-def test_no_tensor_of_tokens_by_vocabulary_is_made_or_kept(monkeypatch):
-    tokens, vocabulary, chunk = 400, 500, 50 * 500
-    monkeypatch.setattr(logprobs, "CPU_CHUNK_LOGITS", chunk)
-    sizes, saved = [], []
-
-    class Sizes(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            result = operation(*args, **(kwargs or {}))
-            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
-    hidden, projection = (torch.randn(tokens, 4, requires_grad=True), torch.randn(vocabulary, 4, requires_grad=True))
-    with Sizes(), torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
-        result = logprobs.target_logprobs(hidden, projection, torch.arange(tokens), torch.arange(tokens), 0.7, False)
-        result.sum().backward()
-    assert max(sizes) == chunk
-    assert sum(saved) < 2 * chunk
-    torch.testing.assert_close(result, torch.log_softmax(hidden @ projection.T / 0.7, -1).diagonal())

@@ -66,6 +66,7 @@ def test_a_frozen_router_is_not_dithered(models, job):
         ([UNDECLARED, "loss.aggregation=constant"], "might ignore it"),
         ([UNDECLARED, "loss.importance_mask=token", "loss.importance_bounds=[0,2]"], "might ignore it"),
         ([UNDECLARED, "loss.kl_cap=10", "loss.kl_weight=0.1"], "might ignore it"),
+        ([UNDECLARED, "loss.kl_gradient=exact", "loss.kl_weight=0.1"], "might ignore it"),
         ([UNDECLARED, "optimizer.freeze_routers=true"], "might ignore it"),
     ],
 )

@@ -17,6 +17,7 @@ from vllm.utils.nccl import unpinned_nccl_env
 
 from reasoning_grpo.config.engine_options import lowered_precisions, names_attention_backend, require_allowed_options
 from reasoning_grpo.config.keys import Conflict
+from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.families import Family
 from reasoning_grpo.models.files import context_length, model_settings
@@ -62,12 +63,10 @@ def engine_arguments(setup: EngineSetup) -> dict[str, Any]:
     }
     if setup.starts_blank:
         arguments |= {"load_format": "dummy", "hf_overrides": overrides | {"quantization_config": None}}
-    device_arguments = _cpu_arguments if setup.device.type == "cpu" else _gpu_arguments
-    return arguments | device_arguments(setup, family)
+    return arguments | (cpu_arguments(system, family) if setup.device.type == "cpu" else _gpu_arguments(setup, family))
 
 
-def _cpu_arguments(setup: EngineSetup, family: Family) -> dict[str, Any]:
-    system = setup.system
+def cpu_arguments(system: SystemConfig, family: Family) -> dict[str, Any]:
     arguments = {
         "enforce_eager": True,
         "kv_cache_memory_bytes": int(system.engine_cpu_cache_gib * 2**30),
@@ -167,7 +166,7 @@ class VllmEngine:
         if waking:
             torch.accelerator.empty_cache()
             self.llm.wake_up(tags=["kv_cache"])
-        if not self.llm.reset_prefix_cache():
+        if not self.llm.reset_prefix_cache(reset_connector=True):  # kv_offloading_size keeps keys in a connector
             raise RunFailed("vLLM could not reset its prefix cache, so it would mix old weights with new.")
         self._asleep = False
 

@@ -11,7 +11,7 @@ from reasoning_grpo.models.families import FAMILIES
 from reasoning_grpo.models.shape import ModelShape, model_shape
 from reasoning_grpo.models.weights import holds_experts
 from reasoning_grpo.runtime.launch.sizing import cache_token_bytes, choose_layout, engine_weight_bytes
-from reasoning_grpo.training.fsdp.logprobs import CPU_CHUNK_LOGITS, DEVICE_CHUNK_LOGITS
+from reasoning_grpo.training.fsdp.logprobs import SLICES, chunk_logits
 
 # Libraries, kernels and communication buffers. Both are rough, and the accelerator's is unmeasured.
 CPU_RUNTIME = 0.6 * 2**30
@@ -22,7 +22,7 @@ Parts = dict[str, float]
 
 
 def peaks(config: Config, shape: ModelShape, layout: Layout, accelerator: float | None) -> dict[str, Parts]:
-    """Return what a rank holds while it trains, and while it generates."""
+    """Return what a rank holds while it trains, while it generates, and while it saves the passing weights."""
     on_cpu, colocated = accelerator is None, not layout.rollout_ranks
     width = compute_dtype(config.system, on_cpu).itemsize
     runtime = {"runtime": CPU_RUNTIME if on_cpu else DEVICE_RUNTIME}
@@ -36,6 +36,7 @@ def peaks(config: Config, shape: ModelShape, layout: Layout, accelerator: float 
     return {
         "training": runtime | kept | _transient(config, shape, layout, width, on_cpu) | awake,
         "generating": runtime | (kept if colocated else {}) | engine | _reload(shape, layout, width),
+        "saving": runtime | kept | (engine if colocated else {}) | _saving(config, shape, layout, width),
     }
 
 
@@ -76,9 +77,8 @@ def _transient(config: Config, shape: ModelShape, layout: Layout, width: int, on
     tokens = max(system.micro_batch(on_cpu), config.max_sequence_length)
     per_layer = shape.activations_per_token()
     saved = layers * shape.config.hidden_size + per_layer if system.activation_checkpointing else layers * per_layer
-    logits = min(tokens * shape.config.vocab_size, CPU_CHUNK_LOGITS if on_cpu else DEVICE_CHUNK_LOGITS)
     gradients: Parts = {"gradients": 4 * _shard(shape, layout)}
-    forward: Parts = {"activations": tokens * saved * width, "logits": (4 + width) * logits}
+    forward: Parts = {"activations": tokens * saved * width, "logits": _logits(config, shape, tokens, width, on_cpu)}
     if not _is_sharded(layout, width):
         return gradients | forward
 
@@ -99,6 +99,22 @@ def _transient(config: Config, shape: ModelShape, layout: Layout, width: int, on
     beside = [forward, {"activations": forward["activations"]}, {}]
     moments = [parts | {"gathered weights": size} for parts, size in zip(beside, gathered, strict=True)]
     return gradients | max(moments, key=lambda parts: sum(parts.values()))
+
+
+def _logits(config: Config, shape: ModelShape, tokens: int, width: int, on_cpu: bool) -> int:
+    """Size the head's buffer, and the slice of it that the plain softmax holds in fp32."""
+    logits = min(tokens * shape.config.vocab_size, chunk_logits(on_cpu))
+    has_kernels = config.system.compile and not on_cpu
+    return width * logits + (0 if has_kernels else 4 * min(logits, chunk_logits(on_cpu) // SLICES))
+
+
+def _saving(config: Config, shape: ModelShape, layout: Layout, width: int) -> Parts:
+    """Size the largest dense tensor or bucket of experts in fp32, twice: the one before is held until it has come."""
+    if not _is_sharded(layout, width):
+        return {}
+    layer = 4 * shape.experts_in_a_layer
+    experts = min(layer, max(config.system.sync_bucket_mib * 2**20, layer / max(shape.experts, 1)))
+    return {"gathered weights": 2 * max(experts, 4 * shape.count("model.embed_tokens."))}
 
 
 def _engine(config: Config, shape: ModelShape, layout: Layout, width: int, accelerator: float | None) -> Parts:

@@ -112,7 +112,8 @@ def _train(
     conclude: Conclude,
     series: InSeries = ALONE,
 ) -> Log:
-    source = source_sha256(source_of(config))
+    # A large model takes minutes to hash, and reading it would fill the caches that are about to be cleared.
+    source, model = source_sha256(source_of(config)), model_sha256(model_folder)
     folder.energy.unlink(missing_ok=True)  # that of an earlier attempt
     save_config(config, folder.config)  # from here on the folder holds a run, and can be resumed
     with kept_console(config, folder), named_in_errors(folder):
@@ -124,7 +125,7 @@ def _train(
         if series.draw:
             events.seed_draw(series.draw)
         events.describe_run(config, filename)
-        events.point("model_sha256", model_sha256(model_folder))
+        events.point("model_sha256", model)
         events.point("source_sha256", source)
         events.point("dropped_rows", folder.data.manifest()["dropped"])
         if series.interrupted_attempts:

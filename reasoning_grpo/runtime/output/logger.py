@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from reasoning_grpo.config import Config
+from reasoning_grpo.config.engine_options import other_random_numbers
 from reasoning_grpo.data.prepared import problems_sha256
 from reasoning_grpo.records import Group, Problem, Sample, accuracy, mean_reward, samples_of
 from reasoning_grpo.runtime.output.folder import RunFolder
@@ -127,6 +128,10 @@ class RunLogger(MetricsLogger):
         events = self._events
         events.point("generation_backend", platform.engine)
         events.point("follows_sampling_rule", platform.follows_sampling_rule)
+        if not platform.follows_sampling_rule:
+            causes = " and ".join(other_random_numbers(self._config.system.engine_options))
+            fix = f" To change that, leave out {causes}." if causes else ""
+            print(f"Note: this engine does not follow the sampling rule, so replay tests it by statistics.{fix}")
         events.point("device", platform.device)
         events.point("cpu_threads", platform.threads)
         for part in ("linear", "attn", "comm"):

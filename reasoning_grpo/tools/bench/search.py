@@ -11,7 +11,7 @@ from scipy.special import stdtrit
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.tools.bench.choices import Choices, with_legal_schedule
-from reasoning_grpo.tools.bench.trials import Changes, Trial, Trials
+from reasoning_grpo.tools.bench.trials import OUT_OF_TIME, Changes, Trial, Trials
 
 LEAST_NOISE = 0.03
 CONFIDENCE = 0.95  # one-sided
@@ -20,7 +20,7 @@ CONFIDENCE = 0.95  # one-sided
 class Search:
     def __init__(self, config: Config, trials: Trials, deadline: float) -> None:
         self._config, self._trials, self._deadline = config, trials, deadline
-        self.noise = LEAST_NOISE
+        self.noise, self.is_complete = LEAST_NOISE, True
         self.best = self._run({})
         self.results = [self.best]
         if not self.best.failure and not (again := self._run({}, "again, to measure the noise")).failure:
@@ -51,7 +51,9 @@ class Search:
 
     def _run(self, changes: Changes, why: str = "") -> Trial:
         print(f"Trying {describe(changes)} {why}".rstrip(), file=sys.stderr, flush=True)
-        return self._trials.run(changes, self._deadline - time.monotonic())
+        trial = self._trials.run(changes, self._deadline - time.monotonic())
+        self.is_complete &= OUT_OF_TIME not in (trial.failure or "")
+        return trial
 
 
 def describe(changes: Changes) -> str:

@@ -20,6 +20,7 @@ from reasoning_grpo.tools.bench.gradient import SKETCH, relative_error
 from reasoning_grpo.tools.bench.measurement import MEASURE
 
 Changes = dict[str, Any]
+OUT_OF_TIME = "The time budget ran out."
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Trials:
 @contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
     def expire(*_: Any) -> None:
-        raise RunFailed("The time budget ran out. Raise --minutes.")
+        raise RunFailed(OUT_OF_TIME)
 
     if seconds <= 0:
         expire()

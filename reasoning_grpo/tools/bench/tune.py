@@ -24,12 +24,14 @@ LEAST_MEMORY = {"system.micro_batch_tokens": 1, "system.activation_checkpointing
 @dataclass(frozen=True)
 class Tuning:
     best: Trial
+    is_complete: bool  # every trial fitted into the time budget
     gradient_difference: float = 0.0  # relative to the starting settings' gradient, if `best` changes any
     tolerance: float = 0.0
 
     @property
     def succeeded(self) -> bool:
-        return not self.best.failure and self.gradient_difference <= self.tolerance
+        is_conclusive = self.is_complete or bool(self.best.changes)
+        return is_conclusive and not self.best.failure and self.gradient_difference <= self.tolerance
 
 
 def run_tune(
@@ -55,10 +57,10 @@ def run_tune(
         search = Search(config, trials, deadline=time.monotonic() + 60 * minutes)
         best = search.best_of(choices)
         after_search(search)
-        tuning = Tuning(best)
+        tuning = Tuning(best, search.is_complete)
         if best.changes:
             reference = LEAST_MEMORY if search.results[0].failure else {}
-            tuning = Tuning(best, *trials.gradient_difference(reference, best.changes))
+            tuning = Tuning(best, search.is_complete, *trials.gradient_difference(reference, best.changes))
     if tuning.succeeded:
         values = changed(config, best.changes).model_dump(mode="json", include={"submission", "system"})
         values |= {key: value for key, value in best.changes.items() if key in SCHEDULE_KEYS}

@@ -24,14 +24,14 @@ from reasoning_grpo.tools.doctor.plain_model import PlainModel, Weights, selecte
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.training.checked import StackedWeights
 from reasoning_grpo.training.learner import Learner
-from reasoning_grpo.training.protocol import MicroBatch, ShardedTrainer
+from reasoning_grpo.training.protocol import KL_KEYS, MicroBatch, ShardedTrainer
 
 # Several micro-batches of unequal sizes, and a temperature that cannot be ignored.
 COMMON = {"system.micro_batch_tokens": 32, "rollout.temperature": 0.7, "loss.kl_weight": 0}
 # Only the check "loss variants" changes these, so that a fault in a variant fails nothing else.
 DEFAULT_LOSS = {
     f"loss.{name}": KEYS[f"loss.{name}"].field.default
-    for name in ("objective", "aggregation", "importance_mask", "importance_bounds", "kl_cap")
+    for name in ("objective", "aggregation", "importance_mask", "importance_bounds", "kl_cap", "kl_gradient")
 }
 LATER_UPDATE = LINEAR_ADAM | {"loss.kl_weight": 0.5, "loss.clip_low": 0.2, "loss.clip_high": 0.28}
 # Under these, each of AdamW's settings changes a second update by more than rounding does.
@@ -181,7 +181,7 @@ class TrainerChecks:
         config = self._rank.config
         variants = {key: config.value(key) for key, default in DEFAULT_LOSS.items() if config.value(key) != default}
         if not config.loss.kl_weight:
-            variants.pop("loss.kl_cap", None)
+            variants = {key: value for key, value in variants.items() if key not in KL_KEYS}
         return variants
 
     def _variant_error(self, groups: list[Group]) -> float:

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
-from torch.nn.functional import linear
+from torch.nn.functional import grouped_mm, pad
 
+from reasoning_grpo.distributed.devices import to_device
 from reasoning_grpo.distributed.shards import local
 
 
@@ -50,16 +51,17 @@ class ParallelExperts(nn.Module):
         return torch.stack([sent, received]).tolist()
 
     def _compute(self, rows: Tensor, received: list[list[int]]) -> Tensor:
-        """An expert with no token is computed too, so that every rank has a gradient to reduce."""
-        local_experts = len(received[0])
-        parts = list(rows.split([count for of_rank in received for count in of_rank]))
-        matrices = zip(local(self.gate_up_proj).unbind(1), local(self.down_proj).unbind(1), strict=True)
-        for expert, (gate_up, down) in enumerate(matrices):
-            gate, up = linear(torch.cat(parts[expert::local_experts]), gate_up).chunk(2, -1)
-            parts[expert::local_experts] = linear(self._activation(gate) * up, down).split(
-                [counts[expert] for counts in received]
-            )
-        return torch.cat(parts)
+        """Apply its expert to each row, (tokens, width). Rows come and go in order of their rank, then their expert."""
+        ranks, experts = len(received), len(received[0])
+        if not len(rows):  # every rank needs a gradient to reduce, and a GPU's kernel needs a row
+            return self._compute(pad(rows, (0, 0, 0, 1)), [[1, *[0] * (experts - 1)]])[:0]
+        counts = to_device(torch.tensor(received), rows.device)
+        expert_of_part = torch.arange(experts, device=rows.device).repeat(ranks)
+        by_expert = expert_of_part.repeat_interleave(counts.flatten(), output_size=len(rows)).argsort(stable=True)
+        ends = counts.sum(0).cumsum(0, dtype=torch.int32)
+        gate_up, down = (local(stacked).permute(1, 2, 0) for stacked in (self.gate_up_proj, self.down_proj))
+        gate, up = grouped_mm(rows.index_select(0, by_expert), gate_up, offs=ends).chunk(2, -1)
+        return grouped_mm(self._activation(gate) * up, down, offs=ends).index_select(0, by_expert.argsort())
 
 
 class ExpertLoad:

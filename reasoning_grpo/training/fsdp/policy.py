@@ -16,7 +16,7 @@ from reasoning_grpo.distributed.shards import local, local_rows
 from reasoning_grpo.models.weights import empty_model, holds_experts, is_router, stored_tensors
 from reasoning_grpo.training.fsdp.attention import IMPLEMENTATION, packed_attention
 from reasoning_grpo.training.fsdp.experts import ParallelExperts
-from reasoning_grpo.training.fsdp.logprobs import map_logit_chunks, target_logprobs
+from reasoning_grpo.training.fsdp.logprobs import choose_softmax, map_logit_chunks, target_logprobs
 from reasoning_grpo.training.fsdp.packing import Pack, padded
 from reasoning_grpo.training.protocol import LogitsFunction, TrainerSetup
 
@@ -29,6 +29,7 @@ class Policy(nn.Module):
         self._layout = setup.layout
         self._temperature = setup.config.rollout.temperature
         self._compiled = setup.config.system.compile
+        self._softmax = choose_softmax(setup.device, self._compiled)
 
     def forward(self, pack: Pack, head: Callable[[Tensor, Tensor], Any] | None = None) -> Any:
         """Return the completion tokens' log-probs, (tokens,), or else `head(last hidden states, output projection)`."""
@@ -44,7 +45,7 @@ class Policy(nn.Module):
         projection = self.model.lm_head.weight
         if head:
             return head(hidden, projection)
-        logprobs = target_logprobs(hidden, projection, pack.predictors, pack.targets, self._temperature, self._compiled)
+        logprobs = target_logprobs(hidden, projection, pack.predictors, pack.targets, self._temperature, self._softmax)
         return logprobs.index_select(0, to_device(pack.places, device))
 
     def map_logits(self, pack: Pack, function: LogitsFunction) -> Tensor:

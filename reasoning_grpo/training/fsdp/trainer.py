@@ -9,10 +9,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from reasoning_grpo.distributed.shards import local, whole
+from reasoning_grpo.distributed.shards import gathered_weights, local
 from reasoning_grpo.errors import first_line
 from reasoning_grpo.models.shape import model_shape
-from reasoning_grpo.models.weights import WeightStream, checkpoint_views, holds_experts
+from reasoning_grpo.models.weights import WeightStream, holds_experts
 from reasoning_grpo.records import Sample
 from reasoning_grpo.training.fsdp.experts import ExpertLoad
 from reasoning_grpo.training.fsdp.packing import pack_samples
@@ -91,7 +91,7 @@ class FsdpTrainer:
 
     def weights(self) -> WeightStream:
         for name, tensor in self.policy.stored().items():
-            yield from checkpoint_views(name, whole(tensor))
+            yield from gathered_weights(name, tensor, self._layout, self._config.system.sync_bucket_mib * 2**20)
 
     def sharded_weights(self) -> dict[str, Tensor]:
         return self.policy.stored()
