@@ -21,6 +21,11 @@ _NO_VALUE_START = re.compile(
 )
 # Such a value names a second option, or takes the choice back.
 _HEDGE = re.compile(r"(?:(?<![A-Za-z])\(|[,;] (?=.\) ))[A-Ha-h]\)|\b(?:or|and)\W+[A-Ha-h]\b|\b(?i:wrong|incorrect)\b")
+_FOREIGN_HEDGE = re.compile(
+    r"\b(?:falsch|nicht|keine?|oder|faux|fausse|pas|ou|no es|incorrect[aeo]|fals[ao]|errad[ao]|nao|sbagliat[ao]|non e"
+    r"|oppure|niet|fout|onjuist|salah|bukan|atau|yanlis|degil|veya|nie|lub|inte|ikke|eller)\b",
+    re.IGNORECASE,
+)
 _CAPITALS = re.compile(r"(?<![A-Za-z\\])(?<!\\circ )[A-H]++(?![A-Za-z])")  # the C of 20°C is no option
 _SEPARATOR = r"(?:[,; ]|\\text\{ ?and ?\}|\band\b)"
 _LETTERS = re.compile(rf"(?:(?:[A-H]|\([A-H]\)){_SEPARATOR}*+){{2,}}")
@@ -67,7 +72,8 @@ def compare_selections(gold: str, answer: str) -> bool | None:
 
 def may_take_back(gold: str, answer: str) -> bool:
     """Test whether words that the verifier cannot read follow an option's letter, with no value to check them."""
-    return bool(_LETTER_ALONE.fullmatch(gold)) and not answer.replace(KEEP, "").isascii()
+    text = answer.replace(KEEP, "")
+    return bool(_LETTER_ALONE.fullmatch(gold) and (not text.isascii() or _FOREIGN_HEDGE.search(text)))
 
 
 def _items(text: str) -> list[int]:

@@ -196,6 +196,9 @@ x | 1.0000000001x
 5 | 5 \text{ or more}
 5 | 5 \text{ or six}
 5 | 5 \text{ is wrong}
+B | (B) \text{ ist falsch}
+B | (B) \text{ no es correcta}
+B | (B) \text{ oder C}
 5 | 5 \text{ squared}
 5 | 5 \text{ thirds}
 5 | 5 \text{ (or 6)}
