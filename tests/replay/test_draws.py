@@ -115,6 +115,16 @@ def test_a_truncated_tail_and_another_temperature_are_implausible(alter):
     assert count_p_values(*measured(0, alter)[3], LIMITS.count_slack).min() < IMPLAUSIBLE
 
 
+def test_a_slight_drift_may_put_a_few_more_tokens_in_the_tail():
+    counts = measured(0)[3]
+    counts[:, 0] = torch.tensor([46, 6])  # among 2,000 tokens, and then among 60,000
+    late = LIMITS.with_drift()
+    assert count_p_values(*counts, late.count_slack, late.stray_share).min() < IMPLAUSIBLE
+    counts[:, len(TAILS) :] = 30 * counts[1, len(TAILS) :]
+    assert count_p_values(*counts, late.count_slack, late.stray_share).min() > IMPLAUSIBLE
+    assert count_p_values(*counts, LIMITS.count_slack).min() < IMPLAUSIBLE
+
+
 def test_a_completion_is_implausible_for_one_very_rare_token_or_many_rare_ones():
     assert completion_p_value(torch.tensor([1.0] * 500 + [1e-12]), LIMITS) < IMPLAUSIBLE
     assert completion_p_value(torch.tensor([1e-3] * 8), LIMITS) < IMPLAUSIBLE

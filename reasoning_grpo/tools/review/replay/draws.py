@@ -65,7 +65,7 @@ def plausibility_findings(draws: Draws, so_far: Tally, recorded: Recorded, limit
 
 def _tally_tests(tally: Tally, limits: TokenLimits) -> Iterator[tuple[float, str]]:
     observed, expected = tally.counts
-    p_values = count_p_values(observed, expected, limits.count_slack)
+    p_values = count_p_values(observed, expected, limits.count_slack, limits.stray_share)
     worst = int(p_values.argmin())
     kind = f"lie {TAILS[worst]}" if worst < len(TAILS) else f"have the id {worst - len(TAILS)}"
     yield p_values[worst].item(), f"{observed[worst]:.0f} tokens {kind}, where the model gives {expected[worst]:.3g}"
@@ -83,9 +83,10 @@ def completion_p_value(rarity: Tensor, limits: TokenLimits) -> Tensor:
     return 2 * torch.minimum(torch.special.gammaincc(tokens, total.clamp(min=0)), rarest)
 
 
-def count_p_values(observed: Tensor, expected: Tensor, slack: float) -> Tensor:
+def count_p_values(observed: Tensor, expected: Tensor, slack: float, stray_share: float = 0) -> Tensor:
     """Apply Chernoff's bound to each count, and multiply it by the number of counts of its kind."""
-    nearest = observed.clamp(expected * (1 - slack), expected * (1 + slack) + 1).clamp(min=1e-30)
+    allowed = slack * expected + stray_share * observed[len(TAILS) :].sum()
+    nearest = observed.clamp(expected - allowed, expected + allowed + 1).clamp(min=1e-30)
     bounds = 2 * (observed - nearest - torch.xlogy(observed, observed / nearest)).exp()
     return torch.cat([part * len(part) for part in bounds.tensor_split([len(TAILS)])])
 

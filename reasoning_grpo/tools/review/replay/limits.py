@@ -33,6 +33,7 @@ class TokenLimits:
     outlier: float = 4.0  # in nats, by which one token may be off
     shortfall_share: float = 0.15  # of the tokens' negative log-probs, beyond that outlier
     count_slack: float = 0.1  # relative error of an expected count
+    stray_share: float = 0.0  # of all tokens, by which a count may be off besides
     rank_slack: float = 0.01  # error of a token's expected rank, which runs from 0 to 1
 
     @classmethod
@@ -48,3 +49,7 @@ class TokenLimits:
             return self
         tighter = {"outlier": self.outlier * share, "shortfall_share": self.shortfall_share * share}
         return replace(self, logprob_gap=self.logprob_gap * share * entropy, **tighter)
+
+    def with_drift(self) -> Self:
+        """Allow for a drift that is too slight to leave a step undecided. It shows most in the rare tokens."""
+        return replace(self, count_slack=2 * self.count_slack, stray_share=0.003, rank_slack=3 * self.rank_slack)

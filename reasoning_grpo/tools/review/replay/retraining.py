@@ -253,7 +253,7 @@ class _Replay:
             self._probes.append(_probe(training.scorer.logprobs(self._own_samples)))
 
     def _token_findings(self, draws: Draws, recorded: Recorded, is_seeded: bool, version: int) -> Iterator[Finding]:
-        rounding = self._limits
+        rounding = self._limits if self._is_early(version) else self._limits.with_drift()
         if self._is_early(version) and not self._shape.experts:
             entropy = draws.surprisal / sum(map(len, draws.logprobs))
             rounding = rounding.before_drift(self._shape.config.num_hidden_layers, entropy)
@@ -262,7 +262,7 @@ class _Replay:
             yield from token_tests.shortfall_findings(draws, recorded, rounding)
         if not recorded.temperature:
             return
-        yield from token_tests.plausibility_findings(draws, self._tally + draws.tally, recorded, self._limits)
+        yield from token_tests.plausibility_findings(draws, self._tally + draws.tally, recorded, rounding)
 
         logged = np.concatenate([turn.completion.logprobs for turn in turns_of(recorded.samples)])
         # Under lag, a last segment may hold only a few tokens, of which one may be an outlier.
