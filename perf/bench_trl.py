@@ -1,4 +1,4 @@
-"""Compare our loop with TRL's GRPOTrainer on `tiny`, `puzzle` and three fixed workloads, each in a new process.
+"""Compare our loop with TRL's GRPOTrainer on `tiny`, `puzzle` and four fixed workloads, each in a new process.
 
 Needs `scripts/install.sh --trl`. Progress goes to stderr; the last line of stdout is JSON.
 """
@@ -31,6 +31,11 @@ LONG_TAIL = [
     *("rollout.max_new_tokens=1024", "bench.median_tokens=128", "bench.spread=0.8", "bench.problem_spread=0.7"),
     *("prompts_per_step=4", "system.skip_zero_advantage=false", "seed=1", "bench.prompt_tokens=64"),
 ]
+EPISODES = [
+    *("rollout.max_new_tokens=640", "bench.min_tokens=64", "bench.median_tokens=128", "bench.spread=0.5"),
+    "bench.prompt_tokens=64",
+    *("bench.turns=8", "bench.reply_tokens=32", "prompts_per_step=4", "system.skip_zero_advantage=false", "seed=1"),
+]
 SEGMENTS, UNSKIPPED = ["rollout.segments=4", "rollout.max_lag=3"], "system.skip_zero_advantage=false"
 # For each benchmark: our ways to run it.
 VARIANTS = {
@@ -43,6 +48,7 @@ ON_VLLM = ["system.engine=vllm", UNSKIPPED, "seed=1", *([] if ON_GPU else ["prom
 # For each kind of fixed work: its benchmark, its keys, and our schedules on it.
 FIXED_WORK: dict[str, tuple[str, list[str], dict[str, list[str]]]] = {
     "long": ("tiny", LONG_COMPLETIONS, {"ours": []}),
+    "episodes": ("tiny", EPISODES, {"ours": []}),
     "tail": ("tiny", LONG_TAIL, {"ours": SEGMENTS, "ours_without_segments": []}),
     "vllm": ("gsm8k_small", ON_VLLM, {"ours": []}),
 }
@@ -72,6 +78,7 @@ def compare_fixed_work(kind: str, steps: int, micro_batches: list[int], engine: 
         return run
 
     benchmark, keys, schedules = FIXED_WORK[kind]
+    script = "trl_episodes.py" if kind == "episodes" else "trl_fixed_work.py"
     with tempfile.TemporaryDirectory() as model:
         (Path(model) / "config.json").write_text(json.dumps(SMALL_MODEL))
         work = [*SELECTION_OFF, *keys, f"max_steps={steps + 1}"]
@@ -80,7 +87,7 @@ def compare_fixed_work(kind: str, steps: int, micro_batches: list[int], engine: 
         bench = [sys.executable, "-m", "reasoning_grpo", "bench", benchmark, "--random-weights", f"--steps={steps}"]
         ours = {name: reported(name, measure_run(bench, [*work, *our_engine, *lag])) for name, lag in schedules.items()}
         trials = {
-            size: reported(f"TRL, micro-batch {size}", run_trl(size, [benchmark, *work], "trl_fixed_work.py"))
+            size: reported(f"TRL, micro-batch {size}", run_trl(size, [benchmark, *work], script))
             for size in micro_batches
         }
     # With segments, a step trains on the same tokens, but generates parts of later steps' completions.
@@ -153,7 +160,7 @@ def main() -> None:
     parser.add_argument(
         "--long-micro-batches", type=int, nargs="+", default=[1, 2, 4, 8], choices=[2**n for n in range(6)]
     )
-    parser.add_argument("--work", nargs="+", default=[*VARIANTS, "long", "tail"], choices=[*VARIANTS, *FIXED_WORK])
+    parser.add_argument("--work", nargs="+", default=[*VARIANTS, "long", "tail", "episodes"], choices=[*VARIANTS, *FIXED_WORK])
     parser.add_argument("--engine", default="transformers", choices=["transformers", "vllm"], help="ours")
     parser.add_argument("--to-target", action="store_true", help="also time whole runs, ours with its own selection")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])

@@ -33,6 +33,14 @@ from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, synthetic_or
 END = 0
 
 
+def word_tokenizer(vocabulary: int) -> Any:
+    """Spell token n as the word tn."""
+    words = Tokenizer(models.WordLevel({f"t{n}": n for n in range(vocabulary)}, f"t{END}"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    end = AddedToken(f"t{END}", single_word=True, special=True)
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token=end, pad_token=end, padding_side="left")
+
+
 class FixedWork(TrainerCallback):
     def __init__(self, config: Config) -> None:
         self.config, folder = config, fetch_model_config(config.model)
@@ -45,10 +53,7 @@ class FixedWork(TrainerCallback):
 
     def train(self, micro_batch: int, scratch: str) -> None:
         config = self.config
-        words = Tokenizer(models.WordLevel({f"t{n}": n for n in range(self.model.config.vocab_size)}, f"t{END}"))
-        words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        end = AddedToken(f"t{END}", single_word=True, special=True)
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token=end, pad_token=end, padding_side="left")
+        tokenizer = word_tokenizer(self.model.config.vocab_size)
         drawn = [problem for step in range(1, config.max_steps + 1) for problem in self.order.problems(step)]
         rows = Dataset.from_list(
             [{"prompt": " ".join(f"t{n}" for n in self.environment.prompt_ids(problem))} for problem in drawn]
