@@ -74,7 +74,7 @@ def count_prefills(engine: Any) -> list[int]:
 
 def compare_turns(keys: list[str], steps: int, repeats: int) -> dict[str, float]:
     """Alternate the two, and take medians, so that a busy machine slows both alike."""
-    bench = [sys.executable, "-m", "reasoning_grpo", "bench", "tiny", f"--steps={steps}"]
+    bench = [sys.executable, "-m", "reasoning_grpo", "bench", "tiny", "--random-weights", f"--steps={steps}"]
     shared = [key for key in keys if not key.startswith(("bench.turns", "bench.reply_tokens"))]
     runs: dict[int, list[Run]] = {turns: [] for turns in TURNS}
     for _ in range(repeats):
