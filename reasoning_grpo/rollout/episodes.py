@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from reasoning_grpo.algorithm.seeds import sample_seed, segment_seed, turn_seed
+from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.records import Completion, Problem, Request, Sample, Status, Turn
 from reasoning_grpo.rollout.engine import Session
 
@@ -75,6 +76,7 @@ class Segment:
             start = time.perf_counter()
             ended = session.step() if self._requests else None
             self.engine_seconds += time.perf_counter() - start
+            self._require_protocol(ended)
             if ended:
                 episodes = sorted(ended)
                 requests = [self._requests.pop(episode) for episode in episodes]
@@ -83,6 +85,13 @@ class Segment:
                 for episode, reply_ids in sorted(self._replies(engine_is_idle=ended is None).items()):
                     self._answer(episode, reply_ids, session)
         self._responder.forget()
+
+    def _require_protocol(self, ended: dict[int, Completion] | None) -> None:
+        fix = "reasoning_grpo/rollout/engine.py says what a session must do."
+        if ended is None and not self._unanswered:
+            raise RunFailed(f"The engine's session has nothing to do, but owes {len(self._requests)} turns.", fix)
+        if ended and not ended.keys() <= self._requests.keys():
+            raise RunFailed("The engine's session returned a turn that nobody asked for.", fix)
 
     def _replies(self, engine_is_idle: bool) -> dict[int, ReplyIds]:
         if engine_is_idle:

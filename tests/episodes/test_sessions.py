@@ -8,10 +8,11 @@ import torch
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.errors import BadInput
+from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.records import Completion, Problem, Sample, SampleId, turns_of
 from reasoning_grpo.rollout.engine import EngineSetup, continues_episodes
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
+from reasoning_grpo.rollout.transformers.session import TransformersSession
 from reasoning_grpo.rollout.worker import RolloutWorker
 from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, FixedResponder, fixed_config
 from tests import miniature, plain
@@ -109,6 +110,13 @@ def test_a_slow_reply_holds_up_no_other_episode(models):
     order = []
     episodes(start_engine(models()), models(), make_responder=Slow)
     assert (len(order), order[-7:]) == (12 * 7, [0] * 7)
+
+
+@pytest.mark.parametrize("returned", [None, {99: Completion([5], [-1.0], False)}, {0: Completion([], [], False)}])
+def test_a_session_that_breaks_the_protocol_stops_the_run(models, monkeypatch, returned):
+    monkeypatch.setattr(TransformersSession, "step", lambda self: returned)
+    with pytest.raises(RunFailed):
+        episodes(start_engine(models()), models())
 
 
 def test_a_subclass_that_replaces_generate_is_never_bypassed(models):
