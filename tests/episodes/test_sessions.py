@@ -27,11 +27,11 @@ class GenerateOnly(TransformersEngine):
 
 
 class Uneven(FixedResponder):
-    """Its replies have any length from 0, and each comes a random number of passes late."""
+    """Its replies have any length from 0, and each is ready with this chance whenever it is asked for."""
 
-    def __init__(self, *arguments, seed):
+    def __init__(self, *arguments, chance):
         super().__init__(*arguments)
-        self._delays, self._held = random.Random(seed), {}
+        self._chance, self._delays, self._held = chance, random.Random(0), {}
 
     def send(self, episodes):
         super().send(episodes)
@@ -39,7 +39,7 @@ class Uneven(FixedResponder):
             self._held[episode] = reply and reply[: reply[0] % 10]
 
     def receive(self, seconds, enough):
-        ready = [episode for episode in self._held if self._delays.random() < 0.3]
+        ready = [episode for episode in self._held if self._delays.random() < self._chance]
         if seconds == math.inf and not ready:
             ready = [*self._held][:1]
         return {episode: self._held.pop(episode) for episode in ready}
@@ -68,11 +68,11 @@ def episodes(engine, folder, stop_ids=(), make_responder=FixedResponder, tempera
 def test_a_session_gives_what_generate_gives_whenever_the_replies_come(models, kind, sequences, temperature):
     folder, stop_ids = models(kind), [miniature.EOS, miniature.END_TURN]
 
-    def played(engine, seed):
-        return episodes(engine, folder, stop_ids, lambda *given: Uneven(*given, seed=seed), temperature)
+    def played(engine, chance):
+        return episodes(engine, folder, stop_ids, lambda *given: Uneven(*given, chance=chance), temperature)
 
-    cached = played(start_engine(folder, stop_ids, engine_sequences=sequences), seed=1)
-    anew = played(start_engine(folder, stop_ids, GenerateOnly), seed=2)
+    cached = played(start_engine(folder, stop_ids, engine_sequences=sequences), chance=0.3)
+    anew = played(start_engine(folder, stop_ids, GenerateOnly), chance=1)
     assert [(one.completion.token_ids, one.turns) for one in cached] == [
         (one.completion.token_ids, one.turns) for one in anew
     ]
