@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 from transformers import Cache, DynamicLayer
 
 from reasoning_grpo.models.onednn import onednn_linear, suits_onednn
 from reasoning_grpo.rollout.transformers.paged_cache import PagedCache
 
+# Not cuDNN's, which would build a plan for every new shape.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # (layer number, query, keys, values) → output. Each tensor is (tokens, heads, size).
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
@@ -45,6 +48,7 @@ class PlainDecoder:
         mask, positions = cache.padding_mask(), cache.new_positions.view_as(inputs)
         self._forward(inputs, cache, mask.shape[1] - inputs.shape[1], attention_mask=mask, position_ids=positions)
 
+    @sdpa_kernel(ATTENTION_KERNELS)
     def _forward(self, inputs: Tensor, cache: PagedCache, past_tokens: int, **options: Any) -> Tensor:
         layers = range(self._model.config.get_text_config().num_hidden_layers)
         past = Cache(layers=[_PaddedLayer(cache, number, past_tokens) for number in layers])
@@ -86,6 +90,7 @@ class FusedDecoder(PlainDecoder):
         self._norms_heads = hasattr(attention, "q_norm")
         self._cos, self._sin = self._rotary_table(1)
 
+    @sdpa_kernel(ATTENTION_KERNELS)
     def prefill(self, prompts: list[list[int]], cache: PagedCache) -> Tensor:
         """The prompts lie end to end. Those of one length attend in one call."""
         if len(self._cos) < cache.max_tokens:
@@ -111,6 +116,7 @@ class FusedDecoder(PlainDecoder):
     def decode(self, inputs: Tensor, cache: PagedCache) -> Tensor:
         return self._logits(self._hidden(inputs, cache.new_positions, partial(cache.attend, scale=self._scale)))
 
+    @sdpa_kernel(ATTENTION_KERNELS)
     def fill(self, inputs: Tensor, cache: PagedCache) -> None:
         is_real, count = cache.padding_mask(), inputs.shape[1]
         is_earlier = is_real.new_ones(count, is_real.shape[1]).tril(is_real.shape[1] - count)

@@ -63,7 +63,7 @@ class PagedCache:
             targets, origins = self.upload(np.array([blocks[moved], sources[moved] % (self._capacity + 1)]))
             for store in (store for layer in self.stores for store in layer):
                 store.index_copy_(0, targets, store.index_select(0, origins))
-        self._expect_last(np.arange(len(parents)), self.lengths, count=1)
+        self._expect_last_tokens()
 
         in_store_order = blocks.argsort()
         self._blocks, self._row_starts = self.upload(blocks), self.upload(np.flatnonzero(columns == 0))
@@ -73,9 +73,10 @@ class PagedCache:
     @contextmanager
     def filling(self, rows: np.ndarray, count: int) -> Iterator[None]:
         """After `advance`, run a pass over the `count` tokens that come before the last in each of these rows."""
-        self._expect_last(rows, self.lengths[rows] - 1, count)
+        self._pass_rows, self._pass_lengths = rows, self.lengths[rows] - 1
+        self._expect(rows.repeat(count), (self._pass_lengths[:, None] + np.arange(-count, 0)).ravel())
         yield
-        self._expect_last(np.arange(len(self.lengths)), self.lengths, count=1)
+        self._expect_last_tokens()
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Store the new tokens' keys and values, each (tokens, key heads, size)."""
@@ -118,9 +119,9 @@ class PagedCache:
     def upload(self, array: np.ndarray) -> Tensor:
         return to_device(torch.from_numpy(array), self._device)
 
-    def _expect_last(self, rows: np.ndarray, lengths: np.ndarray, count: int) -> None:
-        self._pass_rows, self._pass_lengths = rows, lengths
-        self._expect(rows.repeat(count), (lengths[:, None] + np.arange(-count, 0)).ravel())
+    def _expect_last_tokens(self) -> None:
+        self._pass_rows, self._pass_lengths = np.arange(len(self.lengths)), self.lengths
+        self._expect(self._pass_rows, self.lengths - 1)
 
     def _expect(self, rows: np.ndarray, positions: np.ndarray) -> None:
         self.new_positions, self._new_slots = self.upload(positions), self._slots(rows, positions)

@@ -6,16 +6,12 @@ from itertools import groupby
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from reasoning_grpo.algorithm.sampling import sample_tokens
 from reasoning_grpo.records import Completion
 from reasoning_grpo.rollout.transformers.batch import Batch
 from reasoning_grpo.rollout.transformers.decoders import PlainDecoder
 from reasoning_grpo.rollout.transformers.paged_cache import PagedCache
-
-# Not cuDNN's, which would build a plan for every new shape.
-ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TransformersSession:
@@ -29,7 +25,6 @@ class TransformersSession:
         self.submit, self.release = batch.submit, batch.release
 
     @torch.inference_mode()
-    @sdpa_kernel(ATTENTION_KERNELS)
     def step(self) -> dict[int, Completion] | None:
         """Sample one token for each running request."""
         batch, cache = self._batch, self._cache
@@ -37,7 +32,8 @@ class TransformersSession:
             return None
         rows = batch.next_rows()
         cache.advance(rows.parents, rows.lengths)
-        self._prefill_replies(rows.replies)
+        if rows.replies:
+            self._prefill_replies(rows.replies)
         logits = [self._decoder.decode(cache.upload(rows.inputs), cache)] if len(rows.inputs) else []
         for prompts in _passes(batch.admit(first_row=len(rows.inputs)), self._prefill_tokens):
             logits.append(self._decoder.prefill(prompts, cache))
