@@ -160,7 +160,9 @@ def main() -> None:
     parser.add_argument(
         "--long-micro-batches", type=int, nargs="+", default=[1, 2, 4, 8], choices=[2**n for n in range(6)]
     )
-    parser.add_argument("--work", nargs="+", default=[*VARIANTS, "long", "tail", "episodes"], choices=[*VARIANTS, *FIXED_WORK])
+    parser.add_argument(
+        "--work", nargs="+", default=[*VARIANTS, "long", "tail", "episodes"], choices=[*VARIANTS, *FIXED_WORK]
+    )
     parser.add_argument("--engine", default="transformers", choices=["transformers", "vllm"], help="ours")
     parser.add_argument("--to-target", action="store_true", help="also time whole runs, ours with its own selection")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])

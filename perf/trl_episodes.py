@@ -1,4 +1,4 @@
-"""Run `bench`'s episodes on TRL's `environment_factory`. Usage: trl_episodes.py MICRO_BATCH key=value ...
+"""Run `bench`'s episodes on TRL's `environment_factory`. Usage: trl_episodes.py MICRO_BATCH BENCHMARK key=value ...
 
 Each turn and each reply has the length that `bench` gives it under the same keys. TRL generates, parses and calls the
 tool in its own way, and is only made to end each turn on time, with a tool call of one token.
@@ -100,4 +100,4 @@ class FixedEpisodes(FixedWork):
 
 
 if __name__ == "__main__":
-    FixedEpisodes(load_config("tiny", sys.argv[2:])).train(int(sys.argv[1]))
+    FixedEpisodes(load_config(sys.argv[2], sys.argv[3:])).train(int(sys.argv[1]))

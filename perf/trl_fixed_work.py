@@ -9,7 +9,6 @@ import copy
 import functools
 import os
 import sys
-import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -51,7 +50,7 @@ class FixedWork(TrainerCallback):
         self.samples: list[Sample] = []  # of this step
         self.lengths, self.generated, self.step_started = torch.empty(0), 0, 0.0
 
-    def train(self, micro_batch: int, scratch: str) -> None:
+    def train(self, micro_batch: int) -> None:
         config = self.config
         tokenizer = word_tokenizer(self.model.config.vocab_size)
         drawn = [problem for step in range(1, config.max_steps + 1) for problem in self.order.problems(step)]
@@ -59,7 +58,7 @@ class FixedWork(TrainerCallback):
             [{"prompt": " ".join(f"t{n}" for n in self.environment.prompt_ids(problem))} for problem in drawn]
         )
         uses_vllm = config.system.engine == "vllm"
-        arguments = trl_arguments(config, micro_batch, **(self.vllm_arguments(tokenizer, scratch) if uses_vllm else {}))
+        arguments = trl_arguments(config, micro_batch, **(self.vllm_arguments(tokenizer) if uses_vllm else {}))
         trainer = GRPOTrainer(self.model, self.reward, arguments, rows, processing_class=tokenizer, callbacks=[self])
         if uses_vllm:
             engine = trainer.vllm_generation.llm
@@ -67,9 +66,9 @@ class FixedWork(TrainerCallback):
         trainer.remove_callback(PrinterCallback)
         trainer.train()
 
-    def vllm_arguments(self, tokenizer: PreTrainedTokenizerFast, folder: str) -> dict[str, Any]:
+    def vllm_arguments(self, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
         """Save the model where vLLM can read it, and return TRL's arguments."""
-        on_gpu = torch.cuda.is_available()
+        on_gpu, folder = torch.cuda.is_available(), f"{self.config.output_dir}/model"
         copy.deepcopy(self.model).to(torch.bfloat16).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         self.model.name_or_path = folder
@@ -139,5 +138,4 @@ def run_vllm_on_the_cpu(config: Config) -> None:
 
 if __name__ == "__main__":
     os.environ.update(rank_environment(1))
-    with tempfile.TemporaryDirectory() as scratch_folder:
-        FixedWork(load_config(sys.argv[2], sys.argv[3:])).train(int(sys.argv[1]), scratch_folder)
+    FixedWork(load_config(sys.argv[2], sys.argv[3:])).train(int(sys.argv[1]))
