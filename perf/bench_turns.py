@@ -82,7 +82,7 @@ def compare_turns(keys: list[str], steps: int, repeats: int) -> dict[str, float]
             runs[turns].append(measure_run(bench, [*shared, *own]))
     if len({run.mean("trained_tokens") for both in runs.values() for run in both}) > 1:
         sys.exit("The two did not do the same tokens, so their times cannot be compared.")
-    result = {}
+    result: dict[str, float] = {}
     for name in ("step_seconds", "peak_gb"):
         few, many = (median(getattr(run, name) for run in runs[turns]) for turns in TURNS)
         result |= {f"{name}_3": few, f"{name}_30": many, f"{name}_ratio": many / few}
