@@ -9,6 +9,7 @@ must not use them.
 
 import gc
 import importlib
+import io
 import json
 import os
 import runpy
@@ -111,6 +112,8 @@ def serve():
     streams, (arguments, environment, folder, proxys_parent) = next_fork()
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
+    # The old ones remember that their files could seek.
+    sys.stdout, sys.stderr = (io.TextIOWrapper(io.FileIO(number, "w", False), write_through=True) for number in (1, 2))
     for name in READ_ONCE:
         if environment.get(name) != os.environ.get(name):
             sys.exit(f"A fork would ignore {name}. This test cannot use warm_start.")
