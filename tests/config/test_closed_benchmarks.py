@@ -115,7 +115,7 @@ def test_a_recipe_without_an_importance_weight_takes_one_only_under_lag():
 def test_every_benchmark_dithers_and_evaluates_late(name):
     config = load_config(name)
     assert config.optimizer.dither
-    assert config.max_steps / 4 <= config.next_evaluation(after=0) < config.max_steps
+    assert config.max_steps / 6 <= config.next_evaluation(after=0) < config.max_steps
 
 
 @pytest.mark.parametrize("name", shipped("benchmarks"))

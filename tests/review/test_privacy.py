@@ -115,7 +115,7 @@ def test_no_finding_report_or_rcp_file_repeats_a_secret(cli, stored, tmp_path, m
 
 
 def test_no_comparison_of_bench_results_repeats_a_secret(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("reasoning_grpo.tools.report.slide.draw_all", lambda charts: [])
+    monkeypatch.setattr("reasoning_grpo.tools.report.slide.draw_all", lambda *_: [])
     result = json.loads((STORED / "release_3/bench.json").read_text())
     result["config"][OPTIONS] = {"api_key": SECRET}
     (tmp_path / "old.json").write_text(json.dumps(result))
