@@ -47,6 +47,7 @@ def test_a_model_learns_and_every_command_confirms_the_run(quick_cli, run, reque
     folder = run("run", *SEGMENTED, "rollout.max_lag=2")
     rows, log = comparing.metrics(folder), read_log(folder)
     assert (log.succeeded, log.value("rollout.segments"), log.value("rules_version")) == (True, 3, RULES_VERSION)
+    assert {(one.temperature, one.max_new_tokens) for one in requests[-2]} == {(0, 6)}  # the evaluation, made whole
     assert [quick_cli(name, folder)[0] for name in ("check", "audit", "replay")] == [0, 0, 0]
     assert max(row["logprob_gap"] for row in rows) < 1e-5 < 1e-2 < max(row["lag_gap"] for row in rows)
 
@@ -58,7 +59,6 @@ def test_a_model_learns_and_every_command_confirms_the_run(quick_cli, run, reque
     # Answers were begun for steps that never came. They are not counted, and nothing waited for their end.
     assert sum(row["generated_tokens"] for row in rows) > sum(row["completion_length"] * 128 for row in rows)
     assert log.first("run_stop").metadata["samples_count"] == 16 * len(rows) == 16 * len([*folder.glob("rollouts/*")])
-    assert {(one.temperature, one.max_new_tokens) for one in requests[-2]} == {(0, 6)}  # the evaluation, made whole
 
 
 def test_the_loss_weighs_each_token_by_the_log_prob_of_its_own_version(run, models, benchmark_file, job, monkeypatch):
