@@ -170,8 +170,9 @@ def earlier_draws(monkeypatch):
     """Draw as the Transformers engine did before the sampling rule, so that a seed gives the stored samples."""
 
     def draws(batch):
-        seeds, _, temperatures = present_draws(batch)
-        return seeds, batch._lengths[batch._running], temperatures
+        rows, seeds, _, temperatures = present_draws(batch)
+        running = batch._seated[batch._is_running[batch._seated]]
+        return rows, seeds, (batch._lengths - batch._prompt_lengths)[running], temperatures
 
     def by_inverse_cdf(logits, seeds, places, temperatures):
         numbers = (iter(random.Random(seed).random, None) for seed in seeds.tolist())
@@ -182,7 +183,7 @@ def earlier_draws(monkeypatch):
 
     present_draws = Batch.draws
     monkeypatch.setattr(Batch, "draws", draws)
-    monkeypatch.setattr("reasoning_grpo.rollout.transformers.engine.sample_tokens", by_inverse_cdf)
+    monkeypatch.setattr("reasoning_grpo.rollout.transformers.session.sample_tokens", by_inverse_cdf)
 
 
 def assert_as_stored(run, stored):

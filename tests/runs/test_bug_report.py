@@ -92,5 +92,5 @@ def test_a_report_labels_runs_by_the_keys_in_which_they_differ(quick_cli, benchm
             f"output_dir={tmp_path / str(rate)}",
         )
     assert quick_cli("report", tmp_path, "-o", tmp_path / "page.html")[0] == 0
-    labels = re.findall(r'class="quiet">(.*?)</span>', (tmp_path / "page.html").read_text())
-    assert labels == [f"sevens on unnamed, batch 16; optimizer.learning_rate={rate}" for rate in (0.001, 0.002)]
+    labels = re.findall(r"<strong>(.*?)</strong>: <code>(.*?)</code>", (tmp_path / "page.html").read_text())
+    assert labels == [(str(rate), f"optimizer.learning_rate={rate}") for rate in (0.001, 0.002)]

@@ -24,7 +24,7 @@ def own_source() -> Source:
     """Read this package, with the templates and rule files that belong to its code."""
     package = Path(reasoning_grpo.__file__).parent
     files = _files(package.name, package, (*SUFFIXES, ".html", ".yaml", ".toml", ".sh", ".md"))
-    only_in_a_wheel = (f"{package.name}/configs/", f"{package.name}/scripts/")
+    only_in_a_wheel = tuple(f"{package.name}/{name}" for name in ("configs/", "scripts/", "pyproject.toml"))
     return _read({name: path for name, path in files.items() if not name.startswith(only_in_a_wheel)})
 
 
