@@ -45,3 +45,11 @@ eval:
 
 system:
   micro_batch_tokens: 2048  # a CPU's default suits a larger model
+
+bench:
+  # Fitted to the reference runs, whose episodes sample 42 tokens and use 74% of their slots.
+  median_tokens: 42
+  spread: 0.13
+  turns: 4
+  reply_tokens: 1
+  accuracy: 0.64

@@ -194,7 +194,8 @@ def test_what_a_replay_holds_does_not_grow_with_the_lag(make_run, verdict, monke
         if self._learner.version == 1:
             gc.collect()
             kinds = Counter(map(type, gc.get_objects()))
-            held.append(np.array([kinds[Completion], kinds[torch.nn.Parameter], kinds[torch.Tensor]]))
+            values = sum(one.numel() for one in gc.get_objects() if type(one) is torch.Tensor)
+            held.append(np.array([kinds[Completion], kinds[torch.nn.Parameter], values]))
         return draws(self, recorded)
 
     monkeypatch.setattr(Scorer, "draws", counting)
@@ -205,7 +206,7 @@ def test_what_a_replay_holds_does_not_grow_with_the_lag(make_run, verdict, monke
         assert verdict(run) == (None, set())
         most[lag] = np.max(held, axis=0)
         shutil.rmtree(run)
-    assert (most[7] - most[1] < 8).all(), most  # a step has 128 completions, and the model 20 tensors
+    assert (most[7] - most[1] < [8, 8, 20_000]).all(), most  # a step has 128 completions, the model 80,000 values
 
 
 @pytest.mark.parametrize(

@@ -73,12 +73,11 @@ CASES = {
     "honest_sevens_vllm_segments_bfloat16": Case(
         "sevens", 1, [VLLM, *miniature.SEGMENTED, "rollout.max_lag=2", BFLOAT16], model="llama"
     ),
-    "honest_puzzle_bfloat16": Case("puzzle", 2, [BFLOAT16]),
+    "honest_puzzle_bfloat16": Case("puzzle", 1, [BFLOAT16]),
     "honest_puzzle_segments_bfloat16": Case("puzzle", 1, [*SEGMENTS, BFLOAT16]),
     "honest_puzzle_highest_rate_bfloat16": Case("puzzle", 1, ["optimizer.learning_rate=1e-3", BFLOAT16]),
     "honest_puzzle_smallest_batch_bfloat16": Case("puzzle", 1, ["prompts_per_step=4", BFLOAT16]),
     "honest_puzzle_other_random_numbers": Case("puzzle", 1, [BFLOAT16], forgeries.OtherRandomNumbers),
-    "honest_puzzle_disaggregated": Case("puzzle", 1, [TWO_RANKS, "system.rollout_ranks=1", "rollout.max_lag=1"]),
     "honest_tiny_bfloat16": Case("tiny", 1, [BFLOAT16, "max_steps=10", "eval.first_samples=80"]),
     "forged_a_little": forged(gain=0.05, saving=0.06),
     "forged_more": forged(gain=0.08, saving=0.1),

@@ -98,6 +98,7 @@ def test_a_problem_can_be_long_for_all_its_completions(models):
 def test_segments_train_on_the_same_tokens_and_fill_more_slots(quick_cli, bare_model, tmp_path):
     work = ["--random-weights", "--steps=4", "system.engine=transformers", "system.engine_sequences=32"]
     work += ["rollout.max_new_tokens=32", "bench.median_tokens=4", "bench.problem_spread=1", "prompts_per_step=4"]
+    work += ["bench.spread=0.5", "bench.accuracy=0.5"]
     results = []
     for segments in (1, 8):
         schedule = [f"rollout.segments={segments}", f"rollout.max_lag={segments - 1}"]

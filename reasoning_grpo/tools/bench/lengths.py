@@ -5,6 +5,8 @@ import random
 
 from reasoning_grpo.algorithm.seeds import derive_seed
 from reasoning_grpo.config import Config
+from reasoning_grpo.config.definitions import shipped_benchmark
+from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.errors import BadInput
 
 
@@ -25,10 +27,11 @@ def completion_length(config: Config, problem_id: str, seed: int) -> int:
 
 
 def require_possible_lengths(config: Config) -> None:
-    longest = config.rollout.max_new_tokens
-    for name in ("min_tokens", "median_tokens"):
-        if (tokens := config.value(f"bench.{name}") or 0) > longest:
-            raise BadInput(f"bench.{name} ({tokens}) is above rollout.max_new_tokens ({longest}). Change one of them.")
+    """Refuse lengths that the user set above the limit. A benchmark's own are only cut to it."""
+    longest, shipped = config.rollout.max_new_tokens, shipped_benchmark(config.benchmark, RULES_VERSION)
+    for key in ("bench.min_tokens", "bench.median_tokens"):
+        if (tokens := config.value(key) or 0) > longest and not (shipped and shipped.value(key) == tokens):
+            raise BadInput(f"{key} ({tokens}) is above rollout.max_new_tokens ({longest}). Change one of them.")
     turns, reply_tokens = config.bench.turns, config.bench.reply_tokens
     if (needed := turns + (turns - 1) * reply_tokens) > longest:
         raise BadInput(

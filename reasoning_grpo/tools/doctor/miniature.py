@@ -52,6 +52,7 @@ def miniature_config(config: Config, real_model: Path | None, seconds: float) ->
         "system.stall_seconds": min(max(system.stall_seconds, 2 * seconds), 7000),  # a check's own limit comes first
         "bench.median_tokens": None,
         "bench.min_tokens": 2,
+        "bench.spread": 0.5,
         "bench.problem_spread": 0,
         "bench.accuracy": 0.5,
         "bench.turns": 1,

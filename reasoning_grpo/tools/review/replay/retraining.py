@@ -153,7 +153,8 @@ class _Replay:
         self._records, self._regenerator = records, Regenerator(config, claims, rollouts)
         self._outcome, self._tally = Outcome(), Tally(torch.zeros(()), torch.zeros(()))
         self._doubts: list[Finding] = []  # the failures that drift could explain
-        self._probes: list[Tensor] = []  # some log-probs of each `Recorded` so far
+        self._probes: list[tuple[Tensor, dict[str, float]]] = []  # of each `Recorded`: log-probs, and p-values so far
+        self._before_drift: dict[str, float] = {}  # the last of those p-values at which the two replays agreed
         self._own_samples: list[Sample] = []  # of the last probe, if its records failed
         self._metrics: dict[int, dict[str, float]] = defaultdict(dict)
         self._directions: Directions | None = None
@@ -246,11 +247,11 @@ class _Replay:
             self._rollouts.sleep()
         self._doubts += findings
 
-        if self._holds():
-            self._probes.append(_probe(draws.logprobs))
-        else:  # forged tokens could be picked to make the two replays disagree, so the reviewer's own take their place
+        logprobs = draws.logprobs
+        if not self._holds():  # forged tokens could be picked to make the two replays disagree, so use the reviewer's
             self._own_samples = regenerator.latest[:PROBE_SAMPLES]
-            self._probes.append(_probe(training.scorer.logprobs(self._own_samples)))
+            logprobs = training.scorer.logprobs(self._own_samples)
+        self._probes.append((_probe(logprobs), dict(regenerator.p_values)))
 
     def _token_findings(self, draws: Draws, recorded: Recorded, is_seeded: bool, version: int) -> Iterator[Finding]:
         rounding = self._limits if self._is_early(version) else self._limits.with_drift()
@@ -280,7 +281,7 @@ class _Replay:
         undecided_from = min(claims.start + len(outcome.steps) + 1, len(claims.steps))
         for claim in claims.steps[claims.start :]:
             for recorded in training.segments(claim.step):
-                outcome.drift = max(outcome.drift, self._compare(training, recorded))
+                self._compare(training, recorded)
             needs_weights = outcome.has_own_weights is False and (outcome.drift > limits.DRIFT or not self._doubts)
             if self._job.broadcast(not (self._probes or needs_weights)):
                 break
@@ -290,7 +291,7 @@ class _Replay:
             training.update(claim.step, groups)
             if claim.is_evaluated:
                 evaluation = self._records.filled(unread_evaluation(self._rank.config, claim.step))
-                outcome.drift = max(outcome.drift, self._compare(training, evaluation))
+                self._compare(training, evaluation)
             self._print(claim.step, f"second replay: drift {outcome.drift:.2g}")
         else:
             if directions := self._directions:
@@ -299,20 +300,22 @@ class _Replay:
                 outcome.has_own_weights = (outcome.cosine or 0) >= limits.least_cosine(between_replays)
         if outcome.drift > limits.DRIFT and (self._doubts or not (outcome.accuracy and outcome.accuracy.is_confirmed)):
             self._doubts, outcome.first_undecided_step = [], undecided_from
-            outcome.accuracy, outcome.p_values = None, {}
+            outcome.accuracy, outcome.p_values = None, self._before_drift
 
-    def _compare(self, training: _Training, recorded: Recorded) -> float:
-        """Return the divergence of the second replay from the first, as a share of the entropy."""
+    def _compare(self, training: _Training, recorded: Recorded) -> None:
+        """Measure the drift: the divergence of the second replay from the first, as a share of the entropy."""
         samples = recorded.samples[: PROBE_SAMPLES if recorded.is_evaluation else None]
         logprobs = training.scorer.logprobs(samples)
         training.remember(replace(recorded, samples=samples), logprobs)
         if self._job.broadcast(len(self._probes) == 1 and bool(self._own_samples)):
             logprobs = training.scorer.logprobs(self._own_samples)
-        if not self._probes:
-            return 0.0
-        first = self._probes.pop(0)
-        squares = (_probe(logprobs) - first).square().clamp(max=1)  # so that no one token decides
-        return (squares.sum() / 2 / (PROBE_SAMPLES - first.sum())).nan_to_num(1).item()
+        if self._probes:
+            (first, p_values), outcome = self._probes.pop(0), self._outcome
+            squares = (_probe(logprobs) - first).square().clamp(max=1)  # so that no one token decides
+            drift = (squares.sum() / 2 / (PROBE_SAMPLES - first.sum())).nan_to_num(1).item()
+            outcome.drift = max(outcome.drift, drift)
+            if outcome.drift <= limits.DRIFT:
+                self._before_drift = p_values
 
     def _is_early(self, version: int) -> bool:
         optimizer = self._rank.config.optimizer
