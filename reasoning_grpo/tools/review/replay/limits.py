@@ -14,6 +14,7 @@ ACCURACY_SLACK, REWARD_SLACK, LENGTH_SLACK = 0.01, 0.02, 0.02
 LUCKY_STANDARD_ERRORS, LEAST_MARGIN = 2.33, 0.02
 
 GRADIENT_NOISE = 0.1  # relative, on each advantage of the second replay. bfloat16 changes a gradient by less.
+SECOND_REPLAYS = 3  # the most that are tried before a late step is called false, since drift can come in bursts
 DRIFT = 5e-3  # the divergence between the two replays, as a share of the entropy, past which a step is undecided
 LOGPROB_INFLUENCE = 0.02  # in nats: the most that a recorded log-prob changes its token's importance weight
 COSINE_GAP, COSINE_FACTOR = 0.1, 3  # 1 − cosine may be that large, or so many times the two replays' own

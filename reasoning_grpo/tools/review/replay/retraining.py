@@ -167,9 +167,14 @@ class _Replay:
         outcome.regenerated = self._regenerator.length.pairs
         falls_short = bool(outcome.accuracy and not outcome.accuracy.is_confirmed)
         is_in_doubt = bool(self._doubts) or falls_short or outcome.has_own_weights is False
-        if self._job.broadcast(is_in_doubt and not self._records.faults):
-            gc.collect()  # the first trainer's memory
-            self._second_replay()
+        probes, is_late = self._probes, not self._is_early(self._claims.start + len(outcome.steps))
+        for attempt in range(limits.SECOND_REPLAYS):
+            if not self._job.broadcast(is_in_doubt and not self._records.faults):
+                break
+            gc.collect()  # the last trainer's memory
+            self._probes = list(probes)
+            self._second_replay(random.Random(self._claims.seed + attempt))
+            is_in_doubt = is_late and bool(self._doubts)
         outcome.findings = [*self._records.faults, *self._doubts]
         if outcome.has_own_weights is False and outcome.drift <= limits.DRIFT and not outcome.findings:
             message = f"The passing weights did not come from this training: the cosine is {outcome.cosine:.2f}."
@@ -273,11 +278,10 @@ class _Replay:
             message = f"The model's log-probs differ from the recorded ones by {mismatch:.2g} nats per token"
             yield recorded.finding("logprob_gap", f"{message}, past the limit of {rounding.logprob_gap:.2g}.")
 
-    def _second_replay(self) -> None:
+    def _second_replay(self, noise: random.Random) -> None:
         """Train again with noise, and drop the doubts if the noise alone has taken the weights elsewhere."""
         training, claims, outcome = _Training(self._rank, self._claims, self._records), self._claims, self._outcome
         training.restore()
-        noise = random.Random(claims.seed)
         undecided_from = min(claims.start + len(outcome.steps) + 1, len(claims.steps))
         for claim in claims.steps[claims.start :]:
             for recorded in training.segments(claim.step):
