@@ -109,15 +109,11 @@ class Regenerator:
             self.reward += Comparison.of(_correct(logged), _correct(again))
 
         findings: list[Finding] = []
+        squares = self.squared_length
         for rule, name, sums, slack in (
             ("measured_reward", "share of correct completions", self.reward, limits.REWARD_SLACK * self.reward.pairs),
             ("measured_length", "mean length", self.length, limits.LENGTH_SLACK * self.length.measured),
-            (
-                "measured_length",
-                "mean squared length",
-                self.squared_length,
-                2 * limits.LENGTH_SLACK * self.squared_length.measured,
-            ),
+            ("measured_length", "mean squared length", squares, 2 * limits.LENGTH_SLACK * squares.measured),
         ):
             count = max(sums.pairs, 1)
             means = f"{sums.logged / count:.3g} in the records, but {sums.measured / count:.3g} when generated again"
