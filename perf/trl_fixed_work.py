@@ -85,7 +85,7 @@ class FixedWork(TrainerCallback):
     def generate_to_length(self, generate: Any, prompts: list[Any], sampling_params: Any, **options: Any) -> Any:
         of_each = [sampling_params.clone() for _ in prompts]
         for parameters, length in zip(of_each, self.lengths.tolist(), strict=True):
-            parameters.max_tokens, parameters.ignore_eos = length, True
+            parameters.max_tokens, parameters.ignore_eos, parameters.stop_token_ids = length, True, []
         return generate(prompts, sampling_params=of_each, **options)
 
     def end_on_time(self, ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
