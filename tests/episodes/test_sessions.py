@@ -126,4 +126,4 @@ def test_a_subclass_that_replaces_generate_is_never_bypassed(models):
 
 def test_bench_refuses_turns_that_cannot_fit():
     with pytest.raises(BadInput, match=r"bench\.turns"):
-        fixed_config(load_config("guess", ["bench.turns=30"]), timed_steps=1)
+        fixed_config(load_config("guess", ["bench.turns=30", "bench.reply_tokens=32"]), timed_steps=1)
