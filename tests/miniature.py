@@ -118,7 +118,11 @@ def shrunk(benchmark_file, model, *changes):
         ),
         *("rollout.max_new_tokens=8", "verifier.extract=last_number", "optimizer.learning_rate=0.001", "eval.target=1"),
     ]
-    return list({setting.partition("=")[0]: setting for setting in (*settings, *changes)}.values())
+    return last_of_each_key(*settings, *changes)
+
+
+def last_of_each_key(*settings):
+    return list({setting.partition("=")[0]: setting for setting in settings}.values())
 
 
 def write_rows(path, rows):

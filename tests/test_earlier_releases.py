@@ -213,16 +213,24 @@ def test_the_second_releases_run_is_replayed_exported_and_resumed(quick_cli, cac
     assert "CONFIRMED, 4 of" in quick_cli("replay", run)[1]
 
 
-def test_the_third_releases_partial_rollouts_are_resumed_replayed_and_exported(
-    quick_cli, cache, earlier_draws, tmp_path
-):
-    run = shutil.copytree(THIRD / "run", tmp_path / "run")
-    assert [quick_cli(name, run)[0] for name in ("audit", "replay", "report")] == [0, 0, 0]
-    assert quick_cli("export", run, tmp_path / "model")[0] == 0
-    status, out, err = quick_cli("run", THIRD / "sevens.yaml", "max_steps=4", "resume=true", f"output_dir={run}")
-    assert (status, "Resuming after step 2" in out) == (1, True), err
-    assert_as_stored(run, THIRD / "unbroken")
-    assert "CONFIRMED, 4 of" in quick_cli("replay", run)[1]
+@pytest.fixture
+def resumed_and_replayed(quick_cli, cache, tmp_path):
+    """Open a release's run with each command, resume it to its unbroken twin, and return what `replay` then prints."""
+
+    def resume(release):
+        run = shutil.copytree(release / "run", tmp_path / "run")
+        assert [quick_cli(name, run)[0] for name in ("audit", "replay", "report")] == [0, 0, 0]
+        assert quick_cli("export", run, tmp_path / "model")[0] == 0
+        status, out, err = quick_cli("run", release / "sevens.yaml", "max_steps=4", "resume=true", f"output_dir={run}")
+        assert (status, "Resuming after step 2" in out) == (1, True), err
+        assert_as_stored(run, release / "unbroken")
+        return quick_cli("replay", run)[1]
+
+    return resume
+
+
+def test_the_third_releases_partial_rollouts_are_resumed_replayed_and_exported(resumed_and_replayed, earlier_draws):
+    assert "CONFIRMED, 4 of" in resumed_and_replayed(THIRD)
 
 
 def test_the_third_releases_partial_rollouts_go_on_by_the_sampling_rule(quick_cli, cache, tmp_path):
@@ -239,14 +247,8 @@ def test_the_third_releases_package_passes_review(cli, tmp_path):
     assert References.read(THIRD / "rcp.json").rules_version == 3
 
 
-def test_the_fourth_releases_run_is_resumed_replayed_and_exported(quick_cli, cache, tmp_path):
-    run = shutil.copytree(FOURTH / "run", tmp_path / "run")
-    assert [quick_cli(name, run)[0] for name in ("audit", "replay", "report")] == [0, 0, 0]
-    assert quick_cli("export", run, tmp_path / "model")[0] == 0
-    status, out, err = quick_cli("run", FOURTH / "sevens.yaml", "max_steps=4", "resume=true", f"output_dir={run}")
-    assert (status, "Resuming after step 2" in out) == (1, True), err
-    assert_as_stored(run, FOURTH / "unbroken")
-    assert "CONFIRMED, 4 of the run's 4 steps. The draws were tested by seeds." in quick_cli("replay", run)[1]
+def test_the_fourth_releases_run_is_resumed_replayed_and_exported(resumed_and_replayed):
+    assert "CONFIRMED, 4 of the run's 4 steps. The draws were tested by seeds." in resumed_and_replayed(FOURTH)
 
 
 def test_the_fourth_releases_package_is_confirmed_by_its_weights_and_ranked(quick_cli, tmp_path):

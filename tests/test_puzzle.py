@@ -6,10 +6,7 @@ from statistics import fmean, median
 
 import pytest
 
-from reasoning_grpo.config import load_config
 from reasoning_grpo.data.puzzles import DIFFICULTIES, OPERATORS, all_puzzles, puzzles
-from reasoning_grpo.models.files import fetch_model
-from reasoning_grpo.models.pins import model_sha256
 from tests.miniature import read_rows
 
 EQUATION = re.compile(r"(-?\d+) ([-+×]) (\d+) = (-?\d+)")
@@ -27,13 +24,6 @@ def test_each_problem_has_one_solution_and_none_is_in_two_splits():
     assert left_sides.keys().isdisjoint(
         question.partition("that ")[2].removesuffix(" = 0.") for question in pretraining
     )
-
-
-def test_the_initial_model_ships_and_is_pinned():
-    config = load_config("puzzle")
-    folder = fetch_model(config.model)
-    assert model_sha256(folder) == config.model.sha256
-    assert sum(path.stat().st_size for path in folder.iterdir()) < 4e6
 
 
 @pytest.mark.slow

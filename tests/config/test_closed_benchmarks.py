@@ -10,6 +10,8 @@ from reasoning_grpo.config.closed import as_begun
 from reasoning_grpo.config.definitions import CONFIGS, shipped, shipped_benchmark
 from reasoning_grpo.config.schema import RECIPE_KEYS
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.models.files import fetch_model
+from reasoning_grpo.models.pins import model_sha256
 from reasoning_grpo.runtime.output.log import read_log
 from tests.processes import ROOT
 
@@ -125,3 +127,11 @@ def test_a_kl_term_is_capped_and_an_moe_recipe_is_stabilized(name):
     if name in ("qwen3_30b", "deepseek_v3"):
         updates = config.optimizer.mini_batches * config.optimizer.updates_per_step
         assert (updates, config.loss.importance_cap, config.optimizer.freeze_routers) == (1, 2, True)
+
+
+@pytest.mark.parametrize("name", ["puzzle", "guess"])
+def test_the_initial_model_ships_and_is_pinned(name):
+    config = load_config(name)
+    folder = fetch_model(config.model)
+    assert model_sha256(folder) == config.model.sha256
+    assert sum(path.stat().st_size for path in folder.iterdir()) < 4e6

@@ -7,8 +7,6 @@ import pytest
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.data.hidden_numbers import hidden_numbers, ranges
-from reasoning_grpo.models.files import fetch_model
-from reasoning_grpo.models.pins import model_sha256
 from tests.episodes.chat import ENVIRONMENTS
 from tests.miniature import read_rows
 
@@ -20,13 +18,6 @@ def test_no_held_out_range_is_trained_on_and_bisection_solves_each():
         for question, answer in hidden_numbers(split):
             _, low, high = map(int, re.findall(r"\d+", question))
             assert low <= int(answer) <= high < low + 2**turns - 1
-
-
-def test_the_initial_model_ships_and_is_pinned():
-    config = load_config("guess")
-    folder = fetch_model(config.model)
-    assert model_sha256(folder) == config.model.sha256
-    assert sum(path.stat().st_size for path in folder.iterdir()) < 4e6
 
 
 @pytest.mark.slow

@@ -116,7 +116,7 @@ def make_run(case, seed, folder, job):
             benchmark = str(sevens)
         else:
             settings = miniature.shrunk(sevens, model, *LONG_RECIPE, *settings)
-    settings = list({setting.partition("=")[0]: setting for setting in settings}.values())
+    settings = miniature.last_of_each_key(*settings)
     if {VLLM, TWO_RANKS} & set(settings):
         assert command("run", benchmark, *settings).returncode in (0, 1)
         return
