@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -22,6 +23,10 @@ def freeze(launcher, rank):
     (process,) = (
         one for one in psutil.Process(launcher.pid).children() if one.environ().get("LOCAL_RANK") == str(rank)
     )
+    # A frozen rank's stack is that of its last heartbeat, which may be older than the first step.
+    heartbeat = Path(process.cmdline()[-3], f"rank_{rank}.json")
+    while "in train_to_target" not in heartbeat.read_text():
+        time.sleep(0.1)
     process.suspend()
     return time.monotonic()
 
