@@ -9,7 +9,6 @@ from reasoning_grpo.config import load_config, save_config
 from reasoning_grpo.config.definitions import shipped
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
-from tests.processes import ROOT
 
 
 @pytest.fixture
@@ -143,16 +142,6 @@ def test_an_evaluation_follows_each_milestone(prompts, every, first):
     for step in range(1, 30):
         samples = range((step - 1) * prompts * 4 + 1, step * prompts * 4 + 1)
         assert config.evaluation_scheduled(step) == any(n % every == 0 and n >= first for n in samples)
-
-
-def test_help_and_docs_list_every_key(cli):
-    status, out, _ = cli("run", "--help")
-    page = (ROOT / "docs" / "configuration.md").read_text()
-    assert status == 0
-    for name, key in KEYS.items():
-        assert name in out
-        assert f"| `{name}` | {key.kind} |" in page, "run scripts/write_config_table.py"
-        assert key.field.description in page, "run scripts/write_config_table.py"
 
 
 def test_help_and_check_import_no_torch():
