@@ -22,15 +22,15 @@ import torch
 from reasoning_grpo.config import Config, changed, load_config
 from reasoning_grpo.distributed.channel import SIZE, Channel
 from reasoning_grpo.distributed.job import Job
+from reasoning_grpo.launch.sizing import choose_layout
 from reasoning_grpo.loop import assign_advantages, select_samples
-from reasoning_grpo.models.files import fetch_model_config
+from reasoning_grpo.models.folders import fetch_model_config
 from reasoning_grpo.models.shape import model_shape
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.logger import RunLogger
 from reasoning_grpo.records import Completion, Group, Request, Sample, Status
 from reasoning_grpo.rollout.manager import RolloutManager
 from reasoning_grpo.rollout.worker import RolloutWorker, last_segment
-from reasoning_grpo.runtime.launch.sizing import choose_layout
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.logger import RunLogger
 from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, synthetic_order
 from reasoning_grpo.training.batching import shard_mini_batch
 from reasoning_grpo.training.fsdp.packing import pack_samples
@@ -99,12 +99,11 @@ def measure(config: Config, scratch: Path) -> dict[str, Any]:
     parts: dict[str, float] = {}
 
     def roll_out(step: int) -> list[Group]:
-        rollouts.generate(step, problems)
-        groups = rollouts.gather_groups(step)
+        rollouts.gather(rollouts.generate(step, problems))
+        groups = rollouts.take_groups(step)
         for group in groups:
             select_samples(group, config.selection)
             assign_advantages(group, config.loss)
-        rollouts.finish_round()
         return groups
 
     @contextmanager

@@ -19,7 +19,7 @@ from unittest.mock import patch
 from reasoning_grpo.config import changed, load_config
 from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.distributed.job import STORE_VARIABLE
-from reasoning_grpo.runtime.launch.torchrun import rank_environment
+from reasoning_grpo.launch.torchrun import rank_environment
 
 WORK = ["division=open", "system.engine=vllm", "rollout.segments=4", "rollout.max_lag=3", "seed=1", "max_steps=7"]
 NO_EVALUATION = ["eval.first_samples=1000000", "data.eval_limit=1"]
@@ -27,11 +27,11 @@ NO_EVALUATION = ["eval.first_samples=1000000", "data.eval_limit=1"]
 
 def measure(scratch: Path) -> dict[str, Any]:
     from reasoning_grpo.distributed.job import join_job
+    from reasoning_grpo.launch import inputs, tasks
+    from reasoning_grpo.launch.stages import rank_context
+    from reasoning_grpo.output.folder import RunFolder
     from reasoning_grpo.rollout.manager import RolloutManager
     from reasoning_grpo.rollout.vllm import readback as vllm_readback
-    from reasoning_grpo.runtime.launch import inputs, tasks
-    from reasoning_grpo.runtime.launch.context import rank_context
-    from reasoning_grpo.runtime.output.folder import RunFolder
     from reasoning_grpo.training.learner import Learner
 
     # With a checkpoint to keep, the last steps generate as much as the others.

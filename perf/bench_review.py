@@ -13,13 +13,12 @@ import time
 from pathlib import Path
 
 from reasoning_grpo.config import load_config
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.rows import GroupRow, append_rows, read_rows
+from reasoning_grpo.output.token_records import write_tokens
 from reasoning_grpo.records import Completion, Group, Problem, Sample, SampleId, Verdict, samples_of
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.rows import GroupRow, append_rows, read_rows
-from reasoning_grpo.runtime.output.tokens import write_tokens
 from reasoning_grpo.tools.review.audit.regrading import Regrader, StoredCompletion, audit_verifier
-from reasoning_grpo.tools.review.packages.archive import write_package
-from reasoning_grpo.tools.review.packages.contents import Contents
+from reasoning_grpo.tools.review.packages.archive import Contents, write_package
 from reasoning_grpo.verifier import CONTRACT_VERSION
 
 GROUPS, GROUP_SIZE, VOCABULARY = 128, 8, 20_000

@@ -25,13 +25,12 @@ from reasoning_grpo.config import Config, changed, load_config
 from reasoning_grpo.distributed.devices import compute_dtype, matmul_rate
 from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.launch.stages import rank_context, start_learner
+from reasoning_grpo.launch.torchrun import rank_environment
 from reasoning_grpo.models.shape import model_shape
+from reasoning_grpo.output.folder import RunFolder
 from reasoning_grpo.records import Completion, Group, Sample, samples_of
-from reasoning_grpo.runtime.launch.context import rank_context
-from reasoning_grpo.runtime.launch.stages import start_learner
-from reasoning_grpo.runtime.launch.torchrun import rank_environment
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.tools.tables import table_text
+from reasoning_grpo.tools.display import table_text
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 QWEN_1_5B, SMALL = (151936, 1536, 8960, 28, 12), (8192, 256, 1024, 2, 4)

@@ -18,7 +18,7 @@ import torch
 from measuring import Run, measure_run, run_ours
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.runtime.launch.torchrun import ALLOCATOR_SETTINGS
+from reasoning_grpo.launch.torchrun import ALLOCATOR_SETTINGS
 
 SELECTION_OFF = ["division=open", "selection.group_size=8", "selection.strategy=first", "selection.bounds=null"]
 NO_EVALUATION = ["eval.first_samples=1000000", "data.eval_limit=1"]

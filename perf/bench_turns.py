@@ -18,10 +18,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
-from reasoning_grpo.runtime.launch.context import rank_context
-from reasoning_grpo.runtime.launch.stages import start_rollouts
-from reasoning_grpo.runtime.launch.torchrun import rank_environment
-from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.launch.stages import rank_context, start_rollouts
+from reasoning_grpo.launch.torchrun import rank_environment
+from reasoning_grpo.output.folder import RunFolder
 from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, synthetic_order
 
 # The same sampled tokens, and 232 tokens of replies, in 3 turns and in 30.

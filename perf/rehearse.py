@@ -19,10 +19,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from reasoning_grpo.config import Config, changed, load_config
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.files import fetch_model_config, model_settings
+from reasoning_grpo.models.folders import fetch_model_config, model_settings
 from reasoning_grpo.rollout.worker import PROBE_SIZES
-from reasoning_grpo.tools.plan.plan import make_plan
-from reasoning_grpo.tools.tables import table_text
+from reasoning_grpo.tools.display import table_text
+from reasoning_grpo.tools.plan.fit import make_plan
 from reasoning_grpo.training.batching import synthetic_samples
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from reasoning_grpo.training.protocol import MicroBatch, TrainerSetup

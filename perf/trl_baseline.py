@@ -17,11 +17,11 @@ from trl import GRPOConfig, GRPOTrainer
 
 from reasoning_grpo.config import Config, load_config
 from reasoning_grpo.data.order import ProblemOrder
-from reasoning_grpo.models.files import fetch_model
+from reasoning_grpo.launch.inputs import ready_data
+from reasoning_grpo.models.folders import fetch_model
 from reasoning_grpo.models.tokens import Tokens
+from reasoning_grpo.output.rows import MetricsRow, append_rows
 from reasoning_grpo.records import Problem, Verdict
-from reasoning_grpo.runtime.launch.inputs import ready_data
-from reasoning_grpo.runtime.output.rows import MetricsRow, append_rows
 from reasoning_grpo.verifier.grading import Verifier
 
 EVALUATION_BATCH = 64

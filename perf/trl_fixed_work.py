@@ -22,11 +22,11 @@ from trl import GRPOTrainer
 from trl_baseline import trl_arguments
 
 from reasoning_grpo.config import Config, load_config
-from reasoning_grpo.models.files import fetch_model_config
+from reasoning_grpo.launch.torchrun import rank_environment
+from reasoning_grpo.models.folders import fetch_model_config
 from reasoning_grpo.models.shape import model_shape
+from reasoning_grpo.output.rows import MetricsRow, append_rows
 from reasoning_grpo.records import Completion, Sample, SampleId
-from reasoning_grpo.runtime.launch.torchrun import rank_environment
-from reasoning_grpo.runtime.output.rows import MetricsRow, append_rows
 from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, synthetic_order
 
 END = 0

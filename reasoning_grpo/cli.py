@@ -23,9 +23,10 @@ from reasoning_grpo.config.rules import MAX_SUBMITTED_RUNS
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput, BenchmarkError, Interrupted, RunFailed, disk_advice
 from reasoning_grpo.files import user_path
-from reasoning_grpo.runtime.launch.nodes import job_exit_status, launcher_settings, this_node
+from reasoning_grpo.launch.nodes import job_exit_status, launcher_settings, this_node
 
 STARTS_JOBS = ("run", "evaluate", "calibrate", "bench", "tune", "replay", "review", "doctor")
+READS_SUBMISSIONS = ("review", "package", "audit", "replay", "score", "report")
 STORED_BESIDE_A_CONFIG = ("result.txt", "metrics.jsonl", "versions.json")
 COMMANDS_BY_USER = {
     "Run": ("run", "prepare", "verify-data", "evaluate", "grade", "export", "report"),
@@ -119,12 +120,6 @@ def _as_override(environment: str | None) -> list[str]:
     return [f"environment.name={environment}"] if environment else []
 
 
-def _import_nothing_from_here() -> None:
-    """Keep child processes from importing modules out of the working folder, which may be a submission."""
-    if Path.cwd() not in (Path(folder).absolute() for folder in sys.path):
-        os.environ["PYTHONSAFEPATH"] = "1"
-
-
 @contextmanager
 def _cleaning_up_on_signals() -> Iterator[None]:
     """Unwind on a signal that would end the process at once, so that no temporary file stays behind."""
@@ -165,9 +160,12 @@ Version = Annotated[bool, typer.Option("--version", callback=_show_version, is_e
 @app.callback()
 def _any_command(context: typer.Context, version: Version = False) -> None:
     if context.invoked_subcommand in STARTS_JOBS:
-        from reasoning_grpo.runtime.launch.console import outlive_the_terminal
+        from reasoning_grpo.output.console import outlive_the_terminal
 
         outlive_the_terminal()
+    is_on_the_path = Path.cwd() in (Path(folder).absolute() for folder in sys.path)
+    if context.invoked_subcommand in READS_SUBMISSIONS and not is_on_the_path:
+        os.environ["PYTHONSAFEPATH"] = "1"  # the working folder may be a submission, from which nothing is imported
 
 
 @app.command(epilog=_key_list())
@@ -193,17 +191,11 @@ def run(
     if repeat and runs:
         raise BadInput("--repeat makes as many runs as the earlier submission has. Leave out --runs.")
     name, node = Path(benchmark).name, this_node(config)
-    if repeat:
-        from reasoning_grpo.commands import submit
-
-        raise typer.Exit(submit.repeat(config, name, node, repeat))
-    if runs:
-        from reasoning_grpo.commands import submit
-
-        raise typer.Exit(submit.submit(config, name, node, runs, scored))
     from reasoning_grpo.commands import run
 
-    raise typer.Exit(run.run(config, name, node))
+    if repeat:
+        raise typer.Exit(run.repeat(config, name, node, repeat))
+    raise typer.Exit(run.submit(config, name, node, runs, scored) if runs else run.run(config, name, node))
 
 
 @app.command()
@@ -213,18 +205,18 @@ def prepare(
 ) -> None:
     """Download the model and prepare the problems, so that a run needs no network."""
     config = load_config(*_split(arguments))
-    from reasoning_grpo.commands import data
+    from reasoning_grpo.commands import prepare
 
-    raise typer.Exit(data.prepare(config, model_only))
+    raise typer.Exit(prepare.prepare(config, model_only))
 
 
 @app.command()
 def verify_data(arguments: Arguments = None) -> None:
     """Check the prepared problems against their hashes."""
     config = load_config(*_split(arguments))
-    from reasoning_grpo.commands import data
+    from reasoning_grpo.commands import prepare
 
-    raise typer.Exit(data.verify(config))
+    raise typer.Exit(prepare.verify(config))
 
 
 @app.command()
@@ -275,7 +267,7 @@ def plan(
     """Estimate the layout, memory, times and device-hours of a benchmark. Status 1 if it does not fit."""
     config = _any_config(arguments)
     from reasoning_grpo.commands import plan
-    from reasoning_grpo.tools.calibrate.batches import Study
+    from reasoning_grpo.tools.plan.calibration import Study
 
     rates = plan.Rates(network_gb, tflops, memory_gb, nvlink_gb)
     raise typer.Exit(plan.plan(config, as_json, rates, Study(SEEDS, OTHER_SEEDS, [], None), bench))
@@ -362,7 +354,6 @@ def review(
     as_json: AsJson = False,
 ) -> None:
     """Check, audit and score packages, and give each result a verdict. Status 1 if a test fails."""
-    _import_nothing_from_here()
     from reasoning_grpo.commands import review
 
     arguments = [*packages, *_as_override(environment)]
@@ -380,11 +371,10 @@ def package(
     ] = None,
 ) -> None:
     """Review a submission, and write the archive to hand in. Status 1 if the review fails."""
-    _import_nothing_from_here()
-    from reasoning_grpo.commands import submit
+    from reasoning_grpo.commands import review
 
     with _cleaning_up_on_signals():
-        raise typer.Exit(submit.package(submission, output, weights, no_secret or []))
+        raise typer.Exit(review.package(submission, output, weights, no_secret or []))
 
 
 @app.command()
@@ -403,7 +393,6 @@ def audit(
     as_json: AsJson = False,
 ) -> None:
     """Grade runs again from their records, and compare the result with their logs."""
-    _import_nothing_from_here()
     from reasoning_grpo.commands import review
 
     raise typer.Exit(review.audit(paths, as_json, reward, environment))
@@ -427,7 +416,6 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Train a run again on its records, to confirm that it happened. Status 1 if a step is false."""
-    _import_nothing_from_here()
     from reasoning_grpo.commands import replay
 
     system = [*(overrides or []), *launcher_settings(overrides or []), *_as_override(environment)]
@@ -443,7 +431,6 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Audit submissions, give their times to target, and rank them. Status 1 if one has no score."""
-    _import_nothing_from_here()
     from reasoning_grpo.commands import score
 
     raise typer.Exit(score.score(paths, rcp, as_json, csv))
@@ -460,7 +447,7 @@ def rcp(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Build reference convergence points from finished runs, and draw their curves."""
+    """Build reference convergence points from finished runs, and plot their curves."""
     from reasoning_grpo.commands import calibrate
 
     raise typer.Exit(calibrate.rcp(paths, output, target, as_json))
@@ -485,7 +472,7 @@ def calibrate(
     if bench and not dry_run:
         raise BadInput("--bench prices a calibration.", "Add --dry-run.")
     from reasoning_grpo.commands import calibrate
-    from reasoning_grpo.tools.calibrate.batches import Study
+    from reasoning_grpo.tools.plan.calibration import Study
 
     if target is None and any(override.startswith("eval.target=") for override in overrides):
         target = config.eval.target
@@ -511,7 +498,6 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page about a run, or one that compares several runs or several results of `bench`."""
-    _import_nothing_from_here()
     from reasoning_grpo.commands import report
 
     raise typer.Exit(report.report(paths, output, rcp, price or [], as_json))

@@ -20,11 +20,11 @@ from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import LossConfig, SelectionConfig
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import PreparedData
+from reasoning_grpo.output.logger import NO_LOGGER, Logger
+from reasoning_grpo.output.metrics import Metrics, rollout_metrics
+from reasoning_grpo.output.saving import Checkpoints
 from reasoning_grpo.records import Group, Progress, accuracy
 from reasoning_grpo.rollout.manager import RolloutManager
-from reasoning_grpo.runtime.output.logger import NO_LOGGER, Logger
-from reasoning_grpo.runtime.output.metrics import Metrics, rollout_metrics
-from reasoning_grpo.runtime.output.saving import Checkpoints
 from reasoning_grpo.training.learner import Learner
 
 
@@ -42,7 +42,9 @@ def train_step(
 
     shard = rollouts.generate(step, problems)  # this worker's samples; under lag, also those of later steps
     rollouts.compute_rewards(shard)
-    groups = rollouts.gather_groups(step)  # this step's alone, on rank 0; the other ranks get none
+    if not rollouts.overlaps_training:
+        rollouts.gather(shard)
+    groups = rollouts.take_groups(step)  # this step's alone, on rank 0; the other ranks get none
 
     with rollouts.timer.phase("selection"):
         for group in groups:
@@ -56,6 +58,8 @@ def train_step(
         metrics |= learner.update(step, groups, probes) if learner else {}
     logger.record_update(step)  # if these weights pass their evaluation, the clock stopped here
 
+    if rollouts.overlaps_training:  # the workers generated for later steps while the trainers made this update
+        rollouts.gather(shard)
     rollouts.sync_weights(learner.weights() if learner else None, version=step)
     return metrics
 

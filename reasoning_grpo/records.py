@@ -155,7 +155,7 @@ class Sample:
 
 @dataclass(slots=True)
 class Group:
-    """The candidate samples for one problem. If a step draws a problem twice, that makes two groups."""
+    """The candidate samples for one problem. If a step takes a problem twice, that makes two groups."""
 
     samples: list[Sample]
     selected: list[Sample] = field(default_factory=list)  # those to train on; none if the group is filtered out

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from reasoning_grpo.models.pins import model_sha256
+from reasoning_grpo.models.folders import model_sha256
 
 BATCH_TOKENS, LEARNING_RATE, IGNORED = 2048, 3e-3, -100
 Text = list[str]  # its parts alternate: the model reads the first, learns to write the second, and so on

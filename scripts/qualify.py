@@ -26,14 +26,14 @@ from reasoning_grpo.config.secrets import redact, secret_texts
 from reasoning_grpo.distributed.devices import device_name, device_type
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import without_home
-from reasoning_grpo.models.files import fetch_model_config, model_settings
-from reasoning_grpo.runtime.launch.host import require_devices
-from reasoning_grpo.runtime.launch.jobs import require_new_folder
-from reasoning_grpo.runtime.launch.nodes import Node
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.log import read_log
-from reasoning_grpo.runtime.output.versions import write_versions
-from reasoning_grpo.tools.tables import table_text
+from reasoning_grpo.launch.host import require_devices
+from reasoning_grpo.launch.jobs import require_new_folder
+from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.models.folders import fetch_model_config, model_settings
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.log import read_log
+from reasoning_grpo.output.versions import write_versions
+from reasoning_grpo.tools.display import table_text
 
 ROOT = Path(__file__).resolve().parents[1]
 CHECKS = ("run", "tests", "doctor", "moe", "two_ranks", "replay")  # side by side

@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from reasoning_grpo.models.export import saved_weights
-from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.models.writing import saved_weights
+from reasoning_grpo.output.folder import RunFolder
 from tests.miniature import read_rows
 
 MEASURED = re.compile("second|mfu|idle|tflops|memory")  # these differ from one run to the next

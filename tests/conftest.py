@@ -106,7 +106,7 @@ def job(tmp_path_factory):
     """This process as the only rank of a job."""
     from reasoning_grpo.config.schema import SystemConfig
     from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
-    from reasoning_grpo.runtime.launch.torchrun import rank_environment
+    from reasoning_grpo.launch.torchrun import rank_environment
 
     with pytest.MonkeyPatch.context() as patch:
         place = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, STORE_VARIABLE: tmp_path_factory.mktemp("job") / "store"}
@@ -122,7 +122,7 @@ def job(tmp_path_factory):
 def forking_python():
     import torch
 
-    from reasoning_grpo.runtime.launch.torchrun import rank_environment
+    from reasoning_grpo.launch.torchrun import rank_environment
 
     if sys.platform != "linux" or torch.accelerator.is_available():  # a fork cannot use a device that its parent saw
         yield sys.executable
@@ -183,8 +183,8 @@ def ranks_in_this_process(job):
     """Saves the 15 seconds that a rank takes to start, for tests that are not about processes."""
     import torch
 
-    from reasoning_grpo.runtime.launch.context import perform
-    from reasoning_grpo.runtime.launch.power_meter import metering
+    from reasoning_grpo.launch.rank import perform
+    from reasoning_grpo.output.power_meter import metering
 
     def run_ranks(call, node):
         dtype = torch.bfloat16 if call.config.system.precision == "bfloat16" else job.dtype
@@ -193,7 +193,7 @@ def ranks_in_this_process(job):
 
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("reasoning_grpo.runtime.launch.torchrun.run_ranks", run_ranks)
+        patch.setattr("reasoning_grpo.launch.torchrun.run_ranks", run_ranks)
         yield
     gc.unfreeze()
     for number, handler in handlers.items():
@@ -215,10 +215,10 @@ def quick_cli(cli, job, monkeypatch):
 @pytest.fixture(scope="session")
 def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
     """Three real closed runs. Returns the submission's root, and the configs/ that ships their benchmark."""
-    from reasoning_grpo.commands import submit
+    from reasoning_grpo.commands.run import submit
     from reasoning_grpo.config import changed, definitions, load_config, save_config
-    from reasoning_grpo.runtime.launch.nodes import Node
-    from reasoning_grpo.runtime.output.log import read_log
+    from reasoning_grpo.launch.nodes import Node
+    from reasoning_grpo.output.log import read_log
 
     root, configs = tmp_path_factory.mktemp("submission"), tmp_path_factory.mktemp("configs")
     pins = {
@@ -230,8 +230,8 @@ def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
     save_config(config, configs / "benchmarks" / "sevens.yaml")
     with pytest.MonkeyPatch.context() as patch, ranks_in_this_process(job):
         patch.setattr(definitions, "CONFIGS", configs)
-        patch.setattr("reasoning_grpo.tools.submit.submission.random_draw", lambda config: "0" * 32)
-        assert submit.submit(changed(config, {"output_dir": str(root)}), "sevens", Node(), runs=3) == 0
+        patch.setattr("reasoning_grpo.tools.submit.submission.random_nonce", lambda config: "0" * 32)
+        assert submit(changed(config, {"output_dir": str(root)}), "sevens", Node(), runs=3) == 0
     return root, configs
 
 

@@ -62,7 +62,7 @@ def nodes(count, *arguments):
 def on_ranks(ranks, module, *arguments):
     """Run a module of the tests under torchrun, and fail with its output if any rank fails."""
     from reasoning_grpo.distributed.job import STORE_VARIABLE
-    from reasoning_grpo.runtime.launch.torchrun import one_host_options, rank_environment
+    from reasoning_grpo.launch.torchrun import one_host_options, rank_environment
 
     with tempfile.TemporaryDirectory() as scratch:
         result = subprocess.run(

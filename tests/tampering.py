@@ -6,7 +6,7 @@ import shutil
 import yaml
 
 from reasoning_grpo.config.schema import KEYS
-from reasoning_grpo.runtime.output.log import MARK, Log, read_log
+from reasoning_grpo.output.log import MARK, Log, read_log
 from reasoning_grpo.tools.review.rules.system_description import TO_FILL
 from reasoning_grpo.tools.review.run_sets import other_copy, records_of
 

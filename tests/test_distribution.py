@@ -10,7 +10,7 @@ import zipfile
 import pytest
 from packaging.requirements import Requirement
 
-from reasoning_grpo.runtime.output.source import own_source
+from reasoning_grpo.output.source import own_source
 from reasoning_grpo.tools.review.packages.implementation import checkout_files, source_files
 from tests.processes import DEADLINE, ROOT
 

@@ -16,13 +16,13 @@ from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import KEYS, RECIPE_KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.data.prepared import PreparedData
+from reasoning_grpo.output.folder import FORMAT_VERSION
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.rollout.transformers.batch import Batch
-from reasoning_grpo.runtime.output.folder import FORMAT_VERSION
-from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.tools.review.run_sets import find_run_sets
 from reasoning_grpo.tools.review.scoring.ranking import contest_key
 from reasoning_grpo.tools.review.scoring.references import References, shipped_references
-from reasoning_grpo.tools.review.scoring.score import score_runs
+from reasoning_grpo.tools.review.scoring.set_score import score_runs
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from tests import comparing, plain
 from tests.miniature import read_rows

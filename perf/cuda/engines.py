@@ -22,13 +22,13 @@ from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.distributed.transfer_plan import ExpertRound, TransferPlan, plan_transfers
-from reasoning_grpo.models.files import fetch_model_config
+from reasoning_grpo.distributed.transfer_plan import ExpertExchange, TransferPlan, plan_transfers
+from reasoning_grpo.launch.torchrun import rank_environment
+from reasoning_grpo.models.folders import fetch_model_config
 from reasoning_grpo.models.weights import checkpoint_views
 from reasoning_grpo.rollout.engine import EngineSetup
-from reasoning_grpo.runtime.launch.torchrun import rank_environment
-from reasoning_grpo.tools.bench.random_weights import initial_weights
-from reasoning_grpo.tools.plan.plan import make_plan
+from reasoning_grpo.tools.bench.measurement import initial_weights
+from reasoning_grpo.tools.plan.fit import make_plan
 
 
 class OnMeta(TorchFunctionMode):
@@ -90,7 +90,7 @@ def group(size: int) -> SimpleNamespace:
 
 def planned_stream(plan: TransferPlan) -> Iterator[tuple[str, Tensor]]:
     for transfer in plan.transfers:
-        if isinstance(transfer, ExpertRound):
+        if isinstance(transfer, ExpertExchange):
             wanted = plan.wanted(plan.layout.generators[-1], transfer)
             yield from checkpoint_views(transfer.name, transfer.like[wanted.start : wanted.stop].clone(), wanted.start)
         else:
@@ -107,7 +107,7 @@ def rehearse(benchmark: str, system: str) -> str:
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     from reasoning_grpo.rollout.vllm.engine import engine_arguments
-    from reasoning_grpo.rollout.vllm.experts import expert_layers, loading_experts
+    from reasoning_grpo.rollout.vllm.expert_loading import expert_layers, loading_experts
     from reasoning_grpo.rollout.vllm.readback import Readback
 
     config = load_config(benchmark, [f"system={system}"])

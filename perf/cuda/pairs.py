@@ -7,8 +7,8 @@ from pathlib import Path
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.definitions import shipped
-from reasoning_grpo.models.files import fetch_model_config
-from reasoning_grpo.tools.plan.plan import Plan, make_plan
+from reasoning_grpo.models.folders import fetch_model_config
+from reasoning_grpo.tools.plan.fit import Plan, make_plan
 
 DRIVER = Path(os.environ["DRIVER"])
 QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "PYTHONWARNINGS": "ignore", "HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"}

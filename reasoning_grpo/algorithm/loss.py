@@ -35,7 +35,8 @@ Every tensor here has the shape (tokens,): the completion tokens of all samples,
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, overload
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,15 +48,100 @@ LossSums = dict[str, Tensor]  # scalars without gradient, each a sum over the to
 CustomObjective = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-class TokenTerms(NamedTuple):
-    """Each is (tokens,), and 0 outside the mask."""
+@dataclass(frozen=True)
+class LossSettings:
+    """The config's `loss` keys of the same names."""
 
-    loss: Tensor
-    clipped: Tensor  # whether the clip removed the token's gradient, or under CISPO bounded it
-    sampling_kl: Tensor  # its term of KL(π_engine ‖ π_old)
-    kl: Tensor  # its term of KL(π ‖ π_reference) before the cap, if the reference policy's log-probs were given
-    importance_masked: Tensor  # whether the importance mask removed its objective
-    kl_capped: Tensor  # whether the cap removed the gradient of its KL term
+    objective: str | CustomObjective = "clip"
+    aggregation: str = "token_mean"
+    clip_low: float = 0.2
+    clip_high: float = 0.28
+    importance_cap: float | None = 2.0
+    importance_mask: str | None = None
+    importance_bounds: tuple[float, float] | None = None
+    kl_weight: float = 0.0
+    kl_cap: float | None = None
+    kl_gradient: str = "k3"
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """What the loss needs beside the policy's log-probs. The totals count the whole update, on all ranks."""
+
+    old_logprobs: Tensor
+    engine_logprobs: Tensor
+    advantages: Tensor
+    mask: Tensor  # boolean: whether the token is in the loss
+    total_tokens: int
+    reference_logprobs: Tensor | None = None
+    lengths: Sequence[int] | None = None
+    total_completions: int = 0
+    max_new_tokens: int = 0
+
+
+def grpo_loss(logprobs: Tensor, inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, LossSums]:
+    """Return these tokens' share of the loss, and the sums behind its metrics. Only `logprobs` gets a gradient.
+
+    The shares add up to the update's loss, however it is divided into micro-batches and among ranks.
+    """
+    _require_consistent(logprobs, inputs, settings)
+    mask, lengths, clip_range = inputs.mask, inputs.lengths, (settings.clip_low, settings.clip_high)
+
+    def masked(values: Tensor) -> Tensor:
+        return torch.where(mask, values, 0)  # and not a product, since 0 × NaN is NaN
+
+    logprobs, advantages = masked(logprobs), masked(inputs.advantages)
+    old_logprobs, engine_logprobs = masked(inputs.old_logprobs.detach()), masked(inputs.engine_logprobs.detach())
+    log_r, log_rho = _log_ratio(logprobs, old_logprobs), _log_ratio(old_logprobs, engine_logprobs)
+    clipped = importance_masked = kl_capped = torch.zeros_like(mask)
+
+    if settings.objective == "clip":
+        losses, clipped = clipped_objective(log_r.exp(), advantages, *clip_range)
+    elif settings.objective == "gspo":
+        losses, clipped = clipped_objective(sequence_ratio(log_r, mask, lengths), advantages, *clip_range)
+    elif settings.objective == "cispo":
+        losses, clipped = cispo_objective(logprobs, log_r.exp(), advantages, *clip_range)
+    elif callable(settings.objective):
+        parts = (_split(values, lengths) for values in (logprobs, old_logprobs, engine_logprobs, advantages))
+        losses = masked(torch.cat(list(map(settings.objective, *parts))))
+    else:
+        raise ValueError(f"objective must be clip, gspo, cispo or a function, not {settings.objective!r}")
+
+    if settings.importance_mask is not None:
+        importance_masked = mask & outside_bounds(log_rho, inputs, settings)
+        losses = losses * log_rho.exp().masked_fill(importance_masked, 0)
+    elif settings.importance_cap is not None:
+        losses = losses * log_rho.exp().clamp(max=settings.importance_cap)
+
+    kl = torch.zeros_like(losses)
+    if inputs.reference_logprobs is not None:
+        kl = kl_estimate(logprobs, masked(inputs.reference_logprobs.detach()))
+    if settings.kl_gradient == "exact":
+        kl = kl * log_r.exp()
+    if settings.kl_weight and settings.kl_cap is not None:
+        losses, kl_capped = losses + settings.kl_weight * kl.clamp(max=settings.kl_cap), kl > settings.kl_cap
+    elif settings.kl_weight:
+        losses = losses + settings.kl_weight * kl
+
+    losses, denominator = aggregation_terms(losses, inputs, settings.aggregation)
+    per_token = {
+        "loss": losses * (inputs.total_tokens / denominator),  # so that its sum ÷ total_tokens is the loss
+        "clipped": clipped,  # whether the clip removed the token's gradient, or under CISPO bounded it
+        "sampling_kl": kl_estimate(engine_logprobs, old_logprobs),
+        "kl": kl,  # before the cap
+        "importance_masked": importance_masked,
+        "kl_capped": kl_capped,
+        "tokens": mask,
+    }
+    sums = {name: values.detach().sum(dtype=torch.float32) for name, values in per_token.items()}
+    return losses.sum() / denominator, sums
+
+
+def policy_loss(logprobs: Tensor, *, with_sums: bool = False, **keywords: Any) -> Any:
+    """Return `grpo_loss`'s loss, or `with_sums` its sums too. The keywords are the fields of its two classes."""
+    settings = {field.name: keywords.pop(field.name) for field in fields(LossSettings) if field.name in keywords}
+    loss, sums = grpo_loss(logprobs, LossInputs(**keywords), LossSettings(**settings))
+    return (loss, sums) if with_sums else loss
 
 
 def token_advantages(advantages: Tensor, lengths: Tensor) -> Tensor:
@@ -66,80 +152,6 @@ def token_advantages(advantages: Tensor, lengths: Tensor) -> Tensor:
             f"not shapes {tuple(advantages.shape)} and {tuple(lengths.shape)}"
         )
     return advantages.repeat_interleave(lengths)
-
-
-def token_terms(
-    logprobs: Tensor,
-    *,
-    old_logprobs: Tensor,
-    engine_logprobs: Tensor,
-    advantages: Tensor,
-    mask: Tensor,
-    lengths: Sequence[int] | None = None,
-    objective: str | CustomObjective = "clip",
-    clip_low: float = 0.2,
-    clip_high: float = 0.28,
-    importance_cap: float | None = 2.0,
-    importance_mask: str | None = None,
-    importance_bounds: tuple[float, float] | None = None,
-    kl_weight: float = 0.0,
-    kl_cap: float | None = None,
-    kl_gradient: str = "k3",
-    reference_logprobs: Tensor | None = None,
-) -> TokenTerms:
-    """Compute each token's loss by the formulas above. The gradient flows through `logprobs` alone."""
-    _require_same_shape(
-        logprobs,
-        old_logprobs=old_logprobs,
-        engine_logprobs=engine_logprobs,
-        advantages=advantages,
-        mask=mask,
-        reference_logprobs=reference_logprobs,
-    )
-    if mask.dtype != torch.bool:
-        raise ValueError(f"mask must be boolean, not {mask.dtype}")
-    if kl_weight and reference_logprobs is None:
-        raise ValueError("kl_weight needs reference_logprobs")
-
-    def masked(values: Tensor) -> Tensor:
-        return torch.where(mask, values, 0)  # and not a product, since 0 × NaN is NaN
-
-    logprobs, advantages = masked(logprobs), masked(advantages)
-    old_logprobs, engine_logprobs = masked(old_logprobs.detach()), masked(engine_logprobs.detach())
-
-    log_r, log_rho = _log_ratio(logprobs, old_logprobs), _log_ratio(old_logprobs, engine_logprobs)
-    never = torch.zeros_like(mask)
-
-    if objective == "clip":
-        losses, clipped = clipped_objective(log_r.exp(), advantages, clip_low, clip_high)
-    elif objective == "gspo":
-        losses, clipped = clipped_objective(sequence_ratio(log_r, mask, lengths), advantages, clip_low, clip_high)
-    elif objective == "cispo":
-        losses, clipped = cispo_objective(logprobs, log_r.exp(), advantages, clip_low, clip_high)
-    elif callable(objective):
-        parts = (_split(values, lengths) for values in (logprobs, old_logprobs, engine_logprobs, advantages))
-        losses, clipped = masked(torch.cat(list(map(objective, *parts)))), never
-    else:
-        raise ValueError(f"objective must be clip, gspo, cispo or a function, not {objective!r}")
-
-    importance_masked = never
-    if importance_mask is not None:
-        importance_masked = mask & outside_bounds(log_rho, importance_mask, importance_bounds, mask, lengths)
-        losses = losses * log_rho.exp().masked_fill(importance_masked, 0)
-    elif importance_cap is not None:
-        losses = losses * log_rho.exp().clamp(max=importance_cap)
-
-    kl, kl_capped = torch.zeros_like(losses), never
-    if reference_logprobs is not None:
-        kl = kl_estimate(logprobs, masked(reference_logprobs.detach()))
-    if kl_gradient == "exact":
-        kl = kl * log_r.exp()
-    if kl_weight and kl_cap is not None:
-        losses, kl_capped = losses + kl_weight * kl.clamp(max=kl_cap), kl > kl_cap
-    elif kl_weight:
-        losses = losses + kl_weight * kl
-
-    return TokenTerms(losses, clipped, kl_estimate(engine_logprobs, old_logprobs), kl, importance_masked, kl_capped)
 
 
 def clipped_objective(ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> tuple[Tensor, Tensor]:
@@ -162,56 +174,29 @@ def cispo_objective(
     return -weight * advantages * logprobs, weight != ratio
 
 
-def outside_bounds(
-    log_rho: Tensor, level: str, bounds: tuple[float, float] | None, mask: Tensor, lengths: Sequence[int] | None
-) -> Tensor:
+def outside_bounds(log_rho: Tensor, inputs: LossInputs, settings: LossSettings) -> Tensor:
     """Return whether each token's ρ, or the geometric mean over its completion, lies outside the closed bounds."""
-    if level not in ("token", "sequence") or bounds is None:
+    if settings.importance_mask not in ("token", "sequence") or settings.importance_bounds is None:
         raise ValueError("importance_mask must be token or sequence, and needs importance_bounds")
-    if level == "sequence":
-        log_rho = _completion_sums(log_rho, lengths) / _tokens_in_loss(mask, lengths)
-    rho = log_rho.exp()
-    return (rho < bounds[0]) | (rho > bounds[1])
+    if settings.importance_mask == "sequence":
+        log_rho = _completion_sums(log_rho, inputs.lengths) / _tokens_in_loss(inputs.mask, inputs.lengths)
+    rho, (low, high) = log_rho.exp(), settings.importance_bounds
+    return (rho < low) | (rho > high)
 
 
-@overload
-def policy_loss(logprobs: Tensor, *, total_tokens: int, with_sums: Literal[False] = False, **inputs: Any) -> Tensor: ...
-@overload
-def policy_loss(
-    logprobs: Tensor, *, total_tokens: int, with_sums: Literal[True], **inputs: Any
-) -> tuple[Tensor, LossSums]: ...
-def policy_loss(
-    logprobs: Tensor,
-    *,
-    total_tokens: int,
-    with_sums: bool = False,
-    aggregation: str = "token_mean",
-    total_completions: int = 0,
-    max_new_tokens: int = 0,
-    **inputs: Any,
-) -> Any:
-    """Return these tokens' share of the loss, a scalar. `inputs` are those of `token_terms`.
-
-    The totals count the whole update on all ranks. So the shares add up to its loss, however it is divided into
-    micro-batches and among ranks. `with_sums` also returns the sums behind the logged metrics.
-    """
-    terms = token_terms(logprobs, **inputs)
+def aggregation_terms(losses: Tensor, inputs: LossInputs, aggregation: str) -> tuple[Tensor, int]:
+    """Return what the aggregation adds up for each token, and what it divides that sum by."""
     if aggregation == "token_mean":
-        losses, denominator = terms.loss, total_tokens
+        denominator = inputs.total_tokens
     elif aggregation == "sequence_mean":
-        losses, denominator = terms.loss / _tokens_in_loss(inputs["mask"], inputs.get("lengths")), total_completions
+        losses, denominator = losses / _tokens_in_loss(inputs.mask, inputs.lengths), inputs.total_completions
     elif aggregation == "constant":
-        losses, denominator = terms.loss, total_completions * max_new_tokens
+        denominator = inputs.total_completions * inputs.max_new_tokens
     else:
         raise ValueError(f"aggregation must be token_mean, sequence_mean or constant, not {aggregation!r}")
-    if total_tokens < 1 or denominator < 1:
+    if inputs.total_tokens < 1 or denominator < 1:
         raise ValueError(f"total_tokens, and the totals that {aggregation} divides by, must be positive")
-    loss = losses.sum() / denominator
-    if not with_sums:
-        return loss
-    # Under any aggregation, the sum named "loss" ÷ total_tokens is the loss.
-    per_token = terms._asdict() | {"loss": losses * (total_tokens / denominator), "tokens": inputs["mask"]}
-    return loss, {name: values.detach().sum(dtype=torch.float32) for name, values in per_token.items()}
+    return losses, denominator
 
 
 def kl_estimate(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
@@ -240,9 +225,13 @@ def _tokens_in_loss(mask: Tensor, lengths: Sequence[int] | None) -> Tensor:
     return _completion_sums(mask, lengths).clamp(min=1)
 
 
-def _require_same_shape(logprobs: Tensor, **others: Tensor | None) -> None:
-    for name, tensor in others.items():
-        if tensor is not None and tensor.shape != logprobs.shape:
+def _require_consistent(logprobs: Tensor, inputs: LossInputs, settings: LossSettings) -> None:
+    if inputs.mask.dtype != torch.bool:
+        raise ValueError(f"mask must be boolean, not {inputs.mask.dtype}")
+    if settings.kl_weight and inputs.reference_logprobs is None:
+        raise ValueError("kl_weight needs reference_logprobs")
+    for name in ("old_logprobs", "engine_logprobs", "reference_logprobs", "advantages", "mask"):
+        if (tensor := getattr(inputs, name)) is not None and tensor.shape != logprobs.shape:
             raise ValueError(
                 f"{name} has shape {tuple(tensor.shape)} and logprobs {tuple(logprobs.shape)}: "
                 "give one value for each token, since broadcasting would mix up samples"

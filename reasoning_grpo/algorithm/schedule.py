@@ -1,8 +1,8 @@
 """Which version of the weights generates which tokens. It follows from three numbers, and never from timing.
 
 By default (no lag, one segment) training is on-policy: version n − 1 generates all of step n. `max_lag` is the
-off-policy lag, in steps. With several `segments`, completions are partial rollouts, generated one segment per round.
-A round begins one step's completions, and extends the unfinished ones of earlier steps. With 3 segments and a lag of
+off-policy lag, in steps. With several `segments`, completions are partial rollouts, generated one segment per wave.
+A wave begins one step's completions, and extends the unfinished ones of earlier steps. With 3 segments and a lag of
 2, these versions generate the segments:
 
                segment 0   segment 1   segment 2
@@ -10,12 +10,12 @@ A round begins one step's completions, and extends the unfinished ones of earlie
     step 5         2           3           4
     step 6         3           4           5
 
-So version 3's round ends step 4's completions, continues step 5's and begins step 6's.
+So version 3's wave ends step 4's completions, continues step 5's and begins step 6's.
 """
 
 from dataclasses import dataclass
 
-Round = dict[int, int]  # the segment that each step's completions get, oldest step first
+Wave = dict[int, int]  # the segment that each step's completions get, oldest step first
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Schedule:
 
     @property
     def overlaps_training(self) -> bool:
-        """Whether a step needs nothing from the newest round, so that this round can run during its update."""
+        """Whether a step needs nothing from the newest wave, so that this wave can run during its update."""
         return self.segments <= self.max_lag
 
     def version(self, step: int, segment: int = 0) -> int:
@@ -50,8 +50,8 @@ class Schedule:
             for segment, start in enumerate(starts)
         ]
 
-    def rounds(self, version: int) -> list[Round]:
-        """Return the rounds that this version generates: one, except that version 0 also fills the pipeline."""
+    def waves(self, version: int) -> list[Wave]:
+        """Return the waves that this version generates: one, except that version 0 also fills the pipeline."""
         newest = version + 1 + self.max_lag
         started = [newest] if version else range(1, newest + 1)
         return [{step - segment: segment for segment in reversed(range(min(self.segments, step)))} for step in started]

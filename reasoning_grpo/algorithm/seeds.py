@@ -1,11 +1,11 @@
-"""All randomness derives from the run's seed and from what is being drawn, never from a rank or a global generator."""
+"""All randomness derives from the run's seed and from what it is for, never from a rank or a global generator."""
 
 import hashlib
 from dataclasses import dataclass
 
 from reasoning_grpo.records import SampleId
 
-CHOSEN = "seed="  # starts a draw that the user chose, in the open division
+CHOSEN = "seed="  # starts a nonce that the user chose, in the open division
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -34,15 +34,15 @@ def evaluation_step(step: int) -> int:
 
 
 def stamp(org: str, platform: str) -> str:
-    """Return the ending of a random draw. The seeds follow from it, so a copy of the runs cannot replace it."""
+    """Return the ending of a random nonce. The seeds follow from it, so a copy of the runs cannot replace it."""
     return f"-{derive_seed(repr(org), repr(platform)):016x}"
 
 
 @dataclass(frozen=True)
-class SeedDraw:
-    """The one random text from which a submission's seeds follow, and a run's place in that submission."""
+class SeedPlan:
+    """The nonce from which a submission's seeds follow, and a run's place in it. Logs hold it as `seed_draw`."""
 
-    draw: str
+    nonce: str
     runs: int
     scored: int
     run: int = 0
@@ -50,4 +50,4 @@ class SeedDraw:
     @property
     def seed(self) -> int:
         """The counts are hashed too, so they cannot be changed once a result is known."""
-        return derive_seed("submission", self.draw, self.runs, self.scored, self.run) % 2**31
+        return derive_seed("submission", self.nonce, self.runs, self.scored, self.run) % 2**31

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.definitions import BENCHMARKS_VARIABLE, shipped
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.launch.nodes import Node
-from reasoning_grpo.tools.calibrate.references import RcpResult, write_references
+from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.tools.calibrate.rcps import RcpResult, write_references
 from reasoning_grpo.tools.calibrate.targets import require_accuracy, variation
+from reasoning_grpo.tools.display import table_text
 from reasoning_grpo.tools.review.run_sets import find_run_sets
-from reasoning_grpo.tools.tables import table_text
 
 if TYPE_CHECKING:  # `rcp` imports no torch
-    from reasoning_grpo.tools.calibrate.batches import Study
+    from reasoning_grpo.tools.plan.calibration import Study
     from reasoning_grpo.tools.plan.step_time import Rates
 
 
@@ -47,8 +47,7 @@ def dry_run(config: Config, study: "Study", rates: "Rates", bench: Path | None) 
     """List the runs that a calibration has yet to make, and their cost."""
     from reasoning_grpo.commands.plan import NO_PACE
     from reasoning_grpo.tools.calibrate.study import runs_to_make
-    from reasoning_grpo.tools.plan.cost import estimated_pace, measured_pace
-    from reasoning_grpo.tools.plan.estimate import make_estimate
+    from reasoning_grpo.tools.plan.estimate import estimated_pace, make_estimate, measured_pace
 
     planned, rows = runs_to_make(config, study), []
     runs, is_open_ended = [run.config for run in planned], any(run.is_open_ended for run in planned)

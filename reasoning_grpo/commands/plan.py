@@ -6,12 +6,20 @@ from pathlib import Path
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.rules import MIN_RUNS
-from reasoning_grpo.tools.calibrate.batches import Study
-from reasoning_grpo.tools.plan.cost import DeviceHours, Pace, costs, estimated_pace, measured_pace
-from reasoning_grpo.tools.plan.estimate import GIB, Estimate, make_estimate
-from reasoning_grpo.tools.plan.plan import Plan
+from reasoning_grpo.tools.display import table_text
+from reasoning_grpo.tools.plan.calibration import Study
+from reasoning_grpo.tools.plan.estimate import (
+    GIB,
+    DeviceHours,
+    Estimate,
+    Pace,
+    costs,
+    estimated_pace,
+    make_estimate,
+    measured_pace,
+)
+from reasoning_grpo.tools.plan.fit import Plan
 from reasoning_grpo.tools.plan.step_time import Rates
-from reasoning_grpo.tools.tables import table_text
 
 NO_PACE = "For the device-hours on a CPU, measure a step with `bench`, and give its folder with --bench."
 

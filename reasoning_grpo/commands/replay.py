@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output.log import Log
+from reasoning_grpo.output.log import Log
 from reasoning_grpo.tools.findings import printable
-from reasoning_grpo.tools.review.replay.run import Replayed, ReplayOptions, replay_log
+from reasoning_grpo.tools.review.replay.replaying import Replayed, ReplayOptions, replay_log
 from reasoning_grpo.tools.review.run_sets import find_run_sets
 
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import write_whole
-from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.output.folder import RunFolder
 from reasoning_grpo.tools.bench.result import bench_file, read_bench_result
+from reasoning_grpo.tools.display import csv_text, table_text
 from reasoning_grpo.tools.report.comparison import compare, csv_rows, display_rows, scalings, workload_notes
-from reasoning_grpo.tools.report.drawing import require_replaceable
+from reasoning_grpo.tools.report.rendering import require_replaceable
 from reasoning_grpo.tools.report.slide import write_slide
-from reasoning_grpo.tools.tables import csv_text, table_text
 
 if TYPE_CHECKING:
-    from reasoning_grpo.tools.review.scoring.score import Score
+    from reasoning_grpo.tools.review.scoring.set_score import Score
 
 MAX_BENCH_RESULTS = 20
 CSV_START = b'"system","Work",'
@@ -38,9 +38,9 @@ def report_runs(
     """Report on runs. Whatever is to be scored is audited first, unless its `scores` are given."""
     from reasoning_grpo.tools.report.page import write_report
     from reasoning_grpo.tools.report.variants import split_by_variant
-    from reasoning_grpo.tools.review.review import audited_scores
     from reasoning_grpo.tools.review.run_sets import MIN_RUNS, find_run_sets
     from reasoning_grpo.tools.review.scoring.references import References
+    from reasoning_grpo.tools.review.verdicts import audited_scores
 
     sets = split_by_variant(find_run_sets(paths), paths)
     if output is None:

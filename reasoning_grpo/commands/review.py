@@ -1,4 +1,4 @@
-"""`review`, `check` and `audit`. None imports torch unless it replays, and `check` imports no verifier."""
+"""`review`, `package`, `check` and `audit`. None imports torch unless it replays, and `check` imports no verifier."""
 
 import json
 import os
@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.files import file_sha256
+from reasoning_grpo.tools.display import table_text
 from reasoning_grpo.tools.findings import CheckResult, TestRow, brief, printable
 from reasoning_grpo.tools.review.rules.check import check_sets
 from reasoning_grpo.tools.review.run_sets import find_run_sets
 from reasoning_grpo.tools.review.scoring.references import References
-from reasoning_grpo.tools.tables import table_text
 
 if TYPE_CHECKING:
     from reasoning_grpo.tools.review.confirmation import Options
@@ -42,9 +43,11 @@ def review(
     if changes.get("system.nodes", 1) != 1 or "output_dir" in changes:
         raise BadInput("`review` replays on one node, in temporary folders.", "For more, use `replay` on each run.")
     from reasoning_grpo.tools.review.confirmation import Options
+    from reasoning_grpo.tools.review.replay.claims import ReplayOptions
     from reasoning_grpo.tools.review.round import review_one
 
-    options = Options(replay, overrides, reward, References.read(rcp_file) if rcp_file else None, steps, weights)
+    references = References.read(rcp_file) if rcp_file else None
+    options = Options(replay, ReplayOptions(overrides, steps, reward=reward), references, weights)
     if output or len(paths) > 1:
         return _review_round(paths, options, output, as_json)
     tests = review_one(paths[0], options)
@@ -104,6 +107,29 @@ def describe_review(tests: Sequence[TestRow]) -> str:
     verdict = "FAILED" if counts["failed"] else "PASSED"
     totals = f"{counts['passed']} tests passed, {counts['failed']} failed, {counts['skipped']} skipped"
     return f"{table_text(rows)}\n\nReview: {verdict}. {totals}."
+
+
+def package(root: Path, output: Path | None, with_weights: bool = False, no_secrets: Sequence[str] = ()) -> int:
+    from reasoning_grpo.tools.review.confirmation import Options
+    from reasoning_grpo.tools.review.packages.archive import files_to_package, write_package
+    from reasoning_grpo.tools.review.verdicts import review_results
+
+    output = output or Path(f"{root.resolve().name}.tar.gz")
+    if output.exists() or not output.name.endswith((".tar.gz", ".tgz")) or not output.parent.is_dir():
+        raise BadInput(f"--output: {output} exists already, or is no .tar.gz file in a folder. Choose a new file.")
+    contents = files_to_package(root, with_weights, no_secrets)  # first, so that no finding can print a secret
+    results = list(review_results(root, Options(runs_the_model=with_weights, for_package=True)))
+    print(describe_review([result.as_row() for result in results]))
+    if not all(result.passed for result in results):
+        print("No package was written.")
+        return 1
+    write_package(root, contents, output)
+    for path in contents.left_out:
+        print(f"Left out: {printable(path.relative_to(root))}{'/' if path.is_dir() else ''}")
+    print(
+        f"Wrote {output}, with {len(contents.files)} files under {contents.top}/. Its SHA-256 is {file_sha256(output)}."
+    )
+    return 0
 
 
 def check(paths: Sequence[Path], as_json: bool) -> int:

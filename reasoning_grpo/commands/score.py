@@ -9,13 +9,13 @@ from typing import Any
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import write_whole
+from reasoning_grpo.tools.display import table_text
 from reasoning_grpo.tools.findings import printable
-from reasoning_grpo.tools.review.review import audited_scores
 from reasoning_grpo.tools.review.run_sets import find_run_sets, minutes_to_target
 from reasoning_grpo.tools.review.scoring.ranking import CSV_START, Standing, as_csv, ranked
 from reasoning_grpo.tools.review.scoring.references import References
-from reasoning_grpo.tools.review.scoring.score import Score
-from reasoning_grpo.tools.tables import table_text
+from reasoning_grpo.tools.review.scoring.set_score import Score
+from reasoning_grpo.tools.review.verdicts import audited_scores
 
 
 def score(paths: Sequence[Path], rcp_file: Path | None, as_json: bool, csv_file: Path | None = None) -> int:

@@ -26,7 +26,7 @@ class Rules:
     comparable_since: int  # the oldest version whose results and references count as this one's, for the same recipe
     events: tuple[str, ...]  # logged exactly once, besides the config keys and the events of the rule files
     metrics: tuple[str, ...]  # logged in every step
-    draws_seeds: bool = False  # a submission's seeds follow from one logged draw
+    plans_seeds: bool = False  # a submission's seeds follow from one logged nonce
     limits_tunable_keys: bool = False  # the closed division holds tunable keys to their ranges
     checks_description: bool = False  # the system description must match the logged submitter and devices
     rcp_counts_runs: bool = False  # the RCP test uses the submission's number of runs, not three
@@ -89,7 +89,7 @@ _SECOND = replace(
         *("generated_tokens", "trained_tokens", "training_flops", "matmul_tflops", "engine_seconds"),
         *("entropy", "sampling_kl", "clip_fraction", "compilations", "peak_memory_gib"),
     ),
-    draws_seeds=True,
+    plans_seeds=True,
     limits_tunable_keys=True,
     checks_description=True,
     rcp_counts_runs=True,

@@ -163,7 +163,7 @@ class SelectionConfig(Section):
         return self
 
     @property
-    def candidates_per_round(self) -> int:
+    def candidates_at_a_time(self) -> int:
         return self.min_candidates or self.candidates
 
 

@@ -1,4 +1,4 @@
-"""Find the reference (gold) answer in a cell, which may hold a whole solution."""
+"""Find the reference (gold) answer in a cell, which may hold a whole solution, and decide whether it is fit to use."""
 
 import ast
 import re
@@ -6,8 +6,9 @@ import warnings
 from fractions import Fraction
 from typing import Any
 
-from reasoning_grpo.verifier.extraction import box_spans
-from reasoning_grpo.verifier.golds import count_words
+from reasoning_grpo.records import Verdict
+from reasoning_grpo.verifier.extraction import Extraction, box_spans
+from reasoning_grpo.verifier.grading import grade_plain
 
 _OTHER_BOXES = re.compile(r"\\(?:fbox|framebox)\s*(?=\{)")
 _BARE_BOX = re.compile(r"\\boxed ++([^\s${}]+?)(?=[.,]?(?:[\s$]|\\[)\]]|$))")
@@ -20,6 +21,11 @@ _EATEN_COMMAND = re.compile(
 )
 _LONG_DECIMAL = re.compile(r"-?[0-9]{0,20}\.([0-9]{4,40})")
 _CONTROL = re.compile(r"[\x00-\t\v\f]")
+MAX_WORDS = 4
+_NOT_PROSE = re.compile(r"\\(?:begin|end|operatorname)\{[^{}]*\}(?:\{[lcr|]+\})?|\\[A-Za-z]+|\b(?:and|or)\b")
+# Letters beside an operator, an index or a bracket are variables. Two Chinese characters count as a word.
+_WORD = re.compile(r"[\u3400-\u9fff]{2}|(?<![\w^_+=*/-])(?<![+=*/-] )[^\W\d_]{2,}+(?![\w^_(]| ?[+=*/-])")
+_PLACEHOLDER = re.compile(r"\W*(?:\\text\{)?(?:proof|notfound|n/a)\W*", re.IGNORECASE)
 
 
 def listed_answers(value: Any) -> list[Any]:
@@ -69,3 +75,17 @@ def rounded_fraction(gold: str) -> Fraction | None:
 def final_answer(text: str) -> str:
     """Return the text after ####, where GSM8K puts the answer, or else the whole text."""
     return text.rpartition("####")[2].strip()
+
+
+def count_words(text: str) -> int:
+    """Count distinct words, so that a unit on every member of a list counts once."""
+    return len(set(_WORD.findall(_NOT_PROSE.sub(" ", text))))
+
+
+def gold_fault(gold: str, extraction: Extraction) -> str | None:
+    """Return the reason to drop a problem with this reference answer, or None to keep it."""
+    if _PLACEHOLDER.fullmatch(gold) or count_words(gold) > MAX_WORDS:
+        return "gold answer is a sentence or a proof"
+    value = gold if extraction == "boxed" else gold.rpartition("=")[2]
+    written = f"\\boxed{{{value}}}" if extraction == "boxed" else value
+    return None if grade_plain(value, written, extraction) is Verdict.CORRECT else "gold answer fails against itself"

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data.duplicates import near_duplicates, question_key, without_spacing
-from reasoning_grpo.data.golds import rounded_fraction
+from reasoning_grpo.data.golds import gold_fault, rounded_fraction
 from reasoning_grpo.data.prepared import FILES, FORMAT_VERSION, SPLITS, PreparedData, bare_answer, problem_id
 from reasoning_grpo.data.sources import GENERATED, data_files, local_file, read_problems
 from reasoning_grpo.environments.classes import has_custom_reward, tool_schemas
@@ -25,7 +25,6 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import file_sha256
 from reasoning_grpo.records import Problem
 from reasoning_grpo.verifier import CONTRACT_VERSION
-from reasoning_grpo.verifier.golds import gold_fault
 
 TOKENIZER_BATCH = 1000
 FORMAT_INSTRUCTION = re.compile(

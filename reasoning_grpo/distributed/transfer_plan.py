@@ -22,7 +22,7 @@ from reasoning_grpo.models.weights import (
 )
 
 
-class ExpertRound(NamedTuple):
+class ExpertExchange(NamedTuple):
     """One all-to-all for one stacked tensor. Each rollout rank gets the slice `turn` of its local experts."""
 
     name: str
@@ -31,7 +31,7 @@ class ExpertRound(NamedTuple):
 
     @property
     def kind(self) -> tuple[torch.Size, int]:
-        """Rounds of one kind move the same pieces between the same ranks."""
+        """Exchanges of one kind move the same pieces between the same ranks."""
         return self.like.shape, self.turn.start
 
 
@@ -43,16 +43,16 @@ class Piece(NamedTuple):
 @dataclass(frozen=True)
 class TransferPlan:
     layout: Layout
-    transfers: list[Bucket | ExpertRound]  # in the model's order; their tensors are shapes without memory
+    transfers: list[Bucket | ExpertExchange]  # in the model's order; their tensors are shapes without memory
     tensors: dict[str, Tensor]  # each stored tensor's whole shape and transfer dtype, without memory
     names: list[str]  # of every matrix, in the order of the table of checksums
     buffers: frozenset[str] = frozenset()  # whole on every trainer
 
-    def wanted(self, generator: int, transfer: ExpertRound) -> range:
+    def wanted(self, generator: int, transfer: ExpertExchange) -> range:
         place = generator - self.layout.generators.start
         return self.layout.engine.own_experts(place, len(transfer.like))[transfer.turn]
 
-    def piece(self, trainer: int, generator: int, transfer: ExpertRound) -> Piece:
+    def piece(self, trainer: int, generator: int, transfer: ExpertExchange) -> Piece:
         """Return what one rank sends to another, which is mostly nothing. Data-parallel replicas share the work."""
         layout = self.layout
         if trainer not in layout.trainers or generator not in layout.generators:
@@ -73,9 +73,9 @@ class TransferPlan:
         if layout.rollout_ranks:
             sent.update(dict.fromkeys([0, *layout.generators[:-1]], dense))
             received.update(dict.fromkeys(layout.generators, dense))
-        rounds = [transfer for transfer in self.transfers if isinstance(transfer, ExpertRound)]
-        alike = {transfer.kind: transfer for transfer in rounds}
-        for kind, times in Counter(transfer.kind for transfer in rounds).items():
+        exchanges = [transfer for transfer in self.transfers if isinstance(transfer, ExpertExchange)]
+        alike = {transfer.kind: transfer for transfer in exchanges}
+        for kind, times in Counter(transfer.kind for transfer in exchanges).items():
             for trainer, generator in product(layout.trainers, layout.generators):
                 if trainer == generator:
                     continue
@@ -90,14 +90,16 @@ def plan_transfers(model_folder: Path, layout: Layout, dtype: torch.dtype, bucke
     model, limit = model_shape(model_folder).model, int(bucket_mib * 2**20)
     buffers = frozenset(buffer_names(model))
     tensors = {name: like if name in buffers else like.to(dtype) for name, like in stored_tensors(model).items()}
-    transfers: list[Bucket | ExpertRound] = []
+    transfers: list[Bucket | ExpertExchange] = []
     for are_experts, run in groupby(tensors.items(), lambda item: holds_experts(item[0])):
         if not are_experts:
             transfers += buckets(run, limit)
             continue
         for name, like in run:
             most, at_once = len(layout.engine.own_experts(0, len(like))), max(1, limit // like[0].nbytes)
-            transfers += [ExpertRound(name, like, slice(first, first + at_once)) for first in range(0, most, at_once)]
+            transfers += [
+                ExpertExchange(name, like, slice(first, first + at_once)) for first in range(0, most, at_once)
+            ]
     names = [
         matrix
         for name, like in tensors.items()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.shards import ShardedWeights, all_gather_rows, local_rows
-from reasoning_grpo.distributed.transfer_plan import ExpertRound, TransferPlan
+from reasoning_grpo.distributed.transfer_plan import ExpertExchange, TransferPlan
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.models.weights import Bucket, Checksums, WeightStream, checkpoint_views, checksum, expert_matrices
 
@@ -30,8 +30,8 @@ class WeightSync:
         if job.trains and plan.layout.shards > 1:
             self._shard_group = plan.layout.meshes(job.device.type)[0].get_group("shard")
         self._expected = [name for part in plan.transfers for name in self._names(part)] if job.generates else []
-        # What goes to each rank and comes from each, by the kind of round. A model has few kinds.
-        kinds = {part.kind: part for part in plan.transfers if isinstance(part, ExpertRound)}
+        # What goes to each rank and comes from each, by the kind of exchange. A model has few kinds.
+        kinds = {part.kind: part for part in plan.transfers if isinstance(part, ExpertExchange)}
         peers = range(plan.layout.ranks)
         self._sends = {kind: [plan.piece(rank, peer, part) for peer in peers] for kind, part in kinds.items()}
         self._gets = {kind: [plan.piece(peer, rank, part) for peer in peers] for kind, part in kinds.items()}
@@ -59,7 +59,7 @@ class WeightSync:
     def _stream(self, shard_of: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
         job, transfers, prefetched, experts = self._job, self._plan.transfers, None, None
         for transfer, following in zip_longest(transfers, transfers[1:]):
-            if isinstance(transfer, ExpertRound):
+            if isinstance(transfer, ExpertExchange):
                 if job.trains and transfer.turn.start == 0:
                     experts = shard_of(transfer.name)
                 yield from self._exchange_experts(transfer, experts)
@@ -108,7 +108,7 @@ class WeightSync:
         bucket = [(name, part.view(like.shape)) for (name, like), part in zip(planned, flat.split(sizes), strict=True)]
         return bucket, backend.broadcast(flat, 0)
 
-    def _exchange_experts(self, transfer: ExpertRound, stacked: Tensor | None) -> Iterator[tuple[str, Tensor]]:
+    def _exchange_experts(self, transfer: ExpertExchange, stacked: Tensor | None) -> Iterator[tuple[str, Tensor]]:
         place, backend = self._job.everyone.for_tensors(self._job.device)
         like, sends, gets = transfer.like, self._sends[transfer.kind], self._gets[transfer.kind]
         parts = [like.new_empty(0, device=place)]
@@ -146,7 +146,7 @@ class WeightSync:
                 f"are not the trainers', such as {wrong[0]}. They are stale, misplaced or damaged."
             )
 
-    def _names(self, transfer: Bucket | ExpertRound) -> list[str]:
+    def _names(self, transfer: Bucket | ExpertExchange) -> list[str]:
         if isinstance(transfer, list):
             return [name for name, _ in transfer]
         return [

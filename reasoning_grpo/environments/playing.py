@@ -15,8 +15,7 @@ from typing import Any
 from reasoning_grpo.environments.classes import import_environment
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Problem, ToolCall, Turn, Verdict, messages_of
-from reasoning_grpo.verifier.pool import MEMORY_LIMIT_BYTES
-from reasoning_grpo.verifier.worker import confine
+from reasoning_grpo.verifier.workers import MEMORY_LIMIT_BYTES, confine
 
 MAX_REPLY_CHARACTERS = 2**16
 MAX_CALLS = 32  # in one turn

@@ -12,7 +12,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.errors import BadInput, first_line
-from reasoning_grpo.models.files import declares_bos
+from reasoning_grpo.models.folders import declares_bos
 from reasoning_grpo.records import Message, messages_of
 
 QUESTION = "\ue000question\ue000"  # no prompt holds this character

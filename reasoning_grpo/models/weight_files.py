@@ -11,7 +11,7 @@ from torch import Tensor
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.families import FAMILIES
-from reasoning_grpo.models.files import fp8_block, is_quantised, model_settings, weight_files
+from reasoning_grpo.models.folders import fp8_block, is_quantised, model_settings, weight_files
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weights import Rows, checkpoint_tensors
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.models.families import FAMILIES, family_of
-from reasoning_grpo.models.files import RUNNING_SETTINGS, STORAGE_SETTINGS, model_settings
+from reasoning_grpo.models.folders import RUNNING_SETTINGS, STORAGE_SETTINGS, model_settings
 
 WeightStream = Iterable[tuple[str, Tensor]]
 Checksums = dict[str, Tensor]

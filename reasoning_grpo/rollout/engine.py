@@ -14,7 +14,7 @@ from reasoning_grpo import activity
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.errors import RunFailed
-from reasoning_grpo.models.files import has_weights, is_quantised
+from reasoning_grpo.models.folders import has_weights, is_quantised
 from reasoning_grpo.models.weights import Checksums, WeightStream
 from reasoning_grpo.records import Completion, Request
 

@@ -8,11 +8,10 @@ import torch.distributed as dist
 
 from reasoning_grpo.config import Config
 from reasoning_grpo.distributed.channel import TIMEOUT
-from reasoning_grpo.environments.classes import has_custom_reward
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.records import Grade, Problem, Sample, Status, Verdict
 from reasoning_grpo.rollout.episodes import Responder
-from reasoning_grpo.rollout.responder import EnvironmentResponder
+from reasoning_grpo.rollout.responder import EnvironmentResponder, failure_reward
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from reasoning_grpo.verifier.rewards import Reward
 
@@ -48,8 +47,7 @@ class VerifiedEnvironment:
         self._config = config
         self.tokens = tokens
         self._reward_function = reward_function
-        is_custom = has_custom_reward(config.verifier.reward, config.environment.name)
-        self._failure_reward = config.verifier.failure_reward if is_custom else 0.0
+        self._failure_reward = failure_reward(config)
         self.stop_ids, self.responder = tokens.stop_ids, responder
 
     def prompt_ids(self, problem: Problem) -> list[int]:

@@ -1,7 +1,7 @@
 """The rollout manager: it sends samples to the rollout workers, gathers them, and gives the engines new weights.
 
-Generation proceeds in rounds. A round begins the samples of one step, and gives every unfinished sample one more
-segment. By default a completion is a single segment, so a step is exactly one round.
+Generation proceeds in waves. A wave begins the samples of one step, and gives every unfinished sample one more
+segment. By default a completion is a single segment, so a step is exactly one wave.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,8 +16,8 @@ from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.distributed.devices import PeakMemory
 from reasoning_grpo.distributed.job import Job
 from reasoning_grpo.distributed.layout import Layout
-from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.distributed.shards import ShardedWeights
+from reasoning_grpo.distributed.timer import PhaseTimer
 from reasoning_grpo.distributed.weight_sync import WeightSync
 from reasoning_grpo.records import Completion, Group, Problem, Sample, SampleId, Status, group_samples
 from reasoning_grpo.rollout.environment import Environment
@@ -26,7 +26,7 @@ from reasoning_grpo.rollout.worker import RolloutWorker, last_segment, merge_seg
 
 
 class RolloutManager:
-    """Every rank calls every method. Only rank 0 keeps samples between rounds, so a worker has no state to save."""
+    """Every rank calls every method. Only rank 0 keeps samples between waves, so a worker has no state to save."""
 
     def __init__(
         self,
@@ -39,7 +39,8 @@ class RolloutManager:
     ) -> None:
         self._config, self._layout, self._environment, self._weight_sync = config, layout, environment, weight_sync
         self._schedule = config.rollout.schedule
-        self._shard: list[Sample] | None = None  # this rank's part of the round in progress
+        # Whether a step needs nothing from its own wave, so that disaggregated workers generate during its update.
+        self.overlaps_training = self._schedule.overlaps_training and bool(layout.rollout_ranks)
         self.job, self.worker = job, worker
         self.samples: dict[SampleId, Sample] = {}  # begun, and not yet trained on
         self.timer, self.memory = PhaseTimer(job.device), PeakMemory(job.device)
@@ -50,16 +51,16 @@ class RolloutManager:
         self.utilization = EngineUtilization(self._config.system.engine_sequences)
 
     def generate(self, step: int, problems: ProblemOrder) -> list[Sample]:
-        """Start the round of the newest weights, and return this rank's shard of it with the new tokens.
+        """Start the wave of the newest weights, and return this rank's shard of it with the new tokens.
 
-        Under lag the first step has earlier rounds too, which fill the pipeline. Those run to their end here.
+        Under lag the first step has earlier waves too, which fill the pipeline. Those run to their end here.
         """
-        # A round is named here by the step that it begins, which is the newest of its steps.
-        *earlier, newest = (max(steps) for steps in self._schedule.rounds(version=step - 1))
+        # A wave is named here by the step that it begins, which is the newest of its steps.
+        *earlier, newest = (max(steps) for steps in self._schedule.waves(version=step - 1))
         for begun_step in earlier:
-            self.compute_rewards(self._start_round(begun_step, problems))
-            self.finish_round()
-        return self._start_round(newest, problems)
+            self.compute_rewards(shard := self._start_wave(begun_step, problems))
+            self.gather(shard)
+        return self._start_wave(newest, problems)
 
     def compute_rewards(self, shard: Sequence[Sample]) -> None:
         """Grade the completions that have ended, on the rank that generated them."""
@@ -67,25 +68,20 @@ class RolloutManager:
             with self.timer.phase("verification"):
                 self._environment.compute_rewards([sample for sample in shard if sample.status is Status.GENERATED])
 
-    def gather_groups(self, step: int) -> list[Group]:
-        """Return the step's graded groups on rank 0.
+    def gather(self, shard: Sequence[Sample]) -> None:
+        """Bring every worker's shard of a wave to rank 0. Under selection.min_candidates, generate more if needed."""
+        updated = self._merge(shard, self.samples, self.utilization)
+        while self._config.selection.min_candidates:
+            with self._waiting():
+                extra = self._add_candidates({(sample.id.step, sample.id.group) for sample in updated})
+                if not self.job.broadcast(bool(extra)):
+                    return
+            self.compute_rewards(shard := self._dispatch(extra))
+            updated = self._merge(shard, self.samples, self.utilization)
 
-        If this step needs nothing from the round, disaggregated workers go on with it during the update.
-        """
-        if not (self._schedule.overlaps_training and self._layout.rollout_ranks):
-            self.finish_round()
+    def take_groups(self, step: int) -> list[Group]:
+        """Remove the step's graded samples from those that rank 0 keeps, and return them as groups."""
         return group_samples([self.samples.pop(key) for key in list(self.samples) if key.step == step])
-
-    def finish_round(self) -> None:
-        """Wait for the round in progress, if any. Under selection.min_candidates, generate more where needed."""
-        while self._shard is not None:
-            updated = self._gather(self.samples, self.utilization)
-            if self._config.selection.min_candidates:
-                with self._waiting():
-                    extra = self._add_candidates({(sample.id.step, sample.id.group) for sample in updated})
-                    any_added = self.job.broadcast(bool(extra))
-                if any_added:
-                    self.compute_rewards(self._dispatch(extra))
 
     def sleep(self) -> None:
         """Free the memory of a colocated engine until the next `sync_weights`."""
@@ -95,9 +91,8 @@ class RolloutManager:
                 self.memory.start_phase(released_bytes=self.worker.extras.released_bytes)
 
     def sync_weights(self, weights: ShardedWeights | None, version: int) -> None:
-        """Stream the trainers' weights to every engine, once the engines have finished their round."""
+        """Stream the trainers' weights to every engine. Their last wave must have been gathered."""
         assert self._weight_sync
-        self.finish_round()
         self.memory.start_phase()
         with self.timer.phase("weight_sync"):
             load = partial(self.worker.load_weights, version=version) if self.worker else None
@@ -111,9 +106,9 @@ class RolloutManager:
             return self.complete(list(samples.values()), temperature, self._config.rollout.max_new_tokens)
 
     def complete(self, samples: list[Sample], temperature: float, segment_tokens: int) -> list[Sample]:
-        """Extend rank 0's samples by one segment outside any round, grade those that end, and return them."""
-        self.compute_rewards(self._dispatch(samples, temperature, segment_tokens))
-        self._gather({sample.id: sample for sample in samples})
+        """Extend rank 0's samples by one segment outside any wave, grade those that end, and return them."""
+        self.compute_rewards(shard := self._dispatch(samples, temperature, segment_tokens))
+        self._merge(shard, {sample.id: sample for sample in samples})
         return samples
 
     def probe(self, step: int) -> list[list[Sample]]:
@@ -141,10 +136,10 @@ class RolloutManager:
         if self.worker:
             self.worker.engine.close()
 
-    def _start_round(self, begun_step: int, problems: ProblemOrder) -> list[Sample]:
+    def _start_wave(self, begun_step: int, problems: ProblemOrder) -> list[Sample]:
         with self._waiting():
             if self.job.is_main:  # even past max_steps, so that the timed work does not depend on max_steps
-                per_problem = self._config.selection.candidates_per_round
+                per_problem = self._config.selection.candidates_at_a_time
                 self.samples |= self._new_samples(begun_step, problems.problems(begun_step), per_problem)
             unfinished = [sample for sample in self.samples.values() if sample.status is Status.UNFINISHED]
         return self._dispatch(unfinished)
@@ -164,7 +159,7 @@ class RolloutManager:
         for group in group_samples(sample for key, sample in self.samples.items() if (key.step, key.group) in groups):
             if not select_candidates(group.rewards, selection.group_size, selection.strategy, selection.bounds):
                 first, count = group.samples[0], len(group.samples)
-                for candidate in range(count, min(count + selection.candidates_per_round, selection.candidates)):
+                for candidate in range(count, min(count + selection.candidates_at_a_time, selection.candidates)):
                     key = first.id._replace(candidate=candidate)
                     extra.append(Sample(first.prompt_ids, Completion([], [], False), id=key, problem=first.problem))
         self.samples |= {sample.id: sample for sample in extra}
@@ -177,27 +172,29 @@ class RolloutManager:
         everyone, layout = self.job.everyone, self._layout
         with self._waiting():
             shards = layout.split_among_engines(list(map(without_logprobs, samples)))
-            self._shard = everyone.scatter(dict(zip(layout.engines, shards, strict=True)), layout.engines) or []
+            shard = everyone.scatter(dict(zip(layout.engines, shards, strict=True)), layout.engines) or []
             if self.worker:  # under tensor parallelism, all of an engine's ranks make the same call
-                self._shard = everyone.broadcast(self._shard, layout.engine_peers(everyone.rank))
+                shard = everyone.broadcast(shard, layout.engine_peers(everyone.rank))
         if self.worker:
             temperature = self._config.rollout.temperature if temperature is None else temperature
             with self.timer.phase("generation"):
-                self.worker.generate(self._shard, temperature, segment_tokens or self._schedule.segment_tokens)
-        return self._shard
+                self.worker.generate(shard, temperature, segment_tokens or self._schedule.segment_tokens)
+        return shard
 
-    def _gather(self, samples: dict[SampleId, Sample], utilization: EngineUtilization | None = None) -> list[Sample]:
+    def _merge(
+        self, shard: Sequence[Sample], samples: dict[SampleId, Sample], utilization: EngineUtilization | None = None
+    ) -> list[Sample]:
         """Wait for every engine, and merge each new segment into its sample on rank 0. Return the segments."""
         with self._waiting():
-            reply = list(map(last_segment, self._shard or [])), self.worker.engine_seconds if self.worker else 0.0
-            self._shard, replies = None, self.job.everyone.gather(reply, self._layout.engines)
-            segments = [segment for shard, _ in replies for segment in shard]
+            reply = list(map(last_segment, shard)), self.worker.engine_seconds if self.worker else 0.0
+            replies = self.job.everyone.gather(reply, self._layout.engines)
+            segments = [segment for sent, _ in replies for segment in sent]
             earlier = {segment.id: samples[segment.id].sampled_tokens for segment in segments}
             for segment in segments:
                 merge_segment(samples[segment.id], segment)
         if utilization and replies:
-            lengths = [[samples[part.id].sampled_tokens - earlier[part.id] for part in shard] for shard, _ in replies]
-            utilization.add_round(lengths, [seconds for _, seconds in replies])
+            lengths = [[samples[part.id].sampled_tokens - earlier[part.id] for part in sent] for sent, _ in replies]
+            utilization.add_wave(lengths, [seconds for _, seconds in replies])
         return segments
 
     def _waiting(self) -> AbstractContextManager[None]:

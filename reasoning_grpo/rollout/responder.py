@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from reasoning_grpo.config import Config
-from reasoning_grpo.environments.classes import DETERMINISM, import_environment
+from reasoning_grpo.environments.classes import DETERMINISM, has_custom_reward, import_environment
 from reasoning_grpo.environments.playing import Play, Played
 from reasoning_grpo.environments.pool import EnvironmentPool
 from reasoning_grpo.errors import BadInput
@@ -87,8 +87,7 @@ class EnvironmentResponder:
         if played.failure:
             self._warn_once(played.cause)
             turn.errors = 1
-            has_custom_reward = settings.reward or self._class.gives_reward
-            _grade(sample, played.failure, settings.failure_reward if has_custom_reward else 0.0)
+            _grade(sample, played.failure, failure_reward(self._config))
             return None
 
         turn.replies, turn.errors = played.outcomes[-1]
@@ -131,6 +130,11 @@ def open_responder(config: Config, tokens: Tokens, peers: Any = None) -> Iterato
         return
     with EnvironmentPool(name, config.system.verifier_workers, config.environment.turn_seconds) as pool:
         yield EnvironmentResponder(config, tokens, pool, peers)
+
+
+def failure_reward(config: Config) -> float:
+    """Return the reward of a completion that was truncated, or whose grading failed."""
+    return config.verifier.failure_reward if has_custom_reward(config.verifier.reward, config.environment.name) else 0.0
 
 
 def _grade(sample: Sample, verdict: Verdict, reward: float) -> None:

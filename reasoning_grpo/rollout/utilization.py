@@ -14,7 +14,7 @@ class EngineUtilization:
     engine_seconds: float = 0.0
     straggler_seconds: float = 0.0
 
-    def add_round(self, lengths: Sequence[Sequence[int]], seconds: Sequence[float]) -> None:
+    def add_wave(self, lengths: Sequence[Sequence[int]], seconds: Sequence[float]) -> None:
         """Add each engine's segment lengths, and its time."""
         width = min(self.engine_sequences, max(map(len, lengths)))
         self.tokens += sum(map(sum, lengths))

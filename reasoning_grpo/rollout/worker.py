@@ -132,7 +132,7 @@ class RolloutWorker:
         return checked_completions(requests, completions, self._environment.stop_ids, self._vocabulary)
 
 
-# Rank 0 sends and receives every sample in every round, so a sample travels without what the receiver does not need.
+# Rank 0 sends and receives every sample in every wave, so a sample travels without what the receiver does not need.
 
 
 def without_logprobs(sample: Sample) -> Sample:
@@ -142,7 +142,7 @@ def without_logprobs(sample: Sample) -> Sample:
 
 
 def last_segment(sample: Sample) -> Sample:
-    """Copy a worker's sample for rank 0, with only the tokens that this round added."""
+    """Copy a worker's sample for rank 0, with only the tokens that this wave added."""
     completion, (_, length) = sample.completion, sample.weight_versions[-1]
     segment = Completion(completion.token_ids[-length:], completion.logprobs, completion.finished)
     return replace(sample, prompt_ids=[], problem=NO_PROBLEM, completion=segment)

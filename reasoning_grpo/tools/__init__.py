@@ -1,1 +1,1 @@
-"""Tools for submitters, reviewers and vendors. Neither the core nor the runtime imports them."""
+"""Tools for submitters, reviewers and vendors. Nothing that makes a run imports them."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from reasoning_grpo.runtime.output.log import Log
+from reasoning_grpo.output.log import Log
 
 Status = Literal["passed", "warning", "skipped", "failed"]  # in order of severity
 TestRow = dict[str, Any]  # one test of a review, as --json gives it

@@ -10,15 +10,15 @@ nothing of episodes, as long as it takes what belongs to one completion from `Mi
 
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reasoning_grpo.algorithm.loss import CustomObjective, LossSums, TokenTerms, policy_loss, token_terms
+from reasoning_grpo.algorithm.loss import CustomObjective, LossInputs, LossSettings, LossSums, grpo_loss
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import LossConfig
 from reasoning_grpo.distributed.layout import Layout
@@ -65,38 +65,23 @@ class MicroBatch:
 
     def loss(self, logprobs: Tensor, settings: LossConfig, loss_tokens: int) -> tuple[Tensor, LossSums]:
         """Return this micro-batch's share of the loss, to call `backward` on, and its sums for `loss_metrics`."""
-        return policy_loss(
-            logprobs,
-            aggregation=settings.aggregation,
+        inputs = LossInputs(
+            old_logprobs=logprobs if self.old_logprobs is None else self.old_logprobs,
+            engine_logprobs=self.engine_logprobs,
+            reference_logprobs=self.reference_logprobs,
+            advantages=self.advantages,
+            mask=self.in_loss,
+            lengths=self.lengths,
             total_tokens=loss_tokens,
             total_completions=self.loss_samples,
             max_new_tokens=self.max_new_tokens,
-            with_sums=True,
-            **self._loss_inputs(logprobs, settings),
         )
+        return grpo_loss(logprobs, inputs, _loss_settings(settings))
 
-    def loss_terms(self, logprobs: Tensor, settings: LossConfig) -> TokenTerms:
-        """Return the loss per token, for a trainer that aggregates it in its own way."""
-        return token_terms(logprobs, **self._loss_inputs(logprobs, settings))
 
-    def _loss_inputs(self, logprobs: Tensor, settings: LossConfig) -> dict[str, Any]:
-        return {
-            "old_logprobs": logprobs if self.old_logprobs is None else self.old_logprobs,
-            "engine_logprobs": self.engine_logprobs,
-            "reference_logprobs": self.reference_logprobs,
-            "advantages": self.advantages,
-            "mask": self.in_loss,
-            "lengths": self.lengths,
-            "objective": custom_objective(settings) if settings.has_custom_objective else settings.objective,
-            "clip_low": settings.clip_low,
-            "clip_high": settings.clip_high,
-            "importance_cap": settings.importance_cap,
-            "importance_mask": settings.importance_mask,
-            "importance_bounds": settings.importance_bounds,
-            "kl_weight": settings.kl_weight,
-            "kl_cap": settings.kl_cap,
-            "kl_gradient": settings.kl_gradient,
-        }
+def _loss_settings(config: LossConfig) -> LossSettings:
+    settings = LossSettings(**{key.name: getattr(config, key.name) for key in fields(LossSettings)})
+    return replace(settings, objective=custom_objective(config)) if config.has_custom_objective else settings
 
 
 def custom_objective(settings: LossConfig) -> CustomObjective:
@@ -106,7 +91,7 @@ def custom_objective(settings: LossConfig) -> CustomObjective:
 
 
 def token_metrics(settings: LossConfig) -> dict[str, str]:
-    """Name the metrics that are means over the tokens under these settings, each with its field of `TokenTerms`."""
+    """Name the metrics that are means over the tokens under these settings, each with its sum of `grpo_loss`."""
     metrics = {"clip_fraction": "clipped", "sampling_kl": "sampling_kl"}
     if settings.kl_weight:
         metrics["kl"] = "kl"

@@ -9,8 +9,8 @@ import math_verify
 import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 
+from reasoning_grpo.verifier.fast_path import compare_plain, exact_number
 from reasoning_grpo.verifier.notation import balanced
-from reasoning_grpo.verifier.plain import compare_plain, exact_number
 
 GREEK = "alpha beta gamma delta epsilon eta theta kappa lambda mu nu xi rho sigma tau phi varphi chi psi omega"
 _TRIGONOMETRIC = "sin cos tan cot sec csc"

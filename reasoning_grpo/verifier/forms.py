@@ -4,9 +4,9 @@ import re
 from typing import NamedTuple
 
 from reasoning_grpo.verifier import Contract
-from reasoning_grpo.verifier.choices import compare_choices, compare_selections, may_take_back
+from reasoning_grpo.verifier.fast_path import compare_plain
+from reasoning_grpo.verifier.multiple_choice import compare_choices, compare_selections, may_take_back
 from reasoning_grpo.verifier.notation import as_written, balanced, unwrap
-from reasoning_grpo.verifier.plain import compare_plain
 from reasoning_grpo.verifier.words import keep_unknown_words
 
 _NUMBERS = re.compile(r"(?:[-\d.,{}]|\\frac|\\\$)*+")  # the common case, which has no word to look up

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from reasoning_grpo.records import Verdict
-from reasoning_grpo.verifier import CONTRACT_VERSION, resolve_contract, worker
+from reasoning_grpo.verifier import CONTRACT_VERSION, resolve_contract
 from reasoning_grpo.verifier.extraction import Extraction, extract_answer
 from reasoning_grpo.verifier.forms import compare_forms, compare_values
 from reasoning_grpo.verifier.notation import normalise
-from reasoning_grpo.verifier.pool import MEMORY_LIMIT_BYTES, KillablePool
 from reasoning_grpo.verifier.spelling import respell_numbers
+from reasoning_grpo.verifier.workers import MEMORY_LIMIT_BYTES, KillablePool, compare, start_algebra, timed_compare
 
 MAX_COMPLETION_CHARACTERS = 2_000_000
 MAX_ANSWER_CHARACTERS = 1_000
@@ -24,14 +24,14 @@ class Verifier(KillablePool):
     def __init__(
         self, workers: int = 2, seconds: float = TIME_LIMIT_SECONDS, memory_bytes: int = MEMORY_LIMIT_BYTES
     ) -> None:
-        super().__init__(workers, partial(worker.start_algebra, memory_bytes), seconds * WALL_TIME_FACTOR)
+        super().__init__(workers, partial(start_algebra, memory_bytes), seconds * WALL_TIME_FACTOR)
         self._seconds = seconds
 
     def grade(self, cases: Sequence[Pair], extraction: Extraction, contract: int = CONTRACT_VERSION) -> list[Verdict]:
         """Return a verdict for each (reference answer, completion), under a version of the grading contract."""
         results = [grade_plain(gold, completion, extraction, contract) for gold, completion in cases]
         pairs = [pair for pair in dict.fromkeys(results) if isinstance(pair, tuple)]
-        compared = self.results(worker.compare, [(*pair, self._seconds, contract) for pair in pairs])
+        compared = self.results(compare, [(*pair, self._seconds, contract) for pair in pairs])
         verdicts = dict(zip(pairs, map(_verdict, compared), strict=True))
         return [verdicts[result] if isinstance(result, tuple) else result for result in results]
 
@@ -40,7 +40,7 @@ class Verifier(KillablePool):
 
         The workers keep the full time limit, so a short limit kills none of them.
         """
-        results = self.results(worker.timed_compare, [(*pair, TIME_LIMIT_SECONDS, contract) for pair in pairs])
+        results = self.results(timed_compare, [(*pair, TIME_LIMIT_SECONDS, contract) for pair in pairs])
         return [_timed_verdict(result, seconds) for result in results]
 
 

@@ -13,8 +13,7 @@ from typing import Any
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.records import Grade, Problem, Verdict
-from reasoning_grpo.verifier import worker
-from reasoning_grpo.verifier.pool import MEMORY_LIMIT_BYTES, KillablePool
+from reasoning_grpo.verifier.workers import MEMORY_LIMIT_BYTES, KillablePool, confine, processor_time_limit
 
 
 class Reward(KillablePool):
@@ -66,13 +65,13 @@ def import_reward(name: str) -> Callable[[str, dict[str, Any]], Any]:
 def _start(name: str) -> None:
     with suppress(BadInput):  # each call then reports the error
         import_reward(name)
-    worker.confine(MEMORY_LIMIT_BYTES)
+    confine(MEMORY_LIMIT_BYTES)
 
 
 def _call(name: str, completion: str, problem: dict[str, Any], seconds: float) -> float | str:
     """Return the reward, or a message that says what went wrong."""
     try:
-        with worker.processor_time_limit(seconds * (os.cpu_count() or 1)):  # in case the parent process has died
+        with processor_time_limit(seconds * (os.cpu_count() or 1)):  # in case the parent process has died
             value = import_reward(name)(completion, problem)
         if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
             return f"It returned {value!r:.80}, and must return a finite number."

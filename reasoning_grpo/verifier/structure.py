@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 
 from reasoning_grpo.verifier.expressions import GREEK, same_equation, same_expression
+from reasoning_grpo.verifier.fast_path import compare_plain, exact_number, units_agree
 from reasoning_grpo.verifier.notation import as_written, balanced, unwrap
-from reasoning_grpo.verifier.plain import compare_plain, exact_number, units_agree
 from reasoning_grpo.verifier.units import alters_value, split_unit
 
 _OPENERS, _CLOSERS = "([{", ")]}"

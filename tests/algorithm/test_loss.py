@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from reasoning_grpo import policy_loss, token_advantages
 from reasoning_grpo.algorithm import plain
-from reasoning_grpo.algorithm.loss import token_terms
 from reasoning_grpo.config.schema import LossConfig
 from reasoning_grpo.records import Completion, Sample
 from reasoning_grpo.training.protocol import MicroBatch
@@ -106,11 +105,11 @@ def test_only_the_exact_kl_term_has_the_gradient_of_the_kl(kl_gradient, is_exact
     logits, old, reference = torch.randn(3, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     now, old, reference = logits.requires_grad_().log_softmax(0), old.log_softmax(0), reference.log_softmax(0)
     settings = {"kl_weight": 1, "kl_gradient": kl_gradient, "reference_logprobs": reference}
-    every = torch.ones(4, dtype=torch.bool)
-    terms = token_terms(now, old_logprobs=old, engine_logprobs=old, advantages=0 * old, mask=every, **settings)
+    settings |= {"old_logprobs": old, "engine_logprobs": old, "advantages": 0 * old, "total_tokens": 1}
+    terms = torch.stack([policy_loss(now, mask=alone, **settings) for alone in torch.eye(4, dtype=torch.bool)])
     ours, true = (
         torch.autograd.grad(kl, logits, retain_graph=True)[0]
-        for kl in (old.exp() @ terms.loss, now.exp() @ (now - reference))
+        for kl in (old.exp() @ terms, now.exp() @ (now - reference))
     )
     assert torch.allclose(ours, true) == is_exact
 

@@ -11,15 +11,15 @@ SCHEDULES = st.integers(0, 15).flatmap(
 
 def test_an_example_by_hand():
     schedule = Schedule(max_lag=2, segments=3, max_new_tokens=10)
-    assert schedule.rounds(0) == [{1: 0}, {1: 1, 2: 0}, {1: 2, 2: 1, 3: 0}]
-    assert schedule.rounds(3) == [{4: 2, 5: 1, 6: 0}]
+    assert schedule.waves(0) == [{1: 0}, {1: 1, 2: 0}, {1: 2, 2: 1, 3: 0}]
+    assert schedule.waves(3) == [{4: 2, 5: 1, 6: 0}]
     assert schedule.versions(step=5, length=9) == [(2, 4), (3, 4), (4, 1)]
     assert schedule.versions(step=2, length=10) == [(0, 4), (0, 4), (1, 2)]
 
 
 @given(SCHEDULES, st.integers(1, 40))
 def test_each_segment_is_made_once_in_order_by_its_version_and_before_its_step_trains(schedule, step):
-    made = [(version, one[step]) for version in range(60) for one in schedule.rounds(version) if step in one]
+    made = [(version, one[step]) for version in range(60) for one in schedule.waves(version) if step in one]
     assert made == [(max(0, step - 1 - schedule.max_lag + segment), segment) for segment in range(schedule.segments)]
     assert made == [(schedule.version(step, segment), segment) for segment in range(schedule.segments)]
     assert made[-1][0] < step
@@ -27,7 +27,7 @@ def test_each_segment_is_made_once_in_order_by_its_version_and_before_its_step_t
 
 @given(SCHEDULES, st.integers(0, 40))
 def test_a_round_begins_one_step_and_overlaps_an_update_only_if_that_does_not_need_it(schedule, version):
-    rounds = schedule.rounds(version)
+    rounds = schedule.waves(version)
     assert all(list(one) == sorted(one) and list(one.values()).index(0) == len(one) - 1 for one in rounds)
     assert schedule.overlaps_training == (version + 1 not in rounds[-1])
 

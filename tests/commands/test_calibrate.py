@@ -8,10 +8,10 @@ import pytest
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.definitions import CONFIGS
 from reasoning_grpo.errors import BadInput, Interrupted
-from reasoning_grpo.models.pins import model_sha256
-from reasoning_grpo.runtime.launch.inputs import Inputs
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.log import Evaluation, read_log
+from reasoning_grpo.launch.inputs import Inputs
+from reasoning_grpo.models.folders import model_sha256
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.log import Evaluation, read_log
 from reasoning_grpo.tools.calibrate.results import _benchmark_text
 from reasoning_grpo.tools.calibrate.study import Study, _plan
 from reasoning_grpo.tools.calibrate.targets import (
@@ -95,7 +95,7 @@ def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchm
     root, updates, seeds = tmp_path / "calibration", itertools.count(1), itertools.count(1)
     settings = [benchmark_file, "seed=null", "max_steps=12", "--seeds=3", "--other-seeds=3", "--prompts=8"]
     settings = ["calibrate", *settings, "optimizer.learning_rate=0.0005", f"output_dir={root}"]
-    monkeypatch.setattr("reasoning_grpo.runtime.launch.inputs.secrets.randbits", lambda bits: next(seeds))
+    monkeypatch.setattr("reasoning_grpo.launch.inputs.secrets.randbits", lambda bits: next(seeds))
     monkeypatch.setattr(
         "matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write('<svg width="300pt" height="200pt"/>')
     )

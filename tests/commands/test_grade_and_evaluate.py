@@ -4,7 +4,7 @@ import json
 import pytest
 from scipy.stats import binomtest
 
-from reasoning_grpo.tools.evaluate import wilson_interval
+from reasoning_grpo.commands.evaluate import wilson_interval
 from tests.miniature import read_rows, write_rows
 from tests.processes import command
 

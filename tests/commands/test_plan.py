@@ -10,14 +10,14 @@ from reasoning_grpo.config import load_config
 from reasoning_grpo.config.definitions import shipped
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
-from reasoning_grpo.models.files import fetch_model_config
-from reasoning_grpo.tools.plan.plan import make_plan
+from reasoning_grpo.models.folders import fetch_model_config
+from reasoning_grpo.tools.plan.fit import make_plan
 from reasoning_grpo.tools.plan.step_time import (
     DENSE_TENSOR_SECONDS,
     EXPERT_MATRIX_SECONDS,
     Segment,
     _Engine,
-    draw_lengths,
+    synthetic_lengths,
 )
 from tests.processes import DEADLINE, ROOT
 from tests.training.parity import make_learner
@@ -186,7 +186,7 @@ def test_the_transformers_engine_takes_a_cache_up_to_its_cap_and_frees_it(cli):
 
 
 def test_the_moe_benchmarks_work_has_the_size_of_the_published_step():
-    steps = draw_lengths(load_config("qwen3_30b"))
+    steps = synthetic_lengths(load_config("qwen3_30b"))
     assert fmean(length for step in steps for group in step for length in group) == pytest.approx(3100, rel=0.01)
     assert load_config("qwen3_30b", ["division=open", "rollout.max_new_tokens=512"]).bench.median_tokens is None
 

@@ -9,8 +9,8 @@ import pytest
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.definitions import shipped
-from reasoning_grpo.runtime.launch import inputs as launching
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.launch import inputs as launching
+from reasoning_grpo.output.log import read_log
 from tests import miniature
 from tests.conftest import ranks_in_this_process
 from tests.miniature import read_rows
@@ -172,7 +172,7 @@ def test_unseeded_runs_get_different_seeds():
 
 
 def test_a_log_that_cannot_be_written_is_an_error(tmp_path):
-    from reasoning_grpo.runtime.output.mllog import EventLog
+    from reasoning_grpo.output.mllog import EventLog
 
     with pytest.raises(IsADirectoryError):
         EventLog(tmp_path).point("seed", 1)

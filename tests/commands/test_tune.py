@@ -16,7 +16,7 @@ from reasoning_grpo.tools.bench.choices import (
     split_choices,
     with_legal_schedule,
 )
-from reasoning_grpo.tools.bench.trials import Trials
+from reasoning_grpo.tools.bench.search import Trials
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from tests.processes import ROOT, command
 

@@ -10,9 +10,8 @@ from reasoning_grpo.config.closed import as_begun
 from reasoning_grpo.config.definitions import CONFIGS, shipped, shipped_benchmark
 from reasoning_grpo.config.schema import RECIPE_KEYS
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.files import fetch_model
-from reasoning_grpo.models.pins import model_sha256
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.models.folders import fetch_model, model_sha256
+from reasoning_grpo.output.log import read_log
 from tests.processes import ROOT
 
 pytestmark = pytest.mark.slow

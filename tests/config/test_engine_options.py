@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from reasoning_grpo.config import changed, closed_division_violations, load_config, save_config
 from reasoning_grpo.config.definitions import CONFIGS
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 
 KEY = "system.engine_options"
 

@@ -15,7 +15,7 @@ from reasoning_grpo.config import load_config
 from reasoning_grpo.config.definitions import shipped
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.config.secrets import redact, redacted_stream, secret_texts
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from tests.config.test_engine_options import EXACT
 from tests.processes import ROOT, command
 

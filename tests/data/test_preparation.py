@@ -10,9 +10,9 @@ from reasoning_grpo.config.closed import closed_division_violations
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.word_problems import word_problems
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.launch.inputs import ready_data
 from reasoning_grpo.records import Problem
-from reasoning_grpo.runtime.launch.inputs import ready_data
-from reasoning_grpo.verifier.pool import KillablePool
+from reasoning_grpo.verifier.workers import KillablePool
 from tests.miniature import write_rows
 
 

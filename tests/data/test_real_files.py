@@ -10,7 +10,7 @@ import pytest
 from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data.sources import read_problems
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.files import context_length
+from reasoning_grpo.models.folders import context_length
 from tests import comparing
 from tests.miniature import write_rows
 from tests.processes import ROOT

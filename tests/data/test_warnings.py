@@ -9,7 +9,7 @@ from reasoning_grpo.config.schema import DataConfig
 from reasoning_grpo.data.golds import rounded_fraction
 from reasoning_grpo.data.sources import read_problems
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.launch.inputs import ready_data
+from reasoning_grpo.launch.inputs import ready_data
 from tests.miniature import write_rows
 from tests.processes import ROOT
 

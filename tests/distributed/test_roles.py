@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reasoning_grpo.models.weights import buckets
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.log import read_log
 from tests import comparing, miniature
 from tests.miniature import read_rows
 from tests.processes import DEADLINE, command, nodes

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reasoning_grpo.distributed.layout import EngineLayout, Layout
-from reasoning_grpo.distributed.transfer_plan import ExpertRound, TransferPlan
+from reasoning_grpo.distributed.transfer_plan import ExpertExchange, TransferPlan
 from reasoning_grpo.distributed.weight_sync import WeightSync
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.models.weights import checksum, checksummed
@@ -98,7 +98,7 @@ def test_each_row_of_a_ranks_experts_is_sent_to_it_once(
         (0, EngineLayout(expert_ranks, parallel)) if shared else (engines * size, EngineLayout(size, parallel))
     )
     layout = Layout(trainers + workers, workers, row_parts * expert_ranks, expert_ranks, engine=engine)
-    rounds = [ExpertRound("", torch.empty(6, rows, 1), slice(first, first + 4)) for first in (0, 4)]
+    rounds = [ExpertExchange("", torch.empty(6, rows, 1), slice(first, first + 4)) for first in (0, 4)]
     plan = TransferPlan(layout, rounds, {}, [])
     for place, generator in enumerate(layout.generators):
         pieces = [plan.piece(trainer, generator, one) for one in rounds for trainer in range(layout.ranks)]

@@ -3,9 +3,8 @@
 import json
 
 from reasoning_grpo.config import load_config
+from reasoning_grpo.launch.stages import rank_context, start_stages, warm_up
 from reasoning_grpo.loop import train_step
-from reasoning_grpo.runtime.launch.context import rank_context
-from reasoning_grpo.runtime.launch.stages import start_stages, warm_up
 from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, synthetic_order
 
 

@@ -10,12 +10,12 @@ from safetensors.numpy import load_file, save_file
 
 from reasoning_grpo.commands import run as run_command
 from reasoning_grpo.config import load_config
+from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.output.checkpoints import read_manifest
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.source import custom_source
+from reasoning_grpo.output.token_records import SEGMENTED_FORMAT
 from reasoning_grpo.records import Status
-from reasoning_grpo.runtime.launch.nodes import Node
-from reasoning_grpo.runtime.output.checkpoints import read_manifest
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.source import custom_source
-from reasoning_grpo.runtime.output.tokens import SEGMENTED_FORMAT
 from tests import comparing
 from tests.conftest import ranks_in_this_process
 from tests.episodes.chat import ENVIRONMENTS

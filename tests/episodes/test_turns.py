@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from reasoning_grpo.algorithm.seeds import sample_seed
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.output.metrics import rollout_metrics
 from reasoning_grpo.records import Group, Verdict, split_turns
-from reasoning_grpo.runtime.output.metrics import rollout_metrics
-from reasoning_grpo.tools.review.audit.episodes import EpisodeAudit, StoredCompletion
-from reasoning_grpo.tools.review.records.transcripts import beginning_of, is_transcript_of, segment_of
+from reasoning_grpo.tools.review.audit.episode_audit import EpisodeAudit, StoredCompletion
+from reasoning_grpo.tools.review.records.recorded import beginning_of, is_transcript_of, segment_of
 from tests.episodes.chat import call
 
 RIGHT = r"done \boxed{7}"

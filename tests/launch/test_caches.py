@@ -2,14 +2,14 @@ import os
 
 import pytest
 
-from reasoning_grpo.runtime.launch import caches
+from reasoning_grpo.launch import inputs
 
 
 @pytest.fixture
 def evicted(tmp_path, monkeypatch):
     """The names of the files that the kernel was told to drop. The host's own control file is out of reach."""
-    monkeypatch.setattr(caches.os, "sync", lambda: None)
-    monkeypatch.setattr(caches, "DROP_CACHES", tmp_path / "absent" / "drop_caches")
+    monkeypatch.setattr(inputs.os, "sync", lambda: None)
+    monkeypatch.setattr(inputs, "DROP_CACHES", tmp_path / "absent" / "drop_caches")
     (tmp_path / "weights").write_bytes(b"w")
     names, advise = [], os.posix_fadvise
 
@@ -23,19 +23,19 @@ def evicted(tmp_path, monkeypatch):
 
 
 def test_only_a_submission_clears_caches_unasked(tmp_path, evicted):
-    assert (caches.clear_caches([tmp_path], 1, is_required=False), evicted) == (None, [])
-    assert (caches.clear_caches([tmp_path], 2, is_required=True), evicted) == ("evict_inputs", ["weights"])
+    assert (inputs.clear_caches([tmp_path], 1, is_required=False), evicted) == (None, [])
+    assert (inputs.clear_caches([tmp_path], 2, is_required=True), evicted) == ("evict_inputs", ["weights"])
 
 
 def test_without_root_the_inputs_are_evicted_in_place_of_a_flush(tmp_path, evicted, monkeypatch, capsys):
     monkeypatch.setenv("CLEAR_CACHES", "1")
-    assert (caches.clear_caches([tmp_path], 1, is_required=False), evicted) == ("evict_inputs", ["weights"])
+    assert (inputs.clear_caches([tmp_path], 1, is_required=False), evicted) == ("evict_inputs", ["weights"])
     assert "needs root" in capsys.readouterr().err
-    caches.DROP_CACHES.parent.mkdir()
-    assert caches.clear_caches([tmp_path], 1, is_required=False) == "drop_caches"
-    assert caches.DROP_CACHES.read_text() == "3"
+    inputs.DROP_CACHES.parent.mkdir()
+    assert inputs.clear_caches([tmp_path], 1, is_required=False) == "drop_caches"
+    assert inputs.DROP_CACHES.read_text() == "3"
 
 
 def test_a_system_that_cannot_evict_does_not_claim_it(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "posix_fadvise")
-    assert caches.clear_caches([tmp_path], 1, is_required=True) is None
+    assert inputs.clear_caches([tmp_path], 1, is_required=True) is None

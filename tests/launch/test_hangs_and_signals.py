@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from tests.miniature import read_rows
 from tests.processes import DEADLINE, ROOT, command, nodes, running
 

@@ -8,8 +8,8 @@ import torch
 
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.launch import host
-from reasoning_grpo.runtime.launch.torchrun import rank_environment
+from reasoning_grpo.launch import host
+from reasoning_grpo.launch.torchrun import rank_environment
 
 without_gpu = pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a host without an accelerator")
 

@@ -10,8 +10,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from reasoning_grpo.runtime.launch.nodes import launcher_settings
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.launch.nodes import launcher_settings
+from reasoning_grpo.output.log import read_log
 from tests import comparing
 from tests.processes import DEADLINE, ROOT, start
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from tests import comparing
 from tests.hosts import two_hosts
 from tests.miniature import read_rows
@@ -73,8 +73,8 @@ def test_hosts_whose_names_resolve_to_loopback(benchmark_file, tmp_path):
     ],
 )
 def test_a_node_says_what_it_lacks(cli, benchmark_file, tmp_path, monkeypatch, environment, folder, message):
-    monkeypatch.setattr("reasoning_grpo.runtime.launch.caches.DROP_CACHES", tmp_path)
-    monkeypatch.setattr("reasoning_grpo.runtime.launch.launchers.SECONDS_TO_REPORT", 0)  # no other node will come
+    monkeypatch.setattr("reasoning_grpo.launch.inputs.DROP_CACHES", tmp_path)
+    monkeypatch.setattr("reasoning_grpo.launch.nodes.SECONDS_TO_REPORT", 0)  # no other node will come
     monkeypatch.delenv("SLURM_NODEID", raising=False)
     for name, value in (environment | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}).items():
         monkeypatch.setenv(name, value)

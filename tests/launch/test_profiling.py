@@ -8,12 +8,12 @@ import torch
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.distributed import phases
+from reasoning_grpo.distributed.timer import PhaseTimer
 from reasoning_grpo.errors import BadInput, RunFailed
-from reasoning_grpo.runtime.launch import host, torchrun
-from reasoning_grpo.runtime.launch.jobs import run_job
-from reasoning_grpo.runtime.launch.nodes import Node
-from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.launch import host, torchrun
+from reasoning_grpo.launch.jobs import run_job
+from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.output.folder import RunFolder
 from tests.processes import command
 
 
@@ -43,8 +43,8 @@ def test_steps_and_phases_are_nvtx_ranges_on_a_gpu(monkeypatch, device, marks):
         seen.append("end")
 
     monkeypatch.setattr(torch.cuda.nvtx, "range", nvtx_range)
-    monkeypatch.setattr(phases, "synchronize", lambda device: None)
-    timer = phases.PhaseTimer(torch.device(device))
+    monkeypatch.setattr("reasoning_grpo.distributed.timer.synchronize", lambda device: None)
+    timer = PhaseTimer(torch.device(device))
     with timer.traced(3), timer.phase("training"):
         pass
     assert seen == marks

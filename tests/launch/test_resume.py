@@ -10,8 +10,8 @@ import psutil
 import pytest
 import torch
 
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.log import read_log
 from tests import comparing
 from tests.miniature import read_rows, write_rows
 from tests.processes import DEADLINE, command, running

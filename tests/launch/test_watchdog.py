@@ -1,4 +1,4 @@
-"""Whom the watchdog blames, and when, from pulses that are written for it."""
+"""Whom the watchdog blames, and when, from heartbeats that are written for it."""
 
 import json
 
@@ -8,8 +8,7 @@ import torch.distributed as dist
 
 from reasoning_grpo import activity
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.runtime.launch import heartbeat as pulse
-from reasoning_grpo.runtime.launch.watchdog import Watchdog
+from reasoning_grpo.launch.watchdog import Watchdog, _collectives, heartbeat_file
 
 READING = '  File "/code/training/metrics.py", line 1, in update_metrics\n'
 BACKWARD = '  File "/torch/autograd/graph.py", line 1, in _engine_run_backward\n'
@@ -22,7 +21,7 @@ def verdict(folder, stacks, phase="training", stops_at=lambda rank: 1, frozen=No
     for beat in range(1, 400):
         for rank, stack in enumerate(stacks):
             signs = {"beats": 1 if rank == frozen else beat, "moves": min(beat, stops_at(rank))}
-            pulse.heartbeat_file(folder, rank).write_text(json.dumps(signs | {"phase": phase, "stack": stack}))
+            heartbeat_file(folder, rank).write_text(json.dumps(signs | {"phase": phase, "stack": stack}))
         if hang := watchdog.look(20):
             return 20 * beat, hang.cause
 
@@ -46,6 +45,6 @@ def test_a_save_has_a_limit_of_its_own_unless_a_rank_is_frozen(tmp_path):
 
 def test_the_flight_recorder_counts_a_ranks_collectives(job):
     dist.all_reduce(torch.ones(1))
-    before = pulse._collectives()
+    before = _collectives()
     dist.all_reduce(torch.ones(1))
-    assert "last_completed_collective" in before != pulse._collectives()
+    assert "last_completed_collective" in before != _collectives()

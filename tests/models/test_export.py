@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from reasoning_grpo.models import export
+from reasoning_grpo.models import writing
 from reasoning_grpo.models.weights import checkpoint_tensors
 from tests import comparing, miniature
 from tests.miniature import read_rows
@@ -13,7 +13,7 @@ def test_the_exported_model_is_the_trained_one(quick_cli, benchmark_file, models
     run, exported = tmp_path / "run", tmp_path / "model"
     small = [benchmark_file, *miniature.shrunk(benchmark_file, models(kind))]
     quick_cli("run", *small, "system.checkpoint_every=9", f"output_dir={run}")
-    monkeypatch.setattr(export, "FILE_BYTES", 100_000)
+    monkeypatch.setattr(writing, "FILE_BYTES", 100_000)
     assert quick_cli("export", run, exported)[0] == 0
     assert len(list(exported.glob("*.safetensors"))) > 2
 

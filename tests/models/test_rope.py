@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.files import require_trainable
+from reasoning_grpo.models.folders import require_trainable
 from reasoning_grpo.records import Request
 from reasoning_grpo.rollout.engine import EngineSetup
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine

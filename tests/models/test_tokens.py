@@ -10,7 +10,7 @@ from tokenizers.models import BPE
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import ModelConfig
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.models.files import fetch_model, require_trainable
+from reasoning_grpo.models.folders import fetch_model, require_trainable
 from reasoning_grpo.models.tokens import Tokens
 from tests.miniature import BOS, CHARACTERS, END_TURN, EOS, SPECIAL
 

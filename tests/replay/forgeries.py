@@ -19,11 +19,11 @@ from transformers import AutoTokenizer
 from reasoning_grpo.algorithm import plain
 from reasoning_grpo.algorithm.schedule import Schedule
 from reasoning_grpo.models.tokens import Tokens
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.token_records import SEGMENTED_FORMAT
 from reasoning_grpo.records import Completion, Sample
 from reasoning_grpo.rollout.transformers.decoders import PlainDecoder
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.tokens import SEGMENTED_FORMAT
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from reasoning_grpo.training.protocol import MicroBatch
 from tests import miniature

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.review.replay import limits
 from reasoning_grpo.tools.review.replay.system import replay_config
 from tests import miniature

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from reasoning_grpo.config.rules import PRECISIONS
-from reasoning_grpo.runtime.output.tokens import FORMAT
+from reasoning_grpo.output.token_records import FORMAT
 from reasoning_grpo.tools.review.confirmation import combined_p_value
 from reasoning_grpo.tools.review.replay import limits
 from reasoning_grpo.tools.review.replay.outcomes import Comparison

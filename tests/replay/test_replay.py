@@ -14,9 +14,9 @@ import torch
 from safetensors.numpy import load_file, save_file
 from safetensors.torch import save_file as save_tensors
 
-from reasoning_grpo.models.pins import model_sha256
+from reasoning_grpo.models.folders import model_sha256
+from reasoning_grpo.output.token_records import FORMAT, SEGMENTED_FORMAT
 from reasoning_grpo.records import Completion
-from reasoning_grpo.runtime.output.tokens import FORMAT, SEGMENTED_FORMAT
 from reasoning_grpo.tools.review.replay.scoring import Scorer
 from tests.miniature import SEGMENTED
 from tests.processes import DEADLINE, ROOT

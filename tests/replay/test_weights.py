@@ -7,8 +7,8 @@ import tarfile
 import pytest
 from safetensors.torch import load_file, save_file
 
-from reasoning_grpo.models.pins import model_sha256
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.models.folders import model_sha256
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.review.replay import limits
 from tests.review.conftest import review  # noqa: F401
 from tests.tampering import fill_in, rewrite, rewrite_steps, set_event

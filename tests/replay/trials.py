@@ -24,11 +24,11 @@ from reasoning_grpo.commands.run import run
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
-from reasoning_grpo.runtime.launch.nodes import Node
-from reasoning_grpo.runtime.launch.torchrun import rank_environment
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.launch.torchrun import rank_environment
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.review.confirmation import combined_p_value
-from reasoning_grpo.tools.review.replay.run import ReplayOptions, replay_log
+from reasoning_grpo.tools.review.replay.replaying import ReplayOptions, replay_log
 from tests import miniature
 from tests.conftest import ranks_in_this_process
 from tests.processes import command

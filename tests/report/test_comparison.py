@@ -8,10 +8,10 @@ from xml.etree import ElementTree
 import pytest
 from scipy import stats
 
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.report.charts import Series, charts_of
-from reasoning_grpo.tools.report.drawing import draw_all
 from reasoning_grpo.tools.report.phases import phase_times
+from reasoning_grpo.tools.report.rendering import render_all
 from reasoning_grpo.tools.report.variants import compare_variants, difference, split_by_variant, variants_of
 from reasoning_grpo.tools.review.run_sets import find_run_sets
 from tests.processes import ROOT
@@ -106,7 +106,7 @@ def test_the_phases_add_up_to_the_time_on_the_clock(path):
 
 def test_a_saved_chart_stands_alone():
     main, _ = charts_of([Series(read_log(LOGS[0]), "", "red", None, "run 3")], [0.65])
-    (chart,) = draw_all({"Accuracy against time": main["Accuracy against time"]}, "puzzle in <mine> \0")
+    (chart,) = render_all({"Accuracy against time": main["Accuracy against time"]}, "puzzle in <mine> \0")
     saved = ElementTree.fromstring(base64.b64decode(chart.link.partition(",")[2]))
     texts = {text.text.strip() for text in saved.iter("{http://www.w3.org/2000/svg}text")}
     assert {"Accuracy against time", "accuracy", "minutes", "run 3", "target 0.65", "start: reward of step 1"} <= texts

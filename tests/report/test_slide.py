@@ -19,7 +19,7 @@ STORED = ROOT / "tests/stored/release_2/bench.json"
 def measured(job, benchmark_file, tmp_path_factory):
     from reasoning_grpo.commands.bench import bench
     from reasoning_grpo.config import load_config
-    from reasoning_grpo.runtime.launch.nodes import Node
+    from reasoning_grpo.launch.nodes import Node
 
     folder = tmp_path_factory.mktemp("bench")
     with ranks_in_this_process(job), pytest.MonkeyPatch.context() as patch:

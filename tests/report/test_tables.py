@@ -1,6 +1,6 @@
 """Tables in the terminal."""
 
-from reasoning_grpo.tools.tables import table_text
+from reasoning_grpo.tools.display import table_text
 
 
 def test_cells_are_aligned_and_shown_as_they_are_in_a_narrow_terminal(monkeypatch):

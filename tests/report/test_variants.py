@@ -3,7 +3,7 @@
 import pytest
 from matplotlib.figure import Figure
 
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.report.charts import Series, _by_step, mean_and_range
 from tests.comparing import metrics
 from tests.tampering import failed_rules

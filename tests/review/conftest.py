@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.review.packages.archive import files_to_package, write_package
 from tests.processes import ROOT
 from tests.tampering import declare, fill_in, rewrite

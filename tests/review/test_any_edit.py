@@ -11,8 +11,8 @@ import yaml
 
 from reasoning_grpo.commands.run import run
 from reasoning_grpo.config import load_config
-from reasoning_grpo.runtime.launch.nodes import Node
-from reasoning_grpo.runtime.output.log import MARK, read_log
+from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.output.log import MARK, read_log
 from reasoning_grpo.tools.review.audit.run_audit import audit_run
 from reasoning_grpo.tools.review.rules.check import check_log
 from reasoning_grpo.tools.review.rules.run_rules import run_findings

@@ -1,8 +1,8 @@
 import pytest
 
 from reasoning_grpo.config import load_config
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.records import Problem, Verdict
-from reasoning_grpo.runtime.output.log import read_log
 from reasoning_grpo.tools.review.audit.regrading import Regrader, StoredCompletion
 from reasoning_grpo.verifier.grading import Verifier
 from tests.tampering import failed_rules, rewrite, set_event

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from reasoning_grpo.config import definitions
-from reasoning_grpo.runtime.output.log import MARK, read_log
+from reasoning_grpo.output.log import MARK, read_log
 from reasoning_grpo.tools.review.rules import run_rules
 from reasoning_grpo.tools.review.rules.check import check_log
 

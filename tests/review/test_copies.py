@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.review.run_sets import RunSet
 from reasoning_grpo.tools.review.scoring.ranking import ranked
-from reasoning_grpo.tools.review.scoring.score import Score
-from reasoning_grpo.tools.submit.submission import random_draw
+from reasoning_grpo.tools.review.scoring.set_score import Score
+from reasoning_grpo.tools.submit.submission import random_nonce
 from tests.review.conftest import RESULTS, STORED, entry
 from tests.review.test_round import forge, table
 
@@ -53,7 +53,7 @@ def test_a_faster_copy_takes_no_rank(changes):
 
 
 def test_the_original_keeps_its_rank_when_its_copy_comes_first():
-    draw = random_draw(load_config("tiny", ["submission.org=Original", "submission.platform=cpu"]))
+    draw = random_nonce(load_config("tiny", ["submission.org=Original", "submission.platform=cpu"]))
     assert ranks(result("Copy", 1, draw), result("Original", 2, draw)) == {"Original": 1, "Copy": None}
 
 

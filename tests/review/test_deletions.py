@@ -10,7 +10,7 @@ import pytest
 
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.tools.review.confirmation import Options
-from reasoning_grpo.tools.review.review import review_results
+from reasoning_grpo.tools.review.verdicts import review_results
 from tests.review.conftest import RESULTS
 from tests.tampering import rewrite, set_event
 
@@ -133,7 +133,7 @@ def test_the_runs_cannot_pose_as_loose_ones(stored, tmp_path, kind):
 @pytest.mark.parametrize("disguise", DISGUISES)
 @pytest.mark.parametrize("kind", PACKAGES)
 def test_every_verdict_on_a_package_includes_its_manifest(cli, stored, tmp_path, monkeypatch, kind, disguise):
-    monkeypatch.setattr("reasoning_grpo.tools.report.page.draw_all", lambda *_: [])
+    monkeypatch.setattr("reasoning_grpo.tools.report.page.render_all", lambda *_: [])
     root = stored(kind)
     DISGUISES[disguise](root)
     for command in ("check", "audit", "score"):
@@ -144,7 +144,7 @@ def test_every_verdict_on_a_package_includes_its_manifest(cli, stored, tmp_path,
 
 
 def test_a_reviewer_may_look_at_one_run_of_a_package_and_report_on_it(cli, stored, monkeypatch):
-    monkeypatch.setattr("reasoning_grpo.tools.report.page.draw_all", lambda *_: [])
+    monkeypatch.setattr("reasoning_grpo.tools.report.page.render_all", lambda *_: [])
     root = stored("package")
     assert cli("report", root / RESULTS / "run_0")[0] == cli("review", root / RESULTS / "run_0")[0] == 0
     assert passes(root)

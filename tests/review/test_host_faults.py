@@ -7,8 +7,8 @@ import tempfile
 import pytest
 
 from reasoning_grpo.errors import BadInput, HostFault, OutOfMemory, RunFailed, error_from_json, error_to_json
-from reasoning_grpo.runtime.launch.rank import _explained
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.launch.rank import _explained
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review import host_faults
 from tests.review.conftest import RESULTS, STORED

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from mlperf_logging.rcp_checker.rcp_checker import RCP_Checker, check_directory
 
-from reasoning_grpo.runtime.output.log import MARK, read_log
+from reasoning_grpo.output.log import MARK, read_log
 from tests.tampering import failed_rules, set_event
 
 LORA = {"opt_learning_rate_training_steps": 1024, "opt_adamw_weight_decay": 0.0001, "lora_alpha": 32, "lora_rank": 16}

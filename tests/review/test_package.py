@@ -8,13 +8,13 @@ import pytest
 from mlperf_logging.compliance_checker.mlp_parser import parse_file
 from mlperf_logging.result_summarizer import result_summarizer
 
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.log import read_log
-from reasoning_grpo.runtime.output.mllog import EventLog
-from reasoning_grpo.runtime.output.source import source_sha256
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.log import read_log
+from reasoning_grpo.output.mllog import EventLog
+from reasoning_grpo.output.source import source_sha256
 from reasoning_grpo.tools.review.packages.implementation import source_files, source_folder
 from reasoning_grpo.tools.review.rules.mlperf_checker import RULESET
-from reasoning_grpo.tools.submit.energy import copy_power_logs, record_energy
+from reasoning_grpo.tools.submit.conclusion import copy_power_logs, record_energy
 from tests.review.conftest import entry, pack, unpack
 from tests.tampering import fill_in, rewrite, set_event
 

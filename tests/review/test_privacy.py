@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 from reasoning_grpo.config import definitions
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.review.packages.archive import files_to_package
 from tests.review.conftest import RESULTS, STORED, unpack
 from tests.tampering import declare, set_event
@@ -95,7 +95,7 @@ def test_innocent_options_and_variables_are_packaged(cli, stored, tmp_path, monk
 
 
 def test_no_finding_report_or_rcp_file_repeats_a_secret(cli, stored, tmp_path, monkeypatch):
-    monkeypatch.setattr("reasoning_grpo.tools.report.page.draw_all", lambda *_: [])
+    monkeypatch.setattr("reasoning_grpo.tools.report.page.render_all", lambda *_: [])
     root, page, rcp = stored("release 2"), tmp_path / "page.html", tmp_path / "rcp.json"
     declare_in_every_run(root, OPTIONS, {"api_key": SECRET, "port": 8000})
     assert cli("rcp", root, "-o", rcp)[0] == 0
@@ -115,7 +115,7 @@ def test_no_finding_report_or_rcp_file_repeats_a_secret(cli, stored, tmp_path, m
 
 
 def test_no_comparison_of_bench_results_repeats_a_secret(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("reasoning_grpo.tools.report.slide.draw_all", lambda *_: [])
+    monkeypatch.setattr("reasoning_grpo.tools.report.slide.render_all", lambda *_: [])
     result = json.loads((STORED / "release_3/bench.json").read_text())
     result["config"][OPTIONS] = {"api_key": SECRET}
     (tmp_path / "old.json").write_text(json.dumps(result))

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.review.run_sets import median_window
 from tests.review.conftest import entry, slow_down
 from tests.tampering import rewrite, set_event

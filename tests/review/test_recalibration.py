@@ -8,7 +8,7 @@ import yaml
 
 from reasoning_grpo.config import changed, definitions, load_config, save_config
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.review.scoring.recalibration import definitions_so_far
 from reasoning_grpo.tools.review.scoring.references import References
 from tests.tampering import declare, fill_in
@@ -99,7 +99,7 @@ def test_a_replaced_file_counts_only_if_the_rcp_file_records_it(cli, submission,
 
 def test_a_provisional_target_may_be_out_of_reach(quick_cli, submission, calibrate, tmp_path, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
-    monkeypatch.setattr("reasoning_grpo.tools.submit.submission.random_draw", lambda config: "0" * 32)
+    monkeypatch.setattr("reasoning_grpo.tools.submit.submission.random_nonce", lambda config: "0" * 32)
     (configs := tmp_path / "configs/benchmarks").mkdir(parents=True)
     save_config(changed(load_config("sevens"), {"eval.target": 1, "max_steps": 4}), configs / "sevens.yaml")
     monkeypatch.setattr(definitions, "CONFIGS", configs.parent)

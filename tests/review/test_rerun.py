@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.review.packages.manifest import check_manifest
 from tests.processes import DEADLINE
 from tests.review.conftest import STORED, pack, unpack

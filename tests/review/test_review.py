@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from tests.processes import ROOT
 from tests.tampering import declare, fill_in, rewrite, rewrite_steps, set_event
 

@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from reasoning_grpo.runtime.output.source import own_source
+from reasoning_grpo.output.source import own_source
 from reasoning_grpo.tools.review.packages.implementation import checkout_files
 from reasoning_grpo.tools.review.packages.scanning import NO_SECRET, secret_lines
 from tests.processes import ROOT

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlperf_logging.result_summarizer.result_summarizer import _compute_olympic_average
 
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.review.run_sets import olympic_mean
 from reasoning_grpo.tools.review.scoring.convergence import judge_convergence
 from reasoning_grpo.tools.review.scoring.references import Point, References

@@ -8,7 +8,7 @@ import yaml
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.definitions import CONFIGS, shipped
-from reasoning_grpo.tools.calibrate.references import build_references
+from reasoning_grpo.tools.calibrate.rcps import build_references
 from reasoning_grpo.tools.review.rules.run_rules import PROBLEM_COUNTS
 from reasoning_grpo.tools.review.run_sets import find_run_sets
 from reasoning_grpo.tools.review.scoring.references import References

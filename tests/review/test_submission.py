@@ -10,7 +10,7 @@ import pytest
 
 from reasoning_grpo.config import changed, load_config
 from reasoning_grpo.errors import BadInput, Interrupted
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.doctor.host_checks import HostChecks
 from reasoning_grpo.tools.review.rules.system_description import TO_FILL
 from reasoning_grpo.tools.review.scoring.references import Point, References
@@ -101,10 +101,10 @@ def test_files_as_windows_saves_them_read_the_same(cli, submission):
 def test_one_run_may_miss_and_two_may_not(quick_cli, submission, tmp_path):
     for number, verdict in ((0, 0), (1, 1)):
         missed = tmp_path / f"missed_{number}"
-        draw = read_log(submission / f"result_{number}.txt").seed_draw
+        draw = read_log(submission / f"result_{number}.txt").seed_plan
         assert quick_cli("run", "sevens", "max_steps=2", f"seed={draw.seed}", f"output_dir={missed}")[0] == 1
         set_event(missed / "result.txt", "cache_clear", value=True)
-        event = {"key": "seed_draw", "value": draw.draw, "metadata": asdict(draw)}
+        event = {"key": "seed_draw", "value": draw.nonce, "metadata": asdict(draw)}
         rewrite(missed / "result.txt", lambda events, event=event: events.insert(1, events[0] | event))
         shutil.rmtree(submission / f"run_{number}")
         shutil.copy(missed / "result.txt", submission / f"result_{number}.txt")
@@ -123,7 +123,7 @@ def test_a_description_of_accelerators_may_say_more_than_the_log(cli, submission
 
 
 def test_more_runs_than_are_scored_and_none_may_be_left_out(quick_cli, submission, tmp_path, monkeypatch):
-    monkeypatch.setattr("reasoning_grpo.tools.submit.submission.random_draw", lambda config: "1")
+    monkeypatch.setattr("reasoning_grpo.tools.submit.submission.random_nonce", lambda config: "1")
     monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
     assert quick_cli("run", "sevens", "--runs=4", "--scored=3", f"output_dir={tmp_path / 'four'}")[0] == 0
     results = tmp_path / "four/results/unnamed/sevens"
@@ -135,7 +135,7 @@ def test_more_runs_than_are_scored_and_none_may_be_left_out(quick_cli, submissio
     status, out, _ = quick_cli("score", *(results / f"run_{number}" for number in range(3)))
     assert (status, "warning [draw] These are not all the runs" in out) == (0, True)
     (results / "result_3.txt").unlink()
-    assert "drawn for 4 runs, but there are 3" in quick_cli("check", results)[1]
+    assert "planned for 4 runs, but there are 3" in quick_cli("check", results)[1]
     assert failed_rules(quick_cli("check", "--json", shutil.copytree(results, tmp_path / "copy"))[1]) == {"draw"}
     in_every_log(results, "seed_draw", runs=3)
     assert failed_rules(quick_cli("check", "--json", results)[1]) == {"draw"}
@@ -188,10 +188,10 @@ def test_a_resume_keeps_the_draw_the_logs_and_the_source(quick_cli, submission, 
     assert (status, "result_0.txt is never overwritten" in err, read_log(first.path)) == (2, True, first), err
     first.path.unlink()
     with monkeypatch.context() as patch:
-        patch.setattr("reasoning_grpo.runtime.output.source.own_source", lambda: {"other.py": b""})
+        patch.setattr("reasoning_grpo.output.source.own_source", lambda: {"other.py": b""})
         assert "The source has changed" in quick_cli(*settings)[2]
     assert quick_cli(*settings)[0] == 0
-    assert read_log(first.path).seed_draw == first.seed_draw
+    assert read_log(first.path).seed_plan == first.seed_plan
 
 
 def test_a_value_outside_its_range_starts_no_submission(cli, submission, tmp_path):
@@ -245,7 +245,7 @@ def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
     first, seed = (results / "result_0.txt").read_bytes(), read_log(results / "run_1").value("seed")
     assert "finish it with resume=true" in quick_cli(*settings)[2]
     assert "the recipe changed" in quick_cli(*settings, "resume=true", "optimizer.learning_rate=0.1")[2]
-    assert "drawn for --runs 3" in quick_cli(*settings, "resume=true", "--runs=4")[2]
+    assert "planned for --runs 3" in quick_cli(*settings, "resume=true", "--runs=4")[2]
     status, _, err = quick_cli(*settings, "resume=true", "submission.org=Acme")
     assert (status, "Repeat it with submission.org=reference" in err) == (2, True), err
     with monkeypatch.context() as patch:  # a disk that is still full makes no further attempt

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.review.run_sets import minutes_to_target, olympic_mean
 from reasoning_grpo.tools.review.scoring.uncertainty import confidence_interval, is_significantly_slower
 from tests.processes import ROOT

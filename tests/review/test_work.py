@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from reasoning_grpo.config.definitions import CONFIGS
-from reasoning_grpo.models.files import model_settings
-from reasoning_grpo.runtime.output.log import logged_config, read_log
-from reasoning_grpo.runtime.output.metrics import speed_metrics
+from reasoning_grpo.models.folders import model_settings
+from reasoning_grpo.output.log import logged_config, read_log
+from reasoning_grpo.output.metrics import speed_metrics
 from reasoning_grpo.tools.review.audit.work import ForwardCost, check_work
 from reasoning_grpo.tools.review.run_sets import find_run_sets
 from tests.tampering import rewrite, rewrite_steps, set_event

@@ -20,13 +20,12 @@ from reasoning_grpo.config import load_config
 from reasoning_grpo.distributed.job import STORE_VARIABLE, join_job
 from reasoning_grpo.distributed.layout import EngineLayout, Layout
 from reasoning_grpo.errors import BadInput, RunFailed
+from reasoning_grpo.launch.stages import RankContext, start_engine, start_learner
+from reasoning_grpo.launch.torchrun import rank_environment
 from reasoning_grpo.models.tokens import Tokens
 from reasoning_grpo.models.weights import as_bits, checkpoint_tensors
 from reasoning_grpo.records import Request
 from reasoning_grpo.rollout.engine import EngineSetup
-from reasoning_grpo.runtime.launch.context import RankContext
-from reasoning_grpo.runtime.launch.stages import start_engine, start_learner
-from reasoning_grpo.runtime.launch.torchrun import rank_environment
 from reasoning_grpo.tools.doctor.checks import CHECKS
 from reasoning_grpo.tools.doctor.engine_checks import LONG_PROMPT, TEMPERATURE, EngineChecks
 from reasoning_grpo.training.guard import Guard

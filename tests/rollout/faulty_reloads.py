@@ -8,9 +8,8 @@ import pytest
 from reasoning_grpo.config import load_config
 from reasoning_grpo.distributed.job import join_job
 from reasoning_grpo.errors import RunFailed
+from reasoning_grpo.launch.stages import rank_context, start_learner, start_rollouts
 from reasoning_grpo.loop import train_step
-from reasoning_grpo.runtime.launch.context import rank_context
-from reasoning_grpo.runtime.launch.stages import start_learner, start_rollouts
 from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, synthetic_order
 from reasoning_grpo.training.guard import Guard
 

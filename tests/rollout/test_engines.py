@@ -16,13 +16,13 @@ from hypothesis import strategies as st
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.errors import BadInput, RunFailed
+from reasoning_grpo.launch import stages
 from reasoning_grpo.models.weights import require_complete
 from reasoning_grpo.records import Request
 from reasoning_grpo.rollout.engine import EngineSetup
 from reasoning_grpo.rollout.sampling_rule import follows_sampling_rule
 from reasoning_grpo.rollout.transformers import engine as decoding
 from reasoning_grpo.rollout.transformers.paged_cache import BLANK, compacted
-from reasoning_grpo.runtime.launch import stages
 from tests import miniature
 from tests.processes import DEADLINE, ROOT, on_ranks
 from tests.rollout import contract

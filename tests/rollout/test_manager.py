@@ -51,8 +51,9 @@ class Rig:
 
     def groups(self, step, order):
         """Run the part of `train_step` that comes before the update."""
-        self.rollouts.compute_rewards(self.rollouts.generate(step, order))
-        groups = self.rollouts.gather_groups(step)
+        self.rollouts.compute_rewards(shard := self.rollouts.generate(step, order))
+        self.rollouts.gather(shard)
+        groups = self.rollouts.take_groups(step)
         for group in groups:
             select_samples(group, self.config.selection)
             assign_advantages(group, self.config.loss)
@@ -197,7 +198,6 @@ def test_each_step_gets_its_own_whole_completions_from_the_scheduled_weights(
                 assert logprobs == [-max(0, step - 1 - lag + place // size) for place in range(length)]
                 assert logprobs == [-version for version, count in sample.weight_versions for _ in range(count)]
                 trained += length
-        rig.rollouts.finish_round()
         assert {key.step for key in rig.rollouts.samples} <= set(range(step + 1, step + lag + 1))
         generated += rig.rollouts.utilization.tokens
         rig.worker.load_weights([], step)

@@ -13,15 +13,15 @@ from reasoning_grpo.config.definitions import CONFIGS
 from reasoning_grpo.distributed.devices import PeakMemory
 from reasoning_grpo.distributed.layout import EngineLayout, Layout
 from reasoning_grpo.errors import BadInput, RunFailed
-from reasoning_grpo.models.files import fetch_model_config
+from reasoning_grpo.launch import stages
+from reasoning_grpo.launch.stages import RankContext
+from reasoning_grpo.launch.torchrun import rank_environment
+from reasoning_grpo.models.folders import fetch_model_config
 from reasoning_grpo.records import Problem
 from reasoning_grpo.rollout.engine import EngineExtras, EngineSetup
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
-from reasoning_grpo.rollout.vllm.experts import ExpertLayer, loading_experts
-from reasoning_grpo.runtime.launch import stages
-from reasoning_grpo.runtime.launch.context import RankContext
-from reasoning_grpo.runtime.launch.torchrun import rank_environment
-from reasoning_grpo.tools.plan.plan import make_plan
+from reasoning_grpo.rollout.vllm.expert_loading import ExpertLayer, loading_experts
+from reasoning_grpo.tools.plan.fit import make_plan
 from reasoning_grpo.training.learner import Learner
 
 CUDA, GIB = torch.device("cuda", 0), 2**30

@@ -10,14 +10,14 @@ from safetensors.numpy import load_file
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.rules import RULES_VERSION
+from reasoning_grpo.output.checkpoints import read_manifest
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.log import read_log
+from reasoning_grpo.output.metrics import length_metrics
 from reasoning_grpo.records import Status, samples_of
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
 from reasoning_grpo.rollout.utilization import EngineUtilization
 from reasoning_grpo.rollout.worker import PROBE_SIZES
-from reasoning_grpo.runtime.output.checkpoints import read_manifest
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.log import read_log
-from reasoning_grpo.runtime.output.metrics import length_metrics
 from reasoning_grpo.training.learner import Learner
 from tests import comparing, plain
 from tests.miniature import SEGMENTED
@@ -140,8 +140,8 @@ def test_the_large_probe_fits_the_model_and_changes_no_sample(run, requests, mon
 
 def test_the_utilization_of_two_rounds():
     utilization = EngineUtilization(engine_sequences=2)
-    utilization.add_round([[10, 2, 3], [1, 1]], [5.0, 1.0])  # 10 passes of 2 slots on each engine
-    utilization.add_round([[3], []], [2.0, 0.0])  # 3 passes of 1 slot
+    utilization.add_wave([[10, 2, 3], [1, 1]], [5.0, 1.0])  # 10 passes of 2 slots on each engine
+    utilization.add_wave([[3], []], [2.0, 0.0])  # 3 passes of 1 slot
     assert utilization.metrics() == {
         "generated_tokens": 20,
         "slot_use": 20 / 46,

@@ -16,8 +16,8 @@ from urllib.request import urlopen
 import pytest
 
 from examples import server_engine
-from reasoning_grpo.runtime.launch.torchrun import rank_environment
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.launch.torchrun import rank_environment
+from reasoning_grpo.output.log import read_log
 from tests import comparing
 from tests.launch.test_launchers import free_port
 from tests.processes import DEADLINE, ROOT, command

@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from reasoning_grpo import __version__
 from reasoning_grpo.config import load_config
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.log import read_log
-from reasoning_grpo.runtime.output.trackers import Trackers
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.log import read_log
+from reasoning_grpo.output.trackers import Trackers
 from tests import plain
 from tests.miniature import read_rows
 from tests.processes import ROOT, command

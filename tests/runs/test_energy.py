@@ -9,12 +9,11 @@ from mlperf_logging.compliance_checker.mlp_parser import parse_file
 from mlperf_logging.result_summarizer import result_summarizer
 
 from reasoning_grpo.config.schema import SystemConfig
-from reasoning_grpo.runtime.launch import power_meter
-from reasoning_grpo.runtime.output import energy
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.log import read_log
-from reasoning_grpo.runtime.output.mllog import write_power_log
-from reasoning_grpo.runtime.output.rows import append_rows
+from reasoning_grpo.output import energy, power_meter
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.log import read_log
+from reasoning_grpo.output.mllog import write_power_log
+from reasoning_grpo.output.rows import append_rows
 from tests.miniature import read_rows
 from tests.processes import DEADLINE, is_alive
 
@@ -69,7 +68,7 @@ def test_no_energy_is_guessed(tmp_path, monkeypatch, capsys, other, source, mess
 @pytest.mark.slow
 def test_a_submission_has_the_files_from_which_mlperf_gets_our_energy(quick_cli, benchmark_file, tmp_path, monkeypatch):
     monkeypatch.setenv("REASONING_GRPO_POWER", "echo 250")
-    monkeypatch.setattr("reasoning_grpo.tools.submit.submission.random_draw", lambda config: "0" * 32)
+    monkeypatch.setattr("reasoning_grpo.tools.submit.submission.random_nonce", lambda config: "0" * 32)
     monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
     _, out, _ = quick_cli("run", benchmark_file, "seed=null", "eval.target=0.3", "--runs=3", f"output_dir={tmp_path}")
     results = tmp_path / "results/unnamed/sevens"

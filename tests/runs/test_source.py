@@ -4,8 +4,8 @@ import pytest
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output import source
-from reasoning_grpo.runtime.output.source import custom_source, own_source, source_sha256
+from reasoning_grpo.output import source
+from reasoning_grpo.output.source import custom_source, own_source, source_sha256
 
 FILES = {
     "acme_reward.py": "import json, numpy\nimport acme_shared\nraise SystemExit('imported')\n",

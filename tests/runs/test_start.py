@@ -2,7 +2,7 @@
 
 import pytest
 
-from reasoning_grpo.runtime.launch import run as launch
+from reasoning_grpo.launch import starting
 from tests.replay import forgeries
 
 pytestmark = pytest.mark.slow
@@ -11,8 +11,8 @@ pytestmark = pytest.mark.slow
 def test_the_model_is_hashed_before_the_caches_are_cleared(quick_cli, benchmark_file, tmp_path, monkeypatch):
     calls = []
     for name in ("model_sha256", "clear_caches"):
-        real = getattr(launch, name)
-        monkeypatch.setattr(launch, name, lambda *given, name=name, real=real: calls.append(name) or real(*given))
+        real = getattr(starting, name)
+        monkeypatch.setattr(starting, name, lambda *given, name=name, real=real: calls.append(name) or real(*given))
     out = quick_cli("run", benchmark_file, "max_steps=1", f"output_dir={tmp_path}")[1]
     assert calls == ["model_sha256", "clear_caches"]
     assert "sampling rule" not in out

@@ -3,8 +3,8 @@
 import pytest
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.runtime.output.learning_watch import FIRST_STEPS, truncates_too_much
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.learning_watch import FIRST_STEPS, truncates_too_much
+from reasoning_grpo.output.log import read_log
 from tests.processes import ROOT
 
 

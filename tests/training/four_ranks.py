@@ -18,11 +18,11 @@ from reasoning_grpo.distributed.job import join_job
 from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.distributed.shards import gathered_weights, whole
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
-from reasoning_grpo.models.export import export_model, saved_weights
 from reasoning_grpo.models.weights import checkpoint_tensors, holds_experts
+from reasoning_grpo.models.writing import export_model, saved_weights
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.saving import Checkpoints
 from reasoning_grpo.records import Progress
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.saving import Checkpoints
 from reasoning_grpo.training.fsdp.experts import ParallelExperts
 from tests import plain
 from tests.training.parity import (

@@ -16,10 +16,9 @@ from reasoning_grpo.distributed.shards import whole
 from reasoning_grpo.distributed.transfer_plan import plan_transfers
 from reasoning_grpo.distributed.weight_sync import WeightSync
 from reasoning_grpo.errors import RunFailed
+from reasoning_grpo.launch.stages import rank_context, start_learner
 from reasoning_grpo.models.weights import Rows, checkpoint_tensors, checksummed
 from reasoning_grpo.records import Completion, Sample
-from reasoning_grpo.runtime.launch.context import rank_context
-from reasoning_grpo.runtime.launch.stages import start_learner
 from reasoning_grpo.training.dither import dither
 from reasoning_grpo.training.guard import Guard
 from tests import plain

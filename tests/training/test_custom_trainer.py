@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from reasoning_grpo.models.weights import checkpoint_tensors
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from tests import comparing, plain
 from tests.miniature import SEGMENTED
 from tests.processes import ROOT, command

@@ -7,13 +7,12 @@ from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.distributed.phases import PhaseTimer
 from reasoning_grpo.distributed.shards import whole
+from reasoning_grpo.distributed.timer import PhaseTimer
 from reasoning_grpo.errors import BadInput, RunFailed
+from reasoning_grpo.launch.stages import rank_context, start_learner
 from reasoning_grpo.models.shape import model_shape
-from reasoning_grpo.runtime.launch.context import rank_context
-from reasoning_grpo.runtime.launch.stages import start_learner
-from reasoning_grpo.tools.bench.random_weights import initial_weights
+from reasoning_grpo.tools.bench.measurement import initial_weights
 from tests import plain
 from tests.miniature import EOS
 from tests.training.parity import make_learner, probe_of, synced

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reasoning_grpo.models.weights import Rows
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.training import dither as dithering
 from reasoning_grpo.training.batching import split_step
 from reasoning_grpo.training.dither import dither

@@ -10,7 +10,7 @@ from reasoning_grpo.config import load_config
 from reasoning_grpo.config.secrets import secret_texts
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.weights import checkpoint_tensors
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.training.checked import checked_trainer_class
 from tests import comparing, plain
 from tests.tampering import declare, failed_rules, rewrite_steps

@@ -7,8 +7,8 @@ import pytest
 from reasoning_grpo import __version__
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.output.metrics import speed_metrics
 from reasoning_grpo.records import Completion, Problem, Sample, SampleId
-from reasoning_grpo.runtime.output.metrics import speed_metrics
 from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment
 from tests.miniature import read_rows
 from tests.processes import command

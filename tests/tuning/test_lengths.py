@@ -6,7 +6,7 @@ import pytest
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output.log import read_log
+from reasoning_grpo.output.log import read_log
 from reasoning_grpo.tools.bench.lengths import completion_length, require_possible_lengths
 from tests.processes import ROOT
 

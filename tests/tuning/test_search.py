@@ -1,8 +1,7 @@
 import random
 
 from reasoning_grpo.config import load_config
-from reasoning_grpo.tools.bench.search import Search
-from reasoning_grpo.tools.bench.trials import Trial
+from reasoning_grpo.tools.bench.search import Search, Trial
 
 KEY = "system.micro_batch_tokens"
 

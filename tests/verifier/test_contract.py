@@ -11,9 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reasoning_grpo.data.golds import final_answer
+from reasoning_grpo.data.golds import final_answer, gold_fault
 from reasoning_grpo.records import Verdict
-from reasoning_grpo.verifier.golds import gold_fault
 from reasoning_grpo.verifier.grading import Verifier
 from tests.miniature import read_rows
 

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 from reasoning_grpo.distributed.devices import accelerator_bytes
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.families import FAMILIES
-from reasoning_grpo.models.files import model_settings, require_fixed_rope
+from reasoning_grpo.models.folders import model_settings, require_fixed_rope
 from reasoning_grpo.models.weights import (
     Checksums,
     WeightStream,

@@ -20,7 +20,7 @@ from reasoning_grpo.config.keys import Conflict
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput, RunFailed
 from reasoning_grpo.models.families import Family
-from reasoning_grpo.models.files import context_length, model_settings
+from reasoning_grpo.models.folders import context_length, model_settings
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weights import (
     Checksums,
@@ -31,7 +31,7 @@ from reasoning_grpo.models.weights import (
 )
 from reasoning_grpo.records import Completion, Request
 from reasoning_grpo.rollout.engine import EngineSetup
-from reasoning_grpo.rollout.vllm.experts import expert_layers, loading_experts
+from reasoning_grpo.rollout.vllm.expert_loading import expert_layers, loading_experts
 from reasoning_grpo.rollout.vllm.readback import Readback
 
 

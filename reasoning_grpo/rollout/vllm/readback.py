@@ -14,7 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from reasoning_grpo.distributed.layout import EngineLayout
 from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.models.weights import WeightStream, as_bits
-from reasoning_grpo.rollout.vllm.experts import STACKED, ExpertLayer, expert_layers
+from reasoning_grpo.rollout.vllm.expert_loading import STACKED, ExpertLayer, expert_layers
 
 # In bfloat16 a small update changes about one value in a hundred, so a sample needs thousands.
 SAMPLE_VALUES = 4096

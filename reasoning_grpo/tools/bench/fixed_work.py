@@ -75,7 +75,7 @@ class FixedResponder:
 
 
 def fixed_config(config: Config, timed_steps: int) -> Config:
-    """Add one untimed step, which allocates Adam's state and, under lag, generates several rounds."""
+    """Add one untimed step, which allocates Adam's state and, under lag, generates several waves."""
     require_possible_lengths(config)
     work = {"division": "open", "max_steps": timed_steps + 1, "seed": config.seed or 0}
     return changed(config, work | {"resume": False, "output_dir": None})

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from reasoning_grpo.config import changed
+from reasoning_grpo.launch.stages import RankContext, start_learner
 from reasoning_grpo.models.weight_files import ReadRows
-from reasoning_grpo.runtime.launch.context import RankContext
-from reasoning_grpo.runtime.launch.stages import start_learner
 from reasoning_grpo.tools.bench.fixed_work import synthetic_groups
 from reasoning_grpo.training.learner import Learner
 

@@ -15,15 +15,15 @@ def prompt_length(config: Config) -> int:
 
 
 def completion_length(config: Config, problem_id: str, seed: int) -> int:
-    """Draw a log-normal length, and add the replies. Under bench.problem_spread, each problem has its own median."""
+    """Take a log-normal length, and add the replies. Under bench.problem_spread, each problem has its own median."""
     bench, longest = config.bench, config.rollout.max_new_tokens
     centre = math.log(bench.median_tokens or longest / 2)
     if bench.problem_spread:
         hardness = random.Random(derive_seed(config.seed or 0, "hardness", problem_id))
         centre += hardness.normalvariate(0, bench.problem_spread)
-    drawn = random.Random(derive_seed(seed, "length")).lognormvariate(centre, bench.spread)
+    length = random.Random(derive_seed(seed, "length")).lognormvariate(centre, bench.spread)
     replies = (bench.turns - 1) * bench.reply_tokens
-    return min(max(round(drawn), bench.min_tokens, bench.turns) + replies, longest)
+    return min(max(round(length), bench.min_tokens, bench.turns) + replies, longest)
 
 
 def require_possible_lengths(config: Config) -> None:

@@ -1,16 +1,25 @@
-"""Time the real `train_step` on fixed work."""
+"""Time the real `train_step` on fixed work, with the model's own weights or with random ones."""
 
+import tempfile
 import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean, stdev
 
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from reasoning_grpo.algorithm.seeds import derive_seed
 from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.launch.stages import RankContext, start_stages, warm_up
 from reasoning_grpo.loop import train_step
-from reasoning_grpo.models.weight_files import ReadRows
-from reasoning_grpo.runtime.launch.context import RankContext
-from reasoning_grpo.runtime.launch.stages import start_stages, warm_up
-from reasoning_grpo.runtime.output.logger import Logger, MetricsLogger, Platform
-from reasoning_grpo.runtime.output.metrics import Metrics, speed_metrics
+from reasoning_grpo.models.shape import model_shape
+from reasoning_grpo.models.weight_files import ReadRows, read_rows
+from reasoning_grpo.models.weights import Rows, checkpoint_tensors, plain_config
+from reasoning_grpo.output.logger import Logger, MetricsLogger, Platform
+from reasoning_grpo.output.metrics import Metrics, speed_metrics
 from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, synthetic_order
 
 MEASURE = "reasoning_grpo.tools.bench.measurement:measure"
@@ -53,3 +62,29 @@ def measure(rank: RankContext, read: ReadRows) -> Measurement | None:
     if not isinstance(logger, MetricsLogger):
         return None
     return Measurement(config.system, platform, logger.steps[1:], ends_ms)
+
+
+@contextmanager
+def initial_weights(model_folder: Path, are_random: bool) -> Iterator[tuple[Path, ReadRows]]:
+    """Yield the ranks' model folder and the reader of its weights. With random ones, it holds only the config."""
+    if not are_random:
+        yield model_folder, read_rows
+        return
+    settings = plain_config(model_folder)
+    settings.update({"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[settings.model_type]]})
+    with tempfile.TemporaryDirectory() as scratch:
+        settings.save_pretrained(scratch)
+        yield Path(scratch), random_rows
+
+
+def random_rows(folder: Path, parts: Iterable[Rows]) -> None:
+    """Fill rows as `read_rows` does. Each matrix is generated whole, so the weights do not depend on the sharding."""
+    shape = model_shape(folder)
+    wholes = checkpoint_tensors(shape.model)
+    for name, view, first_row in parts:
+        if view.ndim == 1:
+            view.fill_(0 if name.endswith("bias") else 1)
+        else:
+            generator = torch.Generator(view.device).manual_seed(derive_seed("weights", name))
+            whole = view.new_empty(wholes[name].shape).normal_(0, shape.config.initializer_range, generator=generator)
+            view.copy_(whole[first_row : first_row + len(view)])

@@ -11,11 +11,11 @@ from reasoning_grpo.config.closed import fixed_differences
 from reasoning_grpo.config.definitions import CALIBRATION_KEYS, PINS, build_config, read_layer, shipped
 from reasoning_grpo.data.prepared import SPLITS
 from reasoning_grpo.files import user_path, write_whole
-from reasoning_grpo.models.pins import model_sha256
-from reasoning_grpo.runtime.launch.inputs import Inputs, resolved
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.log import Evaluation
-from reasoning_grpo.tools.calibrate.references import RcpResult, scheduled_curve, write_references
+from reasoning_grpo.launch.inputs import Inputs, resolved
+from reasoning_grpo.models.folders import model_sha256
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.log import Evaluation
+from reasoning_grpo.tools.calibrate.rcps import RcpResult, scheduled_curve, write_references
 from reasoning_grpo.tools.calibrate.targets import (
     Untrained,
     propose_first_evaluation,

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.launch import resuming
-from reasoning_grpo.runtime.launch.inputs import EVALUATE, Inputs, ready_inputs, resolved
-from reasoning_grpo.runtime.launch.jobs import run_job
-from reasoning_grpo.runtime.launch.nodes import Node
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.rows import EvalRow, read_rows
-from reasoning_grpo.tools.calibrate.batches import Study, batch_sizes
+from reasoning_grpo.launch import resuming
+from reasoning_grpo.launch.inputs import EVALUATE, Inputs, ready_inputs, resolved
+from reasoning_grpo.launch.jobs import run_job
+from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.rows import EvalRow, read_rows
 from reasoning_grpo.tools.calibrate.results import Calibration, write_calibration
 from reasoning_grpo.tools.calibrate.targets import Untrained, require_accuracy
+from reasoning_grpo.tools.plan.calibration import Study, batch_sizes
 from reasoning_grpo.tools.submit.series import PlannedRun, make_runs, require_same_work
 
 
@@ -65,7 +65,7 @@ def _checked_target(config: Config, study: Study) -> float | None:
     if config.eval.target is None:
         raise BadInput("`calibrate` needs a target to start from.", "Leave out eval.target=null.", key="eval.target")
     if config.seed is not None:
-        raise BadInput("`calibrate` draws a fresh seed for each run. Leave out seed, or set seed=null.")
+        raise BadInput("`calibrate` gives a fresh seed to each run. Leave out seed, or set seed=null.")
     if config.next_evaluation(after=0) > config.max_steps:
         raise BadInput("No evaluation is due within max_steps. Raise it, or lower eval.every_samples.")
     require_accuracy(study.target)

@@ -7,7 +7,7 @@ from itertools import accumulate
 from statistics import fmean, stdev
 
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output.log import Evaluation
+from reasoning_grpo.output.log import Evaluation
 from reasoning_grpo.tools.findings import Finding
 
 STANDARD_ERRORS = 3

@@ -7,12 +7,12 @@ import torch
 
 from reasoning_grpo.config import changed
 from reasoning_grpo.config.rounding import ROUNDING
+from reasoning_grpo.launch.stages import RankContext
 from reasoning_grpo.models.weights import checkpoint_tensors
 from reasoning_grpo.records import Completion, Request, Sample, SampleId, turns_of
 from reasoning_grpo.rollout.engine import Engine, EngineExtras, continues_episodes
 from reasoning_grpo.rollout.sampling_rule import follows_sampling_rule
 from reasoning_grpo.rollout.worker import RolloutWorker
-from reasoning_grpo.runtime.launch.context import RankContext
 from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment
 from reasoning_grpo.tools.doctor.checks import found, passed_if, within
 from reasoning_grpo.tools.doctor.plain_model import PlainModel

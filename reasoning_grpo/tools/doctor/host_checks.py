@@ -16,13 +16,13 @@ from reasoning_grpo.config.rules import MIN_RUNS
 from reasoning_grpo.distributed.devices import accelerator_bytes, compute_dtype, device_type
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import user_path
-from reasoning_grpo.models.files import is_downloaded
+from reasoning_grpo.launch import host
+from reasoning_grpo.models.folders import is_downloaded
 from reasoning_grpo.models.shape import model_shape
-from reasoning_grpo.runtime.launch import host
-from reasoning_grpo.runtime.output.versions import driver_version
+from reasoning_grpo.output.versions import driver_version
 from reasoning_grpo.tools.doctor.checks import found
 from reasoning_grpo.tools.findings import Finding, worst
-from reasoning_grpo.tools.plan.plan import make_plan, remedies
+from reasoning_grpo.tools.plan.fit import make_plan, remedies
 
 GIB = 2**30
 SHARED_MEMORY = Path("/dev/shm")

@@ -9,10 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging
 
 from reasoning_grpo.config import Config, changed
+from reasoning_grpo.launch.memory import layout_with_sleep
 from reasoning_grpo.models.families import family_of
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.models.weights import plain_config
-from reasoning_grpo.runtime.launch.memory import layout_with_sleep
 from reasoning_grpo.tools.bench.fixed_work import fixed_config
 
 PROMPT_TOKENS, LONGEST_PROMPT, COMPLETION_TOKENS = 16, 160, 8

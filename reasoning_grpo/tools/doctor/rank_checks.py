@@ -10,10 +10,9 @@ import torch
 
 from reasoning_grpo.distributed.devices import synchronize
 from reasoning_grpo.files import write_whole
+from reasoning_grpo.launch.stages import RankContext, start_learner, start_rollouts, warm_up
 from reasoning_grpo.loop import train_step
 from reasoning_grpo.rollout.manager import RolloutManager
-from reasoning_grpo.runtime.launch.context import RankContext
-from reasoning_grpo.runtime.launch.stages import start_learner, start_rollouts, warm_up
 from reasoning_grpo.tools.bench.fixed_work import FixedEnvironment, synthetic_order
 from reasoning_grpo.tools.doctor.checks import CHECKS, found
 from reasoning_grpo.tools.doctor.engine_checks import EngineChecks

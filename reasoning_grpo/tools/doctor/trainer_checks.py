@@ -11,12 +11,11 @@ from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.rounding import ROUNDING
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.distributed.shards import local_rows
+from reasoning_grpo.launch.stages import RankContext, start_learner
 from reasoning_grpo.models.weights import checkpoint_views, stored_tensors
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.saving import Checkpoints
 from reasoning_grpo.records import Group, Progress, Sample, Turn, samples_of, turns_of
-from reasoning_grpo.runtime.launch.context import RankContext
-from reasoning_grpo.runtime.launch.stages import start_learner
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.saving import Checkpoints
 from reasoning_grpo.tools.bench.fixed_work import synthetic_groups
 from reasoning_grpo.tools.bench.gradient import LINEAR_ADAM, applied_gradient, relative_error, total_norm
 from reasoning_grpo.tools.doctor.checks import EPISODE_FIX, found, within

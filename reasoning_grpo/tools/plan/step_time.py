@@ -13,13 +13,13 @@ import numpy as np
 from reasoning_grpo.algorithm.seeds import derive_seed
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.schema import SystemConfig
+from reasoning_grpo.launch.sizing import cache_token_bytes
 from reasoning_grpo.models.weights import checkpoint_tensors, holds_experts
-from reasoning_grpo.runtime.launch.sizing import cache_token_bytes
 from reasoning_grpo.tools.bench.lengths import completion_length, prompt_length
-from reasoning_grpo.tools.plan.plan import Plan
+from reasoning_grpo.tools.plan.fit import Plan
 
 MAX_STEPS = 8
-MAX_COMPLETIONS = 2**15  # the number of lengths drawn; a larger step is priced as several steps of this size
+MAX_COMPLETIONS = 2**15  # that are simulated; a larger step is priced as several steps of this size
 # A sync's time in Python, as measured with vLLM's CPU build. Experts are loaded stacked, which costs less.
 DENSE_TENSOR_SECONDS, EXPERT_MATRIX_SECONDS = 400e-6, 100e-6
 Lengths = list[list[int]]  # one step's completion lengths, by problem
@@ -50,8 +50,8 @@ def _within_a_node(system: SystemConfig, neighbours: int) -> bool:
     return system.nodes == 1 or system.ranks_per_node % neighbours == 0
 
 
-def draw_lengths(config: Config) -> list[Lengths]:
-    """Draw the completion lengths of several steps, since the longest completion varies widely between steps."""
+def synthetic_lengths(config: Config) -> list[Lengths]:
+    """Return the completion lengths of several steps, since the longest completion varies widely between steps."""
     candidates = config.selection.candidates
     problems = min(config.prompts_per_step, MAX_COMPLETIONS // candidates)
     seed, steps = config.seed or 0, min(MAX_STEPS, MAX_COMPLETIONS // (problems * candidates))
@@ -149,7 +149,7 @@ def _generation_seconds(plan: Plan, rates: Rates, steps: Sequence[Lengths]) -> l
     schedule, prompt, engine = plan.config.rollout.schedule, prompt_length(plan.config), _Engine(plan, rates)
     seconds = []
     for version in range(schedule.segments, schedule.segments + len(steps)):
-        (segments,) = schedule.rounds(version)
+        (segments,) = schedule.waves(version)
         work = [
             Segment(prompt + done, min(schedule.segment_tokens, length - done))
             for step, done in ((step, segment * schedule.segment_tokens) for step, segment in segments.items())

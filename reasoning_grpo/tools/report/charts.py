@@ -1,4 +1,4 @@
-"""Draw the charts of the page about runs."""
+"""Plot the charts of the page about runs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from reasoning_grpo.runtime.output.log import Log, number
-from reasoning_grpo.tools.report.drawing import Draw
+from reasoning_grpo.output.log import Log, number
 from reasoning_grpo.tools.report.phases import OTHER, STACKED_PHASES, metric, phase_times
+from reasoning_grpo.tools.report.rendering import Plot
 from reasoning_grpo.tools.review.scoring.references import References
 
 ROUNDING_ERROR = 1e-7
@@ -87,9 +87,9 @@ class Series:
         return points if any(abs(value) > ROUNDING_ERROR for value in points.values()) else {}
 
 
-def charts_of(runs: Sequence[Series], targets: Sequence[float]) -> tuple[dict[str, Draw], dict[str, Draw]]:
-    """Return the main charts and the others, by title. One whose values are all zero draws nothing."""
-    main: dict[str, Draw] = {
+def charts_of(runs: Sequence[Series], targets: Sequence[float]) -> tuple[dict[str, Plot], dict[str, Plot]]:
+    """Return the main charts and the others, by title. One whose values are all zero plots nothing."""
+    main: dict[str, Plot] = {
         "Accuracy against time": lambda axes: _accuracy(axes, runs, targets, "minutes"),
         "Mean reward": lambda axes: _by_step(axes, runs, "reward"),
         "Completion length (tokens)": lambda axes: _metric_group(axes, runs, LENGTHS),
@@ -98,7 +98,7 @@ def charts_of(runs: Sequence[Series], targets: Sequence[float]) -> tuple[dict[st
         "Gradient norm": lambda axes: _by_step(axes, runs, "grad_norm"),
         "Time by phase": lambda axes: _phases(axes, runs),
     }
-    others: dict[str, Draw] = {
+    others: dict[str, Plot] = {
         "Accuracy against samples": lambda axes: _accuracy(axes, runs, targets, "samples"),
         "Groups after selection": lambda axes: _metric_group(axes, runs, GROUPS),
         "Entropy (nats per token)": lambda axes: _by_step(axes, runs, "entropy"),
@@ -121,7 +121,7 @@ def _accuracy(axes: Axes, runs: Sequence[Series], targets: Sequence[float], agai
         start: Curve = {} if run.log.initial_accuracy is None else {0: (0, run.log.initial_accuracy)}
         return start | {point.samples: (getattr(point, against), point.accuracy) for point in run.log.curve()}
 
-    _draw_curves(axes, runs, curve, marker="o", clip_on=False)
+    _plot_curves(axes, runs, curve, marker="o", clip_on=False)
     if not axes.has_data() or axes.dataLim.ymax == 0:
         axes.clear()
         return
@@ -167,15 +167,15 @@ def _reference_band(run: Series) -> tuple[float, ...] | None:
 
 
 def _by_step(axes: Axes, runs: Sequence[Series], name: str) -> None:
-    _draw_curves(axes, runs, lambda run: {step: (step, value) for step, value in run.by_step(name).items()}, marker=".")
+    _plot_curves(axes, runs, lambda run: {step: (step, value) for step, value in run.by_step(name).items()}, marker=".")
     axes.set_ylabel(UNITS.get(name, name))
     _count_steps(axes)
 
 
-def _draw_curves(
+def _plot_curves(
     axes: Axes, runs: Sequence[Series], curve_of: Callable[[Series], Curve], marker: str, clip_on: bool = True
 ) -> None:
-    """Draw each run. Where variants are compared, draw each one's mean with the range of its runs as a band."""
+    """Plot each run. Where variants are compared, plot each one's mean with the range of its runs as a band."""
     variants: dict[tuple[str, str], list[Curve]] = {}
     is_comparison = len({run.label for run in runs}) > 1
     for run in runs:
@@ -203,7 +203,7 @@ def mean_and_range(curves: Sequence[Curve]) -> Band | None:
 
 
 def _metric_group(axes: Axes, runs: Sequence[Series], labels: dict[str, str]) -> None:
-    """Draw all these metrics for a single run. For several runs, draw only the first metric that they log."""
+    """Plot all these metrics for a single run. For several runs, plot only the first metric that they log."""
     unit = UNITS[next(iter(labels))]
     if len(runs) > 1:
         name = next((name for name in labels if any(run.by_step(name) for run in runs)), "")

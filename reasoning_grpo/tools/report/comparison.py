@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reasoning_grpo.config.schema import KEYS
-from reasoning_grpo.runtime.output.energy import SOURCES
+from reasoning_grpo.output.energy import SOURCES
 from reasoning_grpo.tools.bench.result import ROWS, BenchResult
 from reasoning_grpo.tools.findings import printable
-from reasoning_grpo.tools.review.packages.secrets import masked
+from reasoning_grpo.tools.review.packages.privacy import masked
 
 # These decide the tokens of a step, and what is computed on them.
 WORKLOAD_KEYS = [

@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from reasoning_grpo.output.log import Log
+from reasoning_grpo.output.rows import EvalRow, GroupRow, RowT, UnreadableRecord, read_rows
 from reasoning_grpo.records import Turn, Verdict
-from reasoning_grpo.runtime.output.log import Log
-from reasoning_grpo.runtime.output.rows import EvalRow, GroupRow, RowT, UnreadableRecord, read_rows
 from reasoning_grpo.tools.review.run_sets import records_of
 
 COMPLETIONS_PER_VERDICT = 2

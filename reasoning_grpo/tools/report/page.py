@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 from matplotlib.colors import to_hex
 
-from reasoning_grpo.runtime.output.log import Log, number
+from reasoning_grpo.output.log import Log, number
 from reasoning_grpo.tools.findings import CheckResult
 from reasoning_grpo.tools.report.charts import Series, charts_of
-from reasoning_grpo.tools.report.drawing import draw_all, require_replaceable, write_page
 from reasoning_grpo.tools.report.examples import Examples, pick_examples, same_problems
 from reasoning_grpo.tools.report.phases import mean_phase_times
+from reasoning_grpo.tools.report.rendering import render_all, require_replaceable, write_page
 from reasoning_grpo.tools.report.settings import devices_used, setting, software_used
 from reasoning_grpo.tools.report.variants import Comparison, Variant, compare_variants, variants_of
 from reasoning_grpo.tools.review.rules.check import check_set
 from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, failed_manifests, run_number
 from reasoning_grpo.tools.review.scoring.ranking import ranked
 from reasoning_grpo.tools.review.scoring.references import References, shipped_references
-from reasoning_grpo.tools.review.scoring.score import Score, score_runs
+from reasoning_grpo.tools.review.scoring.set_score import Score, score_runs
 
 CAUSES_SHOWN = 3
 
@@ -61,7 +61,7 @@ def write_report(
 
     logs = [run.log for run in series]
     targets = [target] if target else sorted(set(filter(None, (number(log.value("target_accuracy")) for log in logs))))
-    main_charts, other_charts = (draw_all(charts, _subject(variants)) for charts in charts_of(series, targets))
+    main_charts, other_charts = (render_all(charts, _subject(variants)) for charts in charts_of(series, targets))
     comparison = compare_variants(variants, scores)
     passed = all(result.passed for result in checks)
     write_page(

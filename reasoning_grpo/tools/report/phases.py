@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from reasoning_grpo.activity import PHASES, ROLLOUT_PHASES
-from reasoning_grpo.runtime.output.log import Event, Log, number
+from reasoning_grpo.output.log import Event, Log, number
 
 # In the order of a stacked bar, with the wait for disaggregated rollouts in their place.
 STACKED_PHASES = list[str](dict.fromkeys([*ROLLOUT_PHASES, "waiting", *PHASES]))

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from reasoning_grpo.config.schema import KEYS
-from reasoning_grpo.runtime.output.log import Log
+from reasoning_grpo.output.log import Log
 from reasoning_grpo.tools.findings import printable
-from reasoning_grpo.tools.review.packages.secrets import masked
+from reasoning_grpo.tools.review.packages.privacy import masked
 
 MAX_VALUE_LENGTH = 80
 

@@ -18,19 +18,19 @@ from reasoning_grpo.config.rules import PRECISIONS
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import without_home, write_whole
-from reasoning_grpo.runtime.output.log import Log, number
+from reasoning_grpo.output.log import Log, number
+from reasoning_grpo.tools.display import csv_text
 from reasoning_grpo.tools.findings import printable
 from reasoning_grpo.tools.report.charts import Series, charts_of
-from reasoning_grpo.tools.report.drawing import SIGNATURE, Chart, draw_all, write_page
 from reasoning_grpo.tools.report.phases import mean_phase_times, metric
+from reasoning_grpo.tools.report.rendering import SIGNATURE, Chart, render_all, write_page
 from reasoning_grpo.tools.report.settings import as_overrides, devices_used, differing_keys, software_used
 from reasoning_grpo.tools.review.packages.manifest import PACKAGED_FIELD
-from reasoning_grpo.tools.review.packages.secrets import masked
+from reasoning_grpo.tools.review.packages.privacy import masked
 from reasoning_grpo.tools.review.round import Result
 from reasoning_grpo.tools.review.run_sets import minutes_to_target, run_number
 from reasoning_grpo.tools.review.scoring.ranking import contest_key
-from reasoning_grpo.tools.review.scoring.score import Score
-from reasoning_grpo.tools.tables import csv_text
+from reasoning_grpo.tools.review.scoring.set_score import Score
 
 INDEX, TABLE = "index.html", "results.csv"
 PAGE = re.compile(r"result-\d+\.html")
@@ -170,7 +170,7 @@ def _charts(result: Result, logs: Sequence[Log]) -> list[Chart]:
     target = number(logs[0].value("target_accuracy"))
     main, others = charts_of(series, [target] if target else [])
     subject = _text(f"Result {result.number}: {logs[0].benchmark} on {logs[0].value('submission_platform')}")
-    return draw_all({title: (main | others)[title] for title in RESULT_CHARTS}, subject)
+    return render_all({title: (main | others)[title] for title in RESULT_CHARTS}, subject)
 
 
 def _throughput(log: Log) -> float | None:

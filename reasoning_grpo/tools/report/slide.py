@@ -18,8 +18,8 @@ from reasoning_grpo.tools.report.comparison import (
     scalings,
     workload_notes,
 )
-from reasoning_grpo.tools.report.drawing import Draw, draw_all, write_page
 from reasoning_grpo.tools.report.phases import STACKED_PHASES
+from reasoning_grpo.tools.report.rendering import Plot, render_all, write_page
 
 NEUTRAL = "#a9b4c2"  # on this page a colour means a phase, and the axes name the systems
 BARS = {
@@ -35,12 +35,12 @@ BARS = {
 def write_slide(systems: Sequence[System], path: Path) -> None:
     sections = {}
     for workload, members in by_workload(systems).items():
-        charts: dict[str, Draw] = {"Step time by phase (s)": partial(_phases, members)}
+        charts: dict[str, Plot] = {"Step time by phase (s)": partial(_phases, members)}
         charts |= {title: partial(_bars, members, name) for name, title in BARS.items()}
         heading = f"Workload {workload}: {members[0].result.benchmark}, {members[0].result.model}"
-        sections[heading] = draw_all(charts, heading)
+        sections[heading] = render_all(charts, heading)
     if curves := {f"Efficiency of {scaling.label}": partial(_scaling, scaling) for scaling in scalings(systems)}:
-        sections["Scaling"] = draw_all(curves, "Throughput per device, relative to the fewest devices")
+        sections["Scaling"] = render_all(curves, "Throughput per device, relative to the fewest devices")
     headlines = [_headline(members, is_only=len(members) == len(systems)) for members in by_workload(systems).values()]
     rows, notes = display_rows(systems), workload_notes(systems)
     write_page("slide.html", path, headlines=headlines, rows=rows, notes=notes, sections=sections)
@@ -86,7 +86,7 @@ def _exposed_seconds(system: System, phase: str) -> float:
 
 
 def _bars(systems: Sequence[System], name: str, axes: Axes) -> None:
-    """Draw one bar per system, with a line for the range over its steps."""
+    """Plot one bar per system, with a line for the range over its steps."""
     measured, (_, form) = [system for system in systems if name in system.metrics], (ROWS | COMPARED_ROWS)[name]
     for row, system in enumerate(measured):
         axes.barh(row, system.metrics[name], 0.7, color=NEUTRAL)

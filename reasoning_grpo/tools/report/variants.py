@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 
-from reasoning_grpo.runtime.output.log import Evaluation, Log, number
+from reasoning_grpo.output.log import Evaluation, Log, number
+from reasoning_grpo.tools.display import table_text
 from reasoning_grpo.tools.findings import printable
 from reasoning_grpo.tools.report.settings import as_overrides, differing_keys, setting
 from reasoning_grpo.tools.review.run_sets import RUN, RunSet
 from reasoning_grpo.tools.review.scoring.ranking import contest_key
-from reasoning_grpo.tools.review.scoring.score import Score
-from reasoning_grpo.tools.review.scoring.uncertainty import CONFIDENCE, is_significantly_slower
-from reasoning_grpo.tools.tables import table_text
+from reasoning_grpo.tools.review.scoring.set_score import Score
+from reasoning_grpo.tools.review.scoring.uncertainty import CONFIDENCE, is_significantly_slower, t_margin
 
 
 @dataclass(frozen=True)
@@ -161,19 +161,12 @@ def difference(first: dict[str, float], second: dict[str, float], risk: float, r
 
     Runs can agree exactly by chance, so a deviation counts as at least `resolution`, which is one problem.
     """
-    from scipy import stats  # slow to import
-
     mean = fmean(first.values()) - fmean(second.values())
     if min(len(first), len(second)) < 2:
         return Difference(mean, None, 0)
     is_paired = first.keys() == second.keys()
     groups = [[first[seed] - second[seed] for seed in first]] if is_paired else [[*first.values()], [*second.values()]]
-    variances = [(max(stdev(group), resolution) ** 2 / len(group), len(group) - 1) for group in groups]
-    total = sum(variance for variance, _ in variances)
-    freedom = total**2 / sum(variance**2 / degrees for variance, degrees in variances)
-    return Difference(
-        mean, float(stats.t.ppf(1 - risk / 2, freedom)) * math.sqrt(total), len(first) if is_paired else 0
-    )
+    return Difference(mean, t_margin(groups, risk, resolution), len(first) if is_paired else 0)
 
 
 def _table(variants: Sequence[Variant], points: dict[str, dict[str, Evaluation]]) -> list[list[str]]:

@@ -4,26 +4,20 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from reasoning_grpo.config.loading import read_changes
 from reasoning_grpo.config.secrets import redact
 from reasoning_grpo.environments.classes import is_custom
 from reasoning_grpo.errors import BadInput, OutOfMemory
-from reasoning_grpo.models.files import defining_files
-from reasoning_grpo.models.pins import model_sha256
-from reasoning_grpo.runtime.output.log import Log
+from reasoning_grpo.models.folders import defining_files, model_sha256
+from reasoning_grpo.output.log import Log
 from reasoning_grpo.tools.findings import CheckResult, Finding, skipped
 from reasoning_grpo.tools.review.host_faults import require_means_to_replay
-from reasoning_grpo.tools.review.replay.claims import Outcome
+from reasoning_grpo.tools.review.replay.claims import Outcome, ReplayOptions
 from reasoning_grpo.tools.review.replay.limits import IMPLAUSIBLE_RESULT
 from reasoning_grpo.tools.review.rules.mlperf_checker import is_official
 from reasoning_grpo.tools.review.run_sets import RunSet, records_of
 from reasoning_grpo.tools.review.scoring.references import References
-from reasoning_grpo.tools.review.scoring.score import Score
-
-if TYPE_CHECKING:  # it imports torch
-    from reasoning_grpo.tools.review.replay.run import ReplayOptions
+from reasoning_grpo.tools.review.scoring.set_score import Score
 
 NO_RECORDS = "Official MLPerf logs come without records."
 NO_ENVIRONMENT = "It needs the run's custom environment, named with --environment."
@@ -37,17 +31,11 @@ GAINS = {
 @dataclass(frozen=True)
 class Options:
     replay: bool = False
-    system: Sequence[str] = ()  # the overrides to replay with, and a custom environment.name that the reviewer trusts
-    reward: str | None = None
+    of_replay: ReplayOptions = ReplayOptions()  # noqa: RUF009 - it is frozen. Its custom code serves the audit too.
     references: References | None = None
-    steps: int | None = None  # after which each replay stops
     weights: Path | None = None  # a folder with passing weights that were handed in apart
     runs_the_model: bool = True
     for_package: bool = False  # the submission is about to be handed in
-
-    @property
-    def environment(self) -> str | None:
-        return read_changes(self.system).get("environment.name")
 
 
 def confirm_runs(runs: RunSet, score: Score, audits: Sequence[CheckResult], options: Options) -> Iterator[CheckResult]:
@@ -93,11 +81,11 @@ class _RunTests:
         self.log, self.as_scored, self._audit, self._options = log, as_scored, audit, options
         self._passing_weights: Path | None = None
         self._of_weights, self._of_replay = Outcome(), Outcome()
-        self._lacks_environment = is_custom(log.value("environment.name")) and not options.environment
+        self._lacks_environment = is_custom(log.value("environment.name")) and not options.of_replay.environment
 
     @property
     def keeps_weights(self) -> bool:
-        return bool(self.log.rules.keeps_passing_weights and self.log.seed_draw and self.log.succeeded)
+        return bool(self.log.rules.keeps_passing_weights and self.log.seed_plan and self.log.succeeded)
 
     @property
     def p_values(self) -> dict[str, float]:
@@ -113,7 +101,7 @@ class _RunTests:
             return "" if accuracy.is_confirmed else BELOW_TARGET
         if self._lacks_environment:
             return "its custom environment was not run"
-        if self.log.value("verifier.reward") and not self._options.reward:
+        if self.log.value("verifier.reward") and not self._options.of_replay.reward:
             return "its custom reward function was not run"
         return "a replay did not reach the passing evaluation, so the result waits for its passing weights"
 
@@ -131,14 +119,12 @@ class _RunTests:
             return CheckResult(log.path, [Finding("weights", "These are not the logged weights.", file=own)], "weights")
         if self._lacks_environment:
             return skipped("weights", log.path, NO_ENVIRONMENT)
-        from reasoning_grpo.tools.review.replay.weights import measure_weights  # imports torch
+        from reasoning_grpo.tools.review.replay.replaying import measure_weights  # imports torch
 
         try:
-            self._of_weights = outcome = measure_weights(log, weights, self._replay_options(), self._audit)
+            self._of_weights = outcome = measure_weights(log, weights, self._options.of_replay, self._audit)
         except (BadInput, OutOfMemory) as error:
-            require_means_to_replay(log, self._audit, error)
-            message = redact(f"They could not be tested. {error}", [])
-            return CheckResult(log.path, [Finding("weights", message)], "weights")
+            return self._failure("weights", "They could not be tested.", error)
         self._passing_weights = weights
         if not (outcome.accuracy or outcome.findings):
             return skipped("weights", log.path, "The accuracy needs the run's reward function, named with --reward.")
@@ -154,15 +140,13 @@ class _RunTests:
             return skipped("replay", log.path, "Add --replay to confirm that the model wrote the records.")
         if self._lacks_environment:
             return skipped("replay", log.path, NO_ENVIRONMENT)
-        from reasoning_grpo.tools.review.replay.run import replay_log  # imports torch
+        from reasoning_grpo.tools.review.replay.replaying import replay_log  # imports torch
 
         try:
-            options = replace(self._replay_options(), as_scored=self.as_scored, passing_weights=self._passing_weights)
+            options = replace(self._options.of_replay, as_scored=self.as_scored, passing_weights=self._passing_weights)
             replayed = replay_log(log, options, to_stderr=True, audit=self._audit)
-        except (BadInput, OutOfMemory) as error:  # a failure, or a log could escape by naming a model that nobody has
-            require_means_to_replay(log, self._audit, error)
-            message = redact(f"It could not be replayed. {error}", [])
-            return CheckResult(log.path, [Finding("replay", message)], "replay")
+        except (BadInput, OutOfMemory) as error:
+            return self._failure("replay", "It could not be replayed.", error)
         assert replayed
         self._of_replay = outcome = replayed.outcome
         parts = [f"confirmed {replayed.summary}", f"draws tested by {outcome.evidence}"]
@@ -180,10 +164,10 @@ class _RunTests:
         summary = "; ".join(parts)
         return replace(replayed.result, test="replay", summary=summary, counts=counts, evidence=outcome.evidence)
 
-    def _replay_options(self) -> "ReplayOptions":
-        from reasoning_grpo.tools.review.replay.run import ReplayOptions
-
-        return ReplayOptions(self._options.system, self._options.steps, reward=self._options.reward)
+    def _failure(self, test: str, cause: str, error: BadInput | OutOfMemory) -> CheckResult:
+        """Fail a test that could not be made, or a log could escape it by naming a model that nobody has."""
+        require_means_to_replay(self.log, self._audit, error)
+        return CheckResult(self.log.path, [Finding(test, redact(f"{cause} {error}", []))], test)
 
 
 def _sha256(model: Path) -> str | None:

@@ -11,9 +11,8 @@ import psutil
 
 from reasoning_grpo.config.definitions import shipped_benchmark
 from reasoning_grpo.errors import DISK_ERRORS, BadInput, BenchmarkError, HostFault, OutOfMemory
-from reasoning_grpo.models.files import fetch_model
-from reasoning_grpo.models.pins import require_named_model
-from reasoning_grpo.runtime.output.log import Log
+from reasoning_grpo.models.folders import fetch_model, require_named_model
+from reasoning_grpo.output.log import Log
 from reasoning_grpo.tools.findings import CheckResult
 from reasoning_grpo.tools.review.packages.unpacking import USUAL_EXPANSION
 from reasoning_grpo.tools.review.rules.check import check_log

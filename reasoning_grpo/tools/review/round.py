@@ -19,11 +19,11 @@ from reasoning_grpo.tools.review.audit.run_audit import require_importable
 from reasoning_grpo.tools.review.confirmation import Options
 from reasoning_grpo.tools.review.host_faults import require_readable, require_sound_host
 from reasoning_grpo.tools.review.packages.unpacking import is_archive, unpacked
-from reasoning_grpo.tools.review.review import Verdict, review_path
 from reasoning_grpo.tools.review.rules.system_description import read_description
 from reasoning_grpo.tools.review.scoring.ranking import Standing, ranked
 from reasoning_grpo.tools.review.scoring.references import references_of
-from reasoning_grpo.tools.review.scoring.score import Score
+from reasoning_grpo.tools.review.scoring.set_score import Score
+from reasoning_grpo.tools.review.verdicts import Verdict, review_path
 
 MAX_PACKAGES = 1000
 
@@ -101,11 +101,11 @@ def review_round(paths: Sequence[Path], options: Options) -> Round:
 
 def _require_sound_setup(options: Options) -> None:
     """Refuse the reviewer's own mistakes now, or they would be published as every package's fault."""
-    require_importable(options.reward, options.environment)
-    if options.system:
-        from reasoning_grpo.runtime.launch.host import require_host  # imports torch
+    require_importable(options.of_replay.reward, options.of_replay.environment)
+    if options.of_replay.overrides:
+        from reasoning_grpo.launch.host import require_host  # imports torch
 
-        settings = [override for override in options.system if override.startswith("system")]
+        settings = [override for override in options.of_replay.overrides if override.startswith("system")]
         require_host(load_config("puzzle", [*settings, "division=open"]).system)
     for name, path in consortium_benchmarks().items():
         build_config(read_definition(path))

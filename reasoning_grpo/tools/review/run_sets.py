@@ -11,8 +11,8 @@ from statistics import fmean
 
 from reasoning_grpo.config.rules import MIN_RUNS
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.log import Log, read_log
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.log import Log, read_log
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.packages.manifest import check_manifest, is_package
 from reasoning_grpo.tools.review.packages.unpacking import is_archive
@@ -72,10 +72,10 @@ class RunSet:
 
     @property
     def scored(self) -> list[Log]:
-        """Return the logs that count: all, unless the seed draw declared that fewer would be scored."""
-        draw = self.logs[0].seed_draw
-        if draw and MIN_RUNS <= draw.scored < draw.runs == len(self.logs) and self.folder:
-            return self.logs[median_window(list(map(minutes_to_target, self.logs)), draw.scored)]
+        """Return the logs that count: all, unless the seed plan declared that fewer would be scored."""
+        plan = self.logs[0].seed_plan
+        if plan and MIN_RUNS <= plan.scored < plan.runs == len(self.logs) and self.folder:
+            return self.logs[median_window(list(map(minutes_to_target, self.logs)), plan.scored)]
         return self.logs
 
     @property

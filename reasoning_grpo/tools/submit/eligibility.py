@@ -6,9 +6,9 @@ from pathlib import Path
 from reasoning_grpo.config import Config
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.launch.caches import can_evict
-from reasoning_grpo.runtime.output.source import custom_source
-from reasoning_grpo.tools.review.packages.secrets import require_no_home, require_no_secret, require_no_variable
+from reasoning_grpo.launch.inputs import can_evict
+from reasoning_grpo.output.source import custom_source
+from reasoning_grpo.tools.review.packages.privacy import require_no_home, require_no_secret, require_no_variable
 from reasoning_grpo.tools.review.rules.system_description import TO_FILL, read_description
 from reasoning_grpo.tools.review.run_sets import MIN_RUNS
 from reasoning_grpo.tools.review.scoring.references import references_of

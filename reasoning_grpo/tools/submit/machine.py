@@ -10,7 +10,7 @@ import torch
 
 from reasoning_grpo import __version__
 from reasoning_grpo.config import Config
-from reasoning_grpo.runtime.output.log import Log
+from reasoning_grpo.output.log import Log
 from reasoning_grpo.tools.review.rules.system_description import TO_FILL, accelerators
 
 STATUS = {

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from reasoning_grpo.algorithm.seeds import SeedDraw
+from reasoning_grpo.algorithm.seeds import SeedPlan
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.errors import BadInput, Interrupted, RunFailed
-from reasoning_grpo.runtime.launch import resuming
-from reasoning_grpo.runtime.launch.inputs import Inputs, resolved
-from reasoning_grpo.runtime.launch.nodes import Node
-from reasoning_grpo.runtime.launch.run import InSeries, run
-from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.launch import resuming
+from reasoning_grpo.launch.inputs import Inputs, resolved
+from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.launch.starting import InSeries, run
+from reasoning_grpo.output.folder import RunFolder
 from reasoning_grpo.tools.review.run_sets import attempt_folder, interrupted_attempts
 from reasoning_grpo.tools.submit.conclusion import conclude
 
@@ -27,7 +27,7 @@ Turn = Callable[[Path], AbstractContextManager[bool]]  # whether a run is this p
 class PlannedRun:
     config: Config
     folder: RunFolder
-    draw: SeedDraw | None = None
+    seed_plan: SeedPlan | None = None
     is_open_ended: bool = False
     clears_caches: bool = False
 
@@ -81,14 +81,14 @@ def _make_run(config: Config, filename: str, planned: PlannedRun, node: Node, ad
         folder.path.rename(attempts[-1].path)
         print(f"It was interrupted, and starts again. That attempt stays in {attempts[-1].path}.", flush=True)
     earlier_seeds = (resuming.earlier_config(attempt).seed for attempt in attempts if attempt.is_set_up)
-    seed = planned.draw.seed if planned.draw else next(earlier_seeds, None)
+    seed = planned.seed_plan.seed if planned.seed_plan else next(earlier_seeds, None)
     try:
         run(
             changed(config, {"seed": seed}),
             filename,
             node,
             partial(conclude, is_open_ended=planned.is_open_ended),
-            InSeries(len(attempts), planned.draw, planned.clears_caches),
+            InSeries(len(attempts), planned.seed_plan, planned.clears_caches),
         )
     except RunFailed as error:
         if isinstance(error, Interrupted):

@@ -1,4 +1,4 @@
-"""Make runs whose seeds follow from one draw, and lay them out as a submission."""
+"""Make runs whose seeds follow from one nonce, and lay them out as a submission."""
 
 import json
 import secrets
@@ -7,28 +7,28 @@ from collections import deque
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from reasoning_grpo.algorithm.seeds import CHOSEN, SeedDraw, stamp
+from reasoning_grpo.algorithm.seeds import CHOSEN, SeedPlan, stamp
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.config.schema import KEYS, SubmissionConfig
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import write_whole
-from reasoning_grpo.runtime.launch.inputs import ready_inputs
-from reasoning_grpo.runtime.launch.nodes import Node
-from reasoning_grpo.runtime.launch.resuming import has_finished
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.log import Log, read_log
-from reasoning_grpo.runtime.output.source import source_of, source_sha256
-from reasoning_grpo.tools.review.packages.implementation import keep_source, source_folder
-from reasoning_grpo.tools.review.review import audited_scores
+from reasoning_grpo.launch.inputs import ready_inputs
+from reasoning_grpo.launch.nodes import Node
+from reasoning_grpo.launch.resuming import has_finished
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.log import Log, read_log
+from reasoning_grpo.output.source import source_of, source_sha256
+from reasoning_grpo.tools.review.packages.implementation import checkout_files, keep_source, source_folder
 from reasoning_grpo.tools.review.rules.check import check_set
 from reasoning_grpo.tools.review.run_sets import INTERRUPTED, MIN_RUNS, SCALING_FILE, RunSet
-from reasoning_grpo.tools.review.scoring.score import Score
+from reasoning_grpo.tools.review.scoring.set_score import Score
+from reasoning_grpo.tools.review.verdicts import audited_scores
+from reasoning_grpo.tools.submit.conclusion import copy_power_logs
 from reasoning_grpo.tools.submit.eligibility import require_eligible
-from reasoning_grpo.tools.submit.energy import copy_power_logs
-from reasoning_grpo.tools.submit.rerun import keep_rerun_files
 from reasoning_grpo.tools.submit.series import PlannedRun, make_runs, require_same_work
 
 TRIAL_RULES = {"runs"}  # a user who is only trying out --runs breaks it knowingly
+SCRIPTS = Path(__file__).with_name("rerun_files")
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,15 @@ def make_submission(
 ) -> Submission | None:
     """Make or finish the runs of a submission. Return it on the main node, and None on the others.
 
-    `repeated` is the seed draw of an earlier submission, whose runs are to be made again.
+    `repeated` is the nonce of an earlier submission, whose runs are to be made again.
     """
     if repeated and config.seed is not None:
         raise BadInput("--repeat takes the seeds of the earlier submission.", "Add seed=null.", key="seed")
     if config.seed is not None and config.division == "closed":
-        cause = "In the closed division, --runs draws a fresh seed for each run."
+        cause = "In the closed division, --runs gives a fresh seed to each run."
         raise BadInput(cause, "Leave out seed, or add division=open to compare variants on paired seeds.", key="seed")
-    wanted_draw = repeated if config.seed is None else f"{CHOSEN}{config.seed}"
-    config = changed(config, {"seed": None})  # each run's own seed follows from the draw
+    nonce = repeated if config.seed is None else f"{CHOSEN}{config.seed}"
+    config = changed(config, {"seed": None})  # each run's own seed follows from the nonce
     if scored and scored > runs:
         raise BadInput(f"--scored is {scored}, but there are only {runs} runs. Lower it, or raise --runs.")
     if not node.is_main:
@@ -96,10 +96,10 @@ def make_submission(
 
     advice = f"To finish the submission, repeat the command with resume=true output_dir={root}"
     with RunFolder.create(str(results), "").claimed():
-        draw = _draw(results, SeedDraw(wanted_draw or random_draw(config), runs, scored or runs), bool(wanted_draw))
+        plan = _seed_plan(results, SeedPlan(nonce or random_nonce(config), runs, scored or runs), bool(nonce))
         _keep_one_source(config, folders)
         planned = [
-            PlannedRun(config, folder, replace(draw, run=number), clears_caches=True)
+            PlannedRun(config, folder, replace(plan, run=number), clears_caches=True)
             for number, folder in enumerate(folders)
         ]
         for number, folder in enumerate(make_runs(planned, config_filename, node, advice)):
@@ -132,7 +132,7 @@ def _keep_one_source(config: Config, folders: list[RunFolder]) -> None:
         )
     keep_source(source, kept)
     if not finished:
-        keep_rerun_files(config, kept.parent)
+        _keep_rerun_files(config, kept.parent)
 
 
 def _require_whole_run(folder: RunFolder, result: Path) -> None:
@@ -156,21 +156,34 @@ def _folders(config: Config, root: Path, runs: int) -> list[RunFolder]:
     return [RunFolder(results / f"run_{number}") for number in range(runs)]
 
 
-def random_draw(config: Config) -> str:
+def random_nonce(config: Config) -> str:
     return secrets.token_hex(16) + stamp(config.submission.org, config.submission.platform)
 
 
-def _draw(results: Path, new: SeedDraw, is_chosen: bool) -> SeedDraw:
-    """Return the draw of a submission that was already begun, or else the new one."""
+def _seed_plan(results: Path, new: SeedPlan, is_chosen: bool) -> SeedPlan:
+    """Return the plan of a submission that was already begun, or else the new one."""
     patterns = ("result_*.txt", "run_*/result.txt", f"{INTERRUPTED}/*/result.txt")
-    begun = (read_log(path).seed_draw for pattern in patterns for path in sorted(results.glob(pattern)))
-    draw = next(filter(None, begun), new)
-    if is_chosen and draw.draw != new.draw:
-        cause = f"This submission's seeds do not follow from {new.draw}."
+    begun = (read_log(path).seed_plan for pattern in patterns for path in sorted(results.glob(pattern)))
+    plan = next(filter(None, begun), new)
+    if is_chosen and plan.nonce != new.nonce:
+        cause = f"This submission's seeds do not follow from {new.nonce}."
         raise BadInput(cause, "Leave out seed, or start a new one in another output_dir.", key="seed")
-    if (draw.runs, draw.scored) != (new.runs, new.scored):
+    if (plan.runs, plan.scored) != (new.runs, new.scored):
         raise BadInput(
-            f"This submission's seeds were drawn for --runs {draw.runs} --scored {draw.scored}. "
+            f"This submission's seeds were planned for --runs {plan.runs} --scored {plan.scored}. "
             "Repeat those, or start a new one in another output_dir."
         )
-    return draw
+    return plan
+
+
+def _keep_rerun_files(config: Config, implementation: Path) -> None:
+    """Add what a reviewer needs to make the runs again.
+
+    The scripts read a submission's settings from its first run, so no text of the submitter's becomes shell code.
+    """
+    keep_source(checkout_files(config.model.name), implementation / "checkout")
+    for path in SCRIPTS.iterdir():
+        if not (copy := implementation / path.name).exists():  # the submitter may have added to it
+            copy.write_bytes(path.read_bytes())
+            if path.suffix == ".sh":
+                copy.chmod(0o755)

@@ -10,10 +10,10 @@ from reasoning_grpo.config.schema import KEYS, OPEN_KEYS
 from reasoning_grpo.config.yaml_values import read_yaml_values
 from reasoning_grpo.data.prepared import FORMAT_VERSION, SPLITS
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output.log import Event, Log, number, read_log
-from reasoning_grpo.runtime.output.rows import MetricsRow
+from reasoning_grpo.output.log import Event, Log, number, read_log
+from reasoning_grpo.output.rows import MetricsRow
 from reasoning_grpo.tools.findings import Finding
-from reasoning_grpo.tools.review.packages.secrets import masked
+from reasoning_grpo.tools.review.packages.privacy import masked
 from reasoning_grpo.tools.review.rules.step_rules import has_room
 from reasoning_grpo.tools.review.run_sets import other_copy, records_of
 

@@ -15,11 +15,10 @@ from reasoning_grpo.algorithm.selection import select_candidates
 from reasoning_grpo.config import Config
 from reasoning_grpo.data.order import ProblemOrder
 from reasoning_grpo.data.prepared import Split, problem_id, problems_sha256
-from reasoning_grpo.records import Problem, Verdict
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.log import Event, Log, number
-from reasoning_grpo.runtime.output.metrics import episode_metrics, length_metrics, ungraded_counts
-from reasoning_grpo.runtime.output.rows import (
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.log import Event, Log, number
+from reasoning_grpo.output.metrics import episode_metrics, length_metrics, ungraded_counts
+from reasoning_grpo.output.rows import (
     EvalRow,
     GroupRow,
     MetricsRow,
@@ -27,11 +26,12 @@ from reasoning_grpo.runtime.output.rows import (
     UnreadableRecord,
     read_rows,
 )
-from reasoning_grpo.runtime.output.tokens import read_versions
+from reasoning_grpo.output.token_records import read_versions
+from reasoning_grpo.records import Problem, Verdict
+from reasoning_grpo.tools.display import with_progress
 from reasoning_grpo.tools.findings import Finding, printable
-from reasoning_grpo.tools.progress import with_progress
 from reasoning_grpo.tools.review.audit.agreement import metrics_findings
-from reasoning_grpo.tools.review.audit.episodes import StoredCompletion
+from reasoning_grpo.tools.review.audit.episode_audit import StoredCompletion
 from reasoning_grpo.tools.review.audit.regrading import Regrader
 
 MAX_STEPS = 10**7
@@ -158,7 +158,7 @@ class AttemptAudit:
         rows = list(read_rows(path, GroupRow))
         groups = [row for _, row in rows]
         if [(group.draw, group.problem) for group in groups] != list(enumerate(map(_recorded, problems))):
-            yield Finding("order", f"These are not the problems that the seed draws in step {step}.", file=path)
+            yield Finding("order", f"These are not the problems that the seed gives step {step}.", file=path)
             return
         version = self._config.rollout.schedule.version(step)
         if self._config.rollout.segments > 1:
@@ -235,9 +235,9 @@ class AttemptAudit:
         def choose(count: int, strategy: Any = selection.strategy) -> list[int] | None:
             return select_candidates(group.rewards[:count], selection.group_size, strategy, selection.bounds)
 
-        at_a_time = selection.candidates_per_round
-        rounds = (count for count in range(at_a_time, min(selection.candidates, len(verdicts) + 1), at_a_time))
-        needed = next((count for count in rounds if choose(count)), selection.candidates)
+        at_a_time = selection.candidates_at_a_time
+        counts = range(at_a_time, min(selection.candidates, len(verdicts) + 1), at_a_time)
+        needed = next((count for count in counts if choose(count)), selection.candidates)
         if len(verdicts) != needed:
             yield "selection", f"It has {len(verdicts)} candidates, where selection asks for {needed}."
             return

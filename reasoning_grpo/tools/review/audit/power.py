@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
-from reasoning_grpo.runtime.output.energy import Energy, NoEnergy, recorded_energy
-from reasoning_grpo.runtime.output.log import Log, number, read_log
+from reasoning_grpo.output.energy import Energy, NoEnergy, recorded_energy
+from reasoning_grpo.output.log import Log, number, read_log
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.run_sets import RunSet, minutes_to_target, records_of
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from reasoning_grpo.config import Config
 from reasoning_grpo.records import Grade, Verdict
 from reasoning_grpo.tools.findings import Finding
-from reasoning_grpo.tools.review.audit.episodes import JUDGED, EpisodeAudit, StoredCompletion
+from reasoning_grpo.tools.review.audit.episode_audit import JUDGED, EpisodeAudit, StoredCompletion
 from reasoning_grpo.verifier.grading import TIME_LIMIT_SECONDS, Pair, Verifier, grade_plain
 from reasoning_grpo.verifier.rewards import Reward
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from reasoning_grpo.config.schema import RECIPE_KEYS
 from reasoning_grpo.environments.classes import import_environment
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output.log import Log, logged_config, read_log
-from reasoning_grpo.runtime.output.rows import UnreadableRecord
+from reasoning_grpo.output.log import Log, logged_config, read_log
+from reasoning_grpo.output.rows import UnreadableRecord
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.audit.agreement import config_findings, copy_findings, data_findings
 from reasoning_grpo.tools.review.audit.attempt_audit import AttemptAudit, resumed_from
-from reasoning_grpo.tools.review.audit.episodes import NotDeterministic
+from reasoning_grpo.tools.review.audit.episode_audit import NotDeterministic
 from reasoning_grpo.tools.review.audit.regrading import Regrader, audit_verifier
 from reasoning_grpo.tools.review.run_sets import failed_manifests, find_run_sets, records_of
 from reasoning_grpo.verifier.grading import Verifier

@@ -10,11 +10,11 @@ from typing import Self
 from reasoning_grpo.config import Config
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.families import Settings, family_of
-from reasoning_grpo.models.files import local_model_config, model_settings
+from reasoning_grpo.models.folders import local_model_config, model_settings
+from reasoning_grpo.output.log import Log, logged_config, number
+from reasoning_grpo.output.rows import GroupRow, UnreadableRecord, read_rows
+from reasoning_grpo.output.token_records import read_lengths
 from reasoning_grpo.records import Verdict
-from reasoning_grpo.runtime.output.log import Log, logged_config, number
-from reasoning_grpo.runtime.output.rows import GroupRow, UnreadableRecord, read_rows
-from reasoning_grpo.runtime.output.tokens import read_lengths
 from reasoning_grpo.tools.findings import CheckResult, Finding, skipped
 from reasoning_grpo.tools.review.rules.system_description import read_description
 from reasoning_grpo.tools.review.run_sets import RunSet, records_of

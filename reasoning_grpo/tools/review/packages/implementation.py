@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from reasoning_grpo.config.definitions import CHECKOUT
-from reasoning_grpo.runtime.output import source as sources
-from reasoning_grpo.runtime.output.source import Source, own_source, source_sha256
+from reasoning_grpo.output import source as sources
+from reasoning_grpo.output.source import Source, own_source, source_sha256
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.run_sets import RunSet
 

@@ -8,9 +8,9 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from reasoning_grpo.files import file_sha256
-from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.output.folder import RunFolder
 from reasoning_grpo.tools.findings import CheckResult, Finding, Status
-from reasoning_grpo.tools.review.rules import system_description
+from reasoning_grpo.tools.review.rules.system_description import read_description
 
 NAME = "manifest.json"
 MAX_BYTES = 2**28
@@ -38,11 +38,8 @@ def read_manifest(root: Path) -> Manifest | None:
 def is_package(root: Path) -> bool:
     """Test whether a folder is an unpacked package, even one that has lost its manifest."""
     descriptions = list(root.glob("systems/*.json"))
-    if read_manifest(root) or (descriptions and os.path.lexists(root / NAME)):
-        return True
-    # The packages of release 0.2 have no PACKAGED_FIELD, but their files unpack with a modification time of 0.
-    version_files = root.glob("results/*/*/run_*/versions.json")
-    return any(map(_has_packaged_field, descriptions)) or any(path.lstat().st_mtime == 0 for path in version_files)
+    has_manifest = read_manifest(root) or (descriptions and os.path.lexists(root / NAME))
+    return bool(has_manifest) or any(PACKAGED_FIELD in read_description(path) for path in descriptions)
 
 
 def check_manifest(root: Path) -> CheckResult:
@@ -73,7 +70,3 @@ def _findings(root: Path) -> Iterator[Finding]:
             yield Finding("manifest", f"{name} was added after the package was made.", status=status, about=root / name)
         elif not present[name].is_file() or file_sha256(present[name]) != manifest.files[name]:
             yield Finding("manifest", f"{name} was changed after the package was made.", about=root / name)
-
-
-def _has_packaged_field(description: Path) -> bool:
-    return PACKAGED_FIELD in system_description.read_description(description)

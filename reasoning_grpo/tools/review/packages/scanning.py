@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from reasoning_grpo.config.secrets import is_literal, is_secret_variable, known_forms, looks_random
-from reasoning_grpo.runtime.output.source import SUFFIXES
+from reasoning_grpo.output.source import SUFFIXES
 
 NO_SECRET = "pragma: allowlist secret"  # the mark that other scanners know too
 MIN_VALUE_LENGTH = 4

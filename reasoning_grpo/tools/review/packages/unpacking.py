@@ -160,5 +160,3 @@ def _write(entry: tarfile.TarInfo, content: IO[bytes] | None, path: Path) -> Non
                 shutil.copyfileobj(content, file)
     except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
         raise _Refused(f"it holds {entry.name} twice") from error
-    if entry.mtime == 0:  # by which the packages of release 0.2 are known
-        os.utime(path, (0, 0))

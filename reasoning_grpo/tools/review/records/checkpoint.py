@@ -7,8 +7,8 @@ from typing import Any
 from torch.distributed.checkpoint import TensorStorageMetadata
 
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output.checkpoints import MANIFEST
-from reasoning_grpo.runtime.output.folder import RunFolder
+from reasoning_grpo.output.checkpoints import MANIFEST
+from reasoning_grpo.output.folder import RunFolder
 from reasoning_grpo.tools.findings import printable
 
 INDEX = ".metadata"  # torch.distributed.checkpoint pickles it

@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from reasoning_grpo.config.engine_options import speculates_with
-from reasoning_grpo.runtime.output.log import Log, number
+from reasoning_grpo.output.log import Log, number
 from reasoning_grpo.tools.review.audit.run_audit import logged_attempts
 
 

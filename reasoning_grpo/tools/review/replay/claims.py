@@ -1,14 +1,33 @@
 """What the launcher asks a replay to confirm, and what it finds."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from reasoning_grpo.runtime.output.log import Log, number
+from reasoning_grpo.config.loading import read_changes
+from reasoning_grpo.output.log import Log, number
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review.records.steps import StepClaim, step_claims
 from reasoning_grpo.tools.review.run_sets import records_of
+
+
+@dataclass(frozen=True)
+class ReplayOptions:
+    overrides: Sequence[str] = ()  # the system to replay on, and a custom environment.name that the reviewer trusts
+    last_step: int | None = None
+    checkpoint: int | None = None  # the step whose checkpoint to start from
+    quick: bool = False  # of the evaluations, only the last
+    reward: str | None = None
+    seed: int | None = None  # of the reviewer's random choices
+    passing_weights: Path | None = None
+    as_scored: Log | None = None
+
+    @property
+    def environment(self) -> str | None:
+        return read_changes(self.overrides).get("environment.name")
 
 
 class Claims(BaseModel):

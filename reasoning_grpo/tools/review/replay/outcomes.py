@@ -72,7 +72,7 @@ class Regenerator:
 
     def picks(self, version: int, is_exact: bool) -> bool:
         """Say whether to generate again what this version did. Tokens that are the seeds' own would mostly repeat."""
-        per_step = min(STEP_COMPLETIONS, self._config.prompts_per_step * self._config.selection.candidates_per_round)
+        per_step = min(STEP_COMPLETIONS, self._config.prompts_per_step * self._config.selection.candidates_at_a_time)
         count = min(len(self._versions), RUN_COMPLETIONS / per_step) * (EXACT_STEPS if is_exact else 1)
         return version in self._versions[: math.ceil(count)]
 
@@ -122,7 +122,7 @@ class Regenerator:
 
     def check_order(self, groups: Sequence[Group], recorded: Recorded) -> list[Finding]:
         """Selection prefers a group's first candidates, so an engine that sorts them would train on fewer tokens."""
-        count = self._config.selection.candidates_per_round  # whether more follow depends on these
+        count = self._config.selection.candidates_at_a_time  # whether more follow depends on these
         for group in groups:
             lengths = [sample.sampled_tokens for sample in group.samples[:count]]
             self.order += Comparison.of(lengths[: count // 2], lengths[::-1][: count // 2])

@@ -17,15 +17,14 @@ import torch
 from torch import Tensor
 
 from reasoning_grpo.errors import BadInput, first_line
+from reasoning_grpo.launch.stages import RankContext, start_learner, start_rollouts
+from reasoning_grpo.launch.tasks import verified_environment
 from reasoning_grpo.models.shape import model_shape
+from reasoning_grpo.output.folder import RunFolder
+from reasoning_grpo.output.rows import UnreadableRecord
 from reasoning_grpo.records import Group, Sample, SampleId, split_turns, turns_of
 from reasoning_grpo.rollout.environment import VerifiedEnvironment
 from reasoning_grpo.rollout.manager import RolloutManager
-from reasoning_grpo.runtime.launch.context import RankContext
-from reasoning_grpo.runtime.launch.stages import start_learner, start_rollouts
-from reasoning_grpo.runtime.launch.tasks import verified_environment
-from reasoning_grpo.runtime.output.folder import RunFolder
-from reasoning_grpo.runtime.output.rows import UnreadableRecord
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review.records.recorded import (
     Recorded,
@@ -115,7 +114,7 @@ class _Training:
 
     def segments(self, step: int) -> Iterator[Recorded]:
         """Yield all that was generated during this step. Records are read anew, so memory stays flat under lag."""
-        for segments in self._config.rollout.schedule.rounds(version=step - 1):
+        for segments in self._config.rollout.schedule.waves(version=step - 1):
             for of_step, segment in segments.items():
                 if of_step <= len(self._claims.steps):
                     yield self._records.filled(unread_segment(self._config, of_step, segment))

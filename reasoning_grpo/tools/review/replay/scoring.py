@@ -15,11 +15,10 @@ from reasoning_grpo.algorithm.sampling import CPU_CHUNK_LOGITS, noised_logits, r
 from reasoning_grpo.algorithm.seeds import sample_seed, segment_seed, turn_seed
 from reasoning_grpo.config import changed
 from reasoning_grpo.distributed.shards import local
+from reasoning_grpo.launch.stages import RankContext, trainer_setup
 from reasoning_grpo.models.onednn import fast_matmul
 from reasoning_grpo.models.shape import model_shape
 from reasoning_grpo.records import Sample, SampleId, turns_of
-from reasoning_grpo.runtime.launch.context import RankContext
-from reasoning_grpo.runtime.launch.stages import trainer_setup
 from reasoning_grpo.tools.review.records.recorded import Recorded
 from reasoning_grpo.training.batching import DUMMY_SAMPLE
 from reasoning_grpo.training.checked import protocol_error

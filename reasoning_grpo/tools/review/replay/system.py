@@ -11,11 +11,11 @@ from reasoning_grpo.distributed.devices import device_type
 from reasoning_grpo.environments.classes import is_custom
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import user_path
-from reasoning_grpo.models.files import fetch_model_config
-from reasoning_grpo.runtime.launch.host import require_host
-from reasoning_grpo.runtime.output.log import Log
+from reasoning_grpo.launch.host import require_host
+from reasoning_grpo.models.folders import fetch_model_config
+from reasoning_grpo.output.log import Log
 from reasoning_grpo.tools.findings import printable
-from reasoning_grpo.tools.plan.plan import make_plan
+from reasoning_grpo.tools.plan.fit import make_plan
 from reasoning_grpo.tools.review.audit.run_audit import logged_attempts
 from reasoning_grpo.tools.review.replay.claims import trainer_precision
 from reasoning_grpo.tools.review.rules.run_rules import logged_config

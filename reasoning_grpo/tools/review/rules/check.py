@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from reasoning_grpo.runtime.output.log import MARK, Log
+from reasoning_grpo.output.log import MARK, Log
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.audit.agreement import copy_findings
 from reasoning_grpo.tools.review.rules.mlperf_checker import is_official, mlperf_findings
 from reasoning_grpo.tools.review.rules.run_rules import run_findings, status_findings
-from reasoning_grpo.tools.review.rules.submission_rules import draw_findings, submission_findings
+from reasoning_grpo.tools.review.rules.submission_rules import seed_plan_findings, submission_findings
 from reasoning_grpo.tools.review.run_sets import RunSet, failed_manifests
 from reasoning_grpo.tools.review.scoring.recalibration import may_miss_the_target
 
@@ -50,6 +50,6 @@ def check_set(runs: RunSet, scoring: bool = False) -> list[CheckResult]:
         results.append(CheckResult(log.path, findings))
     if runs.submission and runs.folder:
         results.append(CheckResult(runs.folder, list(submission_findings(runs, runs.folder, runs.submission))))
-    elif runs.folder and any(log.seed_draw for log in runs.logs):
-        results.append(CheckResult(runs.folder, list(draw_findings(runs.logs))))
+    elif runs.folder and any(log.seed_plan for log in runs.logs):
+        results.append(CheckResult(runs.folder, list(seed_plan_findings(runs.logs))))
     return results

@@ -7,7 +7,7 @@ from mlperf_logging.benchmark_meta import get_allowed_benchmarks
 from mlperf_logging.compliance_checker import mlp_compliance
 from mlperf_logging.compliance_checker.mlp_parser.ruleset_610 import LogLine
 
-from reasoning_grpo.runtime.output.log import Log
+from reasoning_grpo.output.log import Log
 from reasoning_grpo.tools.findings import Finding
 
 RULESET = "6.1.0"

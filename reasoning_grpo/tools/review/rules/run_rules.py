@@ -13,7 +13,7 @@ from reasoning_grpo.config.rules import RULES_VERSION
 from reasoning_grpo.config.schema import KEYS, UNLOGGED
 from reasoning_grpo.config.secrets import keys_with_secrets
 from reasoning_grpo.errors import InvalidConfig
-from reasoning_grpo.runtime.output.log import Log, logged_config, number
+from reasoning_grpo.output.log import Log, logged_config, number
 from reasoning_grpo.tools.findings import Finding, expect
 from reasoning_grpo.tools.review.rules.step_rules import clock_findings, metric_findings
 from reasoning_grpo.tools.review.scoring.recalibration import earlier_definition

@@ -6,8 +6,8 @@ from itertools import pairwise, zip_longest
 
 from reasoning_grpo.activity import PHASES, ROLLOUT_PHASES
 from reasoning_grpo.config import Config
-from reasoning_grpo.runtime.output.log import Event, Log, number
-from reasoning_grpo.runtime.output.metrics import speed_metrics
+from reasoning_grpo.output.log import Event, Log, number
+from reasoning_grpo.output.metrics import speed_metrics
 from reasoning_grpo.tools.findings import Finding
 
 EVALUATION_EVENTS = ("block_stop", "eval_start", "eval_accuracy", "eval_stop")

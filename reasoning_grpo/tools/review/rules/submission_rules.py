@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from reasoning_grpo.config.schema import KEYS, RECIPE_KEYS
-from reasoning_grpo.runtime.output.log import Log, read_log
+from reasoning_grpo.output.log import Log, read_log
 from reasoning_grpo.tools.findings import Finding
-from reasoning_grpo.tools.review.packages.secrets import CONFIG_NAMES, masked
+from reasoning_grpo.tools.review.packages.privacy import CONFIG_NAMES, masked
 from reasoning_grpo.tools.review.rules.mlperf_checker import is_official
 from reasoning_grpo.tools.review.rules.system_description import description_findings
 from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, interrupted_attempts, records_of
@@ -27,7 +27,7 @@ def submission_findings(runs: RunSet, folder: Path, root: Path) -> Iterator[Find
     if names != expected and not is_official(runs.logs[0]):
         message = f"A submission has {MIN_RUNS} runs or more, numbered from 0; this has {', '.join(names)}."
         yield Finding("runs", message)
-    yield from draw_findings(runs.logs)
+    yield from seed_plan_findings(runs.logs)
     yield from set_findings(runs.logs)
     for log in runs.logs:
         yield from _interruptions(log)
@@ -39,19 +39,19 @@ def submission_findings(runs: RunSet, folder: Path, root: Path) -> Iterator[Find
     yield from description_findings(root / "systems" / f"{system}.json", runs.logs[0])
 
 
-def draw_findings(logs: Sequence[Log]) -> Iterator[Finding]:
-    """Require the logs to be all the runs of one seed draw, in order."""
-    if not any(log.rules.draws_seeds for log in logs):
+def seed_plan_findings(logs: Sequence[Log]) -> Iterator[Finding]:
+    """Require the logs to be all the runs of one seed plan, in order."""
+    if not any(log.rules.plans_seeds for log in logs):
         return
-    if not (draw := next(filter(None, (log.seed_draw for log in logs)), None)):
-        yield Finding("draw", "These seeds follow from no logged draw. Make a submission with --runs.")
+    if not (plan := next(filter(None, (log.seed_plan for log in logs)), None)):
+        yield Finding("draw", "These seeds follow from no logged nonce. Make a submission with --runs.")
         return
-    if draw.runs != len(logs):
-        yield Finding("draw", f"The seeds were drawn for {draw.runs} runs, but there are {len(logs)}. Keep them all.")
+    if plan.runs != len(logs):
+        yield Finding("draw", f"The seeds were planned for {plan.runs} runs, but there are {len(logs)}. Keep them all.")
         return
     for number, log in enumerate(logs):
-        if log.seed_draw != (expected_draw := replace(draw, run=number)) or log.value("seed") != expected_draw.seed:
-            message = f"This is not run {number} of the submission's draw, whose seed is {expected_draw.seed}."
+        if log.seed_plan != (expected_plan := replace(plan, run=number)) or log.value("seed") != expected_plan.seed:
+            message = f"This is not run {number} of the submission's seed plan, whose seed is {expected_plan.seed}."
             yield Finding("draw", message, log.line("seed"), file=log.path)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlperf_logging.system_desc_checker.system_desc_checker import check_system_desc
 
-from reasoning_grpo.runtime.output.log import Log, number
+from reasoning_grpo.output.log import Log, number
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review.rules.mlperf_checker import RULESET
 

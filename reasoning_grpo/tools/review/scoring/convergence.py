@@ -9,7 +9,7 @@ import numpy as np
 from mlperf_logging.rcp_checker.rcp_checker import RCP_Checker, get_submission_epochs, submission_runs
 
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output.log import Log, number
+from reasoning_grpo.output.log import Log, number
 from reasoning_grpo.tools.review.rules.mlperf_checker import RULESET, rulesets_of, satisfied_rulesets
 from reasoning_grpo.tools.review.run_sets import SCALING_FILE, olympic_mean
 from reasoning_grpo.tools.review.scoring.references import References, official_references

@@ -15,7 +15,7 @@ from reasoning_grpo.config.definitions import (
 from reasoning_grpo.config.rules import RULES, RULES_VERSION
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import InvalidConfig
-from reasoning_grpo.runtime.output.log import Log, logged_config, number
+from reasoning_grpo.output.log import Log, logged_config, number
 from reasoning_grpo.tools.review.run_sets import RunSet
 from reasoning_grpo.tools.review.scoring.references import EarlierDefinition, references_of
 

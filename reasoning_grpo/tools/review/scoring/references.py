@@ -12,8 +12,8 @@ from reasoning_grpo.config.definitions import consortium_benchmarks
 from reasoning_grpo.config.rules import RULES, Rules
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.runtime.output.log import Log, logged_config
-from reasoning_grpo.tools.review.packages.secrets import masked
+from reasoning_grpo.output.log import Log, logged_config
+from reasoning_grpo.tools.review.packages.privacy import masked
 from reasoning_grpo.tools.review.rules.mlperf_checker import is_official, rulesets_of
 from reasoning_grpo.tools.review.run_sets import MAX_RUNS, MIN_RUNS
 

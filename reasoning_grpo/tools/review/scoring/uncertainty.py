@@ -1,31 +1,30 @@
-"""Compute confidence intervals and significance tests on times to target.
+"""Compute confidence intervals and significance tests. Times are taken as logs, since their noise is a factor."""
 
-Both work on log times, because run-to-run noise is multiplicative. SciPy is imported late, since that takes a second.
-"""
-
+import math
 from collections.abc import Sequence
-
-import numpy as np
+from statistics import fmean, stdev
 
 CONFIDENCE = 0.95
 
 
 def confidence_interval(minutes: Sequence[float], around: float) -> tuple[float, float]:
     """Return Student's t interval for the geometric mean of the times, widened if it misses the score `around`."""
-    from scipy import stats
-
-    log_times = np.log(minutes)
-    # Scaled here, since SciPy gives NaN for a scale of 0.
-    quantiles = np.array(stats.t.interval(CONFIDENCE, df=len(minutes) - 1))
-    low, high = np.exp(log_times.mean() + quantiles * stats.sem(log_times))
-    return min(float(low), around), max(float(high), around)
+    log_times = [math.log(time) for time in minutes]
+    middle, margin = fmean(log_times), t_margin([log_times], 1 - CONFIDENCE)
+    return min(math.exp(middle - margin), around), max(math.exp(middle + margin), around)
 
 
 def is_significantly_slower(minutes: Sequence[float], rival_minutes: Sequence[float]) -> bool:
     """Compare two sets of times with a two-sided Welch's t-test on their logs."""
-    from scipy import stats
+    ours, theirs = ([math.log(time) for time in times] for times in (minutes, rival_minutes))
+    return fmean(ours) - fmean(theirs) > t_margin([ours, theirs], 1 - CONFIDENCE)
 
-    # From summary statistics, since ttest_ind warns when all the runs of a set took the same time.
-    summaries = [(times.mean(), times.std(ddof=1), len(times)) for times in map(np.log, (minutes, rival_minutes))]
-    result = stats.ttest_ind_from_stats(*summaries[0], *summaries[1], equal_var=False)
-    return bool(result.statistic > 0 and result.pvalue < 1 - CONFIDENCE)
+
+def t_margin(groups: Sequence[Sequence[float]], risk: float, least_deviation: float = 1e-30) -> float:
+    """Return half of the t interval: Student's for the mean of one group, or Welch's for the difference of two."""
+    from scipy import stats  # slow to import
+
+    variances = [(max(stdev(group), least_deviation) ** 2 / len(group), len(group) - 1) for group in groups]
+    total = sum(variance for variance, _ in variances)
+    freedom = total**2 / sum(variance**2 / degrees for variance, degrees in variances)
+    return float(stats.t.ppf(1 - risk / 2, freedom)) * math.sqrt(total)

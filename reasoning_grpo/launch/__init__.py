@@ -1,0 +1,1 @@
+"""Start the loop: one process per device, with its stages, under supervision."""

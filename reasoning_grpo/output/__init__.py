@@ -1,0 +1,1 @@
+"""What the loop writes to: the run folder, and the formats of all that it holds."""

@@ -1,1 +1,0 @@
-"""What runs a job: launching, supervision, logging, checkpoints and the run folder."""

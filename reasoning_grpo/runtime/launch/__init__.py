@@ -1,1 +1,0 @@
-"""Start one process per device, build its stages, and supervise it."""

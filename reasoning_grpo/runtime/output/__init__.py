@@ -1,1 +1,0 @@
-"""The run folder, and the formats of all that is written to it."""
