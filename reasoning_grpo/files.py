@@ -1,8 +1,11 @@
-"""Write a file atomically, hash one, and convert paths to and from ~."""
+"""Write a file atomically, lock or hash one, and convert paths to and from ~."""
 
+import fcntl
 import hashlib
 import os.path
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -11,6 +14,20 @@ def write_whole(path: Path, text: str) -> None:
     unfinished = path.with_name(f".{path.name}.unfinished")
     unfinished.write_text(text, encoding="utf-8")
     unfinished.replace(path)
+
+
+@contextmanager
+def locked(path: Path, wait: bool = False) -> Iterator[bool]:
+    """Lock a folder, or a file that is created if need be. Yield False if another process holds it."""
+    descriptor, is_ours = os.open(path, os.O_RDONLY if path.is_dir() else os.O_WRONLY | os.O_CREAT, 0o666), True
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError as error:  # some network file systems have no locks
+            is_ours = not isinstance(error, BlockingIOError)
+        yield is_ours
+    finally:
+        os.close(descriptor)
 
 
 def file_sha256(path: Path) -> str:

@@ -12,8 +12,9 @@ from reasoning_grpo.output.folder import RunFolder
 from reasoning_grpo.tools.bench.result import bench_file, read_bench_result
 from reasoning_grpo.tools.display import csv_text, table_text
 from reasoning_grpo.tools.report.comparison import compare, csv_rows, display_rows, scalings, workload_notes
-from reasoning_grpo.tools.report.rendering import require_replaceable
+from reasoning_grpo.tools.report.rendering import is_our_page
 from reasoning_grpo.tools.report.slide import write_slide
+from reasoning_grpo.tools.user_files import require_replaceable
 
 if TYPE_CHECKING:
     from reasoning_grpo.tools.review.scoring.set_score import Score
@@ -46,7 +47,7 @@ def report_runs(
     if output is None:
         is_one_run = len(paths) == 1 and RunFolder(paths[0]).log.exists()
         output = RunFolder(paths[0] if is_one_run else Path()).report
-    require_replaceable(output)
+    require_replaceable(output, is_our_page)
     references = References.read(rcp_file) if rcp_file else None
     if not scores and any(len(runs.logs) >= MIN_RUNS for runs in sets):
         scores = audited_scores(paths, sets, references)
@@ -75,7 +76,7 @@ def _report_bench_results(paths: Sequence[Path], output: Path, prices: Sequence[
             "--price must be above 0.", f"Give it once for all results, or once for each of the {len(files)}."
         )
     spreadsheet = output.with_suffix(".csv")
-    require_replaceable(output)
+    require_replaceable(output, is_our_page)
     if spreadsheet == output or (spreadsheet.exists() and not spreadsheet.read_bytes().startswith(CSV_START)):
         raise BadInput(f"The table would overwrite {spreadsheet}.", "Choose another --output, which ends in .html.")
 

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import write_whole
 from reasoning_grpo.tools.display import table_text
 from reasoning_grpo.tools.findings import printable
@@ -16,11 +15,12 @@ from reasoning_grpo.tools.review.scoring.ranking import CSV_START, Standing, as_
 from reasoning_grpo.tools.review.scoring.references import References
 from reasoning_grpo.tools.review.scoring.set_score import Score
 from reasoning_grpo.tools.review.verdicts import audited_scores
+from reasoning_grpo.tools.user_files import require_replaceable
 
 
 def score(paths: Sequence[Path], rcp_file: Path | None, as_json: bool, csv_file: Path | None = None) -> int:
     if csv_file:
-        _require_replaceable(csv_file)
+        require_replaceable(csv_file, lambda content: content.startswith(CSV_START.encode()), "--csv")
     references = References.read(rcp_file) if rcp_file else None
     scores = audited_scores(paths, find_run_sets(paths), references)
     table, passed = [standing for _, standing in ranked(scores)], all(result.verdict.passed for result in scores)
@@ -33,13 +33,6 @@ def score(paths: Sequence[Path], rcp_file: Path | None, as_json: bool, csv_file:
         if len(scores) > 1:
             print(f"\n{_describe_table(table)}")
     return 0 if passed and all(result.minutes for result in scores) else 1
-
-
-def _require_replaceable(path: Path) -> None:
-    if not path.absolute().parent.is_dir():
-        raise BadInput(f"--csv: the folder of {path} does not exist. Make it, or choose another.")
-    if path.exists() and not (path.is_file() and path.read_bytes().startswith(CSV_START.encode())):
-        raise BadInput(f"--csv: {path} exists and is not a ranking, so it is not overwritten. Choose another.")
 
 
 def describe_score(score: Score) -> str:

@@ -1,7 +1,5 @@
 """The layout of a run's folder."""
 
-import fcntl
-import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -13,7 +11,7 @@ from typing import Self
 
 from reasoning_grpo.data.prepared import PreparedData
 from reasoning_grpo.errors import BadInput
-from reasoning_grpo.files import user_path, write_whole
+from reasoning_grpo.files import locked, user_path, write_whole
 from reasoning_grpo.output.checkpoints import CheckpointFolder
 
 FORMAT_VERSION = 1
@@ -66,17 +64,10 @@ class RunFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep out a second run for as long as this process lives."""
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise BadInput(f"output_dir: a run is still going in {self.path}. Stop it, or choose another.") from error
-        except OSError:
-            pass  # some network file systems have no locks
-        try:
+        with locked(self.path) as is_ours:
+            if not is_ours:
+                raise BadInput(f"output_dir: a run is still going in {self.path}. Stop it, or choose another.")
             yield
-        finally:
-            os.close(descriptor)
 
     @property
     def is_set_up(self) -> bool:

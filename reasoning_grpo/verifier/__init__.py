@@ -11,7 +11,7 @@ class Contract(NamedTuple):
     """What differs between the versions of the grading contract that the verifier can apply."""
 
     respells: bool  # accepts the equivalent spellings of spelling.py, such as Unicode symbols and font commands
-    reads_forms: bool  # knows the forms of choices.py, forms.py and readings.py, such as "(C) 14" and "14th"
+    reads_forms: bool  # knows the forms of multiple_choice.py, forms.py and readings.py, such as "(C) 14" and "14th"
     knows_words: bool  # drops only the words of words.toml, and knows more forms, such as ①④ and {x | x > 2}
 
 

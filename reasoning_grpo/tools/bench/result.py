@@ -1,17 +1,15 @@
 """The metrics in bench.json, and a reader for that file as any release wrote it."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from reasoning_grpo.config.yaml_values import read_yaml_values
-from reasoning_grpo.errors import BadInput
+from reasoning_grpo.tools.user_files import MAX_BYTES, read_versioned
 
 FORMAT_VERSION = 1
 FILE = "bench.json"
-MAX_BYTES = 2**20
 # Each metric's label and format.
 ROWS = {
     "step_seconds": ("Step time (s)", ",.3f"),
@@ -76,21 +74,12 @@ def bench_file(path: Path) -> Path | None:
 
 
 def read_bench_result(file: Path) -> BenchResult:
-    fix = "Give a folder that `bench` made, or its bench.json."
-    if file.stat().st_size > MAX_BYTES:
-        raise BadInput(f"{file} is over 1 MiB.", fix)
-    try:
-        fields = json.loads(file.read_bytes())
-        if fields["format_version"] != FORMAT_VERSION:
-            cause = f"{file} has format_version {fields['format_version']!r}; this release reads {FORMAT_VERSION}."
-            raise BadInput(cause, "Upgrade it.")
+    def validate(fields: dict[str, Any]) -> BenchResult:
         if "config" not in fields:
             beside = file.with_name("config.yaml")
             fields["config"] = read_yaml_values(beside) if beside.exists() else {}
         figures = {name: fields[name] for name in ROWS if name in fields}
         return BenchResult.model_validate(fields | {"path": file, "figures": figures})
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise BadInput(f"{file}: {'.'.join(map(str, first['loc']))}: {first['msg']}.", fix) from error
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise BadInput(f"{file} is not a result of `bench` ({error!r:.100}).", fix) from error
+
+    fix = "Give a folder that `bench` made, or its bench.json."
+    return read_versioned(file, validate, FORMAT_VERSION, MAX_BYTES, "a result of `bench`", fix)

@@ -1,15 +1,14 @@
 """Make the reference runs that turn a provisional benchmark into a calibrated one."""
 
-import fcntl
 import shutil
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
 from reasoning_grpo.config import Config, changed
 from reasoning_grpo.errors import BadInput
+from reasoning_grpo.files import locked
 from reasoning_grpo.launch import resuming
 from reasoning_grpo.launch.inputs import EVALUATE, Inputs, ready_inputs, resolved
 from reasoning_grpo.launch.jobs import run_job
@@ -92,20 +91,12 @@ def _plan(config: Config, study: Study, target: float | None, root: Path) -> lis
     return runs
 
 
-@contextmanager
-def _claim(path: Path, node: Node, wait: bool) -> Iterator[bool]:
+def _claim(path: Path, node: Node, wait: bool) -> AbstractContextManager[bool]:
     """Lock the work at `path`, and yield whether this process got it. Several may share one calibration."""
     if not node.is_main:
-        yield True
-        return
+        return nullcontext(True)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_name(f".{path.name}.lock").open("w") as lock:
-        is_ours = True
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError as error:  # some network file systems have no locks
-            is_ours = not isinstance(error, BlockingIOError)
-        yield is_ours
+    return locked(path.with_name(f".{path.name}.lock"), wait)
 
 
 def _measure_untrained(config: Config, inputs: Inputs, folder: RunFolder, node: Node) -> Untrained:

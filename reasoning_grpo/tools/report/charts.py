@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from reasoning_grpo.output.log import Log, number
-from reasoning_grpo.tools.report.phases import OTHER, STACKED_PHASES, metric, phase_times
+from reasoning_grpo.tools.report.phases import metric, phase_times, stacked_bars
 from reasoning_grpo.tools.report.rendering import Plot
 from reasoning_grpo.tools.review.scoring.references import References
 
@@ -225,14 +225,9 @@ def _count_steps(axes: Axes) -> None:
 
 def _phases(axes: Axes, runs: Sequence[Series]) -> None:
     times, rows = [phase_times(run.log) for run in runs], range(len(runs))
-    if not (total := sum(run.total for run in times) / 60):
+    if not any(run.total for run in times):
         return
-    ends = np.zeros(len(runs))
-    for index, phase in enumerate([*STACKED_PHASES, OTHER]):
-        widths = np.array([run.on_clock.get(phase, 0) / 60 for run in times])
-        if widths.sum() > 0.002 * total:
-            axes.barh(rows, widths, 0.7, ends, color=f"C{index}", label=phase.replace("_", " "))
-        ends = ends + widths
+    ends = stacked_bars(axes, [{phase: seconds / 60 for phase, seconds in run.on_clock.items()} for run in times])
     off_clock = [run.off_clock / 60 for run in times]
     style: dict[str, Any] = {"fill": False, "hatch": "///", "edgecolor": "#999999", "linewidth": 0}
     bars = axes.barh(rows, off_clock, 0.7, ends, label="off the clock" if any(off_clock) else None, **style)

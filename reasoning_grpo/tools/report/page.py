@@ -12,7 +12,7 @@ from reasoning_grpo.tools.findings import CheckResult
 from reasoning_grpo.tools.report.charts import Series, charts_of
 from reasoning_grpo.tools.report.examples import Examples, pick_examples, same_problems
 from reasoning_grpo.tools.report.phases import mean_phase_times
-from reasoning_grpo.tools.report.rendering import render_all, require_replaceable, write_page
+from reasoning_grpo.tools.report.rendering import is_our_page, render_all, write_page
 from reasoning_grpo.tools.report.settings import devices_used, setting, software_used
 from reasoning_grpo.tools.report.variants import Comparison, Variant, compare_variants, variants_of
 from reasoning_grpo.tools.review.rules.check import check_set
@@ -20,6 +20,7 @@ from reasoning_grpo.tools.review.run_sets import MIN_RUNS, RunSet, failed_manife
 from reasoning_grpo.tools.review.scoring.ranking import ranked
 from reasoning_grpo.tools.review.scoring.references import References, shipped_references
 from reasoning_grpo.tools.review.scoring.set_score import Score, score_runs
+from reasoning_grpo.tools.user_files import require_replaceable
 
 CAUSES_SHOWN = 3
 
@@ -38,7 +39,7 @@ def write_report(
     audited: Sequence[Score] = (),
 ) -> Report:
     """Write the page. `audited` has the scores, if any."""
-    require_replaceable(path)
+    require_replaceable(path, is_our_page)
     series: list[Series] = []
     scores, rows, labels = [], [], {}
     checks = failed_manifests(sets)

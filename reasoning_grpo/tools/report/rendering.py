@@ -16,7 +16,6 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from reasoning_grpo.errors import BadInput
 from reasoning_grpo.files import write_whole
 from reasoning_grpo.tools.findings import printable
 
@@ -102,8 +101,5 @@ def write_page(template: str, path: Path, **values: Any) -> None:
     write_whole(path, page.encode(errors="replace").decode())  # JSON can hold half a surrogate pair
 
 
-def require_replaceable(path: Path) -> None:
-    if not path.absolute().parent.is_dir():
-        raise BadInput(f"--output: the folder of {path} does not exist. Make it, or choose another.")
-    if path.exists() and not (path.is_file() and SIGNATURE in path.read_bytes()):
-        raise BadInput(f"{path} exists and is not a report, so it is not overwritten. Choose another --output.")
+def is_our_page(content: bytes) -> bool:
+    return SIGNATURE in content

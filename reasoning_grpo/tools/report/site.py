@@ -23,7 +23,7 @@ from reasoning_grpo.tools.display import csv_text
 from reasoning_grpo.tools.findings import printable
 from reasoning_grpo.tools.report.charts import Series, charts_of
 from reasoning_grpo.tools.report.phases import mean_phase_times, metric
-from reasoning_grpo.tools.report.rendering import SIGNATURE, Chart, render_all, write_page
+from reasoning_grpo.tools.report.rendering import Chart, is_our_page, render_all, write_page
 from reasoning_grpo.tools.report.settings import as_overrides, devices_used, differing_keys, software_used
 from reasoning_grpo.tools.review.packages.manifest import PACKAGED_FIELD
 from reasoning_grpo.tools.review.packages.privacy import masked
@@ -31,6 +31,7 @@ from reasoning_grpo.tools.review.round import Result
 from reasoning_grpo.tools.review.run_sets import minutes_to_target, run_number
 from reasoning_grpo.tools.review.scoring.ranking import contest_key
 from reasoning_grpo.tools.review.scoring.set_score import Score
+from reasoning_grpo.tools.user_files import require_replaceable
 
 INDEX, TABLE = "index.html", "results.csv"
 PAGE = re.compile(r"result-\d+\.html")
@@ -63,11 +64,11 @@ def require_site_folder(folder: Path, packages: Sequence[Path]) -> None:
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise BadInput(f"--output: {existing} is no folder that you can write to.", "Choose another.")
     for path in _site_files(folder):
-        content = path.read_bytes() if path.is_file() else b""
-        if not (content.startswith(CSV_START) if path.name == TABLE else SIGNATURE in content):
-            raise BadInput(
-                f"--output: {path} is not from `review`, so it is not overwritten.", "Choose another folder."
-            )
+        require_replaceable(path, _is_our_table if path.name == TABLE else is_our_page)
+
+
+def _is_our_table(content: bytes) -> bool:
+    return content.startswith(CSV_START)
 
 
 def write_site(results: Sequence[Result], folder: Path) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from reasoning_grpo.activity import ROLLOUT_PHASES
 from reasoning_grpo.tools.bench.result import ROWS
 from reasoning_grpo.tools.report.comparison import (
     COMPARED_ROWS,
@@ -18,7 +17,7 @@ from reasoning_grpo.tools.report.comparison import (
     scalings,
     workload_notes,
 )
-from reasoning_grpo.tools.report.phases import STACKED_PHASES
+from reasoning_grpo.tools.report.phases import STACKED_PHASES, exposed, stacked_bars
 from reasoning_grpo.tools.report.rendering import Plot, render_all, write_page
 
 NEUTRAL = "#a9b4c2"  # on this page a colour means a phase, and the axes name the systems
@@ -62,13 +61,8 @@ def _headline(systems: Sequence[System], is_only: bool) -> str:
 
 
 def _phases(systems: Sequence[System], axes: Axes) -> None:
-    starts = [0.0] * len(systems)
-    for index, phase in enumerate(STACKED_PHASES):
-        widths = [_exposed_seconds(system, phase) for system in systems]
-        if max(widths) > 0.002 * max(system.result.step_seconds for system in systems):
-            axes.barh(range(len(systems)), widths, 0.7, starts, color=f"C{index}", label=phase.replace("_", " "))
-        starts = [start + width for start, width in zip(starts, widths, strict=True)]
-    for row, (system, end) in enumerate(zip(systems, starts, strict=True)):
+    times = [{phase: system.metrics.get(f"{phase}_seconds", 0) for phase in STACKED_PHASES} for system in systems]
+    for row, (system, end) in enumerate(zip(systems, stacked_bars(axes, list(map(exposed, times))), strict=True)):
         _label(axes, row, end, f"{system.result.step_seconds:.3g}")
     axes.set_xlabel("seconds")
     _name_rows(axes, [system.name for system in systems])
@@ -76,13 +70,6 @@ def _phases(systems: Sequence[System], axes: Axes) -> None:
 
 def _label(axes: Axes, row: int, end: float, text: str) -> None:
     axes.annotate(text, (end, row), xytext=(4, 0), textcoords="offset points", va="center")
-
-
-def _exposed_seconds(system: System, phase: str) -> float:
-    """Return a phase's part of the step time. Disaggregated rollouts count only as the trainer's wait for them."""
-    if phase in ROLLOUT_PHASES and system.metrics.get("waiting_seconds"):
-        return 0
-    return system.metrics.get(f"{phase}_seconds", 0)
 
 
 def _bars(systems: Sequence[System], name: str, axes: Axes) -> None:

@@ -1,6 +1,5 @@
 """Hold a submission's power files to its runs' own readings, and compute its energy as MLPerf's summarizer does."""
 
-import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +9,7 @@ from reasoning_grpo.output.energy import Energy, NoEnergy, recorded_energy
 from reasoning_grpo.output.log import Log, number, read_log
 from reasoning_grpo.tools.findings import CheckResult, Finding
 from reasoning_grpo.tools.review.run_sets import RunSet, minutes_to_target, records_of
+from reasoning_grpo.tools.user_files import read_json_object
 
 MAX_NODES = 4096
 
@@ -87,10 +87,10 @@ def _switch_differences(runs: RunSet) -> Iterator[Finding]:
 
 
 def _states(path: Path, joules: float) -> bool:
+    fields = read_json_object(path)
     try:
-        fields = json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size < 2**20 else {}
         return all(math.isclose(value, joules) for value in (fields["joules"], fields["joules_to_target"] or joules))
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+    except (TypeError, KeyError, OverflowError):
         return False
 
 

@@ -13,10 +13,10 @@ from mlperf_logging.system_desc_checker.system_desc_checker import check_system_
 from reasoning_grpo.output.log import Log, number
 from reasoning_grpo.tools.findings import Finding
 from reasoning_grpo.tools.review.rules.mlperf_checker import RULESET
+from reasoning_grpo.tools.user_files import MAX_BYTES, read_json_object
 
 TO_FILL = "TO BE FILLED IN"
 NO_ACCELERATOR = ("n/a", "none", "cpu", "")
-MAX_BYTES = 2**20
 
 
 def description_findings(path: Path, log: Log) -> Iterator[Finding]:
@@ -43,12 +43,7 @@ def description_findings(path: Path, log: Log) -> Iterator[Finding]:
 
 def read_description(path: Path) -> dict[str, str]:
     """Return the fields as texts, or none if the file is unusable, which `description_findings` reports."""
-    if not path.is_file() or path.stat().st_size > MAX_BYTES:
-        return {}
-    try:
-        return {name: str(value) for name, value in json.loads(path.read_bytes()).items()}
-    except (ValueError, AttributeError, RecursionError):
-        return {}
+    return {name: str(value) for name, value in read_json_object(path).items()}
 
 
 def unfilled(fields: dict[str, str]) -> list[str]:

@@ -1,6 +1,5 @@
 """Run MLPerf's RCP test with mlperf-logging's statistics: did a set of runs converge suspiciously fast?"""
 
-import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from reasoning_grpo.output.log import Log, number
 from reasoning_grpo.tools.review.rules.mlperf_checker import RULESET, rulesets_of, satisfied_rulesets
 from reasoning_grpo.tools.review.run_sets import SCALING_FILE, olympic_mean
 from reasoning_grpo.tools.review.scoring.references import References, official_references
+from reasoning_grpo.tools.user_files import read_json_object
 
 PRUNED = "pruned_rcps"  # as in MLPerf, a point slower than its neighbours suggest is not used
 
@@ -104,10 +104,7 @@ def published_scale(folder: Path | None) -> float | None:
     """Read the scaling factor that MLPerf's review left beside the logs."""
     if not (folder and (path := folder / SCALING_FILE).is_file()):
         return None
-    try:
-        factor = number(json.loads(path.read_bytes())["scaling_factor"])
-    except (ValueError, TypeError, KeyError, RecursionError):
-        factor = None
+    factor = number(read_json_object(path).get("scaling_factor"))
     if not (factor and factor > 0):
         raise BadInput(f"{path} holds no positive scaling_factor. Copy it again from the published results.")
     return factor

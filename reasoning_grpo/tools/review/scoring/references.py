@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import mlperf_logging
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from reasoning_grpo.config import closed, definitions
 from reasoning_grpo.config.definitions import consortium_benchmarks
 from reasoning_grpo.config.rules import RULES, Rules
 from reasoning_grpo.config.schema import KEYS
-from reasoning_grpo.errors import BadInput
 from reasoning_grpo.output.log import Log, logged_config
 from reasoning_grpo.tools.review.packages.privacy import masked
 from reasoning_grpo.tools.review.rules.mlperf_checker import is_official, rulesets_of
 from reasoning_grpo.tools.review.run_sets import MAX_RUNS, MIN_RUNS
+from reasoning_grpo.tools.user_files import read_versioned
 
 FORMAT_VERSION = 1
 BATCH_SIZES = 3
@@ -52,21 +52,8 @@ class References(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        if not path.is_file() or path.stat().st_size > MAX_BYTES:
-            raise BadInput(f"{path} is not a file of at most 64 MiB. Give one that `reasoning-grpo rcp` wrote.")
-        try:
-            stored = json.loads(path.read_bytes())
-            if (version := stored["format_version"]) != FORMAT_VERSION:
-                raise BadInput(
-                    f"{path} has format_version {version!r}; this release reads {FORMAT_VERSION}. Upgrade it."
-                )
-            return cls.model_validate(stored)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            cause = f"{path} is not an RCP file ({'.'.join(map(str, fault['loc']))}: {fault['msg']})."
-            raise BadInput(cause, "Give one that `reasoning-grpo rcp` wrote.") from error
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise BadInput(f"{path} is not an RCP file. Give one that `reasoning-grpo rcp` wrote.") from error
+        fix = "Give one that `reasoning-grpo rcp` wrote."
+        return read_versioned(path, cls.model_validate, FORMAT_VERSION, MAX_BYTES, "an RCP file", fix)
 
     @property
     def rules(self) -> Rules | None:
