@@ -120,7 +120,7 @@ def measure(config: Config, scratch: Path) -> dict[str, Any]:
     with timed("record"):
         logger.record_rollouts(2, groups)
         logger.wait_for_records()
-    with timed("deal"):
+    with timed("dispatch"):
         shards = shard_mini_batch(groups, config, shape, job.ranks, config.system.micro_batch(on_cpu=False))
         shard = channel.scatter(dict(enumerate(shards)), layout.trainers)
         assert shard

@@ -8,7 +8,7 @@ from reasoning_grpo.algorithm.selection import select_candidates
 if TYPE_CHECKING:
     from reasoning_grpo.algorithm.loss import policy_loss, token_advantages
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["group_advantages", "policy_loss", "select_candidates", "token_advantages"]
 
 

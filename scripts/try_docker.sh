@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage, as root: [VENDOR_STACK=FOLDER] scripts/try_docker.sh [key=value ...]
-# Builds the Dockerfile without a Docker daemon or a registry, and runs `tiny` in it with no network.
+# Builds the Dockerfile without a Docker daemon or a registry, and runs three benchmarks in it with no network.
 # Needs Debian's buildah, debootstrap and iproute2, and 40 GB of disk. Not part of .ci/run.
 # VENDOR_STACK is a site-packages folder with torch and vLLM for Python 3.11. It is put in the base image, in an
 # environment as vendors have, and the build must use it.
@@ -38,8 +38,12 @@ if [[ -n ${VENDOR_STACK:-} ]]; then
         'import torch, vllm; assert all(one.__file__.startswith("/opt/vendor/") for one in (torch, vllm))'
     set -- system.engine=vllm "$@"
 fi
-"${inside[@]}" "$container" scripts/download_dataset.sh tiny
-# shellcheck disable=SC2016 # the inner shell expands it
-unshare --net sh -c 'ip link set lo up && exec "$@"' - "${inside[@]}" "$container" ./run_and_time.sh tiny "$@"
-grep -q '"status": "success"' "$work"/results/*/result.txt
-echo "The image built, and tiny reached its target in it with no network."
+for benchmark in puzzle guess tiny; do
+    if [[ $benchmark == tiny ]]; then # the others need no download
+        "${inside[@]}" "$container" scripts/download_dataset.sh tiny
+    fi
+    # shellcheck disable=SC2016 # the inner shell expands it
+    unshare --net sh -c 'ip link set lo up && exec "$@"' - "${inside[@]}" "$container" ./run_and_time.sh "$benchmark" "$@"
+    grep -q '"status": "success"' "$work/results/$benchmark"-*/result.txt
+done
+echo "The image built, and each benchmark reached its target in it with no network."
