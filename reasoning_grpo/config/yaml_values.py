@@ -7,6 +7,7 @@ repeated key win silently. No schema knows an option's type, so its text is read
 import json
 from collections.abc import Collection
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,7 @@ def _is_option(key: str, open_keys: Collection[str]) -> bool:
     return key.startswith(tuple(f"{name}." for name in open_keys))
 
 
+@lru_cache(64)  # a review reads its benchmark's file for each log
 def _compose(text: bytes | str, source: str) -> Any:
     try:
         return yaml.compose(text, Loader=yaml.BaseLoader)

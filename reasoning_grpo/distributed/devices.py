@@ -2,6 +2,7 @@
 
 import resource
 import time
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -63,6 +64,7 @@ class PeakMemory:
         return max(self._earlier, torch.accelerator.max_memory_allocated() - self._released)
 
 
+@cache
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Measure the best FLOP/s of square matrix products, which grow until they fill the device or take long."""
     generator, best = torch.Generator(device).manual_seed(0), 0.0

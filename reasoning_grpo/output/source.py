@@ -4,7 +4,8 @@ import ast
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import lru_cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -44,7 +45,8 @@ def custom_source(config: Config) -> Source:
         for place in _locations(name):
             if name in named or place.parent.name not in INSTALLED:
                 files |= (found := _files(name, place, SUFFIXES))
-                pending += [module for path in found.values() if path.suffix == ".py" for module in _imports(path)]
+                sources = (path.read_bytes() for path in found.values() if path.suffix == ".py")
+                pending += [module for source in sources for module in _imports(source)]
     return _read(files)
 
 
@@ -82,17 +84,16 @@ def _files(name: str, place: Path, suffixes: tuple[str, ...]) -> dict[str, Path]
     }
 
 
-def _imports(path: Path) -> Iterator[str]:
-    """Yield the top-level names in a file's absolute import statements."""
+@lru_cache(1024)  # a submission reads its source before and after each run
+def _imports(source: bytes) -> list[str]:
+    """Return the top-level names in a file's absolute import statements."""
     try:
-        tree = ast.parse(path.read_bytes())
+        tree = ast.parse(source)
     except (SyntaxError, ValueError):  # importing it gives the better message
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+        return []
+    modules = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level]
+    return [module.partition(".")[0] for module in modules]
 
 
 def _read(files: Mapping[str, Path]) -> Source:
