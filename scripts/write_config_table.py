@@ -1,4 +1,4 @@
-"""Rewrite the table of keys that ends docs/configuration.md, from the schema."""
+"""Rewrite the table of keys that ends docs/reference/configuration.md, from the schema."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ HEADER = "| Key | Class | Default | Meaning |\n|---|---|---|---|\n"
 
 
 def main() -> None:
-    page = Path(__file__).parents[1] / "docs" / "configuration.md"
+    page = Path(__file__).parents[1] / "docs" / "reference" / "configuration.md"
     rows = []
     for name, key in KEYS.items():
         default = "required" if key.field.is_required() else f"`{json.dumps(key.field.default).strip(chr(34))}`"

@@ -1,5 +1,5 @@
 # DeepSeek-R1-Distill-Qwen-1.5B on DeepScaleR, with long completions, for system=8xh100.
-# It follows NeMo-RL; docs/recipes.md has the differences.
+# It follows NeMo-RL; docs/reference/recipes.md has the differences.
 format_version: 1
 benchmark: deepscaler
 max_steps: 240

@@ -1,4 +1,5 @@
-# Qwen2.5-1.5B-Instruct on GSM8K, for one GPU or more. It follows AReaL; docs/recipes.md has the differences.
+# Qwen2.5-1.5B-Instruct on GSM8K, for one GPU or more.
+# It follows AReaL; docs/reference/recipes.md has the differences.
 format_version: 1
 benchmark: gsm8k
 max_steps: 290

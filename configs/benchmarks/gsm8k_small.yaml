@@ -1,4 +1,5 @@
-# Qwen2.5-0.5B-Instruct on GSM8K, for system=1xh100. It follows a test of miles; docs/recipes.md has the differences.
+# Qwen2.5-0.5B-Instruct on GSM8K, for system=1xh100.
+# It follows a test of miles; docs/reference/recipes.md has the differences.
 format_version: 1
 benchmark: gsm8k_small
 max_steps: 500

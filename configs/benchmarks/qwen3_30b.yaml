@@ -1,5 +1,5 @@
 # Qwen3-30B-A3B, a mixture-of-experts model, on OpenMathInstruct-2, for system=4x8xh100.
-# It follows NeMo-RL; docs/recipes.md has the differences.
+# It follows NeMo-RL; docs/reference/recipes.md has the differences.
 format_version: 1
 benchmark: qwen3_30b
 max_steps: 200

@@ -7,7 +7,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_help_and_docs_list_every_key(cli):
     status, out, _ = cli("run", "--help")
-    page = (ROOT / "docs" / "configuration.md").read_text()
+    page = (ROOT / "docs" / "reference" / "configuration.md").read_text()
     assert status == 0
     for name, key in KEYS.items():
         assert name in out
