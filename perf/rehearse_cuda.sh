@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Usage: perf/rehearse_cuda.sh [BENCHMARK ...]
 # Takes the CUDA builds of torch and vLLM through every shipped pair of benchmark and GPU system, with no GPU.
-# It needs gcc, binutils and about 10 GB for an environment of its own. docs/performance.md says what it proves.
+# It needs gcc, binutils and about 10 GB for an environment of its own.
+# docs/reference/performance.md says what it proves.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 

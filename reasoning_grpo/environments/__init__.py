@@ -1,1 +1,1 @@
-"""Import the class that environment.name names, and run it in processes that can be killed. See docs/episodes.md."""
+"""Import the class that environment.name names, and run it in processes that can be killed."""

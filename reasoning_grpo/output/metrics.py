@@ -1,4 +1,4 @@
-"""The metrics that follow from a step's samples and times. docs/porting.md defines those of speed."""
+"""The metrics that follow from a step's samples and times. docs/reference/records.md defines them."""
 
 import math
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Grade a completion against a reference (gold) answer, by the grading contract in docs/data.md."""
+"""Grade a completion against a reference (gold) answer, by the grading contract in docs/reference/grading.md."""
 
 from functools import cache
 from typing import NamedTuple
