@@ -18,8 +18,15 @@ export PATH="$PWD/.venv/bin:$PATH"
 
 ruff check .
 ruff format --check .
-mypy
 lint-imports --no-cache --no-logo
 shellcheck run_and_time.sh scripts/*.sh reasoning_grpo/tools/submit/rerun_files/*.sh perf/*.sh scripts/run.sub .ci/run
-# Most of the time goes to starting ranks, which two test processes overlap well.
-OMP_NUM_THREADS=1 pytest --numprocesses=2 --dist=worksteal "$@"
+
+# Without its cache mypy takes a minute, so it runs beside the tests.
+type_report=$(mktemp)
+trap 'rm "$type_report"' EXIT
+mypy >"$type_report" 2>&1 &
+status=0
+OMP_NUM_THREADS=1 pytest --numprocesses=2 --dist=worksteal "$@" || status=$?
+wait $! || status=1
+cat "$type_report"
+exit "$status"
