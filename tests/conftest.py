@@ -1,21 +1,23 @@
+import fcntl
 import gc
 import importlib.util
-import inspect
 import logging
 import os
+import pickle
 import shutil
 import signal
 import sys
-import tempfile
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import miniature, warm_python
+from tests import miniature
+from tests.processes import command, warm_python_of
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -38,15 +40,6 @@ def pytest_addoption(parser):
 def pytest_make_parametrize_id(val, argname):
     """The bytes of an archive can hold the time, and every test process must arrive at the same ids."""
     return argname if isinstance(val, bytes) else None
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """A test that names one of these starts a process, which takes seconds to import torch."""
-    starters = {"command", "start", "running", "nodes", "on_ranks", "two_hosts", "subprocess"}
-    for item in items:
-        if starters.intersection(inspect.unwrap(item.function).__code__.co_names):
-            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):
@@ -90,15 +83,37 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
-def models(tmp_path_factory):
-    """models(kind) is the folder of a miniature model."""
-    root = tmp_path_factory.mktemp("models")
-    return lambda kind="llama": root / kind if (root / kind).exists() else miniature.save_model(kind, root / kind)
+def made_once(tmp_path_factory):
+    """made_once(name, make) returns make(folder), which only the first of the test processes to ask has to call.
+
+    Other processes may be reading that folder, so a test must copy what it changes.
+    """
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+
+    def result_of(name, make):
+        folder, result = root / name, root / f"{name}.pickle"
+        with (root / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not result.exists():
+                shutil.rmtree(folder, ignore_errors=True)  # that of an attempt that failed
+                folder.mkdir()
+                result.write_bytes(pickle.dumps(make(folder)))
+        return pickle.loads(result.read_bytes())
+
+    return result_of
 
 
 @pytest.fixture(scope="session")
-def benchmark_file(tmp_path_factory, models):
-    return miniature.save_benchmark(tmp_path_factory.mktemp("benchmark"), models())
+def models(made_once):
+    """models(kind) is the folder of a miniature model."""
+    return lambda kind="llama": made_once(kind, partial(miniature.save_model, kind))
+
+
+@pytest.fixture(scope="session")
+def benchmark_file(made_once, models):
+    return made_once("benchmark", lambda folder: miniature.save_benchmark(folder, models()))
 
 
 @pytest.fixture(scope="session")
@@ -120,22 +135,24 @@ def job(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def forking_python():
-    import torch
+    with warm_python_of("package", {}) as python:
+        yield python
 
-    from reasoning_grpo.launch.torchrun import rank_environment
 
-    if sys.platform != "linux" or torch.accelerator.is_available():  # a fork cannot use a device that its parent saw
-        yield sys.executable
-        return
-    # Not under tmp_path, which may be too long for a socket's address.
-    with tempfile.TemporaryDirectory() as folder, warm_python.serving(folder, rank_environment(2)) as python:
+@pytest.fixture(scope="session")
+def forking_python_with_vllm():
+    with warm_python_of("vllm", {}) as python:
         yield python
 
 
 @pytest.fixture
-def warm_start(forking_python, monkeypatch):
-    """Ranks, and the launcher of a `command`, skip the libraries' imports. See warm_python.py."""
-    monkeypatch.setenv("PYTHON_EXEC", forking_python)
+def warm_start(request, monkeypatch):
+    """Launchers and ranks skip their imports. See warm_python.py."""
+    if request.node.get_closest_marker("vllm"):
+        monkeypatch.setenv("PYTHON_EXEC", request.getfixturevalue("forking_python_with_vllm"))
+        monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # each rank would spend up to a minute on two small kernels
+    else:
+        monkeypatch.setenv("PYTHON_EXEC", request.getfixturevalue("forking_python"))
 
 
 @pytest.fixture(scope="session")
@@ -147,9 +164,21 @@ def verifier():
 
 
 @pytest.fixture
-def cli(monkeypatch, capsys):
+def real_charts():
+    """Have `cli` render its charts, which takes seconds for each page. Otherwise they are plotted, and saved blank."""
+
+
+def save_blank(figure, file, **options):
+    file.write('<svg width="300pt" height="200pt"/>')
+
+
+@pytest.fixture
+def cli(request, monkeypatch, capsys):
     """Run a command that starts no ranks, in this process. Returns its status, stdout and stderr."""
     from reasoning_grpo.cli import main
+
+    if "real_charts" not in request.fixturenames:
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", save_blank)
 
     def run(*arguments):
         capsys.readouterr()
@@ -213,20 +242,24 @@ def quick_cli(cli, job, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def made_submission(tmp_path_factory, benchmark_file, job, finished_run):
+def made_submission(made_once, benchmark_file, job, finished_run):
     """Three real closed runs. Returns the submission's root, and the configs/ that ships their benchmark."""
+    return made_once("closed", partial(make_submission, benchmark_file, job, finished_run))
+
+
+def make_submission(benchmark_file, job, finished_run, folder):
     from reasoning_grpo.commands.run import submit
     from reasoning_grpo.config import changed, definitions, load_config, save_config
     from reasoning_grpo.launch.nodes import Node
     from reasoning_grpo.output.log import read_log
 
-    root, configs = tmp_path_factory.mktemp("submission"), tmp_path_factory.mktemp("configs")
+    root, configs = folder / "submission", folder / "configs"
     pins = {
         f"data.{split}_sha256": read_log(finished_run[0]).value(f"{split}_data_sha256") for split in ("train", "eval")
     }
     pins["model.sha256"] = read_log(finished_run[0]).value("model_sha256")
     config = changed(load_config(str(benchmark_file)), pins | {"division": "closed", "seed": None})
-    (configs / "benchmarks").mkdir()
+    (configs / "benchmarks").mkdir(parents=True)
     save_config(config, configs / "benchmarks" / "sevens.yaml")
     with pytest.MonkeyPatch.context() as patch, ranks_in_this_process(job):
         patch.setattr(definitions, "CONFIGS", configs)
@@ -245,17 +278,12 @@ def submission(made_submission, tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def finished_run(tmp_path_factory, benchmark_file):
-    """A real run, in which a miniature model learns to answer 7. Returns its folder and its process."""
-    from tests.processes import command
+def finished_run(made_once, benchmark_file):
+    """A real run from a cold start, in which a miniature model learns to answer 7. Returns its folder and process."""
+    settings = ["system.profile_steps=[2]", "system.checkpoint_every=2", "system.peak_tflops=2"]
+    settings += ["system.trackers=tensorboard,wandb"]
 
-    folder = tmp_path_factory.mktemp("finished") / "run"
-    return folder, command(
-        "run",
-        benchmark_file,
-        f"output_dir={folder}",
-        "system.profile_steps=[2]",
-        "system.checkpoint_every=2",
-        "system.trackers=tensorboard,wandb",
-        "system.peak_tflops=2",
-    )
+    def make(folder):
+        return folder / "run", command("run", benchmark_file, *settings, f"output_dir={folder / 'run'}")
+
+    return made_once("finished", make)

@@ -2,10 +2,9 @@
 
 import os
 import subprocess
-import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
-from tests.processes import DEADLINE, ROOT
+from tests.processes import DEADLINE, ROOT, python, warm_environment
 
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # set aside for examples, and here on a cable that leads nowhere else
 
@@ -14,23 +13,22 @@ ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # set aside for examples, and here on a 
 def two_hosts(folder):
     """Yields a function that runs one command on both, and returns their processes."""
     spaces = [f"grpo-{os.getpid()}-{node}" for node in (0, 1)]
+    environments = []
 
     def ip(*arguments):
         subprocess.run(["ip", *arguments], check=True)
 
+    def entrance(node):
+        """Return the command that runs another on this host."""
+        enter = f'hostname node{node} && mount --bind "$0" /etc/hosts && exec "$@"'
+        return ["ip", "netns", "exec", spaces[node], "unshare", "--uts", "sh", "-c", enter, folder / f"hosts-{node}"]
+
     def on_both(*arguments):
         launchers = []
-        for node, space in enumerate(spaces):
-            hosts = folder / f"hosts-{node}"
-            hosts.write_text(f"127.0.0.1 localhost\n127.0.1.1 node{node}\n{ADDRESSES[1 - node]} node{1 - node}\n")
-            enter = f'hostname node{node} && mount --bind "$0" /etc/hosts && exec "$@"'
-            program = ["ip", "netns", "exec", space, "unshare", "--uts", "sh", "-c", enter, hosts]
-            program += [sys.executable, "-m", "reasoning_grpo", *map(str, arguments)]
-            place = {"NODE_RANK": str(node), "MASTER_ADDR": "node0", "MASTER_PORT": "29500"}
+        for node, environment in enumerate(environments):
+            program = [*entrance(node), python(environment), "-m", "reasoning_grpo", *map(str, arguments)]
             output = (folder / f"out-{node}").open("w+"), (folder / f"err-{node}").open("w+")
-            launchers.append(
-                subprocess.Popen(program, env=os.environ | place, cwd=ROOT, stdout=output[0], stderr=output[1])
-            )
+            launchers.append(subprocess.Popen(program, env=environment, cwd=ROOT, stdout=output[0], stderr=output[1]))
         try:
             statuses = [launcher.wait(DEADLINE) for launcher in launchers]
         finally:
@@ -51,7 +49,13 @@ def two_hosts(folder):
             ip("-n", space, "address", "add", f"{address}/24", "dev", "cable")
             for link in ("lo", "cable"):
                 ip("-n", space, "link", "set", link, "up")
-        yield on_both
+        with ExitStack() as warm_starts:
+            for node in (0, 1):
+                names = f"127.0.0.1 localhost\n127.0.1.1 node{node}\n{ADDRESSES[1 - node]} node{1 - node}\n"
+                (folder / f"hosts-{node}").write_text(names)
+                place = {"NODE_RANK": str(node), "MASTER_ADDR": "node0", "MASTER_PORT": "29500"}
+                environments.append(warm_starts.enter_context(warm_environment(os.environ | place, entrance(node))))
+            yield on_both
     finally:
         for space in spaces:
             subprocess.run(["ip", "netns", "delete", space])

@@ -31,6 +31,8 @@ ARCHITECTURES = {
             "topk_group": 1,
             "first_k_dense_replace": 1,
             "q_lora_rank": 32,
+            "qk_nope_head_dim": 32,
+            "v_head_dim": 32,
             "topk_method": "noaux_tc",  # as in the real config; only vLLM reads these two
             "scoring_func": "sigmoid",
             "rope_parameters": {
@@ -116,6 +118,7 @@ def shrunk(benchmark_file, model, *changes):
             f"model.name={model}",
             *data,
         ),
+        *("data.max_prompt_tokens=128", "system.micro_batch_tokens=384"),  # the warm-up fills both
         *("rollout.max_new_tokens=8", "verifier.extract=last_number", "optimizer.learning_rate=0.001", "eval.target=1"),
     ]
     return last_of_each_key(*settings, *changes)

@@ -1,37 +1,63 @@
 """Real processes for tests: the command line, and ranks under torchrun."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
+
+from tests import warm_python
 
 ROOT = Path(__file__).parents[1]
 DEADLINE = 600  # a hang fails the test
 
 
-def python():
-    """This interpreter, unless the `warm_start` fixture has put its proxy in place."""
-    return os.environ.get("PYTHON_EXEC", sys.executable)
+def python(environment=None):
+    """This interpreter, unless a warm start has put its proxy in place."""
+    return (environment or os.environ).get("PYTHON_EXEC", sys.executable)
+
+
+@contextmanager
+def warm_python_of(preload, environment, wrapper=()):
+    """Yield an interpreter that starts programs warm, or else this one. See `warm_python.serving`."""
+    import torch
+
+    from reasoning_grpo.launch.torchrun import rank_environment
+
+    if sys.platform != "linux" or torch.accelerator.is_available():  # a fork cannot use a device that its parent saw
+        yield sys.executable
+        return
+    with warm_python.serving(preload, rank_environment(2) | environment, wrapper) as proxy:
+        yield proxy
+
+
+@contextmanager
+def warm_environment(environment, wrapper=()):
+    """Yield this environment, with warm starts of its own, for a test that changes what imports find or read."""
+    with warm_python_of("libraries", environment, wrapper) as interpreter:
+        yield environment | {"PYTHON_EXEC": interpreter}
 
 
 def command(*arguments, **options):
-    program = [python(), "-m", "reasoning_grpo", *map(str, arguments)]
+    program = [python(options.get("env")), "-m", "reasoning_grpo", *map(str, arguments)]
     return subprocess.run(program, capture_output=True, text=True, timeout=DEADLINE, **options)
 
 
 def start(*arguments, **options):
-    program = [sys.executable, "-m", "reasoning_grpo", *map(str, arguments)]
+    program = [python(options.get("env")), "-m", "reasoning_grpo", *map(str, arguments)]
     return subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 
 @contextmanager
 def running(*arguments, until="step"):
     """A launcher that has printed `until`, and its descendants, none of which may outlive the block."""
-    with start(*arguments, env=os.environ | {"PYTHON_EXEC": sys.executable}) as launcher:  # never a proxy
+    with start(*arguments) as launcher:
         try:
             assert any(line.startswith(until) for line in launcher.stdout), launcher.stderr.read()
             descendants = live_descendants(launcher.pid)
@@ -44,13 +70,25 @@ def running(*arguments, until="step"):
     assert not any(map(is_alive, descendants))
 
 
+def kill_all(launcher, descendants):
+    """End a job as a power cut would. It is stopped first, so that no process can react to another's end."""
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in (launcher.pid, *descendants):
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+
+def free_port():
+    """Return a port in the state TIME_WAIT. A server can bind it, but for a minute no other socket is given it."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return str(server.getsockname()[1])
+
+
 @contextmanager
 def nodes(count, *arguments):
     """A launcher for each node of a job on loopback."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    # Under tensor parallelism vLLM would spend a minute compiling one mask.
-    environment = os.environ | meeting | {"TORCH_COMPILE_DISABLE": "1"}
+    environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     launchers = [start(*arguments, env=environment | {"NODE_RANK": str(node)}) for node in range(count)]
     try:
         yield launchers
@@ -78,9 +116,20 @@ def on_ranks(ranks, module, *arguments):
 
 
 def live_descendants(pid):
-    """Process ids, read from /proc."""
-    children = [int(c) for task in Path(f"/proc/{pid}/task").glob("*/children") for c in task.read_text().split()]
+    """Process ids, parents first. A proxy's fork counts as its child."""
+    try:
+        fork = warm_python.fork_of(pid)
+        children = [fork] if fork != pid else [child.pid for child in psutil.Process(pid).children()]
+    except (OSError, psutil.NoSuchProcess):  # it has just ended
+        return []
     return [one for child in children if is_alive(child) for one in (child, *live_descendants(child))]
+
+
+def rank_process(launcher, local_rank):
+    """Return the process that torchrun started for a rank. Under a warm start, that is a proxy."""
+    children = psutil.Process(warm_python.fork_of(launcher.pid)).children()
+    (process,) = (child for child in children if child.environ().get("LOCAL_RANK") == str(local_rank))
+    return process
 
 
 def is_alive(pid):

@@ -26,10 +26,9 @@ from reasoning_grpo.tools.review.scoring.set_score import score_runs
 from reasoning_grpo.verifier import CONTRACT_VERSION
 from tests import comparing, plain
 from tests.miniature import read_rows
-from tests.processes import ROOT, command
+from tests.processes import ROOT, command, warm_environment
+from tests.review.conftest import unpack
 from tests.tampering import rewrite, set_event
-
-pytestmark = pytest.mark.slow
 
 STORED = ROOT / "tests/stored/release_1"
 SECOND = ROOT / "tests/stored/release_2"
@@ -40,6 +39,14 @@ REFERENCES = STORED / "rcp_logs/gbs32"
 
 def rules_of(out):
     return {(one["rule"], one["severity"]) for result in json.loads(out)["results"] for one in result["findings"]}
+
+
+def confirmed_by(quick_cli, run):
+    """Replay a run. Return the number of steps that were confirmed, and the evidence for their draws."""
+    status, out, _ = quick_cli("replay", run, "--json")
+    reply = json.loads(out.splitlines()[-1])
+    assert (status, reply["confirmed"]) == (0, True), out
+    return reply["confirmed_steps"], reply["evidence"]
 
 
 def test_every_new_key_says_which_rules_brought_it():
@@ -66,6 +73,7 @@ def test_configs_data_and_references_open():
     assert References.read(STORED / "rcp.json").rules_version == 1
 
 
+@pytest.mark.slow
 def test_an_earlier_run_is_checked_audited_and_drawn(cli, tmp_path):
     findings = rules_of(cli("check", STORED / "run", "--json")[1])
     assert ("earlier-rules", "warning") in findings
@@ -137,20 +145,22 @@ def cache(tmp_path, monkeypatch):
     return cache
 
 
-def test_its_checkpoint_and_engine_go_on_under_expert_parallelism(cache, tmp_path):
+@pytest.mark.slow
+def test_its_checkpoint_and_engine_go_on_under_expert_parallelism(cli, cache, tmp_path):
     run = shutil.copytree(STORED / "run", tmp_path / "run")
-    options = {"cwd": STORED, "env": os.environ | {"HF_HUB_CACHE": str(cache.parent)}}
-    assert command("export", run, tmp_path / "model", **options).returncode == 0
+    assert cli("export", run, tmp_path / "model")[0] == 0
     assert plain.load(tmp_path / "model").config.model_type == "qwen3_moe"
 
     settings = ["max_steps=4", "system.ranks=2", "system.expert_ranks=2", "resume=true", f"output_dir={run}"]
-    process = command("run", "sevens.yaml", *settings, **options)
+    with warm_environment(os.environ | {"HF_HUB_CACHE": str(cache.parent)}) as environment:
+        process = command("run", "sevens.yaml", *settings, cwd=STORED, env=environment)
     assert (process.returncode, "Resuming after step 2" in process.stdout) == (1, True), process.stderr
     assert read_log(run).value("expert_parallelism") == 2
     for path in (STORED / "unbroken").iterdir():
         assert read_rows(run / "rollouts" / path.name) == read_rows(path)
 
 
+@pytest.mark.slow
 def test_the_second_releases_submission_keeps_its_score(cli):
     assert [cli(name, SECOND / "submission")[0] for name in ("check", "audit")] == [0, 0]
     status, out, _ = cli("score", SECOND / "submission")
@@ -161,8 +171,8 @@ def test_the_second_releases_submission_keeps_its_score(cli):
 def test_earlier_rules_allow_no_longer_lag(cli, tmp_path):
     log = shutil.copy(SECOND / "submission/results/cpu/tiny/result_0.txt", tmp_path / "result.txt")
     set_event(log, "rollout.max_lag", value=2)
-    status, out, _ = cli("check", log)
-    assert (status, "allow 1 at most" in out) == (1, True)
+    status, out, _ = cli("check", log, "--json")
+    assert (status, ("config", "error") in rules_of(out)) == (1, True)
 
 
 @pytest.fixture
@@ -197,6 +207,7 @@ def assert_as_stored(run, stored):
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [0, 1])
 def test_one_segment_repeats_the_second_releases_run(quick_cli, cache, earlier_draws, tmp_path, lag):
     settings = ["max_steps=4", f"rollout.max_lag={lag}", f"output_dir={tmp_path / 'run'}"]
@@ -204,18 +215,19 @@ def test_one_segment_repeats_the_second_releases_run(quick_cli, cache, earlier_d
     assert_as_stored(tmp_path / "run", SECOND / f"unbroken/lag_{lag}")
 
 
+@pytest.mark.slow
 def test_the_second_releases_run_is_replayed_exported_and_resumed(quick_cli, cache, earlier_draws, tmp_path):
     run = shutil.copytree(SECOND / "run", tmp_path / "run")
     assert quick_cli("replay", run)[0] == quick_cli("export", run, tmp_path / "model")[0] == 0
     status, out, err = quick_cli("run", SECOND / "sevens.yaml", "max_steps=4", "resume=true", f"output_dir={run}")
     assert (status, "Resuming after step 2" in out) == (1, True), err
     assert_as_stored(run, SECOND / "unbroken/lag_1")
-    assert "CONFIRMED, 4 of" in quick_cli("replay", run)[1]
+    assert confirmed_by(quick_cli, run)[0] == 4
 
 
 @pytest.fixture
 def resumed_and_replayed(quick_cli, cache, tmp_path):
-    """Open a release's run with each command, resume it to its unbroken twin, and return what `replay` then prints."""
+    """Open a release's run with each command, resume it to its unbroken twin, and replay it again."""
 
     def resume(release):
         run = shutil.copytree(release / "run", tmp_path / "run")
@@ -224,20 +236,21 @@ def resumed_and_replayed(quick_cli, cache, tmp_path):
         status, out, err = quick_cli("run", release / "sevens.yaml", "max_steps=4", "resume=true", f"output_dir={run}")
         assert (status, "Resuming after step 2" in out) == (1, True), err
         assert_as_stored(run, release / "unbroken")
-        return quick_cli("replay", run)[1]
+        return confirmed_by(quick_cli, run)
 
     return resume
 
 
+@pytest.mark.slow
 def test_the_third_releases_partial_rollouts_are_resumed_replayed_and_exported(resumed_and_replayed, earlier_draws):
-    assert "CONFIRMED, 4 of" in resumed_and_replayed(THIRD)
+    assert resumed_and_replayed(THIRD)[0] == 4
 
 
+@pytest.mark.slow
 def test_the_third_releases_partial_rollouts_go_on_by_the_sampling_rule(quick_cli, cache, tmp_path):
     run = shutil.copytree(THIRD / "run", tmp_path / "run")
     assert quick_cli("run", THIRD / "sevens.yaml", "max_steps=4", "resume=true", f"output_dir={run}")[0] == 1
-    out = quick_cli("replay", run)[1]
-    assert "CONFIRMED, 4 of the run's 4 steps. The draws were tested by seeds and statistics." in out
+    assert confirmed_by(quick_cli, run) == (4, "seeds and statistics")
 
 
 def test_the_third_releases_package_passes_review(cli, tmp_path):
@@ -247,15 +260,19 @@ def test_the_third_releases_package_passes_review(cli, tmp_path):
     assert References.read(THIRD / "rcp.json").rules_version == 3
 
 
+@pytest.mark.slow
 def test_the_fourth_releases_run_is_resumed_replayed_and_exported(resumed_and_replayed):
-    assert "CONFIRMED, 4 of the run's 4 steps. The draws were tested by seeds." in resumed_and_replayed(FOURTH)
+    assert resumed_and_replayed(FOURTH) == (4, "seeds")
 
 
-def test_the_fourth_releases_package_is_confirmed_by_its_weights_and_ranked(quick_cli, tmp_path):
-    status, out, _ = quick_cli("review", FOURTH / "package.tar.gz", "--replay", "--steps=2", "-o", tmp_path, "--json")
-    (row,) = json.loads(out.splitlines()[-1])["results"]
-    assert (status, row["rank"], row["rules_version"]) == (0, 1, 4), row
-    assert ("RCP test" in row["verified"], "accuracy (3 of 3 runs)" in row["verified"]) == (True, True)
+@pytest.mark.slow
+def test_the_fourth_releases_package_is_ranked_and_a_run_is_confirmed_by_its_weights(quick_cli, tmp_path):
+    root = unpack(FOURTH / "package.tar.gz", tmp_path)
+    reply = json.loads(quick_cli("score", root, "--json")[1])
+    assert (reply["ranking"][0]["rank"], reply["scores"][0]["rcp_test"][:6]) == (1, "Passed"), reply
+    status, out, _ = quick_cli("review", root / "results/cpu/puzzle/result_0.txt", "--replay", "--steps=2", "--json")
+    passed = {test["test"] for test in json.loads(out.splitlines()[-1])["tests"] if test["status"] == "passed"}
+    assert (status, {"weights", "replay"} <= passed) == (0, True), out
 
 
 def test_an_unchanged_benchmark_keeps_its_references_and_its_table(tmp_path):
@@ -277,6 +294,7 @@ def test_the_fourth_rules_keep_their_benchmarks(stored):
     assert [on_record.value(key) for key in RECIPE_KEYS] == [as_stored.value(key) for key in RECIPE_KEYS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("made_under", "warns"), [(3, False), (2, True)])
 def test_references_of_the_third_rules_serve_the_fourth_without_a_warning(cli, submission, tmp_path, made_under, warns):
     path = tmp_path / "rcp.json"

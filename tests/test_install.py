@@ -22,6 +22,9 @@ def install(tmp_path):
     (stand_ins / "pip").mkdir(parents=True)
     (stand_ins / "pip/__init__.py").touch()
     (stand_ins / "pip/__main__.py").write_text("import sys; print(*sys.argv[1:], file=open('pip.txt', 'a'))")
+    python = stand_ins / "python"  # putting the real pip into each .venv would take seconds
+    python.write_text(f'#!/bin/sh\n[ "$2" = venv ] && set -- "$@" --without-pip\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
 
     def run(*flags, gpu=None, hip=None):
         for name in ("nvidia-smi", "amd-smi", "rocm-smi"):
@@ -29,7 +32,7 @@ def install(tmp_path):
             (stand_ins / name).chmod(0o755)
         if gpu == "amd-smi":
             (stand_ins / "torch.py").write_text(f"class version:\n    hip = {hip!r}")
-        paths = {"PATH": f"{stand_ins}:{os.environ['PATH']}", "PYTHONPATH": str(stand_ins), "PYTHON": sys.executable}
+        paths = {"PATH": f"{stand_ins}:{os.environ['PATH']}", "PYTHONPATH": str(stand_ins), "PYTHON": str(python)}
         return subprocess.run(
             [tmp_path / "scripts/install.sh", *flags], env=os.environ | paths, capture_output=True, text=True
         )

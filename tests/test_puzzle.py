@@ -9,6 +9,8 @@ import pytest
 from reasoning_grpo.data.puzzles import DIFFICULTIES, OPERATORS, all_puzzles, puzzles
 from tests.miniature import read_rows
 
+pytestmark = pytest.mark.slow
+
 EQUATION = re.compile(r"(-?\d+) ([-+×]) (\d+) = (-?\d+)")
 
 
@@ -26,7 +28,6 @@ def test_each_problem_has_one_solution_and_none_is_in_two_splits():
     )
 
 
-@pytest.mark.slow
 def test_a_seeded_run_reaches_the_target_by_reasoning_longer(quick_cli, tmp_path):
     def accuracy(*settings):
         status, out, err = quick_cli("evaluate", "puzzle", "system.engine=transformers", *settings, "--json")

@@ -7,13 +7,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 from scripts import qualify
 from scripts.qualify import Stage
-from tests.processes import DEADLINE, ROOT, is_alive
-
-pytestmark = pytest.mark.slow
+from tests.processes import DEADLINE, ROOT, python
 
 
 def stage(name, program, **options):
@@ -25,24 +24,31 @@ def summary(folder):
     return {result["stage"]: (result["status"], result["detail"]) for result in stages}
 
 
+@pytest.mark.slow
 def test_it_goes_on_past_every_kind_of_failure(tmp_path):
     stages = [
         stage("crash", "raise OSError('no driver')", describe=qualify.describe_bench),
         stage("silent", "import os; os._exit(7)"),
-        stage("hang", "import os, time; print(os.getpid()); time.sleep(999)"),
         stage("needless", "1 / 0", why_skipped=lambda: "No GPU."),
         stage("honest", "print('12 tokens/s')"),
     ]
-    assert qualify.qualify(stages, tmp_path, "host", seconds=2, secrets=[]) == 1
+    assert qualify.qualify(stages, tmp_path, "host", DEADLINE, secrets=[]) == 1
     assert summary(tmp_path) == {
         "crash": ("failed", "OSError: no driver"),
         "silent": ("failed", "It ended with status 7."),
-        "hang": ("failed", "It did not finish in 2 s (--minutes)."),
         "needless": ("skipped", "No GPU."),
         "honest": ("passed", "12 tokens/s"),
     }
-    assert not is_alive(int((tmp_path / "hang.txt").read_text()))
     assert qualify.qualify(stages[-2:], tmp_path, "host", DEADLINE, secrets=[]) == 0
+
+
+def test_a_stage_that_hangs_is_ended_and_the_next_has_its_turn(tmp_path):
+    program = f"import time; time.sleep(999)  # {tmp_path}"
+    stages = [stage("hang", program), stage("next", "", why_skipped=lambda: "No GPU.")]
+    assert qualify.qualify(stages, tmp_path, "host", seconds=0.5, secrets=[]) == 1
+    assert [status for status, _ in summary(tmp_path).values()] == ["failed", "skipped"]
+    assert "--minutes" in summary(tmp_path)["hang"][1]
+    assert not [process for process in psutil.process_iter(["cmdline"]) if program in (process.info["cmdline"] or [])]
 
 
 def test_no_secret_or_home_folder_is_left_even_after_an_interruption(tmp_path):
@@ -93,6 +99,7 @@ def test_bad_input_is_refused_before_any_stage(monkeypatch, tmp_path, argument, 
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.slow
 def test_the_script_names_an_interpreter_that_cannot_run_it(tmp_path):
     def script(python):
         program = [ROOT / "scripts/qualify.sh", "--only=tests", "system=cpu", f"output_dir={tmp_path}"]
@@ -105,8 +112,10 @@ def test_the_script_names_an_interpreter_that_cannot_run_it(tmp_path):
     assert (script(sys.executable).returncode, summary(tmp_path)["tests"][0]) == (0, "skipped")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
-def test_the_summary_has_the_figures_of_the_real_commands(benchmark_file, tmp_path):
+def test_the_summary_has_the_figures_of_the_real_commands(benchmark_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", python())
     stages = qualify.plan_stages(
         tmp_path, ["system=cpu", "system.engine=transformers"], "cpu", str(benchmark_file), trained=str(benchmark_file)
     )

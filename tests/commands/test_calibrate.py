@@ -24,8 +24,6 @@ from reasoning_grpo.tools.review.scoring.references import References, shipped_r
 from reasoning_grpo.training.learner import Learner
 from tests.processes import ROOT
 
-pytestmark = pytest.mark.slow
-
 
 def curve(*accuracies):
     return [Evaluation(100 * place, 0, accuracy) for place, accuracy in enumerate(accuracies, 1)]
@@ -91,14 +89,12 @@ def test_a_hub_model_is_pinned_to_the_commit_that_ran(models, tmp_path):
     assert (model.revision, model.sha256) == ("a" * 40, model_sha256(models()))
 
 
+@pytest.mark.slow
 def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchmark_file, tmp_path, monkeypatch):
     root, updates, seeds = tmp_path / "calibration", itertools.count(1), itertools.count(1)
     settings = [benchmark_file, "seed=null", "max_steps=12", "--seeds=3", "--other-seeds=3", "--prompts=8"]
     settings = ["calibrate", *settings, "optimizer.learning_rate=0.0005", f"output_dir={root}"]
     monkeypatch.setattr("reasoning_grpo.launch.inputs.secrets.randbits", lambda bits: next(seeds))
-    monkeypatch.setattr(
-        "matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write('<svg width="300pt" height="200pt"/>')
-    )
 
     def interrupted(self, step, groups, probes, update=Learner.update):
         if step == 2 and next(updates) == 2:
@@ -186,6 +182,7 @@ def measured(tmp_path):
     return config
 
 
+@pytest.mark.slow
 def test_a_dry_run_and_a_plan_price_the_same_runs(cli, measured, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     hours = json.loads(cli("plan", "deepscaler", "system=8xh100", "--bench", tmp_path, "--json")[1])["device_hours"]

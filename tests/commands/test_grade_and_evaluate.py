@@ -13,6 +13,7 @@ def verdicts(out):
     return [json.loads(line) for line in out.splitlines()]
 
 
+@pytest.mark.slow
 def test_grade_prints_a_verdict_for_each_row_in_order(cli, tmp_path):
     rows = [
         {"answer": 7, "completion": r"\boxed{7} in 2 steps"},
@@ -57,6 +58,7 @@ def test_the_interval_is_wilsons(correct, total):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_evaluate_scores_the_model_that_it_is_given(benchmark_file, models, tmp_path):
     import torch

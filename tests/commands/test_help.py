@@ -36,6 +36,7 @@ def test_every_command_is_in_one_users_section(help_text):
         assert name in names[user]
 
 
+@pytest.mark.slow
 def test_no_description_is_truncated(help_text):
     text = help_text()
     assert max(map(len, text.splitlines())) <= 80
@@ -43,6 +44,7 @@ def test_no_description_is_truncated(help_text):
         assert letters(name + command.help) in letters(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [[], ["run"], ["plan"]])
 def test_the_benchmarks_are_named(help_text, command):
     assert "tiny" in BENCHMARKS

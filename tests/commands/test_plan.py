@@ -1,7 +1,6 @@
 import json
 import re
 import subprocess
-import sys
 from statistics import fmean
 
 import pytest
@@ -19,7 +18,7 @@ from reasoning_grpo.tools.plan.step_time import (
     _Engine,
     synthetic_lengths,
 )
-from tests.processes import DEADLINE, ROOT
+from tests.processes import DEADLINE, ROOT, python
 from tests.training.parity import make_learner
 
 
@@ -46,6 +45,7 @@ def test_a_system_file_is_free_and_combines_with_any_benchmark(system, monkeypat
             assert fits == (config.system.ranks >= {"deepseek_v3": 512, "qwen3_30b": 32}.get(benchmark, 1))
 
 
+@pytest.mark.slow
 def test_deepseek_v3_fits_512_gpus(cli):
     result = plan(cli, "deepseek_v3", "system=64x8xh100")
     assert result["fits"]
@@ -61,6 +61,7 @@ def test_deepseek_v3_fits_512_gpus(cli):
     assert "estimates, not measurements" in out
 
 
+@pytest.mark.slow
 def test_deepseek_v3_needs_expert_parallelism(cli):
     assert plan(cli, "deepseek_v3", "system=64x8xh100", "system.expert_ranks=1")["change"] == {
         "system.expert_ranks": None
@@ -69,8 +70,10 @@ def test_deepseek_v3_needs_expert_parallelism(cli):
     assert (status, "does not divide the model's 256 experts" in err) == (2, True)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
 def test_the_rehearsal_agrees_with_the_plan_and_with_arithmetic():
-    program = [sys.executable, ROOT / "perf/rehearse.py", "--layers=5"]
+    program = [python(), ROOT / "perf/rehearse.py", "--layers=5"]
     result = json.loads(subprocess.check_output(program, timeout=DEADLINE).splitlines()[-1])
     assert result["peak_gib"] == pytest.approx(result["plan_gib"], rel=0.15)
     # Two layers have experts. Each micro-batch has the reference's pass, the policy's, its recomputation and the
@@ -80,8 +83,10 @@ def test_the_rehearsal_agrees_with_the_plan_and_with_arithmetic():
     assert result["collectives"]["all-to-all over 128"] == {"bytes": pytest.approx(sent, rel=1e-3), "calls": exchanges}
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
 def test_the_heads_kernels_make_three_products_and_move_14_bytes_per_logit():
-    program = [sys.executable, ROOT / "perf/rehearse.py", "gsm8k_small", "system=1xh100", "--layers=1", "--kernels"]
+    program = [python(), ROOT / "perf/rehearse.py", "gsm8k_small", "system=1xh100", "--layers=1", "--kernels"]
     result = json.loads(subprocess.check_output(program, timeout=DEADLINE).splitlines()[-1])
     head, vocabulary, width = result["per_token"]["head"], 151_936, 896
     assert head["flops"] == pytest.approx(3 * 2 * vocabulary * width, rel=0.01)
@@ -89,10 +94,12 @@ def test_the_heads_kernels_make_three_products_and_move_14_bytes_per_logit():
     assert result["peak_gib"] == pytest.approx(result["plan_gib"], rel=0.15)
 
 
+@pytest.mark.slow
 def test_saving_deepseek_v3_gathers_no_whole_layer_of_experts(cli):
     assert plan(cli, "deepseek_v3", "system=64x8xh100")["gib"]["saving"]["gathered weights"] < 8  # a layer has 42
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [40, 16])
 def test_the_advice_makes_it_fit(cli, memory):
     small = ["gsm8k", f"system.device_memory_gib={memory}"]
@@ -125,6 +132,7 @@ def test_no_number_of_gpus_is_faster_than_the_longest_completion(cli):
     assert 0.9 * alone < seconds(cli, 32)["generation"] < 1.2 * alone
 
 
+@pytest.mark.slow
 def test_segments_hide_the_tail_and_disaggregated_workers_overlap_only_with_spare_staleness(cli):
     whole, segmented = seconds(cli, 4), seconds(cli, 4, "rollout.segments=8", "rollout.max_lag=7")
     assert (whole["training"], whole["step"] > 2.3 * segmented["step"]) == (segmented["training"], True)
@@ -145,6 +153,7 @@ def test_the_simulated_engine_matches_a_worked_example():
     assert engine.seconds([Segment(10, 4), Segment(10, 4)]) == 32 + 6 * 100 + 2 * 4 * 12
 
 
+@pytest.mark.slow
 def test_only_a_job_on_several_nodes_pays_for_the_network(cli):
     def sync(nodes, *rates):
         job = ["openmath", "system=8xh100", f"system.nodes={nodes}", f"system.ranks={8 * nodes}"]
@@ -174,6 +183,7 @@ def test_fp8_halves_the_projections_and_the_cache(cli):
     assert engine(*fp8, "system.engine=transformers") == (weights, cache)  # it ignores them
 
 
+@pytest.mark.slow
 def test_the_transformers_engine_takes_a_cache_up_to_its_cap_and_frees_it(cli):
     def memory(*keys):
         return plan(cli, "deepscaler", "system=1xh100", "system.engine=transformers", *keys)["gib"]
@@ -196,6 +206,7 @@ def test_completions_that_the_model_cannot_hold_are_refused(cli):
     assert (status, "the model holds 32768 tokens" in err) == (2, True)
 
 
+@pytest.mark.slow
 def test_no_second_node_is_advised_where_one_fits(cli):
     job = ["openmath", "system=8xh100", "model.name=Qwen/Qwen3-30B-A3B", "rollout.max_new_tokens=3584"]
     change = plan(cli, *job, "loss.kl_weight=0")["change"]

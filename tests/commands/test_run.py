@@ -1,9 +1,6 @@
 """Whole runs through the command line, with real ranks."""
 
 import json
-import os
-import signal
-import sys
 
 import pytest
 
@@ -14,10 +11,8 @@ from reasoning_grpo.output.log import read_log
 from tests import miniature
 from tests.conftest import ranks_in_this_process
 from tests.miniature import read_rows
-from tests.processes import DEADLINE, ROOT, command, running
+from tests.processes import ROOT, command
 from tests.tampering import failed_rules
-
-pytestmark = pytest.mark.slow
 
 PHASES = ["generation", "verification", "selection", "training", "weight_sync", "evaluation"]
 
@@ -60,6 +55,8 @@ def test_only_the_chosen_step_is_traced(finished_run):
     assert '"weight_sync"' in trace.read_text()
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
 def test_the_saved_config_repeats_the_run_on_two_ranks(finished_run, tmp_path):
     first, _ = finished_run
     process = command("run", first / "config.yaml", "system.ranks=2", "max_steps=3", "eval.target=1", cwd=tmp_path)
@@ -97,6 +94,7 @@ def test_a_published_recipe_runs_on_vllm_in_bfloat16(cli, job, models, benchmark
     assert status == 0, out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("benchmark", "kind"),
     [("tiny", "llama"), ("gsm8k", "qwen2"), ("openmath", "qwen2"), ("deepseek_v3", "deepseek_v3_fp8")],
@@ -114,6 +112,7 @@ def test_every_shipped_benchmark_makes_a_step(quick_cli, models, benchmark_file,
     assert provisional == (benchmark != "tiny")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_a_guard_stops_the_run_with_one_message(benchmark_file, tmp_path):
     process = command("run", benchmark_file, "rollout.max_logprob_gap=1e-12", f"output_dir={tmp_path}")
@@ -121,25 +120,6 @@ def test_a_guard_stops_the_run_with_one_message(benchmark_file, tmp_path):
     assert process.stderr.count("not running the trainer's model") == 1
     assert "Traceback" not in process.stderr
     assert read_log(tmp_path).first("run_stop").metadata["status"] == "aborted"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(
-    ("number", "message"),
-    [
-        (signal.SIGINT, "Stopped by SIGINT"),
-        (signal.SIGKILL, ""),
-    ],
-)
-def test_a_signal_leaves_no_process_and_no_success(benchmark_file, tmp_path, number, message):
-    endless = ["max_steps=100000", "eval.first_samples=9999999", f"output_dir={tmp_path}"]
-    with running("run", benchmark_file, *endless) as (launcher, _):
-        os.kill(launcher.pid, number)
-        _, err = launcher.communicate(timeout=DEADLINE)
-    assert launcher.returncode == (3 if message else -number)
-    assert message in err
-    assert "Traceback" not in err
-    assert not read_log(tmp_path).succeeded
 
 
 def test_an_existing_folder_is_never_overwritten(cli, benchmark_file, tmp_path):

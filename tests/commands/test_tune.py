@@ -20,8 +20,6 @@ from reasoning_grpo.tools.bench.search import Trials
 from reasoning_grpo.training.fsdp.trainer import FsdpTrainer
 from tests.processes import ROOT, command
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_start")]
-
 FAULTY = "tests.rollout.faulty_engines"
 
 
@@ -49,6 +47,7 @@ class LeavingWorkOut(FsdpTrainer):
         return super().forward_backward(micro_batches, loss_tokens)
 
 
+@pytest.mark.slow
 def test_the_fastest_is_written_and_a_refusal_is_a_row(quick_cli, benchmark_file, tmp_path):
     output = tmp_path / "best.yaml"
     slow = tmp_path / "slow.yaml"
@@ -67,6 +66,8 @@ def test_the_fastest_is_written_and_a_refusal_is_a_row(quick_cli, benchmark_file
     assert sorted(path.name for path in tmp_path.iterdir()) == ["best.yaml", "slow.yaml"]
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
 def test_real_ranks_that_run_out_of_memory_are_a_row(benchmark_file, tmp_path):
     settings = [f"system.engine={FAULTY}:Oversized", "system.rollout_ranks=0,5", "--steps=1"]
     process = command("tune", benchmark_file, *settings, "-o", tmp_path / "best.yaml", cwd=ROOT)
@@ -82,6 +83,7 @@ def test_starting_settings_that_fail_are_replaced(quick_cli, benchmark_file, tmp
     assert 0 < float(re.search(r"differs from the default's by (\S+)", out)[1]) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cheats", [False, True])
 def test_a_winner_must_keep_the_gradient(quick_cli, benchmark_file, tmp_path, monkeypatch, cheats):
     monkeypatch.setattr("reasoning_grpo.tools.bench.search.is_faster", lambda *_: True)
@@ -159,6 +161,7 @@ def test_lists_are_told_from_settings():
     assert (choices["system.rollout_ranks"], choices["system.engine_tensor_parallel"]) == ([0, 4, 2], [2])
 
 
+@pytest.mark.slow
 def test_segments_are_tried_with_the_lag_that_they_need(quick_cli, benchmark_file, tmp_path, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.tools.bench.search.is_faster", lambda *_: True)
     settings = ["selection.min_candidates=null", "rollout.segments=1,3", "--steps=1"]

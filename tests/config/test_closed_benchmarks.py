@@ -14,8 +14,6 @@ from reasoning_grpo.models.folders import fetch_model, model_sha256
 from reasoning_grpo.output.log import read_log
 from tests.processes import ROOT
 
-pytestmark = pytest.mark.slow
-
 VARIABLE = "REASONING_GRPO_BENCHMARKS"
 
 
@@ -26,6 +24,7 @@ def folder(made_submission, tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 def test_a_reviewer_needs_the_same_definition(quick_cli, folder, tmp_path, monkeypatch):
     runs, definition = [tmp_path / f"seed_{seed}" for seed in (1, 2, 3)], folder / "sevens.yaml"
     for seed, run in enumerate(runs, 1):
@@ -39,10 +38,10 @@ def test_a_reviewer_needs_the_same_definition(quick_cli, folder, tmp_path, monke
     assert quick_cli("review", run)[0] == 0
     definition.write_text(definition.read_text().replace("max_steps: 40", "max_steps: 41"))
     status, out, _ = quick_cli("review", run)
-    assert (status, "[definition]" in out, "The one here has" in out) == (1, True, True), out
+    assert (status, "error [definition]" in out) == (1, True), out
     monkeypatch.delenv(VARIABLE)
     status, out, _ = quick_cli("review", run)
-    assert (status, "You lack it" in out, VARIABLE in out) == (1, True, True), out
+    assert (status, "error [definition]" in out, VARIABLE in out) == (1, True, True), out
 
 
 def test_it_cannot_replace_a_shipped_name_and_must_give_its_own(folder, monkeypatch):

@@ -9,6 +9,7 @@ from reasoning_grpo.config import load_config, save_config
 from reasoning_grpo.config.definitions import shipped
 from reasoning_grpo.config.schema import KEYS
 from reasoning_grpo.errors import BadInput
+from tests.refusals import refused
 
 
 @pytest.fixture
@@ -55,18 +56,8 @@ def test_a_file_saved_on_windows(from_file, encoding):
         (["rollout.top_p=0.9"], "not a config key"),
         (["seed=1", "seed=2"], "seed is repeated"),
         (["seed", "1"], "Expected key=value"),
-        (["max_steps=2.5"], "max_steps: .*integer"),
-        (["max_steps=true"], "max_steps: .*integer"),
-        (["max_steps=0"], "max_steps: .*greater"),
-        (["optimizer.learning_rate=nan"], "learning_rate: .*finite"),
         (["system.engine=vlm"], r"system\.engine: .*Did you mean vllm"),
-        (["selection.bounds=0.5"], "selection.bounds: .*list"),
         (["selection.bounds=[0,"], "not valid YAML"),
-        (["selection.bounds=[0.9,0.1]"], "admit no group"),
-        (["selection.candidates=2"], r"candidates \(2\) must be at least"),
-        (["selection.min_candidates=9"], "min_candidates"),
-        (["selection.group_size=1"], "group_size"),
-        (["prompt.template=hello"], "must contain {question}"),
         (["eval.target=0.1"], r"eval\.target is fixed at 0\.6.*\nAdd division=open"),
         (["benchmark=mine"], "closed division has only"),
         (["system=nothing"], "neither a YAML file nor one of the systems"),
@@ -75,6 +66,19 @@ def test_a_file_saved_on_windows(from_file, encoding):
 def test_bad_overrides(overrides, message):
     with pytest.raises(BadInput, match=message):
         load_config("tiny", overrides)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        *("max_steps=2.5", "max_steps=true", "max_steps=0", "optimizer.learning_rate=nan", "prompt.template=hello"),
+        *("selection.bounds=0.5", "selection.bounds=[0.9,0.1]", "selection.candidates=2"),
+        *("selection.min_candidates=9", "selection.group_size=1"),
+    ],
+)
+def test_a_bad_value_is_refused_by_its_key(override):
+    with refused(override.partition("=")[0]):
+        load_config("tiny", [override])
 
 
 @pytest.mark.parametrize(
@@ -125,6 +129,7 @@ def test_a_system_file_holds_only_free_keys(tmp_path):
         load_config("tiny", [f"system={system}"])
 
 
+@pytest.mark.slow
 @given(st.sampled_from(list(KEYS)), st.text(max_size=12))
 def test_any_override_loads_or_is_explained(key, text):
     try:

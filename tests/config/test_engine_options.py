@@ -8,6 +8,7 @@ from reasoning_grpo.config import changed, closed_division_violations, load_conf
 from reasoning_grpo.config.definitions import CONFIGS
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.output.log import read_log
+from tests.refusals import refused
 
 KEY = "system.engine_options"
 
@@ -42,6 +43,7 @@ JSON_VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(JSON_VALUES)
 @example(EXACT)
 def test_an_option_keeps_its_exact_value_through_changes_and_saving(tmp_path_factory, value):
@@ -64,7 +66,7 @@ def test_json_in_a_file_is_taken_as_it_is(tmp_path):
 @pytest.mark.parametrize("name", ["vllm", "reasoning_grpo.rollout.vllm.engine:VllmEngine"])
 def test_our_engine_has_one_rule_under_any_name(name):
     assert load_config("tiny", [f"system.engine={name}"]).system.engine == "vllm"
-    with pytest.raises(BadInput, match="logprobs_mode is refused"):
+    with refused(KEY):
         load_config("tiny", [f"system.engine={name}", f"{KEY}.logprobs_mode=raw_logprobs"])
 
 
@@ -94,6 +96,7 @@ def test_only_the_open_division_may_speculate(engine, option):
     assert bool(closed_division_violations(config, rules_version=3)) == (engine == "vllm")
 
 
+@pytest.mark.slow
 def test_the_log_holds_the_options_and_the_true_precisions(quick_cli, benchmark_file, tmp_path):
     settings = [benchmark_file, "max_steps=1", f"{KEY}.kv_cache_dtype=fp8_e4m3"]
     for engine, attention in (("tests.rollout.faulty_engines:Quantised", "fp8"), ("transformers", "fp32")):

@@ -51,6 +51,7 @@ def test_a_changed_benchmark_shows(tmp_path, monkeypatch):
     assert [version for version in DIGESTS if rules_digest(version) != DIGESTS[version]] == [5]
 
 
+@pytest.mark.slow
 def test_the_words_of_grading_contract_5_are_unchanged():
     lists = tomllib.loads((ROOT / "reasoning_grpo/verifier/words.toml").read_text(encoding="utf-8"))
     assert digest(lists) == "91cc372a212c6039"

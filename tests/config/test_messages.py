@@ -12,6 +12,7 @@ NUMERIC = [name for name, key in KEYS.items() if {int, float} & {key.field.annot
 NUMERIC = [name for name in NUMERIC if get_origin(KEYS[name].field.annotation) is not tuple]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", ["1e300", "9" * 400])
 def test_no_huge_number_gives_a_traceback(quick_cli, benchmark_file, tmp_path, value):
     for name in NUMERIC:

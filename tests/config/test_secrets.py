@@ -63,6 +63,8 @@ def test_a_reference_to_a_variable_that_is_not_set_is_refused(cli, benchmark_fil
     assert (status, "NO_SUCH_NAME is not set" in err, (tmp_path / "run").exists()) == (2, True, False), err
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
 def test_a_rank_gets_its_exact_options_and_no_output_holds_their_secrets(benchmark_file, tmp_path):
     run, password = tmp_path / "run", "correct-horse"
     variables = {"FIRST": SECRET, "SECOND": f"http://me:{password}@127.0.0.1:1"}

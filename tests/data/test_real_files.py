@@ -84,6 +84,7 @@ def with_settings(model, folder, settings):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", json.loads((FILES / "config_leftovers.json").read_text()), ids=str)
 def test_a_setting_that_says_how_to_run_a_model_changes_nothing(quick_cli, benchmark_file, models, tmp_path, case):
     model = models(case["miniature"])
@@ -103,6 +104,7 @@ def test_the_context_follows_yarn(quick_cli, benchmark_file, models, tmp_path):
     assert context_length(ROOT / "configs/models/deepseek-ai/DeepSeek-V3-Base") == 163840  # scaled already
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reward", "status", "message"),
     [("batched", 2, "failed on all"), ("silent", 1, "every group of step 1 was filtered out")],

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 from hypothesis import given
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 
 from reasoning_grpo.distributed.layout import EngineLayout, Layout
 from tests import comparing
-from tests.processes import DEADLINE, ROOT, command
+from tests.processes import DEADLINE, ROOT, command, python
 
 
 @given(st.integers(1, 9), st.integers(1, 3), st.integers(0, 2), st.lists(st.integers(1, 20), max_size=9))
@@ -26,6 +25,7 @@ def test_each_problem_and_the_whole_are_spread_evenly_over_the_engines(engines, 
     assert [rank for first in layout.engines for rank in layout.engine_peers(first + size - 1)] == [*layout.generators]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_more_engines_than_prompts_change_no_sample(quick_cli, benchmark_file, tmp_path):
     settings = [benchmark_file, "prompts_per_step=2", "max_steps=4", "selection.min_candidates=5", "data.eval_limit=2"]
@@ -38,6 +38,8 @@ def test_more_engines_than_prompts_change_no_sample(quick_cli, benchmark_file, t
     )  # so some groups were topped up
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
 def test_the_benchmark_of_rank_0_runs():
-    program = [sys.executable, ROOT / "perf/bench_first_rank.py", "--tokens=4"]
+    program = [python(), ROOT / "perf/bench_first_rank.py", "--tokens=4"]
     assert json.loads(subprocess.check_output(program, timeout=DEADLINE))["answers"] == 4096

@@ -1,36 +1,34 @@
 """Separate rollout workers, lag, and engines that span ranks."""
 
-import os
 import shutil
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reasoning_grpo.config import load_config
 from reasoning_grpo.models.weights import buckets
 from reasoning_grpo.output.folder import RunFolder
 from reasoning_grpo.output.log import read_log
 from tests import comparing, miniature
 from tests.miniature import read_rows
-from tests.processes import DEADLINE, command, nodes
-
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_start")]
+from tests.processes import DEADLINE, command, nodes, rank_process
+from tests.refusals import refused
 
 ONE_EACH = ["system.ranks=2", "system.rollout_ranks=1", "system.sync_bucket_mib=0.05"]
 VLLM = ["system.engine=vllm", "system.engine_cpu_cache_gib=0.1"]
 
 
 def finish(status, *arguments):
-    # Under tensor parallelism vLLM would spend a minute compiling one mask.
-    process = command(*arguments, env=os.environ | {"TORCH_COMPILE_DISABLE": "1"})
+    process = command(*arguments)
     assert process.returncode == status, process.stderr
     assert "Traceback" not in process.stderr
     return process.stdout
 
 
+@pytest.mark.usefixtures("warm_start")
 @pytest.mark.vllm
 def test_separate_workers_repeat_the_segments_of_a_shared_engine_of_two_ranks(quick_cli, benchmark_file, tmp_path):
     shared, separate = tmp_path / "shared", tmp_path / "separate"
@@ -45,6 +43,7 @@ def test_separate_workers_repeat_the_segments_of_a_shared_engine_of_two_ranks(qu
     assert quick_cli("replay", shared, "system.ranks=1")[0] == 0
 
 
+@pytest.mark.usefixtures("warm_start")
 @pytest.mark.vllm
 def test_stacked_experts_are_divided_within_a_tensor_parallel_engine(models, tmp_path):
     """The guard and the read-back judge each sync. The next test has whole experts on each rank."""
@@ -55,6 +54,7 @@ def test_stacked_experts_are_divided_within_a_tensor_parallel_engine(models, tmp
     assert max(row["logprob_gap"] for row in comparing.metrics(tmp_path)) < 1e-4
 
 
+@pytest.mark.usefixtures("warm_start")
 @pytest.mark.vllm
 def test_deepseek_v3_over_two_nodes_is_killed_and_resumes_to_the_same_bits(
     cli, quick_cli, benchmark_file, models, tmp_path
@@ -70,8 +70,7 @@ def test_deepseek_v3_over_two_nodes_is_killed_and_resumes_to_the_same_bits(
     # One launch serves twice: it is killed, and its first three steps are the unbroken run.
     with nodes(2, *run, "max_steps=999", f"output_dir={unbroken}") as (first, second):
         assert any(line.rstrip().endswith("step_000003") for line in first.stdout), first.stderr.read()
-        (worker,) = (one for one in psutil.Process(second.pid).children() if rank_of(one) == "2")
-        worker.kill()
+        rank_process(second, 2).kill()
         _, err = finish_all([3, 3], [first, second])[1]
     assert "Rank 5 (rollout worker 1) was killed by SIGKILL" in err
     rows, log = comparing.metrics(unbroken)[:3], read_log(unbroken)
@@ -109,10 +108,7 @@ def finish_all(statuses, launchers):
     return outputs
 
 
-def rank_of(process):
-    return process.environ().get("LOCAL_RANK")
-
-
+@pytest.mark.slow
 def test_lag_is_fixed_and_recorded(quick_cli, benchmark_file, finished_run, tmp_path):
     assert quick_cli("run", benchmark_file, "rollout.max_lag=1", f"output_dir={tmp_path}")[0] == 0
     assert read_log(tmp_path).value("rollout.max_lag") == 1
@@ -128,6 +124,7 @@ def test_lag_is_fixed_and_recorded(quick_cli, benchmark_file, finished_run, tmp_
     assert quick_cli("audit", tmp_path)[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [0, 1, 5])
 @pytest.mark.parametrize(("engine", "step"), [("Deaf", 2), ("Late", 3)])
 def test_the_guard_catches_an_engine_that_takes_the_weights_and_does_not_use_them(
@@ -139,23 +136,33 @@ def test_the_guard_catches_an_engine_that_takes_the_weights_and_does_not_use_the
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("settings", "key"),
     [
-        (["system.rollout_ranks=1"], "leaves no trainer"),
-        (["system.ranks=3", "system.nodes=2"], "must divide system.ranks (3)"),
-        (["system.ranks=4", "system.rollout_ranks=1", "system.shard_ranks=2"], "ranks that train (3)"),
-        (["system.engine=auto", "system.engine_tensor_parallel=2"], "ranks that generate (1)"),
-        (["system.ranks=2", "system.engine_tensor_parallel=2"], "needs system.engine=vllm"),
-        (["system.engine=auto", "system.ranks=3", "system.engine_tensor_parallel=3"], "4 attention heads"),
-        (["system.ranks=4", "system.expert_ranks=3"], "share a copy of the model (4)"),
-        (["rollout.max_lag=16"], "less than or equal to 15"),
-        (["rollout.max_lag=2", "rollout.segments=4"], "Set rollout.max_lag=3 or more"),
-        (["rollout.max_lag=1", "rollout.segments=2"], "Set selection.min_candidates=null"),
-        (["rollout.max_lag=1", "loss.importance_cap=null"], "needs loss.importance_cap"),
-        (["system.engine=nowhere:Engine"], "cannot import nowhere:Engine"),
+        (["system.rollout_ranks=1"], "system.rollout_ranks"),
+        (["system.ranks=3", "system.nodes=2"], "system.nodes"),
+        (["system.ranks=4", "system.rollout_ranks=1", "system.shard_ranks=2"], "system.shard_ranks"),
+        (["system.engine=auto", "system.engine_tensor_parallel=2"], "system.engine_tensor_parallel"),
+        (["system.ranks=2", "system.engine_tensor_parallel=2"], "system.engine_tensor_parallel"),
+        (["system.ranks=4", "system.expert_ranks=3"], "system.expert_ranks"),
+        (["rollout.max_lag=16"], "rollout.max_lag"),
+        (["rollout.max_lag=2", "rollout.segments=4"], "rollout.segments"),
+        (["rollout.max_lag=1", "rollout.segments=2"], "selection.min_candidates"),
+        (["rollout.max_lag=1", "loss.importance_cap=null"], "rollout.max_lag"),
     ],
 )
-def test_an_impossible_layout_is_refused(quick_cli, benchmark_file, tmp_path, settings, message):
+def test_an_impossible_layout_is_refused(benchmark_file, settings, key):
+    with refused(key):
+        load_config(str(benchmark_file), settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["system.engine=auto", "system.ranks=3", "system.engine_tensor_parallel=3"], "4 attention heads"),
+        (["system.engine=nowhere:Engine"], "nowhere:Engine"),
+    ],
+)
+def test_an_engine_that_cannot_start_is_refused(quick_cli, benchmark_file, tmp_path, settings, message):
     status, _, err = quick_cli("run", benchmark_file, *settings, f"output_dir={tmp_path}")
     assert (status, message in err) == (2, True), err
 

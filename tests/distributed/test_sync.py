@@ -35,10 +35,12 @@ def run(quick_cli, benchmark_file, models, tmp_path):
     return in_bfloat16
 
 
+@pytest.mark.slow
 def test_an_honest_sync_passes(run):
     assert run() == (1, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "message"),
     [("Late", "version 2 failed"), ("Swapping", "such as model.layers.0.mlp.experts.0."), ("Deaf", "left out")],
@@ -48,6 +50,7 @@ def test_an_engine_that_loads_the_wrong_weights_stops_the_run(run, engine, messa
     assert (status, message in err) == (3, True), err
 
 
+@pytest.mark.slow
 def test_a_trainer_that_sends_an_old_version_stops_the_run(run, monkeypatch):
     monkeypatch.setattr(Learner, "weights", lambda self, weights=Learner.weights: replace(weights(self), version=0))
     status, err = run()

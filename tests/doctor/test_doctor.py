@@ -36,8 +36,8 @@ def test_real_vllm_on_two_ranks(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "mistral", "mixtral", "qwen3_moe", "deepseek_v3_fp8"])
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen2", "mistral", "mixtral", "qwen3_moe", "deepseek_v3_fp8"])
 def test_every_architecture_has_a_miniature(quick_cli, benchmark_file, models, kind):
     status, out, _ = quick_cli(
         "doctor", benchmark_file, f"model.name={models(kind)}", *SEGMENTED, "rollout.max_lag=3", "--json"
@@ -61,6 +61,7 @@ def failing(quick_cli, benchmark_file, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "rows"),
     [
@@ -75,7 +76,6 @@ def failing(quick_cli, benchmark_file, monkeypatch):
         ("Forgetful", {"sleep and wake", "weight sync"}),
     ],
 )
-@pytest.mark.slow
 def test_a_broken_engine_fails_its_rows_only(failing, engine, rows):
     assert failing("engine", f"{FAULTY}:{engine}") == rows
 
@@ -85,11 +85,17 @@ def test_an_engine_that_ignores_seeds_fails_its_rows_only(failing):
     assert failing("engine", "system.engine=tests.replay.forgeries:OneSeed") == {"seeds", "sampling", "stop tokens"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sound_trainer_fails_no_row(failing, dtype, job, monkeypatch):
+    monkeypatch.setitem(vars(job), "dtype", dtype)
+    assert failing("trainer", "system.trainer=examples.plain_trainer:PlainTrainer") == set()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "rows"),
     [
-        ("PlainTrainer", set()),
         ("AveragingMicroBatches", {"gradients"}),
         ("NotClipping", {"clipping"}),
         ("LateWeights", {"weights"}),
@@ -99,21 +105,23 @@ def test_an_engine_that_ignores_seeds_fails_its_rows_only(failing):
         ("LosingAdam", {"checkpoint"}),
     ],
 )
-@pytest.mark.slow
-def test_a_broken_trainer_fails_its_rows_only(failing, trainer, rows, dtype, job, monkeypatch):
-    monkeypatch.setitem(vars(job), "dtype", dtype)
+def test_a_broken_trainer_fails_its_rows_only(failing, trainer, rows, job, monkeypatch):
+    monkeypatch.setitem(vars(job), "dtype", torch.bfloat16)  # whose limits are the loosest
     assert failing("trainer", f"system.trainer=tests.training.faulty_trainers:{trainer}") == rows
 
 
+@pytest.mark.slow
 def test_a_hang_does_not_end_the_rest_which_need_no_weights_and_no_unused_package(benchmark_file, models, tmp_path):
     settings = [config_only(models(), tmp_path), f"{FAULTY}:Stuck", "--seconds=15", "--json"]
-    process = command("doctor", benchmark_file, *settings, env=without_unused_packages(tmp_path))
+    with without_unused_packages(tmp_path) as environment:
+        process = command("doctor", benchmark_file, *settings, env=environment)
     rows = not_ok(process.stdout)
     assert (process.returncode, list(rows)) == (1, ["sleep and wake"])
     assert "did not finish in 15 s" in rows["sleep and wake"]["detail"]
     assert "faulty_engines.py" in process.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "variant", "dtype", "rows"),
     [
@@ -122,7 +130,6 @@ def test_a_hang_does_not_end_the_rest_which_need_no_weights_and_no_unused_packag
         ("tests.training.faulty_trainers:IgnoringTheObjective", "gspo", torch.bfloat16, {"loss variants"}),
     ],
 )
-@pytest.mark.slow
 def test_a_trainer_must_compute_the_variants_of_the_config(
     failing, models, job, monkeypatch, trainer, variant, dtype, rows
 ):
@@ -133,6 +140,7 @@ def test_a_trainer_must_compute_the_variants_of_the_config(
     assert failing("trainer", *settings) == rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "environment", "rows"),
     [
@@ -141,20 +149,20 @@ def test_a_trainer_must_compute_the_variants_of_the_config(
         ("tests.doctor.trainers:TurnByTurn", "null", set()),
     ],
 )
-@pytest.mark.slow
 def test_a_trainer_must_take_an_episode_as_one_completion(failing, trainer, environment, rows):
     settings = [f"system.trainer={trainer}", f"environment.name={environment}", "loss.objective=gspo"]
     assert failing("trainer", *settings) == rows
 
 
+@pytest.mark.slow
 def test_the_fsdp_trainer_is_held_to_the_same_checks(failing):
     assert failing("trainer", "system.trainer=tests.doctor.trainers:FaultyFsdp") == {"gradients", "checkpoint"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "rows"), [("SoundShards", set()), ("ReversedShards", {"weights"}), ("StaleShards", {"weights"})]
 )
-@pytest.mark.slow
 def test_a_trainers_shards_must_be_its_weights(failing, models, trainer, rows):
     settings = [f"system.trainer=tests.doctor.trainers:{trainer}", f"model.name={models('qwen3_moe')}"]
     assert failing("trainer", *settings) == rows

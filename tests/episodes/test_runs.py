@@ -1,9 +1,8 @@
 """Whole runs of `guess`: layouts, resuming, review and the report."""
 
 import json
-import os
 import shutil
-import signal
+from functools import partial
 
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -19,11 +18,9 @@ from reasoning_grpo.records import Status
 from tests import comparing
 from tests.conftest import ranks_in_this_process
 from tests.episodes.chat import ENVIRONMENTS
-from tests.miniature import read_rows
-from tests.processes import command, running
+from tests.miniature import last_of_each_key, read_rows
+from tests.processes import command, kill_all, running
 from tests.tampering import declare, failed_rules, rewrite
-
-pytestmark = pytest.mark.slow
 
 SMALL = [
     *("division=open", "seed=1", "max_steps=4", "prompts_per_step=6", "data.eval_limit=16", "eval.target=0.01"),
@@ -35,24 +32,23 @@ CUSTOM = f"{ENVIRONMENTS}:OwnReward"
 
 
 @pytest.fixture(scope="module")
-def made(job, tmp_path_factory):
-    def make(*settings):
-        folder = tmp_path_factory.mktemp("guess") / "run"
+def made(job, made_once):
+    def make(settings, folder):
         with ranks_in_this_process(job):
             assert run_command.run(load_config("guess", [*settings, f"output_dir={folder}"]), "guess", Node()) == 0
         return folder
 
-    return make
+    return lambda name, *settings: made_once(f"guess_{name}", partial(make, settings))
 
 
 @pytest.fixture(scope="module")
 def honest(made):
-    return made(*SEGMENTED)
+    return made("honest", *SEGMENTED)
 
 
 @pytest.fixture(scope="module")
 def custom(made):
-    return made(*SMALL, f"environment.name={CUSTOM}", "selection.min_candidates=4")
+    return made("custom", *SMALL, f"environment.name={CUSTOM}", "selection.min_candidates=4")
 
 
 @pytest.fixture
@@ -60,6 +56,7 @@ def copy(honest, tmp_path):
     return shutil.copytree(honest, tmp_path / "copy")
 
 
+@pytest.mark.slow
 def test_a_run_with_segments_is_confirmed_by_its_seeds(quick_cli, honest):
     status, out, _ = quick_cli("replay", honest, "--seed=1", "--json")
     replayed = json.loads(out.splitlines()[-1])
@@ -93,6 +90,7 @@ def no_turns(rows):
     del rows[0]["turns"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forge", "rule"),
     [(other_reply, "reply"), (claimed_failure, "reply"), (other_graded_text, "episode"), (no_turns, "episode")],
@@ -103,11 +101,13 @@ def test_the_audit_finds_a_forged_episode(cli, copy, forge, rule):
     assert (status, rule in failed_rules(out)) == (1, True)
 
 
+@pytest.mark.slow
 def test_an_episode_past_the_declared_max_turns_fails(cli, copy):
     declare(copy, "environment.max_turns", 4)
     assert "episode" in failed_rules(cli("audit", copy, "--json")[1])
 
 
+@pytest.mark.slow
 def test_a_reply_that_is_forged_only_in_the_token_ids_fails_the_replay(quick_cli, copy):
     """The model would have read the answer, where the row shows the true reply."""
     path, (first, *_) = RunFolder(copy).rollout_tokens(2), read_rows(RunFolder(copy).rollouts(2))[0]["turns"][0]
@@ -119,6 +119,7 @@ def test_a_reply_that_is_forged_only_in_the_token_ids_fails_the_replay(quick_cli
     assert (status, failed_rules(out.splitlines()[-1])) == (1, {"text"})
 
 
+@pytest.mark.slow
 def test_a_custom_environment_is_run_only_if_the_reviewer_names_it(quick_cli, custom, tmp_path):
     rewards = {reward for row in read_rows(RunFolder(custom).rollouts(1)) for reward in row["rewards"]}
     assert rewards == {0, 0.5, 1}
@@ -135,6 +136,7 @@ def test_a_custom_environment_is_run_only_if_the_reviewer_names_it(quick_cli, cu
     assert [test["status"] for test in json.loads(out)["tests"] if test["test"] == "replay"] == ["skipped"]
 
 
+@pytest.mark.slow
 def test_a_forged_reward_of_an_environment_fails(cli, custom, tmp_path):
     def forge(rows):
         row = next(row for row in rows if row["reward"] == 0)
@@ -145,12 +147,15 @@ def test_a_forged_reward_of_an_environment_fails(cli, custom, tmp_path):
     assert failed_rules(cli("audit", forged, "--environment", CUSTOM, "--json")[1]) == {"grading"}
 
 
+@pytest.mark.slow
 def test_an_environment_that_is_not_deterministic_is_not_called_a_forgery(quick_cli, made):
     fickle = f"{ENVIRONMENTS}:Fickle"
-    status, out, _ = quick_cli("replay", made(*SMALL, f"environment.name={fickle}"), "--environment", fickle, "--json")
+    run = made("fickle", *SMALL, f"environment.name={fickle}")
+    status, out, _ = quick_cli("replay", run, "--environment", fickle, "--json")
     assert (status, failed_rules(out), json.loads(out)["first_false_step"]) == (1, {"not-deterministic"}, None)
 
 
+@pytest.mark.slow
 def test_an_environment_that_never_works_stops_the_run(quick_cli, tmp_path):
     settings = [*SMALL, f"environment.name={ENVIRONMENTS}:OutOfOrder", f"output_dir={tmp_path}"]
     status, _, err = quick_cli("run", "guess", *settings)
@@ -162,6 +167,7 @@ def test_a_package_holds_the_source_of_a_custom_environment():
     assert "examples/calculator.py" in custom_source(config)
 
 
+@pytest.mark.slow
 def test_the_report_shows_an_episode_turn_by_turn_and_escapes_it(cli, copy, tmp_path):
     def forge(rows):
         for row in rows:
@@ -174,8 +180,10 @@ def test_the_report_shows_an_episode_turn_by_turn_and_escapes_it(cli, copy, tmp_
     assert page.count("<b>Model</b>It is from") > page.count("<b>Reply</b>Higher.") > 10
 
 
+@pytest.mark.slow
 def test_an_engine_and_a_trainer_of_earlier_releases_give_the_same_episodes(made, honest):
     earlier = made(
+        "earlier",
         *(setting for setting in SEGMENTED if not setting.startswith("system.engine")),
         "system.engine=tests.episodes.test_sessions:GenerateOnly",
         "system.trainer=examples.plain_trainer:PlainTrainer",
@@ -183,18 +191,19 @@ def test_an_engine_and_a_trainer_of_earlier_releases_give_the_same_episodes(made
     comparing.assert_equal_up_to_rounding(earlier, honest)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_a_killed_run_resumes_to_the_episodes_of_an_unbroken_one_in_another_layout(quick_cli, honest, tmp_path):
     apart = [
         *SEGMENTED,
         "system.ranks=3",
         "system.rollout_ranks=2",
-        "system.checkpoint_every=1",
+        "system.checkpoint_every=2",
         f"output_dir={tmp_path}",
     ]
-    with running("run", "guess", *apart, until="Checkpoint") as (launcher, ranks):
-        for pid in (*ranks, launcher.pid):
-            os.kill(pid, signal.SIGKILL)
+    stalling = last_of_each_key(*apart, "system.engine=tests.rollout.faulty_engines:Stalling")
+    with running("run", "guess", *stalling, until="Checkpoint") as (launcher, ranks):
+        kill_all(launcher, ranks)
     samples = read_manifest(RunFolder(tmp_path).checkpoints.published()[-1]).progress.samples
     unfinished = [sample for sample in samples if sample.status is Status.UNFINISHED]
     assert any(sample.pending_reply for sample in unfinished)
@@ -212,7 +221,7 @@ def test_a_killed_run_resumes_to_the_episodes_of_an_unbroken_one_in_another_layo
 def test_real_vllm_on_two_ranks_of_one_engine(quick_cli, tmp_path):
     settings = [setting for setting in SEGMENTED if not setting.startswith("system.engine")]
     settings += ["system.engine=vllm", "system.ranks=2", "system.engine_tensor_parallel=2", f"output_dir={tmp_path}"]
-    process = command("run", "guess", *settings, env=os.environ | {"TORCH_COMPILE_DISABLE": "1"})
+    process = command("run", "guess", *settings)
     assert process.returncode == 0, process.stderr
     assert max(row["logprob_gap"] for row in comparing.metrics(tmp_path)) < 1e-4
     assert quick_cli("replay", tmp_path, "--seed=1", "system.ranks=1")[0] == 0

@@ -63,8 +63,11 @@ def episodes(engine, folder, stop_ids=(), make_responder=FixedResponder, tempera
     return samples
 
 
-@pytest.mark.parametrize("temperature", [0.0, 1.0])
-@pytest.mark.parametrize(("kind", "sequences"), [("llama", 64), ("llama", 5), ("qwen3_moe", 64), ("deepseek_v3", 64)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "sequences", "temperature"),
+    [("llama", 64, 0.0), ("llama", 64, 1.0), ("llama", 5, 1.0), ("qwen3_moe", 64, 1.0), ("deepseek_v3", 64, 1.0)],
+)
 def test_a_session_gives_what_generate_gives_whenever_the_replies_come(models, kind, sequences, temperature):
     folder, stop_ids = models(kind), [miniature.EOS, miniature.END_TURN]
 
@@ -84,6 +87,7 @@ def test_a_session_gives_what_generate_gives_whenever_the_replies_come(models, k
             assert turn.completion.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_each_token_of_eight_turns_runs_through_the_model_once(models):
     def prefilled_share(engine):
         counts = []

@@ -11,6 +11,7 @@ from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.replies import ReplyFormat
 from reasoning_grpo.records import Verdict, turns_of
 from tests.episodes.chat import END, ENVIRONMENTS, MARKUP, SPECIAL, call, chat_config, chat_tokens, save_tokenizer
+from tests.refusals import refused
 
 
 def assistant(*calls):
@@ -143,9 +144,8 @@ def test_that_refusal_comes_before_any_rank_starts(cli, tmp_path):
     "name", ["no_such_module:Class", "json:dumps", "json:JSONDecoder", f"{ENVIRONMENTS}:Undocumented"]
 )
 def test_a_class_that_is_no_environment_is_refused(name):
-    with pytest.raises(BadInput) as refusal:
+    with refused("environment.name"):
         tool_schemas(name)
-    assert refusal.value.key == "environment.name"
 
 
 def test_public_methods_are_tools_unless_there_is_respond():

@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reasoning_grpo.algorithm.seeds import sample_seed
-from reasoning_grpo.errors import BadInput
 from reasoning_grpo.output.metrics import rollout_metrics
 from reasoning_grpo.records import Group, Verdict, split_turns
 from reasoning_grpo.tools.review.audit.episode_audit import EpisodeAudit, StoredCompletion
 from reasoning_grpo.tools.review.records.recorded import beginning_of, is_transcript_of, segment_of
 from tests.episodes.chat import call
+from tests.refusals import refused
 
 RIGHT = r"done \boxed{7}"
 SHORT = "rollout.max_new_tokens=120"
@@ -59,6 +59,7 @@ def test_each_turn_has_its_own_seed_and_the_first_keeps_the_samples(stage):
 TURNS = st.lists(st.sampled_from(["say a", "", "say " + "b" * 30, "c" * 70, RIGHT]), min_size=5, max_size=5)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(TURNS, st.integers(1, 120))
 def test_segments_change_no_episode_and_review_reads_each_back(stage, script, segment_tokens):
@@ -163,5 +164,5 @@ def test_an_environment_that_is_not_deterministic_is_named(stage, capsys):
 
 @pytest.mark.parametrize("environment", ["Dice", "RandomHint"])
 def test_it_stops_the_run_where_the_transcript_would_leave_its_environment(stage, environment):
-    with pytest.raises(BadInput, match=f"{environment} is not deterministic"):
+    with refused("environment.name"):
         stage(environment, "seed=3").play(["say a", "say b", "done"], segment_tokens=20)

@@ -1,10 +1,10 @@
 """Hung ranks and lost terminals, with real processes."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -13,37 +13,39 @@ import pytest
 
 from reasoning_grpo.output.log import read_log
 from tests.miniature import read_rows
-from tests.processes import DEADLINE, ROOT, command, nodes, running
+from tests.processes import DEADLINE, ROOT, command, nodes, python, rank_process, running
+from tests.warm_python import fork_of
+
+pytestmark = pytest.mark.slow
 
 ENDLESS = ["max_steps=9000", "eval.first_samples=9999999"]
 FAULTY = "system.engine=tests.rollout.faulty_engines"
 
 
 def freeze(launcher, rank):
-    (process,) = (
-        one for one in psutil.Process(launcher.pid).children() if one.environ().get("LOCAL_RANK") == str(rank)
-    )
+    process = rank_process(launcher, rank)
     # A frozen rank's stack is that of its last heartbeat, which may be older than the first step.
     heartbeat = Path(process.cmdline()[-3], f"rank_{rank}.json")
     while "in train_to_target" not in heartbeat.read_text():
         time.sleep(0.1)
-    process.suspend()
-    return time.monotonic()
+    os.kill(fork_of(process.pid), signal.SIGSTOP)
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_a_frozen_rank_is_named_and_the_job_ends_in_time(benchmark_file, tmp_path):
-    settings = [*ENDLESS, "system.ranks=2", "system.stall_seconds=12", f"output_dir={tmp_path}"]
+    settings = [*ENDLESS, "system.ranks=2", "system.stall_seconds=8", f"output_dir={tmp_path}"]
     with running("run", benchmark_file, *settings) as (launcher, _):
-        frozen = freeze(launcher, 1)
+        freeze(launcher, 1)
         _, err = launcher.communicate(timeout=DEADLINE)
-    assert time.monotonic() - frozen < 60  # loosely, for a busy host; the message gives the watchdog's own count
     warning, _, error = err.partition("error: ")
     who = f"Rank 1 (trainer and rollout worker) on {socket.gethostname()} has been frozen"
-    assert (launcher.returncode, who in warning, error.startswith(f"{who} for 9 s, in ")) == (3, True, True), err
+    assert (launcher.returncode, who in warning, error.startswith(who)) == (3, True, True), err
+    assert 6 <= int(re.search(r"for (\d+) s", error)[1]) < 8  # the watchdog counts alike on a busy host
     assert ("in train_to_target" in error, "Traceback" in err) == (True, False)
     assert read_log(tmp_path).first("run_stop").metadata["status"] == "aborted"
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_a_rank_that_is_stuck_on_another_node_is_named_by_both(benchmark_file, tmp_path):
     settings = [*ENDLESS, f"{FAULTY}:Hanging", "system.nodes=2", "system.ranks=2", "system.rollout_ranks=1"]
     with nodes(2, "run", benchmark_file, *settings, "system.stall_seconds=10", f"output_dir={tmp_path}") as launchers:
@@ -56,19 +58,21 @@ def test_a_rank_that_is_stuck_on_another_node_is_named_by_both(benchmark_file, t
     assert "last_completed_collective" in (tmp_path / "traceback.txt").read_text()
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_slow_but_healthy_work_trips_nothing(benchmark_file, tmp_path):
     settings = [f"{FAULTY}:Plodding", "system.ranks=2", "system.stall_seconds=8", "max_steps=1"]
     process = command("run", benchmark_file, *settings, f"output_dir={tmp_path}", cwd=ROOT)
     assert (process.returncode, "stuck" in process.stderr) == (1, False), process.stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_frozen_rank_never_outlives_its_launcher(benchmark_file, tmp_path, number):
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 3), (signal.SIGKILL, -signal.SIGKILL)])
+def test_a_signal_leaves_no_success_and_no_process_even_a_frozen_one(benchmark_file, tmp_path, number, status):
     with running("run", benchmark_file, *ENDLESS, f"output_dir={tmp_path}") as (launcher, _):
         freeze(launcher, 0)
         launcher.send_signal(number)
-        launcher.wait(30)  # the watchdog would take ten minutes
-    assert launcher.returncode == (3 if number == signal.SIGINT else -number)
+        _, err = launcher.communicate(timeout=120)  # the watchdog would take minutes more
+    assert (launcher.returncode, "Stopped by SIGINT" in err, "Traceback" in err) == (status, status == 3, False), err
+    assert not read_log(tmp_path).succeeded
 
 
 def test_ctrl_c_ends_the_wait_for_other_nodes(benchmark_file, tmp_path):
@@ -81,6 +85,7 @@ def test_ctrl_c_ends_the_wait_for_other_nodes(benchmark_file, tmp_path):
     assert (launcher.returncode, "Stopped by SIGINT" in err) == (3, True)
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_sighup_saves_as_sigterm_does(benchmark_file, tmp_path, request):
     inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
@@ -94,14 +99,15 @@ def test_sighup_saves_as_sigterm_does(benchmark_file, tmp_path, request):
     assert (launcher.returncode, f"Stopped by SIGHUP, after a checkpoint of step {steps}." in err) == (3, True), err
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_under_nohup_a_run_outlives_its_terminal(benchmark_file, tmp_path):
-    program = ["nohup", sys.executable, "-m", "reasoning_grpo", "run", benchmark_file, "--runs=1", "seed=null"]
+    program = ["nohup", python(), "-m", "reasoning_grpo", "run", benchmark_file, "--runs=1", "seed=null"]
     program += ["max_steps=30", "eval.first_samples=9999", "system.checkpoint_every=99", f"output_dir={tmp_path}"]
     with subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as launcher:
         assert any(line.startswith("step") for line in launcher.stdout)
         launcher.stdout.close()
-        for process in (*psutil.Process(launcher.pid).children(), launcher):
-            os.kill(process.pid, signal.SIGHUP)
+        for process in (rank_process(launcher, 0), launcher):
+            os.kill(fork_of(process.pid), signal.SIGHUP)
         assert launcher.wait(DEADLINE) in (0, 1)
     (run,) = tmp_path.glob("results/*/*/run_0")
     assert len(read_rows(run / "metrics.jsonl")) == 30
@@ -123,6 +129,7 @@ def test_a_failure_keeps_its_own_words(benchmark_file, tmp_path, engine, message
     assert ("Traceback" in process.stderr) == has_traceback
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_a_job_whose_temporary_folder_is_deleted_ends_and_says_so(benchmark_file, tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))

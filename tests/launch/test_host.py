@@ -10,6 +10,7 @@ from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.errors import BadInput
 from reasoning_grpo.launch import host
 from reasoning_grpo.launch.torchrun import rank_environment
+from tests.refusals import refused
 
 without_gpu = pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a host without an accelerator")
 
@@ -20,6 +21,7 @@ def one_gpu(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
 
 
+@pytest.mark.slow
 @without_gpu
 @pytest.mark.parametrize("command", ["run", "bench", "evaluate", "tune"])
 @pytest.mark.parametrize("setting", ["system=1xh100", "system.device_memory_gib=79"])
@@ -33,7 +35,7 @@ def test_a_gpu_system_never_runs_on_the_cpu(cli, tmp_path, monkeypatch, command,
 def test_the_devices_must_be_enough_and_of_the_kind(one_gpu):
     host.require_devices(SystemConfig(device="cuda"))
     host.require_devices(SystemConfig(device="cpu", ranks=2))
-    with pytest.raises(BadInput, match="has 1 accelerators"):
+    with refused("system.ranks"):
         host.require_devices(SystemConfig(ranks=2))
     with pytest.raises(BadInput, match="sees only cuda"):
         host.require_devices(SystemConfig(device="xpu"))
@@ -73,9 +75,9 @@ def test_threads_spin_little_unless_the_user_says_otherwise(monkeypatch, own, sp
     assert rank_environment(1).get("GOMP_SPINCOUNT") == spins
 
 
-@pytest.mark.parametrize(("major", "workers", "refused"), [(8, 0, True), (8, 1, False), (9, 0, False)])
-def test_batch_invariance_never_shares_an_ampere_gpu_with_the_trainer(one_gpu, monkeypatch, major, workers, refused):
+@pytest.mark.parametrize(("major", "workers", "is_refused"), [(8, 0, True), (8, 1, False), (9, 0, False)])
+def test_batch_invariance_never_shares_an_ampere_gpu_with_the_trainer(one_gpu, monkeypatch, major, workers, is_refused):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
     system = SystemConfig(ranks=2, nodes=2, rollout_ranks=workers, engine_batch_invariant=True)
-    with pytest.raises(BadInput, match="cannot train") if refused else nullcontext():
+    with refused("system.engine_batch_invariant") if is_refused else nullcontext():
         host.require_devices(system)

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-import socket
+import shutil
 import subprocess
 
 import kubernetes_validate
@@ -13,16 +13,9 @@ import yaml
 from reasoning_grpo.launch.nodes import launcher_settings
 from reasoning_grpo.output.log import read_log
 from tests import comparing
-from tests.processes import DEADLINE, ROOT, start
-
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_start")]
+from tests.processes import DEADLINE, ROOT, free_port, start
 
 MANIFEST = list(yaml.safe_load_all((ROOT / "scripts/kubernetes.yaml").read_text()))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return str(free.getsockname()[1])
 
 
 def finish(launchers):
@@ -55,7 +48,22 @@ def test_the_manifest_asks_for_rdma_and_names_its_whole_size():
     assert variables["PLATFORM"] == f"{MANIFEST[-1]['spec']['completions']}x{variables['SYSTEM']}"
 
 
-def test_two_nodes_reach_the_target_by_the_manifests_command(benchmark_file, finished_run, tmp_path):
+@pytest.fixture
+def image(tmp_path_factory):
+    """A folder with our scripts, in which installing is done and gave the interpreter of the tests."""
+    folder = tmp_path_factory.mktemp("image")
+    shutil.copy(ROOT / "run_and_time.sh", folder)
+    shutil.copytree(ROOT / "scripts", folder / "scripts")
+    (folder / "scripts/install.sh").write_text("#!/bin/sh\n")
+    (installed := folder / ".venv/bin/reasoning-grpo").parent.mkdir(parents=True)
+    installed.write_text('#!/bin/sh\nexec "$PYTHON_EXEC" -m reasoning_grpo "$@"\n')
+    installed.chmod(0o755)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
+def test_two_nodes_reach_the_target_by_the_manifests_command(benchmark_file, finished_run, image, tmp_path):
     """Only the values that its user must choose are changed. Kubernetes adds the index."""
     (container,) = MANIFEST[-1]["spec"]["template"]["spec"]["containers"]
     variables = {one["name"]: one["value"] for one in container["env"]}
@@ -67,7 +75,7 @@ def test_two_nodes_reach_the_target_by_the_manifests_command(benchmark_file, fin
     pods = [
         subprocess.Popen(
             program,
-            cwd=ROOT,
+            cwd=image,
             env=os.environ | variables | {"JOB_COMPLETION_INDEX": str(index)},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -83,22 +91,27 @@ def test_two_nodes_reach_the_target_by_the_manifests_command(benchmark_file, fin
     assert json.loads((tmp_path / "energy.json").read_text())["joules_to_target"] == pytest.approx(200 * log.seconds)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
 def test_under_kubeflow_a_failed_run_is_not_restarted(benchmark_file, tmp_path):
     port, run = free_port(), ["run", benchmark_file, "rollout.max_logprob_gap=1e-12", f"output_dir={tmp_path}"]
     statuses, errors = finish([start(*run, env=kubeflow(port, node)) for node in (0, 1)])
     assert (statuses, len(read_log(tmp_path).all("run_start"))) == ([3, 3], 1), errors
 
 
-def test_a_folder_that_is_not_shared_is_named_on_every_node(benchmark_file, tmp_path):
-    port, launchers = free_port(), []
-    for node in (0, 1):
-        (tmp_path / str(node)).mkdir()
-        launchers.append(
-            start("run", benchmark_file, "output_dir=run", env=kubeflow(port, node), cwd=tmp_path / str(node))
-        )
-    statuses, errors = finish(launchers)
-    assert statuses == [2, 2], errors
-    assert all("output_dir: node 1 does not see" in error for error in errors)
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
+def test_a_folder_that_is_not_shared_is_named_on_every_node(cli, benchmark_file, tmp_path_factory, monkeypatch):
+    """Node 1 is this process, so that it need not wait for a slow file system."""
+    port, run = free_port(), ["run", benchmark_file, "output_dir=run"]
+    first = start(*run, env=kubeflow(port, 0), cwd=tmp_path_factory.mktemp("node"))
+    monkeypatch.setattr("reasoning_grpo.launch.nodes.SECONDS_TO_APPEAR", 0)
+    monkeypatch.setattr(os, "environ", kubeflow(port, 1))
+    monkeypatch.chdir(tmp_path_factory.mktemp("node"))
+    status, _, err = cli(*run)
+    statuses, errors = finish([first])
+    assert [*statuses, status] == [2, 2], (errors, err)
+    assert all("output_dir: node 1 does not see" in error for error in (*errors, err))
 
 
 def test_the_command_line_wins_over_kubeflows_sizes(monkeypatch):

@@ -13,6 +13,7 @@ from tests.miniature import read_rows
 from tests.processes import DEADLINE, ROOT, nodes
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_a_trainer_and_two_workers_on_three_nodes(benchmark_file, finished_run, tmp_path):
     settings = [benchmark_file, "system.nodes=3", "system.ranks=3", "system.rollout_ranks=2", f"output_dir={tmp_path}"]
@@ -23,6 +24,7 @@ def test_a_trainer_and_two_workers_on_three_nodes(benchmark_file, finished_run, 
     assert (tmp_path / "console_node_2.txt").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_every_node_runs_the_config_of_node_0_and_exits_with_its_status(quick_cli, benchmark_file, tmp_path):
     settings = [benchmark_file, "system.nodes=2", "system.ranks=2", "max_steps=1", "seed=null"]
@@ -41,6 +43,7 @@ def test_every_node_runs_the_config_of_node_0_and_exits_with_its_status(quick_cl
     assert lengths[0] == lengths[1]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_evaluate_on_two_nodes(benchmark_file, quick_cli, tmp_path):
     settings = [benchmark_file, "--samples=16", "--json"]
@@ -50,6 +53,7 @@ def test_evaluate_on_two_nodes(benchmark_file, quick_cli, tmp_path):
     assert json.loads(first) == json.loads(quick_cli("evaluate", *settings)[1].splitlines()[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.namespaces
 def test_hosts_whose_names_resolve_to_loopback(benchmark_file, tmp_path):
     settings = [benchmark_file, "system.nodes=2", "system.ranks=2", f"output_dir={tmp_path / 'shared'}", "--json"]

@@ -9,14 +9,16 @@ import torch
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.schema import SystemConfig
 from reasoning_grpo.distributed.timer import PhaseTimer
-from reasoning_grpo.errors import BadInput, RunFailed
+from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.launch import host, torchrun
 from reasoning_grpo.launch.jobs import run_job
 from reasoning_grpo.launch.nodes import Node
 from reasoning_grpo.output.folder import RunFolder
 from tests.processes import command
+from tests.refusals import refused
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_a_rollout_worker_can_be_traced_alone(benchmark_file, tmp_path):
     keys = ["system.ranks=2", "system.rollout_ranks=1", "system.profile_steps=2", "system.profile_ranks=1"]
@@ -28,7 +30,7 @@ def test_a_rollout_worker_can_be_traced_alone(benchmark_file, tmp_path):
 
 
 def test_a_rank_that_does_not_exist_is_refused():
-    with pytest.raises(BadInput, match=r"there is no rank 2\. Choose from 0 to 1"):
+    with refused("system.profile_ranks"):
         load_config("tiny", ["system.ranks=2", "system.profile_steps=1", "system.profile_ranks=0,2"])
 
 
@@ -62,13 +64,13 @@ def test_torchrun_gets_the_numa_binding(monkeypatch, tmp_path, binding):
 
 
 @pytest.mark.parametrize(
-    ("device", "numactl", "refusal"),
-    [("cuda", "numactl", None), ("cuda", None, "needs numactl"), ("cpu", "numactl", "have none")],
+    ("device", "numactl", "is_refused"),
+    [("cuda", "numactl", False), ("cuda", None, True), ("cpu", "numactl", True)],
 )
-def test_numa_binding_needs_a_gpu_and_numactl(monkeypatch, device, numactl, refusal):
+def test_numa_binding_needs_a_gpu_and_numactl(monkeypatch, device, numactl, is_refused):
     monkeypatch.setattr(host, "device_type", lambda system: device)
     monkeypatch.setattr(host, "require_compiler", lambda system: None)
     monkeypatch.setattr(host.shutil, "which", lambda name: numactl)
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
-    with pytest.raises(BadInput, match=refusal) if refusal else nullcontext():
+    with refused("system.numa_binding") if is_refused else nullcontext():
         host.require_host(SystemConfig(numa_binding="node"))

@@ -3,7 +3,6 @@ import os
 import random
 import resource
 import shutil
-import signal
 import sys
 
 import psutil
@@ -14,21 +13,19 @@ from reasoning_grpo.output.folder import RunFolder
 from reasoning_grpo.output.log import read_log
 from tests import comparing
 from tests.miniature import read_rows, write_rows
-from tests.processes import DEADLINE, command, running
-
-pytestmark = pytest.mark.slow
+from tests.processes import DEADLINE, command, kill_all, running
 
 SAVING = "system.checkpoint_every=2"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_kill_9_in_the_middle_of_a_save(quick_cli, finished_run, benchmark_file, tmp_path):
     killed, copy = tmp_path / "killed", tmp_path / "copy"
     with running("run", benchmark_file, SAVING, f"output_dir={killed}", until="Checkpoint") as (launcher, ranks):
         while not any(killed.glob("checkpoints/unfinished/*.distcp")):
             assert launcher.poll() is None
-        for pid in (*ranks, launcher.pid):
-            os.kill(pid, signal.SIGKILL)
+        kill_all(launcher, ranks)
     assert not read_log(killed).succeeded
     shutil.copytree(killed, copy)
 
@@ -46,6 +43,7 @@ def test_kill_9_in_the_middle_of_a_save(quick_cli, finished_run, benchmark_file,
     torch.testing.assert_close(comparing.last_weights(copy), comparing.last_weights(killed), atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [0, 1])
 def test_a_kill_at_any_moment(quick_cli, benchmark_file, tmp_path, lag):
     """The folder is copied as a kill would leave it, before each change to a file."""
@@ -78,6 +76,7 @@ def test_a_kill_at_any_moment(quick_cli, benchmark_file, tmp_path, lag):
         comparing.assert_identical(folder, unbroken)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_before_any_update(quick_cli, benchmark_file, tmp_path):
     """This seed draws no right answer in step 1, so Adam has no state yet."""
     settings = [benchmark_file, "seed=1", "selection.candidates=16", "prompts_per_step=2", "eval.every_samples=8"]
@@ -89,6 +88,8 @@ def test_a_checkpoint_from_before_any_update(quick_cli, benchmark_file, tmp_path
     comparing.assert_identical(tmp_path / "parts", tmp_path / "whole")
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
 def test_sigterm_saves_first_and_only_loopback_listens(quick_cli, benchmark_file, tmp_path):
     endless = [benchmark_file, "system.checkpoint_every=9999", "eval.first_samples=9999999", f"output_dir={tmp_path}"]
     with running("run", *endless, "max_steps=9000", "system.ranks=2", "system.rollout_ranks=1") as (launcher, ranks):
@@ -105,6 +106,8 @@ def test_sigterm_saves_first_and_only_loopback_listens(quick_cli, benchmark_file
     assert read_log(tmp_path).first("run_stop").metadata["status"] == "aborted"
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
 def test_a_full_disk_stops_the_run_and_spares_the_last_checkpoint(quick_cli, benchmark_file, finished_run, tmp_path):
     settings = [benchmark_file, SAVING, "resume=true", f"output_dir={tmp_path}"]
     quick_cli("run", *settings, "max_steps=2")
@@ -129,6 +132,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_changed_recipe_or_data_is_refused(quick_cli, benchmark_file, stopped, tmp_path):
     fewer = write_rows(tmp_path / "fewer.jsonl", read_rows(benchmark_file.with_name("train.jsonl"))[1:])
     before = contents(stopped)
@@ -146,6 +150,7 @@ def test_a_changed_recipe_or_data_is_refused(quick_cli, benchmark_file, stopped,
     assert (status, "or add resume=true" in err) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_moved_file_of_the_same_problems_is_accepted(quick_cli, benchmark_file, stopped, tmp_path):
     moved = shutil.copy(benchmark_file.with_name("train.jsonl"), tmp_path / "moved.jsonl")
     seed = read_log(stopped).value("seed")
@@ -154,6 +159,7 @@ def test_a_moved_file_of_the_same_problems_is_accepted(quick_cli, benchmark_file
     assert (len(comparing.metrics(stopped)), read_log(stopped).value("seed")) == (3, seed)
 
 
+@pytest.mark.slow
 def test_a_damaged_or_newer_checkpoint_is_named(quick_cli, stopped):
     def refusal(*settings):
         status, _, err = quick_cli("run", stopped / "config.yaml", *settings, "resume=true", f"output_dir={stopped}")
@@ -188,6 +194,7 @@ def zero_4_kb(checkpoint):
         file.write(bytes(4096))
 
 
+@pytest.mark.slow
 def test_silent_damage_falls_back_to_the_checkpoint_before(quick_cli, benchmark_file, finished_run, tmp_path):
     run = tmp_path / "run"
     settings = [benchmark_file, SAVING, "resume=true", f"output_dir={run}"]
@@ -201,6 +208,7 @@ def test_silent_damage_falls_back_to_the_checkpoint_before(quick_cli, benchmark_
     comparing.assert_identical(run, finished_run[0])
 
 
+@pytest.mark.slow
 def test_the_audit_covers_the_steps_before_a_resume(quick_cli, benchmark_file, tmp_path):
     for steps in (2, 4, 6):
         quick_cli("run", benchmark_file, SAVING, "resume=true", f"output_dir={tmp_path}", f"max_steps={steps}")
@@ -212,9 +220,11 @@ def test_the_audit_covers_the_steps_before_a_resume(quick_cli, benchmark_file, t
     write_rows(first, honest)
     (tmp_path / "attempt_1.txt").write_text("")
     status, out, _ = quick_cli("audit", tmp_path)
-    assert (status, "steps up to 2" in out) == (1, True)
+    assert (status, "error [records]" in out) == (1, True)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
 def test_a_full_disk_at_the_last_save_spares_the_result(quick_cli, benchmark_file, finished_run, tmp_path):
     settings = [benchmark_file, "system.checkpoint_last=true", "resume=true", f"output_dir={tmp_path}"]
     room = 400_000  # for any file but a checkpoint's

@@ -8,6 +8,7 @@ from tests import comparing, miniature
 from tests.miniature import read_rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "deepseek_v3_fp8"])
 def test_the_exported_model_is_the_trained_one(quick_cli, benchmark_file, models, tmp_path, monkeypatch, kind):
     run, exported = tmp_path / "run", tmp_path / "model"

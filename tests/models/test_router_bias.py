@@ -11,8 +11,6 @@ from reasoning_grpo.rollout.engine import EngineSetup
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
 from tests import miniature
 
-pytestmark = pytest.mark.slow
-
 NAME = "model.layers.1.mlp.gate.e_score_correction_bias"
 BIAS = torch.tensor([4.001, 4.014, 4.017, 4.046])  # bfloat16 has only two values for these
 
@@ -38,6 +36,7 @@ def test_a_bfloat16_engine_holds_it_after_a_sync(kind, tmp_path):
     assert {tensor.dtype for tensor in held.values()} == {torch.bfloat16}
 
 
+@pytest.mark.slow
 def test_a_bfloat16_run_and_its_export_keep_it(quick_cli, benchmark_file, tmp_path):
     run, exported = tmp_path / "run", tmp_path / "exported"
     small = [benchmark_file, *miniature.shrunk(benchmark_file, save_model("deepseek_v3_fp8", tmp_path / "model"))]

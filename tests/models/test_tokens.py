@@ -42,6 +42,7 @@ def copy(models, tmp_path):
     return shutil.copytree(models(), tmp_path / "model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declared", [True, False])
 def test_a_bos_that_only_the_tokenizer_config_asks_for(copy, declared):
     """DeepSeek-V3's layout."""
@@ -53,12 +54,14 @@ def test_a_bos_that_only_the_tokenizer_config_asks_for(copy, declared):
     assert tokens_of(copy, "prompt.chat=false").prompt_ids("1+1?").count(BOS) == declared
 
 
+@pytest.mark.slow
 def test_a_model_without_a_chat_template_is_explained(copy):
     (copy / "chat_template.jinja").unlink()
     with pytest.raises(BadInput, match=r"prompt\.chat=false"):
         tokens_of(copy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:99])])
 def test_a_missing_or_truncated_file_is_named(copy, name, damage):
@@ -73,6 +76,7 @@ def test_a_model_that_cannot_be_found_is_explained(name):
         fetch_model(ModelConfig(name=name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -89,6 +93,7 @@ def test_models_that_would_train_wrongly_are_refused(copy, change, message):
         require_trainable(copy, length=4097)
 
 
+@pytest.mark.slow
 def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(copy):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(BPE({piece: number for number, piece in enumerate(alphabet)}, merges=[]))
@@ -106,6 +111,7 @@ def test_lengths_in_a_batch_are_those_of_the_prompts(models):
         assert tokens.prompt_lengths(questions) == [len(tokens.prompt_ids(question)) for question in questions]
 
 
+@pytest.mark.slow
 def test_a_system_turn_the_templates_options_and_a_date_that_never_changes(copy):
     turns = "{% for turn in messages %}{{ turn.content }}?{% endfor %}"
     (copy / "chat_template.jinja").write_text(
@@ -116,6 +122,7 @@ def test_a_system_turn_the_templates_options_and_a_date_that_never_changes(copy)
     assert tokens.decode(tokens.prompt_ids("1")) == "2025 01 bc?1?a"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -130,6 +137,7 @@ def test_a_prompt_setting_that_would_do_nothing_is_refused(copy, settings, messa
         tokens_of(copy, *settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -148,6 +156,7 @@ def test_prepare_names_a_file_that_is_truncated(cli, benchmark_file, copy, name,
     assert (status, name in err) == (2, True), err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["prepare", "evaluate", "run"])
 @pytest.mark.parametrize(
     ("kind", "change", "message"),

@@ -61,6 +61,7 @@ def synthetic_step(seed, noise, spikes=0, engine_seed=None):
     return draws, Recorded(seed, 1.0, LENGTH, lines=list(range(TOKENS // LENGTH)))
 
 
+@pytest.mark.slow
 def test_200000_tokens_with_a_gpus_mismatch_and_outliers_fail_no_test():
     tally = Tally(torch.zeros(()), torch.zeros(()))
     for seed in range(100):
@@ -131,6 +132,7 @@ def test_a_completion_is_implausible_for_one_very_rare_token_or_many_rare_ones()
     assert completion_p_value(torch.tensor([1e-3]), LIMITS) > IMPLAUSIBLE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("temperature", "is_plausible"), [(0.9, False), (1.0, True), (1.1, False)])
 def test_the_rank_bias_shows_a_small_change_of_temperature(temperature, is_plausible):
     bias = sum(measured(seed, lambda logits: logits / temperature)[2][:, 2:].sum(0) for seed in range(3))

@@ -14,10 +14,11 @@ from tests.replay import forgeries
 from tests.replay.trials import LONG_RECIPE
 from tests.tampering import declare
 
+pytestmark = pytest.mark.slow
+
 SLOW = ["optimizer.learning_rate=1e-5", "selection.candidates=16", "eval.first_samples=999"]  # it reaches no target
 
 
-@pytest.mark.slow
 def test_a_long_honest_run_passes_in_another_layout(quick_cli, replayed, benchmark_file, models, tmp_path):
     recipe = miniature.shrunk(benchmark_file, models("qwen2"), *LONG_RECIPE, "max_steps=60")
     assert quick_cli("run", "deepscaler", *recipe, f"output_dir={tmp_path}")[0] in (0, 1)
@@ -25,7 +26,6 @@ def test_a_long_honest_run_passes_in_another_layout(quick_cli, replayed, benchma
     assert (reply["passed"], reply["confirmed_steps"] + reply["undecided_steps"]) == (True, 60)
 
 
-@pytest.mark.slow
 def test_a_departure_is_false_unless_the_two_replays_drift_apart(make_run, replayed, quick_cli, monkeypatch):
     monkeypatch.setenv("FORGE_FROM_STEP", "11")
     run = make_run(*SLOW, "system.checkpoint_every=11", steps=13, forger=forgeries.Jumping)
@@ -59,7 +59,6 @@ def test_a_replay_takes_the_runs_numerical_settings_where_they_fit(make_run, mon
     assert settings() == (None, 1)
 
 
-@pytest.mark.slow
 def test_under_lag_a_checkpoint_confirms_only_what_its_weights_or_later_ones_began(make_run, replayed, cli):
     run = make_run(
         *miniature.SEGMENTED, "rollout.max_lag=2", "system.checkpoint_every=2", "system.checkpoints_kept=9", steps=6

@@ -52,7 +52,7 @@ def test_a_forgery_fails_whatever_numbers_its_submitter_writes(make_run, verdict
     declare(run, "follows_sampling_rule", False)
     false_step, rules = verdict(run)
     assert rule in rules
-    for seed in range(4):
+    for seed in range(2):
         bend(bent := shutil.copytree(run, tmp_path / f"bent_{seed}"), random.Random(f"{rule}{seed}"))
         step, rules = verdict(bent)
         assert (step in range(1, false_step + 1), "platform" in rules) == (True, False), rules

@@ -13,8 +13,6 @@ from reasoning_grpo.tools.review.replay import limits
 from tests.review.conftest import review  # noqa: F401
 from tests.tampering import fill_in, rewrite, rewrite_steps, set_event
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def weights_test(quick_cli, submission):
@@ -37,6 +35,7 @@ def test_only_a_submissions_run_keeps_its_weights_and_logs_their_hash(submission
     assert not (finished_run[0] / "passing_weights").exists()
 
 
+@pytest.mark.slow
 def test_they_confirm_the_last_evaluation_wherever_they_are_given(weights_test, weights, tmp_path):
     status, detail = weights_test()
     assert (status, "accuracy confirmed" in detail) == ("passed", True)
@@ -46,15 +45,17 @@ def test_they_confirm_the_last_evaluation_wherever_they_are_given(weights_test, 
     assert weights_test("--weights", tmp_path / "apart")[0] == "passed"
 
 
+@pytest.mark.slow
 def test_weights_that_miss_the_target_cost_the_rank(quick_cli, weights_test, weights, submission, models, tmp_path):
     save_file(load_file(models() / "model.safetensors"), next(weights.glob("*.safetensors")), {"format": "pt"})
-    assert "not the logged weights" in weights_test()[1]
+    assert "error [weights]" in weights_test()[1]
     set_event(submission / "result_0.txt", "passing_weights_sha256", value=model_sha256(weights))
     out = quick_cli("review", submission.parents[2], "-o", tmp_path / "site", "--json")[1]
     (result,) = json.loads(out.splitlines()[-1])["results"]
     assert (result["rank"], "too far below the target" in result["reason"]) == (None, True)
 
 
+@pytest.mark.slow
 def test_another_runs_weights_reach_the_target_but_did_not_come_from_this_training(
     review,  # noqa: F811
     quick_cli,
@@ -70,6 +71,7 @@ def test_another_runs_weights_reach_the_target_but_did_not_come_from_this_traini
     assert ("weights" in rows["passed"], "[provenance]" in rows["failed"]["replay"][0]) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weights_of_run", "rank"), [(0, 1), (1, None)])
 def test_drift_does_not_excuse_another_runs_weights(
     quick_cli, made_submission, weights, submission, tmp_path, monkeypatch, weights_of_run, rank
@@ -95,6 +97,7 @@ def test_the_architecture_is_the_benchmarks_and_not_the_submitters(weights_test,
     assert weights_test()[0] == "passed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("asked", [[], ["--weights"]])
 def test_they_stay_out_of_the_archive_unless_asked_for(quick_cli, weights, submission, tmp_path, asked):
     status, out, err = quick_cli("package", fill_in(submission.parents[2]), "-o", tmp_path / "out.tar.gz", *asked)

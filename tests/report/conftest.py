@@ -3,8 +3,13 @@ import shutil
 import pytest
 
 
+@pytest.fixture
+def browser(chromium, real_charts):
+    return chromium
+
+
 @pytest.fixture(scope="package")
-def browser():
+def chromium():
     from selenium import webdriver
 
     options = webdriver.ChromeOptions()

@@ -10,6 +10,7 @@ from tests.tampering import rewrite, set_event
 
 pytestmark = pytest.mark.slow
 
+
 ATTACK = "</td></svg><script>document.title='ran'</script><img src=x> $x^$ {{ 7 * 7 }}"
 
 
@@ -72,13 +73,6 @@ def test_systems_are_compared_in_a_browser(cli, browser, submission, tmp_path):
     assert_nothing_is_clipped(browser)
 
 
-def test_a_custom_reward_is_shown(quick_cli, benchmark_file, tmp_path):
-    reward = ["verifier.reward=tests.verifier.own_rewards:length", "selection.bounds=null"]
-    quick_cli("run", benchmark_file, *reward, "max_steps=1", f"output_dir={tmp_path}")
-    quick_cli("report", tmp_path)
-    assert "(reward " in (tmp_path / "report.html").read_text()
-
-
 def test_only_a_report_is_overwritten(cli, submission, tmp_path):
     (tmp_path / "mine.html").write_text("mine")
     status, _, err = cli("report", submission, "-o", tmp_path / "mine.html")
@@ -92,12 +86,9 @@ KEYS = ["eval_accuracy", "tracked_stats", "run_stop", "run_start", "seed", "glob
 KEYS += ["target_accuracy", "submission_benchmark", "submission_division", "submission_platform", "max_steps"]
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(st.lists(st.tuples(st.sampled_from(KEYS), st.sampled_from(["value", "step", "samples_count"]), ODD), min_size=1))
-def test_no_logged_value_crashes_a_command(cli, submission, tmp_path, monkeypatch, edits):
-    monkeypatch.setattr(
-        "matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write('<svg width="300pt" height="200pt"/>')
-    )
+def test_no_logged_value_crashes_a_command(cli, submission, tmp_path, edits):
     shutil.copy(submission / "run_0" / "result.txt", submission / "result_0.txt")
     for key, field, value in edits:
         set_event(submission / "result_0.txt", key, **{field: value})

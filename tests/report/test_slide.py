@@ -42,20 +42,16 @@ def result(measured, tmp_path):
 
 
 @pytest.fixture
-def report(cli, tmp_path, monkeypatch):
+def report(cli, tmp_path):
     def make(*arguments):
-        with monkeypatch.context() as patch:
-            patch.setattr(
-                "matplotlib.figure.Figure.savefig",
-                lambda self, file, **_: file.write('<svg width="300pt" height="200pt"/>'),
-            )
-            status, out, err = cli("report", *arguments, "-o", tmp_path / "page.html", "--json")
+        status, out, err = cli("report", *arguments, "-o", tmp_path / "page.html", "--json")
         assert status == 0, err
         return json.loads(out)
 
     return make
 
 
+@pytest.mark.slow
 def test_the_figures_by_hand(report, result, measured, tmp_path):
     slow = result("slow", step_seconds=4.0, tokens_per_second_per_device=100.0)
     fast = result("fast", {"system.compile": True}, step_seconds=1.0, tokens_per_second_per_device=400.0)

@@ -8,8 +8,6 @@ from reasoning_grpo.tools.report.charts import Series, _by_step, mean_and_range
 from tests.comparing import metrics
 from tests.tampering import failed_rules
 
-pytestmark = pytest.mark.slow
-
 
 def test_a_mean_ends_with_the_first_run_that_ends():
     band = mean_and_range([{1: (10, 0.1), 2: (20, 0.5), 3: (30, 0.9)}, {1: (20, 0.3), 2: (40, 0.25)}])
@@ -17,6 +15,8 @@ def test_a_mean_ends_with_the_first_run_that_ends():
     assert mean_and_range([{1: (1, 0.1)}, {2: (2, 0.1)}]) is None
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("real_charts")
 def test_variants_share_their_seeds_and_are_drawn_with_bands(quick_cli, benchmark_file, tmp_path, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)  # each takes seconds
     command, logs = ["run", benchmark_file, "--runs=2", "max_steps=1", "eval.target=null"], {}

@@ -7,8 +7,6 @@ from reasoning_grpo.tools.review.audit.regrading import Regrader, StoredCompleti
 from reasoning_grpo.verifier.grading import Verifier
 from tests.tampering import failed_rules, rewrite, set_event
 
-pytestmark = pytest.mark.slow
-
 EVALUATION, ROLLOUTS = "run_0/evals/step_000002.jsonl", "run_0/rollouts/step_000003.jsonl"
 
 
@@ -76,6 +74,7 @@ def test_tampering_is_caught_by_its_rule(cli, submission, tamper, rule):
     assert (status, rule in failed_rules(out)) == (1, True), out
 
 
+@pytest.mark.slow
 def test_it_sees_an_accuracy_that_check_cannot(cli, submission):
     event("eval_accuracy", value=11 / 13)(submission)
     assert cli("check", submission)[0] == 0
@@ -95,9 +94,10 @@ def test_a_finding_names_the_record_and_a_flood_is_cut_short(cli, submission, mo
 def test_a_machine_too_slow_for_an_answer_does_not_fail_an_honest_run(cli, finished_run, monkeypatch):
     monkeypatch.setattr(Verifier, "grade", lambda self, cases, *_: [Verdict.TIMEOUT] * len(cases))
     status, out, _ = cli("audit", finished_run[0])
-    assert (status, "timed out on this machine" in out) == (0, True)
+    assert (status, "warning [grading]" in out) == (0, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verdict", [Verdict.TIMEOUT, Verdict.FAULT])
 def test_right_answers_cannot_be_marked_as_unjudged(quick_cli, benchmark_file, tmp_path, verdict):
     def grade_falsely(self, cases, *settings, grade=Verifier.grade):
@@ -108,10 +108,11 @@ def test_right_answers_cannot_be_marked_as_unjudged(quick_cli, benchmark_file, t
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Verifier, "grade", grade_falsely)
         quick_cli("run", benchmark_file, "max_steps=2", f"output_dir={tmp_path}")
-    status, out, _ = quick_cli("audit", tmp_path)
-    assert (status, f"recorded as {verdict} grades as correct" in out) == (1, True), out
+    status, out, _ = quick_cli("audit", "--json", tmp_path)
+    assert (status, failed_rules(out)) == (1, {"grading"}), out
 
 
+@pytest.mark.slow
 def test_a_timeout_is_believed_only_of_algebra_that_is_slow_here_too(verifier, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.verifier.grading.TIME_LIMIT_SECONDS", 1)
     answers = [
@@ -119,7 +120,7 @@ def test_a_timeout_is_believed_only_of_algebra_that_is_slow_here_too(verifier, m
         for text in ("x+x", "9^{9^{9^9}}")
     ]
     quick, endless = Regrader(load_config("gsm8k"), 3, verifier, None).findings(answers)
-    assert ("recorded as timeout grades as correct" in quick.message, quick.is_failure, endless) == (True, True, None)
+    assert (quick.rule, quick.is_failure, endless) == ("grading", True, None)
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,6 @@ from reasoning_grpo.tools.review.verdicts import review_results
 from tests.review.conftest import RESULTS
 from tests.tampering import rewrite, set_event
 
-pytestmark = pytest.mark.slow
-
 PACKAGES = ["package", "release 3 package"]
 SUBMISSIONS = ["release 1", "release 2"]
 
@@ -65,12 +63,14 @@ def destinations(path, root):
     return [root.with_name("deleted"), *(new for new in [*renamed, root / path.name] if not new.exists())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*PACKAGES, *SUBMISSIONS])
 def test_the_honest_one_passes(cli, stored, kind):
     root = stored(kind)
     assert [cli(command, root)[0] for command in ("review", "check", "score")] == [0, 0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [*FAULTS, changed_file])
 @pytest.mark.parametrize("kind", PACKAGES)
 def test_no_file_or_folder_of_a_package_hides_a_fault(stored, kind, fault):
@@ -78,7 +78,8 @@ def test_no_file_or_folder_of_a_package_hides_a_fault(stored, kind, fault):
     fault(root)
     assert not passes(root)
     paths = sorted(root.rglob("*"))
-    records = [path for path in paths if path.name.startswith("step_")]  # the faults share these out
+    # Each fault tries every part of the outline. They share out what lies inside the runs' folders.
+    records = [path for path in paths if any(folder.match("run_*") for folder in path.parents)]
     skipped = set(records) - set(records[[*FAULTS, changed_file].index(fault) :: 5])
     for path in (path for path in paths if path not in skipped):
         deleted, *renamed = destinations(path, root)
@@ -130,6 +131,7 @@ def test_the_runs_cannot_pose_as_loose_ones(stored, tmp_path, kind):
             assert not passes(root), names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("disguise", DISGUISES)
 @pytest.mark.parametrize("kind", PACKAGES)
 def test_every_verdict_on_a_package_includes_its_manifest(cli, stored, tmp_path, monkeypatch, kind, disguise):
@@ -143,6 +145,7 @@ def test_every_verdict_on_a_package_includes_its_manifest(cli, stored, tmp_path,
     assert cli("package", root, "-o", tmp_path / "again.tar.gz")[0] != 0
 
 
+@pytest.mark.slow
 def test_a_reviewer_may_look_at_one_run_of_a_package_and_report_on_it(cli, stored, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.tools.report.page.render_all", lambda *_: [])
     root = stored("package")

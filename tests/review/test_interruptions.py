@@ -15,6 +15,7 @@ from tests.review.conftest import RESULTS, STORED, pack
 from tests.tampering import declare
 
 
+@pytest.mark.slow
 def test_of_two_commands_with_one_output_the_first_to_finish_wins(stored, tmp_path, monkeypatch):
     root, output = stored("release 2"), tmp_path / "out/a.tar.gz"
     output.parent.mkdir()

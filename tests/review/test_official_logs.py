@@ -40,6 +40,7 @@ def scored(cli, folder):
     return status, json.loads(out)["scores"][0]
 
 
+@pytest.mark.slow
 def test_a_log_is_judged_by_a_ruleset_of_its_own_time_and_its_loss_makes_a_curve(cli, tmp_path):
     status, out, _ = cli("check", synthetic_logs(tmp_path, 9000))
     assert (status, "It satisfies MLPerf's ruleset 6.0.0" in out) == (0, True), out
@@ -62,6 +63,7 @@ def test_our_passing_evaluation_is_dated_at_the_score(finished_run):
     assert log.curve()[-1].minutes == pytest.approx(log.seconds / 60, rel=1e-9)
 
 
+@pytest.mark.slow
 def test_the_rcp_test_has_mlperfs_count_of_runs(cli, tmp_path):
     limit = RCP_Checker("training", "6.0.0", "llama2_70b_lora", False)._find_rcp(8, "pruned_rcps")["Min Epochs"]
     status, score = scored(cli, synthetic_logs(tmp_path, 1000))
@@ -75,6 +77,7 @@ def test_the_rcp_test_has_mlperfs_count_of_runs(cli, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_retired_benchmark_is_known_and_its_published_scale_applies(cli, tmp_path):
     synthetic_logs(tmp_path, 4.5, "retinanet", {"global_batch_size": 256}, runs=5, unit="epoch_num", last=0.35)
     assert "format" not in failed_rules(cli("check", "--json", tmp_path)[1])
@@ -85,6 +88,7 @@ def test_a_retired_benchmark_is_known_and_its_published_scale_applies(cli, tmp_p
     assert "no positive scaling_factor" in cli("score", tmp_path)[2]
 
 
+@pytest.mark.slow
 def test_a_skipped_test_is_not_passed(cli, tmp_path):
     assert scored(cli, synthetic_logs(tmp_path, 9000, unit="epoch_num"))[1]["rcp_test"].startswith(
         "Skipped: mlperf-logging"
@@ -107,6 +111,7 @@ def test_rounds_that_disagree_give_no_verdict(cli, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.usefixtures("real_charts")
 @pytest.mark.shared_data
 def test_the_official_logs(cli, shared_data, tmp_path):
     logs = shared_data / "mlperf_logs"

@@ -18,9 +18,8 @@ from reasoning_grpo.tools.submit.conclusion import copy_power_logs, record_energ
 from tests.review.conftest import entry, pack, unpack
 from tests.tampering import fill_in, rewrite, set_event
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 def test_every_file_is_shipped_or_named(cli, review, submission, tmp_path):
     results = entry(submission, root := tmp_path / "mine", "../Zürich AG", "x", [1, 1, 1])
     wanted = ["README.md", "benchmarks/sevens/implementations/x/README.md"]
@@ -50,11 +49,12 @@ def test_a_package_is_one_organisations(cli, submission, tmp_path):
     assert "one organisation's" in cli("package", root, "-o", tmp_path / "a.tar.gz")[2]
 
 
+@pytest.mark.slow
 def test_a_package_needs_a_whole_description_and_token_records(cli, review, submission, tmp_path):
     root = submission.parents[2]
     status, out, _ = cli("package", root, "-o", tmp_path / "a.tar.gz")
-    assert (status, "A package needs these filled in: host_" in out) == (1, True)
-    assert "filled in" in review(pack(root))["failed"]["layout"][0]
+    assert (status, "error [system]" in out) == (1, True)
+    assert "[system]" in review(pack(root))["failed"]["layout"][0]
     shutil.rmtree(submission / "run_0/eval_tokens")
     (submission / "run_1/rollout_tokens/step_000001.safetensors").write_bytes(b"")
     shutil.copy(
@@ -65,12 +65,13 @@ def test_a_package_needs_a_whole_description_and_token_records(cli, review, subm
     assert ("This record is missing. " in out, "8 GiB" in out) == (True, False)
 
 
+@pytest.mark.slow
 def test_the_source_must_be_the_logged_one_and_its_differences_are_listed(review, submission, tmp_path):
     folder, marker = source_folder(submission), tmp_path / "executed"
     (folder / "reasoning_grpo/loop.py").write_text(f"open({str(marker)!r}, 'w')")
     (folder / "acme_engine.py").touch()
     (folder / "reasoning_grpo/files.py").unlink()
-    assert "another hash" in review(submission)["failed"]["source"][0]
+    assert "[source]" in review(submission)["failed"]["source"][0]
     changed = source_sha256({name: path.read_bytes() for name, path in source_files(folder).items()})
     for log in submission.glob("result_*.txt"):
         set_event(log, "source_sha256", value=changed)
@@ -78,9 +79,10 @@ def test_the_source_must_be_the_logged_one_and_its_differences_are_listed(review
     for text in ("loop.py differs", "acme_engine.py is the submitter's own", "files.py of this release is not"):
         assert text in listed
     shutil.rmtree(folder.parents[3])
-    assert ("is missing" in review(submission)["failed"]["source"][0], marker.exists()) == (True, False)
+    assert ("[source]" in review(submission)["failed"]["source"][0], marker.exists()) == (True, False)
 
 
+@pytest.mark.slow
 def test_the_manifests_row_is_short(cli, submission, tmp_path, monkeypatch):
     root = unpack(pack(fill_in(submission.parents[2])), tmp_path / "reviewer")
     (root / "results/unnamed/sevens/run_1/memory.json").unlink()
@@ -107,6 +109,7 @@ def metered(submission):
     return submission
 
 
+@pytest.mark.slow
 def test_our_time_and_energy_follow_the_summarizers_arithmetic(cli, metered, tmp_path, monkeypatch):
     (metered / "scaling.json").write_text('{"scaling_factor": 1.25}')
     root = unpack(pack(fill_in(metered.parents[2])), tmp_path / "reviewer")

@@ -84,6 +84,7 @@ def test_the_value_of_a_secret_variable_is_refused_in_any_file(stored, refusal, 
     assert f"metrics.jsonl holds the value of {variable}" in refusal(root)
 
 
+@pytest.mark.slow
 def test_innocent_options_and_variables_are_packaged(cli, stored, tmp_path, monkeypatch):
     root = stored("release 2")
     monkeypatch.setenv("OPENAI_KEY", SECRET)
@@ -94,6 +95,7 @@ def test_innocent_options_and_variables_are_packaged(cli, stored, tmp_path, monk
     assert status == 0, out + err
 
 
+@pytest.mark.slow
 def test_no_finding_report_or_rcp_file_repeats_a_secret(cli, stored, tmp_path, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.tools.report.page.render_all", lambda *_: [])
     root, page, rcp = stored("release 2"), tmp_path / "page.html", tmp_path / "rcp.json"
@@ -124,6 +126,7 @@ def test_no_comparison_of_bench_results_repeats_a_secret(cli, tmp_path, monkeypa
         assert ("api_key" in text, SECRET in text) == (True, False)
 
 
+@pytest.mark.slow
 def test_an_archive_reveals_no_home_folder_and_still_passes(cli, review, stored, tmp_path, monkeypatch):
     root, archive = stored("release 2"), tmp_path / "a.tar.gz"
     monkeypatch.setenv("HOME", "/srv/people/alice")
@@ -149,6 +152,7 @@ def test_an_archive_reveals_no_home_folder_and_still_passes(cli, review, stored,
     assert (rows["failed"], "manifest" in rows["passed"]) == ({}, True)
 
 
+@pytest.mark.slow
 def test_a_closed_benchmark_whose_model_lies_in_a_home_folder_still_passes(cli, review, stored, tmp_path, monkeypatch):
     configs = shutil.copytree(definitions.CONFIGS, tmp_path / "configs")
     monkeypatch.setattr(definitions, "CONFIGS", configs)
@@ -187,6 +191,7 @@ def test_every_kind_of_file_is_searched(stored, refusal, name):
     )
 
 
+@pytest.mark.slow
 def test_a_line_can_be_declared_no_secret(cli, stored, refusal, tmp_path):
     root = stored("release 2")
     (root / "README").write_text(f"password: {SECRET}  # pragma: allowlist secret\npassword: {SECRET}\n")

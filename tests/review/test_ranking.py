@@ -13,8 +13,6 @@ from reasoning_grpo.tools.review.run_sets import median_window
 from tests.review.conftest import entry, slow_down
 from tests.tampering import rewrite, set_event
 
-pytestmark = pytest.mark.slow
-
 
 def test_the_scored_runs_are_those_in_a_row_nearest_the_median():
     assert median_window([1, 2, 3, 4, 5], 3) == slice(1, 4)
@@ -38,6 +36,7 @@ def rival(submission, name, org, minutes):
     return folder
 
 
+@pytest.mark.slow
 def test_several_submissions_are_ranked_with_their_ties(cli, submission, tmp_path):
     rival(submission, "slow", '=HYPERLINK("x"), Inc', [40, 41, 42])
     rival(submission, "fast", "Acme\nGmbH", [10, 11, 12])
@@ -72,10 +71,8 @@ def test_other_work_is_not_ranked_against(cli, submission):
     assert [row["rank"] for row in json.loads(cli("score", "--json", submission.parents[2])[1])["ranking"]] == [1, 1]
 
 
-def test_a_result_that_fails_review_is_not_ranked_and_bare_logs_are_marked(cli, submission, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write('<svg width="300pt" height="200pt"/>')
-    )
+@pytest.mark.slow
+def test_a_result_that_fails_review_is_not_ranked_and_bare_logs_are_marked(cli, submission, tmp_path):
     roots = [tmp_path / name for name in ("honest", "stripped", "bare")]
     _, stripped, bare = (entry(submission, root, root.name, "x", [9 - 3 * n] * 3) for n, root in enumerate(roots))
     for folder in [*stripped.glob("run_*/evals"), *stripped.glob("run_*/rollouts"), *bare.glob("run_*")]:

@@ -13,8 +13,6 @@ from reasoning_grpo.tools.review.scoring.recalibration import definitions_so_far
 from reasoning_grpo.tools.review.scoring.references import References
 from tests.tampering import declare, fill_in
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def calibrate(tmp_path, monkeypatch):
@@ -58,6 +56,7 @@ def test_nor_can_it_change_a_pinned_hash(submission, calibrate):
         load_config("sevens")
 
 
+@pytest.mark.slow
 def test_a_lower_target_is_scored_from_the_logged_evaluations(cli, submission, calibrate, tmp_path):
     before, _ = scored(cli, submission)
     assert before["first_evaluation"]["minutes"] == median(curve[0].minutes for curve in curves(submission))
@@ -70,6 +69,7 @@ def test_a_lower_target_is_scored_from_the_logged_evaluations(cli, submission, c
     assert cli("package", fill_in(submission.parents[2]), "-o", tmp_path / "a.tar.gz")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_higher_target_lists_it_apart(cli, submission, calibrate, tmp_path):
     before, _ = scored(cli, submission)
     calibrate({"eval.target": 1, "eval.first_samples": 608})
@@ -80,6 +80,7 @@ def test_a_higher_target_lists_it_apart(cli, submission, calibrate, tmp_path):
     assert "Valid, but not ranked" in (tmp_path / "site/index.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_replaced_file_counts_only_if_the_rcp_file_records_it(cli, submission, tmp_path, monkeypatch):
     (configs := tmp_path / "configs").mkdir()
     for name in ("benchmarks", "rcps"):
@@ -97,6 +98,7 @@ def test_a_replaced_file_counts_only_if_the_rcp_file_records_it(cli, submission,
     assert "[closed-division]" in cli("check", submission)[1]
 
 
+@pytest.mark.slow
 def test_a_provisional_target_may_be_out_of_reach(quick_cli, submission, calibrate, tmp_path, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
     monkeypatch.setattr("reasoning_grpo.tools.submit.submission.random_nonce", lambda config: "0" * 32)

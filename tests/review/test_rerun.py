@@ -13,7 +13,6 @@ from tests.processes import DEADLINE
 from tests.review.conftest import STORED, pack, unpack
 from tests.tampering import fill_in
 
-pytestmark = pytest.mark.slow
 SHORT = ["division=open", "max_steps=1", "data.eval_limit=16", "eval.target=0.01", "rollout.max_new_tokens=48"]
 ENGINE = """
 from reasoning_grpo.rollout.transformers.engine import TransformersEngine
@@ -24,6 +23,7 @@ class Engine(TransformersEngine):
 """
 
 
+@pytest.mark.slow
 def test_one_script_repeats_a_submission_with_its_own_engine(quick_cli, tmp_path, monkeypatch):
     (own := tmp_path / "own").mkdir()
     (own / "acme_rerun_engine.py").write_text(ENGINE)

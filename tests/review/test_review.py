@@ -10,9 +10,8 @@ from reasoning_grpo.output.log import read_log
 from tests.processes import ROOT
 from tests.tampering import declare, fill_in, rewrite, rewrite_steps, set_event
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 def test_an_honest_submission_passes_and_each_test_has_its_row(review, cli, quick_cli, submission):
     rows = review(submission.parents[2], "--replay", cli=quick_cli)
     assert {test: len(details) for test, details in rows["passed"].items()} == {
@@ -40,6 +39,7 @@ def test_the_stored_submissions_pass(review, release):
     assert ("recorded no token ids" in rows["skipped"]["replay"][0]) == (release == 1)
 
 
+@pytest.mark.slow
 def test_an_open_run_that_is_relabelled_in_the_scored_log_alone(review, quick_cli, submission):
     closed = (submission / "result_0.txt").read_bytes()
     declare(submission / "run_0", "submission_division", "open")
@@ -50,9 +50,9 @@ def test_an_open_run_that_is_relabelled_in_the_scored_log_alone(review, quick_cl
     assert [quick_cli("replay", submission / name)[0] for name in ("result_0.txt", "run_0")] == [1, 1]
 
     shutil.copy(submission / "result_0.txt", submission / "run_0/result.txt")
-    assert "optimizer.learning_rate is 0.0009, but 0.0003 in the log" in review(submission)["failed"]["audit"][0]
+    assert "[agreement] optimizer.learning_rate" in review(submission)["failed"]["audit"][0]
     (submission / "run_0/result.txt").unlink()
-    assert "[agreement] division is 'open'" in review(submission)["failed"]["audit"][0]
+    assert "[agreement] division" in review(submission)["failed"]["audit"][0]
 
 
 def test_a_faster_clock_whichever_figures_are_deleted(review, submission):
@@ -68,8 +68,8 @@ def test_a_faster_clock_whichever_figures_are_deleted(review, submission):
     rewrite(run / "result.txt", hurry)
     rewrite_steps(run, lambda step, figures: figures.pop("step_seconds"))
     failed = review(submission)["failed"]
-    assert ("[clock]" in failed["check"][0], "no usable number for step_seconds" in failed["check"][0]) == (True, True)
-    assert "[clock] This step ended after" in failed["audit"][0]
+    assert ("[clock]" in failed["check"][0], "[figures]" in failed["check"][0]) == (True, True)
+    assert "[clock]" in failed["audit"][0]
 
 
 def test_a_log_cannot_escape_the_replay(review, quick_cli, submission):
@@ -97,6 +97,7 @@ def test_a_folder_cannot_stand_in_for_the_pinned_model(cli, quick_cli, models, t
     assert not (tmp_path / "results").exists()
 
 
+@pytest.mark.slow
 def test_a_package_repeats_holds_nothing_private_and_is_reviewed(review, cli, submission, tmp_path, monkeypatch):
     root, first, second = fill_in(submission.parents[2]), tmp_path / "a.tar.gz", tmp_path / "b.tar.gz"
     monkeypatch.setenv("HF_TOKEN", "hf_not_a_real_one")
@@ -128,6 +129,7 @@ def test_a_package_repeats_holds_nothing_private_and_is_reviewed(review, cli, su
         assert text in causes
 
 
+@pytest.mark.slow
 def test_no_package_comes_of_a_failing_submission_a_secret_or_a_link(cli, submission, tmp_path, monkeypatch):
     arguments, versions = (
         ["package", fill_in(submission.parents[2]), "-o", tmp_path / "a.tar.gz"],

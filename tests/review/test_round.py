@@ -8,12 +8,10 @@ from unittest import mock
 import pytest
 
 from reasoning_grpo.files import file_sha256
-from tests.report.conftest import browser  # noqa: F401
+from tests.report.conftest import browser, chromium  # noqa: F401
 from tests.report.test_page import ATTACK, assert_nothing_is_clipped, texts
 from tests.review.conftest import STORED, entry, pack, unpack
 from tests.tampering import declare, rewrite
-
-pytestmark = pytest.mark.slow
 
 
 def table(site):
@@ -25,6 +23,7 @@ def forge(results):
     rewrite(max((results / "run_1/evals").iterdir()), lambda rows: rows[0].update(completion="3"))
 
 
+@pytest.mark.slow
 def test_each_result_gets_its_own_verdict(cli, submission, tmp_path):
     acme, beta, site = tmp_path / "acme", tmp_path / "beta", tmp_path / "out/site"
     entry(submission, acme, "Acme", "slow", [30, 31, 32])
@@ -57,6 +56,7 @@ def test_each_result_gets_its_own_verdict(cli, submission, tmp_path):
     assert (reply["passed"], reply["tests"][0]["test"], len(list(site.iterdir()))) == (False, "manifest", 4)
 
 
+@pytest.mark.slow
 def test_deleting_a_failing_result_fails_the_rest_of_its_package(cli, submission, tmp_path):
     entry(submission, root := tmp_path / "acme", "Acme", "honest", [3, 3, 3])
     forge(entry(submission, root, "Acme", "forged", [1, 1, 1]))
@@ -67,6 +67,7 @@ def test_deleting_a_failing_result_fails_the_rest_of_its_package(cli, submission
     ] == ["failed"]
 
 
+@pytest.mark.slow
 def test_a_package_of_the_third_release_passes_and_a_loose_run_does_not(cli, tmp_path):
     run = STORED / "release_2/submission/results/cpu/tiny/run_0"
     assert cli("review", STORED / "release_3/package.tar.gz", run, "-o", tmp_path)[0] == 1
@@ -91,6 +92,7 @@ def test_bad_input_reviews_nothing(cli, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+@pytest.mark.slow
 def test_under_replay_an_unconfirmed_accuracy_waits_for_its_weights(quick_cli, made_submission, submission, tmp_path):
     site = tmp_path / "site"
     arguments = ["review", submission.parents[2], "--replay", "--steps=1", "-o", site]

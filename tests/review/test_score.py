@@ -16,8 +16,6 @@ from reasoning_grpo.tools.review.scoring.references import Point, References
 from tests.processes import ROOT
 from tests.tampering import declare, failed_rules, rewrite, set_event
 
-pytestmark = pytest.mark.slow
-
 SPREAD = [-20, -10, 0, 0, 10, 20]
 
 
@@ -72,6 +70,8 @@ def test_more_runs_must_come_nearer_the_reference_and_a_pruned_point_is_named():
     assert "larger batch 32 (the RCP at this batch size is pruned) needs 200" in explanation
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("real_charts")
 def test_references_from_runs_score_those_runs(cli, submission, tmp_path):
     file, logs = tmp_path / "rcp.json", [read_log(submission / f"run_{number}") for number in range(3)]
     status, out, _ = cli("rcp", submission, "-o", file)
@@ -99,6 +99,7 @@ def test_references_from_runs_score_those_runs(cli, submission, tmp_path):
     assert (status, "differs in: loss.clip_low" in str(result)) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_target_is_chosen_from_finished_curves(cli, submission, tmp_path):
     (point,) = json.loads(cli("rcp", "--json", "--target=0.3", submission, "-o", tmp_path / "a.json")[1])["points"]
     curves = [read_log(submission / f"run_{number}").curve() for number in range(3)]
@@ -112,6 +113,7 @@ def resumed(events):
     events.insert(1, events[0] | {"key": "resumed_from_step", "value": 0})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tamper", "options", "rule"),
     [
@@ -135,6 +137,7 @@ def test_no_references_come_of_unfit_runs(cli, submission, tmp_path, tamper, opt
     assert (tmp_path / "rcp.html").exists()
 
 
+@pytest.mark.slow
 def test_loose_runs_are_scored_by_the_same_rules(cli, submission):
     loose = [submission / f"run_{number}" for number in range(3)]
     assert cli("score", *loose)[0] == 0

@@ -14,11 +14,10 @@ from reasoning_grpo.tools.review.run_sets import find_run_sets
 from reasoning_grpo.tools.review.scoring.references import References
 from tests.processes import ROOT
 
-pytestmark = pytest.mark.slow
-
 CALIBRATED = [name for name in shipped("benchmarks") if not load_config(name).eval.provisional]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("benchmark", CALIBRATED)
 def test_a_final_target_has_references_that_follow_from_passing_logs(cli, benchmark):
     folder, stored = ROOT / "rcp_logs" / benchmark, References.read(CONFIGS / "rcps" / f"{benchmark}.json")

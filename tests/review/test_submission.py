@@ -18,8 +18,6 @@ from reasoning_grpo.tools.submit.eligibility import require_eligible
 from reasoning_grpo.training.learner import Learner
 from tests.tampering import failed_rules, rewrite, set_event
 
-pytestmark = pytest.mark.slow
-
 
 def description(results):
     return results.parents[2] / "systems" / "unnamed.json"
@@ -39,6 +37,7 @@ def without_draw(events):
     events[:] = [event for event in events if event["key"] != "seed_draw"]
 
 
+@pytest.mark.slow
 def test_one_command_makes_a_submission_that_passes(cli, submission):
     names = [f"{kind}_{number}{end}" for kind, end in (("result", ".txt"), ("run", "")) for number in range(3)]
     assert sorted(path.name for path in submission.iterdir()) == ["report.html", *names]
@@ -50,9 +49,10 @@ def test_one_command_makes_a_submission_that_passes(cli, submission):
         status, out, _ = cli(command, submission.parents[2])
         assert status == 0, out
         assert command == "audit" or "provisional" in out
-    assert "warning [system] Still to be filled in: host_" in cli("check", submission)[1]
+    assert "warning [system]" in cli("check", submission)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tamper", "rule"),
     [
@@ -90,6 +90,7 @@ def test_tampering_is_caught_by_its_rule(cli, submission, tamper, rule):
     assert cli("score", submission.parents[2])[0] == 1
 
 
+@pytest.mark.slow
 def test_files_as_windows_saves_them_read_the_same(cli, submission):
     describe(submission, number_of_nodes=1, cooling="air – 20 °C")
     before = [cli(command, "--json", submission) for command in ("check", "audit", "score")]
@@ -98,6 +99,7 @@ def test_files_as_windows_saves_them_read_the_same(cli, submission):
     assert [cli(command, "--json", submission) for command in ("check", "audit", "score")] == before
 
 
+@pytest.mark.slow
 def test_one_run_may_miss_and_two_may_not(quick_cli, submission, tmp_path):
     for number, verdict in ((0, 0), (1, 1)):
         missed = tmp_path / f"missed_{number}"
@@ -122,6 +124,7 @@ def test_a_description_of_accelerators_may_say_more_than_the_log(cli, submission
     assert cli("check", submission)[0] == 0
 
 
+@pytest.mark.slow
 def test_more_runs_than_are_scored_and_none_may_be_left_out(quick_cli, submission, tmp_path, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.tools.submit.submission.random_nonce", lambda config: "1")
     monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
@@ -133,9 +136,9 @@ def test_more_runs_than_are_scored_and_none_may_be_left_out(quick_cli, submissio
     assert (len(score["scored_runs"]), quick_cli("score", results)[1].count("(not scored)")) == (3, 1)
 
     status, out, _ = quick_cli("score", *(results / f"run_{number}" for number in range(3)))
-    assert (status, "warning [draw] These are not all the runs" in out) == (0, True)
+    assert (status, "warning [draw]" in out) == (0, True)
     (results / "result_3.txt").unlink()
-    assert "planned for 4 runs, but there are 3" in quick_cli("check", results)[1]
+    assert "draw" in failed_rules(quick_cli("check", "--json", results)[1])
     assert failed_rules(quick_cli("check", "--json", shutil.copytree(results, tmp_path / "copy"))[1]) == {"draw"}
     in_every_log(results, "seed_draw", runs=3)
     assert failed_rules(quick_cli("check", "--json", results)[1]) == {"draw"}
@@ -179,6 +182,7 @@ def test_a_submission_says_how_it_cleared_the_caches(submission):
     assert (event.value, event.metadata["method"]) == (True, "evict_inputs")
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_draw_the_logs_and_the_source(quick_cli, submission, monkeypatch):
     settings = ["run", "sevens", "--runs=3", f"output_dir={submission.parents[2]}", "resume=true"]
     monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
@@ -216,6 +220,7 @@ def test_a_folder_without_logs_and_too_many_logs(cli, tmp_path, monkeypatch):
     assert "at most 1" in cli("check", tmp_path)[2]
 
 
+@pytest.mark.slow
 def test_no_reviewer_command_imports_torch(submission, tmp_path):
     program = f"""
 import sys
@@ -228,6 +233,7 @@ assert "torch" not in sys.modules and "matplotlib" in sys.modules
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
     quick_cli, benchmark_file, tmp_path, monkeypatch
 ):
@@ -262,17 +268,15 @@ def test_an_interrupted_submission_is_finished_and_its_broken_attempt_stays(
     assert (again.value("seed"), again.first("resumed_from_step"), len(again.all("tracked_stats"))) == (seed, None, 3)
     assert (results / "result_2.txt").exists()
     for name in ("check", "score"):
-        assert (
-            "warning [interrupted] result_1.txt is a new attempt. This one was interrupted after 1"
-            in quick_cli(name, tmp_path)[1]
-        )
+        assert "warning [interrupted] result_1.txt" in quick_cli(name, tmp_path)[1]
     broken = results / "interrupted/run_1_attempt_1/result.txt"
     broken.write_text(broken.read_text().replace(f'"value": {seed}', '"value": 5'))
-    assert "error [interrupted] The run was repeated with another seed" in quick_cli("check", tmp_path)[1]
+    assert "error [interrupted]" in quick_cli("check", tmp_path)[1]
     shutil.rmtree(results / "interrupted")
-    assert "error [interrupted] The run had 1 interrupted attempts, but 0" in quick_cli("check", tmp_path)[1]
+    assert "error [interrupted]" in quick_cli("check", tmp_path)[1]
 
 
+@pytest.mark.slow
 def test_a_submission_that_fails_its_own_check_does_not_exit_0(quick_cli, submission, tmp_path, monkeypatch):
     monkeypatch.setattr("reasoning_grpo.commands.report.report_runs", lambda *_, **__: 0)
     settings = ["run", "sevens", "--runs=3", f"output_dir={submission.parents[2]}", "resume=true"]

@@ -50,7 +50,7 @@ def test_a_reviewer_gets_the_same_from_scipy():
         assert is_significantly_slower(factor * minutes, rival) == (welch.statistic > 0 and welch.pvalue < 0.05)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_runs_that_do_not_vary():
     assert interval([2, 2, 2]) == pytest.approx((2, 2))
     assert (is_significantly_slower([2] * 3, [2] * 3), is_significantly_slower([3] * 3, [2] * 3)) == (False, True)

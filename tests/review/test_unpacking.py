@@ -62,6 +62,7 @@ def test_what_is_refused(tmp_path, members, message):
         files_in(archive_of(tmp_path, *members))
 
 
+@pytest.mark.slow
 def test_a_large_global_header_is_refused_in_little_memory(tmp_path):
     fields = {f"{number:x}": "" for number in range(50_000)}
     with tarfile.open(path := tmp_path / "a.tar.gz", "w:gz", pax_headers=fields) as archive:

@@ -50,6 +50,7 @@ def speed_up(run, factor, **claims):
     rewrite(run / "result.txt", scale_events)
 
 
+@pytest.mark.slow
 def test_a_divided_clock_fails_whatever_speed_the_log_claims(review, results):
     assert "work" in review(results)["passed"]
     speed_up(results / "run_1", 100, matmul_tflops=1e4, training_flops=1)
@@ -75,7 +76,6 @@ def test_the_limit_is_that_of_the_stated_hardware(results):
     assert passes()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.relative_to(CONFIGS).as_posix() for path in CONFIGS.glob("models/*/*")))
 def test_the_count_is_at_most_the_exact_one_and_not_far_below(name):
     from reasoning_grpo.models.shape import model_shape
@@ -84,5 +84,6 @@ def test_the_count_is_at_most_the_exact_one_and_not_far_below(name):
     assert 0.8 < counted / model_shape(CONFIGS / name).training_flops(1, [300, 40]) <= 1
 
 
+@pytest.mark.slow
 def test_the_rcp_test_says_where_it_cannot_fail(review, results):
     assert "cannot fail" in review(results)["passed"]["RCP test"][0]

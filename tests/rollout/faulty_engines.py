@@ -131,6 +131,18 @@ class Hanging(TransformersEngine):
         threading.Event().wait()
 
 
+class Stalling(TransformersEngine):
+    """It waits for ever in the weight sync of step 4, so that a test can kill its run at a known point."""
+
+    version = -1
+
+    def load_weights(self, weights):
+        self.version += 1
+        if self.version == 4:
+            threading.Event().wait()
+        super().load_weights(weights)
+
+
 class Plodding(TransformersEngine):
     """Its start takes long in each of the ways that are healthy, each for longer than the watchdog waits."""
 

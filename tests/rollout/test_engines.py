@@ -24,7 +24,8 @@ from reasoning_grpo.rollout.sampling_rule import follows_sampling_rule
 from reasoning_grpo.rollout.transformers import engine as decoding
 from reasoning_grpo.rollout.transformers.paged_cache import BLANK, compacted
 from tests import miniature
-from tests.processes import DEADLINE, ROOT, on_ranks
+from tests.processes import DEADLINE, ROOT, on_ranks, python
+from tests.refusals import refused
 from tests.rollout import contract
 
 
@@ -63,24 +64,32 @@ def test_latent_attention_runs_in_fp32_on_a_cpu_with_amx(models, monkeypatch, op
     assert not has_fp32(None)  # vLLM's own choice
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
 def test_the_contract_runs_as_a_program():
-    program = [sys.executable, "-m", "tests.rollout.contract", "tests.rollout.faulty_engines:Cold"]
+    program = [python(), "-m", "tests.rollout.contract", "tests.rollout.faulty_engines:Cold"]
     process = subprocess.run(program, cwd=ROOT, capture_output=True, text=True, timeout=DEADLINE)
     assert (process.returncode, len(process.stdout.splitlines())) == (1, len(contract.CONTRACT)), process.stderr
     assert "FAILED logprobs are of" in process.stdout
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [("tests.stored.release_1.engine_v1:PlainEngine", torch.float32), ("transformers", torch.bfloat16)],
-)
 @pytest.mark.slow
-def test_the_first_releases_engine_and_bfloat16_keep_the_contract(models, job, name, dtype):
-    rig = contract.Rig(models(), replace(job, dtype=dtype), name)
+def test_bfloat16_keeps_the_contract(models, job):
+    rig = contract.Rig(models(), replace(job, dtype=torch.bfloat16), "transformers")
     for clause in contract.CONTRACT:
         clause(rig)
 
 
+@pytest.mark.slow
+def test_the_first_releases_engine_keeps_the_contract(models, job):
+    """It takes one request at a time, and never changes. So the clauses that need thousands of draws are left out."""
+    rig = contract.Rig(models(), job, "tests.stored.release_1.engine_v1:PlainEngine")
+    for clause in contract.CONTRACT:
+        if clause.__name__ not in ("sampling", "stop_tokens"):
+            clause(rig)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("clause", [*contract.CONTRACT, contract.an_incomplete_sync_is_refused])
 @pytest.mark.parametrize("kind", miniature.TRAINABLE)
 def test_transformers_keeps_the_contract(models, job, kind, clause):
@@ -168,6 +177,7 @@ def test_a_waiting_request_takes_the_place_of_a_finished_one(models):
     assert len(passes) < 0.75 * in_whole_batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
 def test_the_cache_keeps_to_its_cap_and_changes_no_token(models, kind):
     def cache_bytes(passes):
@@ -262,5 +272,5 @@ def test_a_subclass_of_our_vllm_engine_refuses_the_same_options(models):
     from reasoning_grpo.rollout.vllm.engine import VllmEngine
 
     system = SystemConfig(engine="vendor:Tuned", engine_options={"logprobs_mode": "raw_logprobs"})
-    with pytest.raises(BadInput, match="logprobs_mode is refused"):
+    with refused("system.engine_options"):
         type("Tuned", (VllmEngine,), {})(EngineSetup(models(), torch.device("cpu"), torch.float32, [0], 64, system))

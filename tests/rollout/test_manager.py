@@ -173,6 +173,7 @@ class Counting:
         return [Completion(list(span), [-self.version] * len(span), finished=False) for span in spans]
 
 
+@pytest.mark.slow
 @given(st.integers(0, 15), st.integers(1, 16), st.integers(1, 20), st.integers(1, 20))
 def test_each_step_gets_its_own_whole_completions_from_the_scheduled_weights(
     models, job, lag, segments, longest, steps

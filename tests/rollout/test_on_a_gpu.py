@@ -12,7 +12,7 @@ from reasoning_grpo.config import load_config
 from reasoning_grpo.config.definitions import CONFIGS
 from reasoning_grpo.distributed.devices import PeakMemory
 from reasoning_grpo.distributed.layout import EngineLayout, Layout
-from reasoning_grpo.errors import BadInput, RunFailed
+from reasoning_grpo.errors import RunFailed
 from reasoning_grpo.launch import stages
 from reasoning_grpo.launch.stages import RankContext
 from reasoning_grpo.launch.torchrun import rank_environment
@@ -23,6 +23,7 @@ from reasoning_grpo.rollout.transformers.engine import TransformersEngine
 from reasoning_grpo.rollout.vllm.expert_loading import ExpertLayer, loading_experts
 from reasoning_grpo.tools.plan.fit import make_plan
 from reasoning_grpo.training.learner import Learner
+from tests.refusals import refused
 
 CUDA, GIB = torch.device("cuda", 0), 2**30
 
@@ -77,6 +78,7 @@ def test_an_engine_that_stays_awake_takes_only_the_cache_that_it_can_use(keys):
     assert plan.layout.engine.memory_share * 79 * GIB == pytest.approx(held)
 
 
+@pytest.mark.slow
 def test_an_engine_that_stays_awake_is_never_put_to_sleep(quick_cli, benchmark_file, tmp_path, monkeypatch):
     sleeps = []
     monkeypatch.setattr(TransformersEngine, "sleep", lambda self: sleeps.append(1))
@@ -178,7 +180,7 @@ def test_a_layers_experts_reach_vllm_in_three_calls(slots, stacked):
 def test_deepseek_routes_in_fp32_and_has_no_fp32_attention():
     folder = CONFIGS / "models/deepseek-ai/DeepSeek-V3-Base"
     assert arguments(folder)["hf_overrides"] == {"moe_router_dtype": "float32"}
-    with pytest.raises(BadInput, match="no fp32 kernel"):
+    with refused("system.precision"):
         arguments(folder, torch.float32)
 
 

@@ -1,8 +1,5 @@
 """Whole runs with segments. tests/distributed/test_roles.py has those on vLLM."""
 
-import os
-import signal
-
 import numpy as np
 import pytest
 import torch
@@ -21,7 +18,7 @@ from reasoning_grpo.rollout.worker import PROBE_SIZES
 from reasoning_grpo.training.learner import Learner
 from tests import comparing, plain
 from tests.miniature import SEGMENTED
-from tests.processes import command, running
+from tests.processes import command, kill_all, running
 from tests.training.parity import synced
 
 
@@ -43,6 +40,7 @@ def requests(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_a_model_learns_and_every_command_confirms_the_run(quick_cli, run, requests):
     folder = run("run", *SEGMENTED, "rollout.max_lag=2")
     rows, log = comparing.metrics(folder), read_log(folder)
@@ -61,6 +59,7 @@ def test_a_model_learns_and_every_command_confirms_the_run(quick_cli, run, reque
     assert log.first("run_stop").metadata["samples_count"] == 16 * len(rows) == 16 * len([*folder.glob("rollouts/*")])
 
 
+@pytest.mark.slow
 def test_the_loss_weighs_each_token_by_the_log_prob_of_its_own_version(run, models, benchmark_file, job, monkeypatch):
     settings = [*SEGMENTED, "rollout.max_lag=2", "max_steps=5", "optimizer.learning_rate=0.003"]
     settings += ["eval.first_samples=9999"]
@@ -97,15 +96,16 @@ def test_the_timed_work_depends_neither_on_max_steps_nor_on_checkpoints(run):
     assert generated[0] == generated[1]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_a_run_that_is_killed_with_partial_rollouts_resumes_to_the_same_bits(quick_cli, run, benchmark_file, tmp_path):
     """Separate workers make a round during each update. One rank then repeats their run."""
-    settings = [*SEGMENTED, "rollout.max_lag=4", "system.checkpoint_every=3", "max_steps=12", "eval.target=1"]
+    settings = [*SEGMENTED, "rollout.max_lag=4", "system.checkpoint_every=3", "max_steps=9", "eval.target=1"]
     settings += ["optimizer.learning_rate=0.0001"]
     apart, killed = [*settings, "system.ranks=2", "system.rollout_ranks=1"], tmp_path / "killed"
-    with running("run", benchmark_file, *apart, f"output_dir={killed}", until="Checkpoint") as (launcher, ranks):
-        for pid in (*ranks, launcher.pid):
-            os.kill(pid, signal.SIGKILL)
+    stalling = ["system.engine=tests.rollout.faulty_engines:Stalling", f"output_dir={killed}"]
+    with running("run", benchmark_file, *apart, *stalling, until="Checkpoint") as (launcher, ranks):
+        kill_all(launcher, ranks)
     samples = read_manifest(RunFolder(killed).checkpoints.published()[-1]).progress.samples
     begun = {len(sample.completion.token_ids) for sample in samples if sample.status is Status.UNFINISHED}
     assert (begun, len({sample.id.step for sample in samples}), read_log(killed).first("run_stop")) == ({2, 4}, 4, None)
@@ -117,6 +117,7 @@ def test_a_run_that_is_killed_with_partial_rollouts_resumes_to_the_same_bits(qui
     assert quick_cli("replay", killed)[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_shared_ranks_repeat_one_rank_even_when_an_engine_has_no_work(run, benchmark_file, tmp_path):
     settings = ["selection.min_candidates=null", "selection.candidates=2", "selection.group_size=2", "max_steps=8"]
@@ -128,6 +129,7 @@ def test_shared_ranks_repeat_one_rank_even_when_an_engine_has_no_work(run, bench
     assert max(row["grad_norm"] for row in comparing.metrics(tmp_path / "three")) > 0
 
 
+@pytest.mark.slow
 def test_the_large_probe_fits_the_model_and_changes_no_sample(run, requests, monkeypatch):
     settings = [*SEGMENTED, "rollout.max_lag=2", "max_steps=3", "system.checkpoint_last=true"]
     small = run("small", *settings)

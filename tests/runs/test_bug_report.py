@@ -27,6 +27,7 @@ def test_the_console_and_the_versions_are_kept(finished_run):
     assert torch.__version__.startswith(versions["packages"]["torch"])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_a_traceback_is_kept_even_where_the_message_spares_the_user(benchmark_file, tmp_path):
     engine = "system.engine=tests.rollout.faulty_engines:Oversized"
@@ -82,6 +83,7 @@ def test_the_entropy_is_near_that_of_the_model(finished_run, models):
     assert rows[0]["sampling_kl"] < 1e-9
 
 
+@pytest.mark.slow
 def test_a_report_labels_runs_by_the_keys_in_which_they_differ(quick_cli, benchmark_file, tmp_path):
     for rate in (0.001, 0.002):
         quick_cli(

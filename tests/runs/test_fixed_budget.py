@@ -15,6 +15,7 @@ from tests.conftest import ranks_in_this_process
 from tests.tampering import rewrite, set_event
 
 pytestmark = pytest.mark.slow
+
 BUDGET = ["eval.target=null", "max_steps=3", "system.checkpoint_last=true"]
 
 

@@ -25,11 +25,13 @@ def custom(tmp_path, monkeypatch):
     return load_config("tiny", ["division=open", "verifier.reward=acme_reward:f", "system.engine=acme_engine.fast:E"])
 
 
+@pytest.mark.slow
 def test_custom_code_is_found_with_its_local_imports_and_is_not_run(custom):
     assert custom_source(custom) == {name: text.encode() for name, text in FILES.items()}
     assert custom_source(load_config("tiny")) == {}
 
 
+@pytest.mark.slow
 def test_too_much_source_is_refused(custom, monkeypatch):
     monkeypatch.setattr(source, "MAX_BYTES", 10)
     with pytest.raises(BadInput, match="over 256 MiB"):

@@ -5,8 +5,6 @@ import pytest
 from reasoning_grpo.launch import starting
 from tests.replay import forgeries
 
-pytestmark = pytest.mark.slow
-
 
 def test_the_model_is_hashed_before_the_caches_are_cleared(quick_cli, benchmark_file, tmp_path, monkeypatch):
     calls = []
@@ -18,6 +16,7 @@ def test_the_model_is_hashed_before_the_caches_are_cleared(quick_cli, benchmark_
     assert "sampling rule" not in out
 
 
+@pytest.mark.slow
 def test_an_engine_that_leaves_the_sampling_rule_is_named_with_the_cause(
     quick_cli, benchmark_file, tmp_path, monkeypatch
 ):

@@ -13,8 +13,6 @@ from tests.miniature import SEGMENTED
 from tests.processes import ROOT, command
 from tests.replay import forgeries
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_start")]
-
 EXAMPLE = "examples.plain_trainer:PlainTrainer"
 PLAIN, FAULTY = f"system.trainer={EXAMPLE}", "system.trainer=tests.training.faulty_trainers"
 
@@ -29,6 +27,8 @@ def run(quick_cli, benchmark_file, tmp_path):
     return make
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
 def test_on_two_ranks_it_gives_our_trainers_run_on_one(quick_cli, benchmark_file, finished_run, tmp_path):
     process = command("run", benchmark_file, PLAIN, "system.ranks=2", f"output_dir={tmp_path}", cwd=ROOT)
     assert process.returncode == 0, process.stderr
@@ -38,6 +38,8 @@ def test_on_two_ranks_it_gives_our_trainers_run_on_one(quick_cli, benchmark_file
     assert quick_cli("replay", tmp_path, "system.ranks=1")[0] == 0
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
 def test_it_feeds_separate_workers_its_experts_in_segments_and_resumes(
     quick_cli, run, benchmark_file, models, tmp_path
 ):
@@ -52,6 +54,7 @@ def test_it_feeds_separate_workers_its_experts_in_segments_and_resumes(
     assert quick_cli("replay", own)[0] == 0
 
 
+@pytest.mark.slow
 def test_it_resumes_to_the_same_bits_and_is_exported(quick_cli, run, benchmark_file, tmp_path):
     settings = [PLAIN, "system.checkpoint_every=1", "resume=true"]
     for steps in (2, 4):
@@ -72,6 +75,7 @@ def test_weights_may_come_in_any_order_and_the_log_takes_its_parallelism(run):
     assert (log.value("tensor_parallelism"), len(log.all("tracked_stats"))) == (4, 2)
 
 
+@pytest.mark.slow
 def test_the_logged_loss_is_the_trainers_own_if_it_gives_one(run):
     losses = {
         name: [row["loss"] for row in comparing.metrics(run(name, trainer, "max_steps=2"))]
@@ -82,6 +86,7 @@ def test_the_logged_loss_is_the_trainers_own_if_it_gives_one(run):
     assert any(abs(loss) > 1e-3 for loss in losses["none"])
 
 
+@pytest.mark.slow
 def test_replay_judges_a_trainer_that_the_reviewer_names(quick_cli, run):
     def first_false(folder, trainer):
         reply = json.loads(quick_cli("replay", folder, trainer, "--json")[1].splitlines()[-1])
@@ -95,6 +100,7 @@ def test_replay_judges_a_trainer_that_the_reviewer_names(quick_cli, run):
     assert first_false(edited, PLAIN) == (2, {"greedy_shortfall"})
 
 
+@pytest.mark.slow
 def test_bench_and_tune_run_it(quick_cli, benchmark_file, tmp_path, monkeypatch):
     results = []
     for name in ("fsdp", EXAMPLE):
@@ -111,6 +117,7 @@ def test_bench_and_tune_run_it(quick_cli, benchmark_file, tmp_path, monkeypatch)
     assert EXAMPLE in (tmp_path / "best.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_no_log_and_no_stored_config_gets_a_trainer_imported(quick_cli, run, tmp_path, monkeypatch):
     folder = shutil.copytree(run("run", PLAIN, "max_steps=2", "system.checkpoint_last=true"), tmp_path / "sent")
     for path in (folder / "result.txt", folder / "config.yaml", *folder.glob("checkpoints/*/checkpoint.json")):
@@ -129,6 +136,7 @@ def test_no_log_and_no_stored_config_gets_a_trainer_imported(quick_cli, run, tmp
     assert (tmp_path / "imported").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "message"),
     [

@@ -51,6 +51,7 @@ def test_the_comparison_notices_a_small_error(models, job, monkeypatch):
         assert_same_gradient(models(), job, plain.ragged_groups())
 
 
+@pytest.mark.slow
 def test_whole_updates(models, job):
     assert_same_updates(models(), job)
 
@@ -60,6 +61,7 @@ def test_the_guard_under_lag(models, job, dtype, tolerance):
     assert_lag_is_judged_by_the_probes(models(), replace(job, dtype=dtype), tolerance=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_hybrid_sharding_and_expert_parallelism_on_four_ranks(models, tmp_path):
     on_ranks(
@@ -70,6 +72,7 @@ def test_hybrid_sharding_and_expert_parallelism_on_four_ranks(models, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_two_ranks_and_six_whose_rows_divide_unevenly(models, tmp_path):
     """The same launches show that a trainer receives no more in a larger job."""

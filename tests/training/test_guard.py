@@ -59,6 +59,7 @@ def test_a_fault_in_the_last_mini_batch_stops_the_first_update(models, job):
     assert snapshot(learner).equal(before)
 
 
+@pytest.mark.slow
 def test_routers_and_fp8_widen_the_limit(quick_cli, benchmark_file, models, tmp_path, monkeypatch):
     limits = []
     monkeypatch.setattr(Guard, "check_mismatch", lambda guard, *_: limits.append(guard.mismatch_limit))

@@ -87,6 +87,7 @@ def test_the_block_mask_lists_exactly_the_blocks_that_are_seen(seed):
         assert partial == [column for column, pairs in enumerate(seen) if 0 < pairs < BLOCK**2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kernel", [GatheredAttention, BlockSparseAttention])
 def test_each_kernel_equals_dense_attention(kernel, device):

@@ -8,11 +8,11 @@ import torch
 
 from reasoning_grpo.config import load_config
 from reasoning_grpo.config.secrets import secret_texts
-from reasoning_grpo.errors import BadInput
 from reasoning_grpo.models.weights import checkpoint_tensors
 from reasoning_grpo.output.log import read_log
 from reasoning_grpo.training.checked import checked_trainer_class
 from tests import comparing, plain
+from tests.refusals import refused
 from tests.tampering import declare, failed_rules, rewrite_steps
 from tests.training.faulty_trainers import NotingOptions
 from tests.training.parity import VARIANTS, assert_dither_follows_the_element, assert_same_variant, make_learner
@@ -52,26 +52,26 @@ def test_a_frozen_router_is_not_dithered(models, job):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("settings", "key"),
     [
-        (["loss.objective=grpo"], "not one of clip, gspo, cispo"),
-        (["loss.importance_mask=token"], r"such as loss.importance_bounds=\[0.5,5\]"),
-        (["loss.importance_bounds=[0.5,5]"], "no effect alone"),
-        (["loss.importance_mask=token", "loss.importance_bounds=[5,0.5]"], "low < high"),
-        (["loss.objective=nowhere:loss"], "ModuleNotFoundError"),
-        (["loss.objective=tests.training.objectives:too_few_arguments"], "TypeError"),
-        (["loss.objective=tests.training.objectives:averaged"], "one loss per token"),
-        (["loss.objective=tests.training.objectives:detached"], "and a gradient"),
-        ([UNDECLARED, "loss.objective=gspo"], "loss.objective is 'gspo'.* OwnLoss.supported_keys"),
-        ([UNDECLARED, "loss.aggregation=constant"], "might ignore it"),
-        ([UNDECLARED, "loss.importance_mask=token", "loss.importance_bounds=[0,2]"], "might ignore it"),
-        ([UNDECLARED, "loss.kl_cap=10", "loss.kl_weight=0.1"], "might ignore it"),
-        ([UNDECLARED, "loss.kl_gradient=exact", "loss.kl_weight=0.1"], "might ignore it"),
-        ([UNDECLARED, "optimizer.freeze_routers=true"], "might ignore it"),
+        (["loss.objective=grpo"], "loss.objective"),
+        (["loss.importance_mask=token"], "loss.importance_bounds"),
+        (["loss.importance_bounds=[0.5,5]"], "loss.importance_bounds"),
+        (["loss.importance_mask=token", "loss.importance_bounds=[5,0.5]"], "loss.importance_bounds"),
+        (["loss.objective=nowhere:loss"], "loss.objective"),
+        (["loss.objective=tests.training.objectives:too_few_arguments"], "loss.objective"),
+        (["loss.objective=tests.training.objectives:averaged"], "loss.objective"),
+        (["loss.objective=tests.training.objectives:detached"], "loss.objective"),
+        ([UNDECLARED, "loss.objective=gspo"], "loss.objective"),
+        ([UNDECLARED, "loss.aggregation=constant"], "loss.aggregation"),
+        ([UNDECLARED, "loss.importance_mask=token", "loss.importance_bounds=[0,2]"], "loss.importance_mask"),
+        ([UNDECLARED, "loss.kl_cap=10", "loss.kl_weight=0.1"], "loss.kl_cap"),
+        ([UNDECLARED, "loss.kl_gradient=exact", "loss.kl_weight=0.1"], "loss.kl_gradient"),
+        ([UNDECLARED, "optimizer.freeze_routers=true"], "optimizer.freeze_routers"),
     ],
 )
-def test_what_could_not_work_is_refused(settings, message):
-    with pytest.raises(BadInput, match=message):
+def test_what_could_not_work_is_refused(settings, key):
+    with refused(key):
         checked_trainer_class(load_config("tiny", ["division=open", *settings]), has_experts=True)
 
 
@@ -91,6 +91,7 @@ def test_a_trainer_that_might_ignore_a_key_is_stopped_before_the_clock(quick_cli
     assert (status, "might ignore it" in err, read_log(tmp_path).first("run_start")) == (2, True, None), err
 
 
+@pytest.mark.slow
 def test_audit_and_replay_confirm_a_variant_and_no_other(quick_cli, benchmark_file, tmp_path):
     settings = ["loss.objective=gspo", "loss.aggregation=sequence_mean", "loss.mask_truncated=true"]
     settings += ["loss.importance_mask=sequence", "loss.importance_bounds=[0.99,1.01]", "optimizer.mini_batches=2"]
@@ -105,6 +106,7 @@ def test_audit_and_replay_confirm_a_variant_and_no_other(quick_cli, benchmark_fi
     assert failed_rules(quick_cli("audit", run, "--json")[1]) == {"metrics"}
 
 
+@pytest.mark.slow
 def test_only_the_user_gets_an_objective_imported(quick_cli, benchmark_file, tmp_path, monkeypatch):
     run = tmp_path / "run"
     assert quick_cli("run", benchmark_file, SOFT_GATE, "max_steps=2", f"output_dir={run}")[0] == 1
@@ -126,6 +128,7 @@ def test_only_the_user_gets_an_objective_imported(quick_cli, benchmark_file, tmp
     assert (tmp_path / "imported").exists()
 
 
+@pytest.mark.slow
 def test_a_trainer_gets_its_options_and_no_file_their_secrets(quick_cli, benchmark_file, tmp_path, monkeypatch):
     key, secret, run = "system.trainer_options", "correct-horse", tmp_path / "run"
     status, _, err = quick_cli("run", benchmark_file, PLAIN, f"{key}.api_key={secret}")

@@ -3,15 +3,15 @@
 import os
 import shutil
 
-from tests.processes import ROOT
+from tests.processes import ROOT, warm_environment
 
 UNUSED_PACKAGES = ["vllm", "datasets", "mlperf_logging", "math_verify", "latex2mathml", "matplotlib"]
 
 
 def without_unused_packages(folder):
-    """Return an environment in which no process can import them."""
+    """Return a context manager that yields an environment in which no process can import them."""
     (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({UNUSED_PACKAGES}))")
-    return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
+    return warm_environment(os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])})
 
 
 def config_only(model, folder):

@@ -1,5 +1,6 @@
 import json
 import statistics
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -33,6 +34,8 @@ def counts(folder):
     ]
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_start")
 @pytest.mark.parametrize(
     "layout",
     [
@@ -44,9 +47,9 @@ def test_any_layout_does_the_same_tokens(quick_cli, bare_model, tmp_path, layout
     """Starting ranks is slow, so the layout without vLLM also shows that `bench` needs no package it does not use."""
     alone, spread = tmp_path / "alone", tmp_path / "spread"
     assert quick_cli("bench", "tiny", bare_model, *WORK, "system.engine=transformers", f"output_dir={alone}")[0] == 0
-    environment = without_unused_packages(tmp_path) if "system.engine=auto" in layout else None
     settings = [bare_model, *WORK, "system.ranks=2", *layout, f"output_dir={spread}"]
-    process = command("bench", "tiny", *settings, "--json", env=environment)
+    with without_unused_packages(tmp_path) if "system.engine=auto" in layout else nullcontext() as environment:
+        process = command("bench", "tiny", *settings, "--json", env=environment)
     assert process.returncode == 0, process.stderr
     assert counts(spread) == counts(alone)
     result = json.loads(process.stdout)
@@ -56,6 +59,7 @@ def test_any_layout_does_the_same_tokens(quick_cli, bare_model, tmp_path, layout
     assert result["spread"]["step_seconds"]["min"] <= result["step_seconds"] <= result["spread"]["step_seconds"]["max"]
 
 
+@pytest.mark.slow
 def test_it_never_passes_as_a_time_to_target(quick_cli, benchmark_file, tmp_path):
     status, out, _ = quick_cli("bench", benchmark_file, "--steps=1", "system.peak_tflops=1", f"output_dir={tmp_path}")
     assert status == 0

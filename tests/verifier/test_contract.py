@@ -360,8 +360,8 @@ def test_the_last_number(verifier, completion, right, wrong):
     assert verifier.grade([(right, completion), (wrong, completion)], "last_number") == ["correct", "wrong"]
 
 
-@pytest.mark.parametrize("name", ["verifier", "verifier_2", "verifier_3", "verifier_4", "verifier_5"])
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["verifier", "verifier_2", "verifier_3", "verifier_4", "verifier_5"])
 def test_the_model_labelled_hard_cases(name):
     cases = read_rows(Path(__file__).parents[1] / "cases" / f"{name}.jsonl")
     with Verifier(seconds=3) as verifier:

@@ -231,6 +231,7 @@ def test_a_time_equals_itself_on_the_24_hour_clock(verifier, hour, minute, hours
     assert misgraded(verifier, [(gold, boxed(with_half(hour + hours_off)))], "boxed", hours_off == 0) == []
 
 
+@pytest.mark.slow
 @given(st.sets(st.integers(1, 5), min_size=1), st.sets(st.integers(1, 5), min_size=1))
 def test_an_interval_without_points_is_the_union_of_its_pieces(verifier, gaps, removed):
     gold = r" \cup ".join(f"({low},{high})" for low, high in pairwise([0, *sorted(gaps), 6]))

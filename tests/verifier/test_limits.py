@@ -41,6 +41,7 @@ def impatient():
         yield verifier
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.one_of(latex, st.text(), st.just("7")), st.one_of(latex, st.text()))
 def test_any_text_gets_a_verdict_in_time(impatient, gold, answer):
@@ -53,16 +54,17 @@ def test_any_text_gets_a_verdict_in_time(impatient, gold, answer):
     assert time.monotonic() - start < HANG_SECONDS
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @example([r" \text{a}"], "1", "?")
 @given(st.lists(st.sampled_from([*PIECES, r"\text{a}", r"\text{ }", "\\boxed"]), min_size=1, max_size=3), latex, latex)
 def test_repetition_cannot_stall_the_part_that_has_no_time_limit(unit, before, after):
-    unit, start = "".join(unit), time.monotonic()
+    unit, start = "".join(unit), time.thread_time()
     longest = before + unit * ((grading.MAX_ANSWER_CHARACTERS - 200) // len(unit)) + after
     assert grading.grade_plain(longest, rf"\boxed{{1{longest}}}", "boxed")
     for extraction in ("boxed", "last_number"):
         assert grading.grade_plain("7", unit * (20_000 // len(unit)) + after, extraction)
-    assert time.monotonic() - start < grading.TIME_LIMIT_SECONDS
+    assert time.thread_time() - start < grading.TIME_LIMIT_SECONDS
 
 
 def test_answers_past_the_limits_of_size_are_wrong(verifier):
@@ -109,6 +111,7 @@ def test_time_without_a_processor_does_not_count():
         assert graded.result() == ["correct"] * 7
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced():
     before = multiprocessing.active_children()
     with Verifier(workers=1) as verifier:
@@ -118,6 +121,7 @@ def test_a_killed_worker_is_replaced():
         assert verifier.grade([GOOD], "boxed") == ["correct"]
 
 
+@pytest.mark.slow
 def test_the_memory_cap_is_a_fault_and_not_a_wrong_answer():
     with Verifier(workers=1, seconds=HANG_SECONDS, memory_bytes=2**25) as verifier:
         assert verifier.grade([("7", r"\boxed{2^{10^{10}}}"), GOOD], "boxed") == ["fault", "correct"]

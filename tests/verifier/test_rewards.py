@@ -23,6 +23,7 @@ def graded_run(quick_cli, benchmark_file, tmp_path):
     return tmp_path / "run"
 
 
+@pytest.mark.slow
 def test_a_graded_reward_is_learned_recorded_and_audited(cli, quick_cli, graded_run, monkeypatch):
     groups = [row for path in sorted(graded_run.glob("rollouts/*")) for row in read_rows(path)]
     assert len({reward for group in groups for reward in group["rewards"]}) > 4
@@ -36,19 +37,20 @@ def test_a_graded_reward_is_learned_recorded_and_audited(cli, quick_cli, graded_
     assert "(reward " in (graded_run / "report.html").read_text()
     assert cli("audit", graded_run, f"--reward={OWN}:share_of_wanted")[0] == 0
     status, out, _ = cli("audit", graded_run, f"--reward={OWN}:constant")
-    assert (status, "with reward 0.5" in out) == (1, True)
+    assert (status, "error [grading]" in out) == (1, True)
     status, out, _ = quick_cli("replay", graded_run, f"--reward={OWN}:share_of_wanted")
     assert (status, "Accuracy: " in out) == (0, True), out
 
     monkeypatch.setattr(Reward, "__init__", lambda *_: pytest.fail("a name from the log was imported"))
     for name in ("audit", "replay"):
         status, out, _ = quick_cli(name, graded_run)
-        assert (status, "taken as given" in out, "Accuracy: " in out) == (0, True, False)
+        assert (status, "warning [reward]" in out, "Accuracy: " in out) == (0, True, False)
     last = sorted(graded_run.glob("evals/*"))[-1]
     write_rows(last, [row | {"reward": -5} for row in read_rows(last)])
-    assert "[reward] A reward does not follow" in cli("audit", graded_run)[1]
+    assert "error [reward]" in cli("audit", graded_run)[1]
 
 
+@pytest.mark.slow
 def test_a_reward_that_hangs_dies_raises_or_returns_no_number(capsys):
     texts = ["raise", "hang", "die", "nan", "text", "none", "true"]
     with Reward(f"{OWN}:unruly", workers=2, seconds=2, solved_at=1, failure_reward=-3) as reward:
@@ -82,6 +84,7 @@ def test_countdown(answer, expected):
     assert countdown.reward(f"So \\boxed{{{answer}}}", {"numbers": [3, 4, 5], "target": 17}) == expected
 
 
+@pytest.mark.slow
 def test_the_example_runs_and_a_run_that_learns_nothing_says_so(quick_cli, models, tmp_path):
     rows = write_rows(tmp_path / "countdown.jsonl", map(countdown.make_problem, range(300)))
     small = [f"data.train={rows}", f"model.name={models()}", "rollout.max_new_tokens=4", "system.engine=transformers"]
