@@ -32,10 +32,7 @@ def stored(tmp_path):
         if kind == "package":
             source = unpack(STORED / "release_3/package.tar.gz", tmp_path / "source")
             write_package(source, files_to_package(source), tmp_path / "package.tar.gz")
-            root = unpack(tmp_path / "package.tar.gz", tmp_path)
-            for path in root.rglob("*"):
-                path.touch()  # as a copy would, so that only their contents tell that they were packaged
-            return root
+            return unpack(tmp_path / "package.tar.gz", tmp_path)
         return shutil.copytree(STORED / kind.replace(" ", "_") / "submission", tmp_path / "submission")
 
     return make

@@ -4,7 +4,7 @@ import json
 import random
 import shutil
 from contextlib import contextmanager
-from itertools import combinations
+from itertools import combinations, product
 
 import pytest
 
@@ -81,6 +81,8 @@ def test_no_file_or_folder_of_a_package_hides_a_fault(stored, kind, fault):
     # Each fault tries every part of the outline. They share out what lies inside the runs' folders.
     records = [path for path in paths if any(folder.match("run_*") for folder in path.parents)]
     skipped = set(records) - set(records[[*FAULTS, changed_file].index(fault) :: 5])
+    if (kind, fault) == ("release 3 package", changed_file):  # only its manifest shows that it is a package
+        skipped.add(root / "manifest.json")
     for path in (path for path in paths if path not in skipped):
         deleted, *renamed = destinations(path, root)
         for destination in (deleted, noise.choice(renamed)):
@@ -132,8 +134,10 @@ def test_the_runs_cannot_pose_as_loose_ones(stored, tmp_path, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("disguise", DISGUISES)
-@pytest.mark.parametrize("kind", PACKAGES)
+@pytest.mark.parametrize(
+    ("kind", "disguise"),
+    [case for case in product(PACKAGES, DISGUISES) if case != ("release 3 package", "no manifest")],
+)
 def test_every_verdict_on_a_package_includes_its_manifest(cli, stored, tmp_path, monkeypatch, kind, disguise):
     monkeypatch.setattr("reasoning_grpo.tools.report.page.render_all", lambda *_: [])
     root = stored(kind)

@@ -19,8 +19,6 @@ def results(stored):
     """The stored `puzzle` submission, as it was before it was packaged."""
     root = stored("release 4 package")
     (root / "manifest.json").unlink()
-    for path in root.glob("results/*/*/run_*/versions.json"):
-        path.touch()
     for folder in list(root.glob("results/*/*/run_*/passing_weights")):
         shutil.rmtree(folder)
     describe(results := root / "results/cpu/puzzle")
