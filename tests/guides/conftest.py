@@ -12,6 +12,8 @@ from tests.guides.pages import ROOT
 def workplace(tmp_path, monkeypatch, hide_packages):
     """An empty working folder with the checkout's examples on its path, and no vLLM, as after a plain install."""
     hide_packages("vllm")
+    monkeypatch.setattr("secrets.randbits", lambda bits: 1)  # a run's seed
+    monkeypatch.setattr("secrets.token_hex", lambda size: "00" * size)  # a submission's nonce
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
@@ -41,5 +43,4 @@ def short_benchmark(workplace, few_puzzles, monkeypatch):
     (workplace / "consortium").mkdir()
     (workplace / "consortium/short.yaml").write_text(yaml.safe_dump(definition))
     monkeypatch.setenv("REASONING_GRPO_BENCHMARKS", str(workplace / "consortium"))
-    monkeypatch.setattr("secrets.token_hex", lambda size: "00" * size)  # the nonce
     return "short"

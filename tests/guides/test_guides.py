@@ -16,7 +16,7 @@ from tests.guides.pages import DOCS
 pytestmark = pytest.mark.slow
 # A command with one of these needs a GPU, a download or another machine. test_pages.py parses it.
 NEEDS_MORE = ("h100", "gsm8k", "install.sh", "docker", "kubectl", "mounts=")
-LESS_WORK = {"prompts_per_step": 4, "max_steps": 2, "rollout.max_new_tokens": 40, "data.eval_limit": 16}
+LESS_WORK = {"prompts_per_step": 2, "max_steps": 2, "rollout.max_new_tokens": 40, "data.eval_limit": 8}
 
 
 @pytest.fixture
@@ -52,9 +52,8 @@ def with_less_work(command):
         return command.line
     name, *arguments = command.arguments
     if name in ("run", "bench"):
-        given = {argument.partition("=")[0] for argument in arguments if "max_steps" not in argument}
-        arguments = [argument for argument in arguments if not argument.startswith("max_steps=")]
-        arguments += [f"{key}={value}" for key, value in LESS_WORK.items() if key not in given]
+        arguments = [argument for argument in arguments if argument.partition("=")[0] not in LESS_WORK]
+        arguments += [f"{key}={value}" for key, value in LESS_WORK.items()]
     if "--runs" in arguments:
         arguments[arguments.index("--runs") + 1] = "2"
     return shlex.join([name, *arguments])
@@ -66,6 +65,8 @@ def rows(path):
 
 def test_running_leads_to_an_exported_model(follow, short_benchmark, workplace):
     follow("running.md", on_benchmark(short_benchmark))
+    first, again = (workplace / run / "rollout_tokens/step_000001.safetensors" for run in ("first", "again"))
+    assert first.read_bytes() == again.read_bytes()
     assert (workplace / "my-model/config.json").exists()
 
 
@@ -102,9 +103,9 @@ def test_research_leads_to_a_custom_reward_environment_and_objective(follow, wor
     assert (workplace / "comparison.html").exists()
 
 
-def test_grade_prints_what_its_page_shows(workplace, cli):
-    page = DOCS / "reference/grading.md"
+@pytest.mark.parametrize("page", [DOCS / "research.md", DOCS / "reference/grading.md"], ids=pages.name_of)
+def test_grade_prints_what_the_page_shows(page, workplace, cli):
     pages.save_files(page, workplace)
-    (command,) = [command for command in pages.commands(page) if command.arguments]
+    (command,) = [command for command in pages.commands(page) if command.words[:2] == ["reasoning-grpo", "grade"]]
     status, out, error = cli(*command.arguments)
     assert (status, out + error) == (0, command.output)

@@ -85,8 +85,7 @@ def test_its_run_passes_check_audit_and_replay(write_run, quick_cli, benchmark, 
 
 
 @pytest.mark.slow
-def test_its_submission_is_packaged_and_ranked(write_run, workplace, quick_cli, monkeypatch):
-    monkeypatch.setattr("secrets.token_hex", lambda size: "00" * size)  # the nonce
+def test_its_submission_is_packaged_and_ranked(write_run, workplace, quick_cli):
     changes = {"max_steps": 1, "data.eval_limit": 24, "eval.target": 0.01, "submission.org": "Acme"}
     submission = write_run("puzzle", changes, runs=3)
     status, out, _ = quick_cli("package", submission, "--weights", "-o", "acme.tar.gz")
