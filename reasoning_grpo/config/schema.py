@@ -523,12 +523,12 @@ class Config(Section):
         "closed", "open lets fixed keys be changed.", mlperf="submission_division"
     )
     seed: int | None = tunable(
-        None, "null draws one from urandom. A submission's follow from its logged draw.", ge=0, lt=2**63
+        None, "null takes one from urandom. A submission's follow from its logged nonce.", ge=0, lt=2**63
     )
     max_steps: int = tunable(..., "Give up after this many steps. Closed: up to 100 times the benchmark's.", ge=1)
     prompts_per_step: int = tunable(
         ...,
-        "Problems drawn in a step. Closed: ¼ to 16 times the benchmark's.",
+        "Problems in a step. Closed: ¼ to 16 times the benchmark's.",
         ge=1,
         le=2**16,
         mlperf="num_prompts_per_step",

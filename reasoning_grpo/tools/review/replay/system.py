@@ -28,7 +28,7 @@ ALL_TRAIN = {"system.rollout_ranks": 0}
 def replay_config(log: Log, overrides: Sequence[str]) -> Config:
     """Put the logged recipe on this system, with as many of the run's numerical settings as it can hold."""
     config = plain_config(log, overrides)
-    if config.loss.has_custom_objective and "loss.objective" not in read_changes(overrides):
+    if config.loss.has_custom_objective and "loss.objective" not in _changes(config, overrides):
         raise BadInput(
             f"The run's objective is {config.loss.objective}, which is code to run.",
             f"If you trust it, put it on PYTHONPATH and add loss.objective={config.loss.objective}.",
@@ -60,8 +60,8 @@ def plain_config(log: Log, overrides: Sequence[str]) -> Config:
     model_moved = model_path.is_absolute() and not model_path.is_dir()
     for key in changes:
         is_of_this_host = key.startswith(("system.", "submission.", "output_dir", "format_", "environment.name"))
-        allows_objective = key == "loss.objective" and changes[key] == config.loss.objective
-        if not (is_of_this_host or allows_objective or (model_moved and key == "model.name")):
+        is_trusted_objective = key == "loss.objective" and changes[key] == config.loss.objective
+        if not (is_of_this_host or is_trusted_objective or (model_moved and key == "model.name")):
             raise BadInput(f"{key} comes from the run's log. `replay` takes only system keys.")
     if model_moved and "model.name" not in changes:
         raise BadInput(f"The run's model was in {printable(config.model.name)}. Give its folder here with model.name=.")
@@ -74,10 +74,12 @@ def plain_config(log: Log, overrides: Sequence[str]) -> Config:
 
 
 def _changes(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
-    """Read the reviewer's keys. A named environment stands only for a custom one, so one review serves any runs."""
+    """Read the reviewer's keys. Code that they name serves only the runs that need it, so one review serves any."""
     changes = read_changes(overrides)
     if not (is_custom(config.environment.name) and is_custom(changes.get("environment.name"))):
         changes.pop("environment.name", None)
+    if ":" in str(named := changes.get("loss.objective")) and named != config.loss.objective:
+        del changes["loss.objective"]
     return changes
 
 
