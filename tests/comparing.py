@@ -31,8 +31,11 @@ def assert_identical(first, second):
     torch.testing.assert_close(last_weights(first), last_weights(second), atol=0, rtol=0)
 
 
-def assert_equal_up_to_rounding(first, second):
-    assert records(first) == records(second)
-    for ours, theirs in zip(metrics(first), metrics(second), strict=True):
+def assert_equal_up_to_rounding(first, second, steps=None):
+    """Given `steps`, the first run is only that beginning of the second."""
+    assert records(first) == {
+        path: text for path, text in records(second).items() if steps is None or path.stem <= f"step_{steps:06}"
+    }
+    for ours, theirs in zip(metrics(first), metrics(second)[:steps], strict=True):
         for name in ours.keys() - {"micro_batches", "expert_imbalance", "slot_use"}:
             assert ours[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-5), name

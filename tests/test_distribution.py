@@ -43,8 +43,8 @@ def test_the_lock_pins_every_dependency_and_the_official_vllm():
 @pytest.mark.slow
 @pytest.mark.usefixtures("warm_start")
 def test_the_trainer_benchmark_runs():
-    program = [python(), ROOT / "perf" / "bench_trainer.py", "--longest=128", "--repeats=1", "--groups=1"]
-    result = json.loads(subprocess.check_output(program, timeout=DEADLINE, text=True).splitlines()[-1])
+    program = [python(), "-m", "tests.training.forking_benchmark", "--longest=128", "--repeats=1", "--groups=1"]
+    result = json.loads(subprocess.check_output(program, cwd=ROOT, timeout=DEADLINE, text=True).splitlines()[-1])
     ours, padded = result["ours"], result["padded"]
     assert ours["grad_norm"] == pytest.approx(padded["grad_norm"], rel=1e-3)  # so both did the same work
     assert ours["grad_norm"] > 0

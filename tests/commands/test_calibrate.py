@@ -1,7 +1,9 @@
 import fcntl
 import itertools
 import json
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -115,11 +117,11 @@ def test_a_calibration_is_interrupted_shared_finished_and_used(quick_cli, benchm
         shutil.copytree(root / "runs/gbs16/run_0/data", in_flux.data.folder)
         in_flux.config.touch()
 
-        def killed_once_it_is_waited_for(file, how, flock=fcntl.flock):
-            if how == fcntl.LOCK_EX and file.name == another_process.name:
+        def killed_once_it_is_waited_for(descriptor, how, flock=fcntl.flock):
+            if how == fcntl.LOCK_EX and os.path.samestat(os.fstat(descriptor), Path(another_process.name).stat()):
                 another_process.close()
                 shutil.rmtree(in_flux.path)
-            flock(file, how)
+            flock(descriptor, how)
 
         patch.setattr(fcntl, "flock", killed_once_it_is_waited_for)
         status, out, err = quick_cli(*settings)

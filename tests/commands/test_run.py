@@ -77,7 +77,11 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1,
 @pytest.mark.vllm
 @pytest.mark.parametrize("benchmark", ON_VLLM)
 @pytest.mark.usefixtures("warm_start")
-def test_a_published_recipe_runs_on_vllm_in_bfloat16(cli, job, models, benchmark_file, tmp_path, benchmark):
+def test_a_published_recipe_runs_on_vllm_in_bfloat16(
+    cli, job, models, benchmark_file, tmp_path, monkeypatch, benchmark
+):
+    if benchmark == "deepscaler":  # once, vLLM compiles its sampler as it does for a user
+        monkeypatch.delenv("TORCH_COMPILE_DISABLE")
     small = miniature.shrunk(benchmark_file, models(ON_VLLM[benchmark]))
     small += ["verifier.reward=tests.verifier.own_rewards:like_a_coin"]  # a right answer would be too rare
     small += ["system.engine=vllm", "system.precision=bfloat16", "data.question_column=null"]

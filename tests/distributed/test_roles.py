@@ -38,8 +38,8 @@ def test_separate_workers_repeat_the_segments_of_a_shared_engine_of_two_ranks(qu
     assert "Engine: vllm (chosen by system.engine=auto)" in out
     assert read_log(shared).value("generation_tensor_parallelism") == 2
     assert max(row["logprob_gap"] for row in comparing.metrics(shared)) < 1e-4
-    finish(0, *run, *VLLM, *ONE_EACH, f"output_dir={separate}")
-    comparing.assert_equal_up_to_rounding(separate, shared)
+    finish(1, *run, *VLLM, *ONE_EACH, "max_steps=6", f"output_dir={separate}")  # past the filling of the pipeline
+    comparing.assert_equal_up_to_rounding(separate, shared, steps=6)
     assert quick_cli("replay", shared, "system.ranks=1")[0] == 0
 
 

@@ -51,8 +51,8 @@ def failing(quick_cli, benchmark_file, monkeypatch):
 
     def run(of, *settings):
         kept = {name: check for name, check in CHECKS.items() if check.subject in (of, "job")}
-        for module in ("examination", "rank_checks"):
-            monkeypatch.setattr(f"reasoning_grpo.tools.doctor.{module}.CHECKS", kept)
+        for module in ("commands.doctor", "tools.doctor.rank_checks"):
+            monkeypatch.setattr(f"reasoning_grpo.{module}.CHECKS", kept)
         status, out, _ = quick_cli("doctor", benchmark_file, *settings, "--json")
         rows = {row["name"] for row in json.loads(out.splitlines()[-1])["checks"] if row["status"] == "failed"}
         assert status == bool(rows)

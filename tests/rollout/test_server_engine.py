@@ -77,7 +77,10 @@ def requests_served(port):
 
 @pytest.mark.vllm
 @pytest.mark.usefixtures("warm_start")
-def test_a_real_server_keeps_the_contract_and_its_bench_is_compared(quick_cli, benchmark_file, models, job, tmp_path):
+def test_a_real_server_keeps_the_contract_and_its_bench_is_compared(
+    quick_cli, benchmark_file, models, job, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("reasoning_grpo.tools.doctor.engine_checks.DRAWS", 500)  # each is a request over HTTP
     work = ["bench", benchmark_file, "--steps=1", "selection.min_candidates=null", "selection.candidates=8"]
     with vllm_server(models(), tmp_path / "server.txt") as port:
         rig = contract.Rig(models(), job, ENGINE, *keys(port, tmp_path))

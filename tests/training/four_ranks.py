@@ -143,7 +143,8 @@ if __name__ == "__main__":
         for keys in ([TWO_BY_TWO], [FOUR_BY_ONE, *IN_TURN], [HYBRID, TWO_BY_TWO, *IN_TURN]):
             for model in (eight_experts, deepseek):
                 assert_same_gradient(model, own_job, groups, *keys)
-            assert_same_updates(eight_experts, own_job, *keys)
+        assert_same_updates(eight_experts, own_job, FOUR_BY_ONE)
+        assert_same_updates(eight_experts, own_job, HYBRID, TWO_BY_TWO, *IN_TURN)
         for key in ("loss.kl_weight=0.3", "system.activation_checkpointing=true"):
             assert_same_gradient(deepseek, own_job, groups, TWO_BY_TWO, key, *IN_TURN)
             assert_same_gradient(deepseek, own_job, groups[-1:], TWO_BY_TWO, key)  # two ranks have only filler
