@@ -116,7 +116,7 @@ class EnvironmentConfig(Section):
     @classmethod
     def _name_is_known(cls, name: str | None) -> str | None:
         if name is not None and is_custom(name) and not re.fullmatch(IMPORT_PATH, name):
-            message = f"environment.name: {name!r} is not {', '.join(SHIPPED)} or a module:Class"
+            message = f"environment.name: {name!r} is no module:Class, and no shipped one ({', '.join(SHIPPED)})"
             raise Conflict("environment.name", message)
         return name
 

@@ -80,6 +80,7 @@ def prepare_data(config: Config, model_folder: Path, destination: PreparedData) 
         raise BadInput(f"data.holdout={data.holdout} leaves none of {len(training)} problems to train on. Lower it.")
 
     _warn_of_format_instructions(training)
+    _warn_of_unknown_words(training[:TOKENIZER_BATCH], tokens.can_spell)
     if not config.verifier.reward:
         _warn_of_rounded_answers([*training, *evaluation])
     destination.folder.mkdir(parents=True, exist_ok=True)
@@ -150,6 +151,15 @@ def _warn_of_format_instructions(problems: list[Problem]) -> None:
             f"Warning: {len(found):,} of {len(problems):,} questions carry a format instruction of their own, such as "
             f"{found[0]!r}. The verifier may find no answer in a completion that follows it. Remove it, or make "
             "prompt.template and verifier.extract agree with it.",
+            file=sys.stderr,
+        )
+
+
+def _warn_of_unknown_words(problems: list[Problem], can_spell: Callable[[str], bool]) -> None:
+    if unreadable := [problem.question for problem in problems if not can_spell(problem.question)]:
+        print(
+            f"Warning: {len(unreadable):,} of the first {len(problems):,} questions have words that the model's "
+            f"tokenizer lacks, such as {unreadable[0][:80]!r}. The model cannot read those. Use a model that can.",
             file=sys.stderr,
         )
 

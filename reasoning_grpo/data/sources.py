@@ -158,7 +158,8 @@ def _answer_columns(source: str, names: list[str], data: DataConfig, optional: b
     for usual in (columns.ANSWER_NAMES, [columns.VERL_ANSWER], ["solution"]):
         if found := columns.matching_columns(names, usual):
             return found
-    return [] if optional else columns.find_columns(names, [*columns.ANSWER_NAMES, "solution"], source, SET_ANSWER)
+    fix = f"{SET_ANSWER} None is needed with verifier.reward, or with an environment that has `get_reward`."
+    return [] if optional else columns.find_columns(names, [*columns.ANSWER_NAMES, "solution"], source, fix)
 
 
 def _with_columns(

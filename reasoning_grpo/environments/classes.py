@@ -35,7 +35,8 @@ def import_environment(name: str) -> EnvironmentClass:
         found = pkgutil.resolve_name(SHIPPED.get(name, name))
     except Exception as error:  # whatever the module raises
         cause = f"{KEY}: cannot import {name} ({error!r})."
-        raise BadInput(cause, "Put its module in this folder or on PYTHONPATH.", key=KEY) from error
+        fix = "Name its module without .py." if ".py:" in name else "Put its module in this folder or on PYTHONPATH."
+        raise BadInput(cause, fix, key=KEY) from error
 
     fix = "Write it as in examples/calculator.py."
     methods: dict[str, Any] = dict(inspect.getmembers(found, inspect.isfunction)) if inspect.isclass(found) else {}
@@ -63,7 +64,8 @@ def tool_schemas(name: str | None) -> list[dict[str, Any]]:
         return list(map(get_json_schema, tools.values()))
     except Exception as error:  # a type hint may raise anything as it is evaluated
         raise BadInput(
-            f"{KEY}: a public method of {name} cannot be a tool: {first_line(error)}.",
-            "Give it type hints and a docstring with an `Args:` section, or begin its name with an underscore.",
+            f"{KEY}: a public method of {name} cannot be a tool: {first_line(error).rstrip('.!')}.",
+            "Give it type hints and a docstring with an `Args:` section, or begin its name with an underscore. "
+            "To exchange plain text, name it `respond`.",
             key=KEY,
         ) from error

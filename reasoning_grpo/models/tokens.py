@@ -68,6 +68,11 @@ class Tokens:
             for question, ids in zip(questions, encoded, strict=True)
         ]
 
+    def can_spell(self, question: str) -> bool:
+        """Test that no part of a question becomes the unknown token, as it may with a vocabulary of whole words."""
+        text = self._prompt.template.replace("{question}", question)
+        return self.tokenizer.unk_token_id not in self._encode(text, as_text=True)
+
     def decode(self, token_ids: list[int], special: bool = False) -> str:
         """Decode a completion. Ids in the embedding's padding rows have no token, and decode to nothing."""
         return self.tokenizer.decode(token_ids, skip_special_tokens=not special)

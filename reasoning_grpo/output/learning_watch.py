@@ -58,8 +58,9 @@ class LearningWatch:
                 file=sys.stderr,
             )
         elif not any(group.selected for group in groups):
-            dropped = f"every group of step {step} was filtered out, at a mean reward of {mean_reward(samples):.3g}"
-            print(f"Warning: {dropped}, so it makes no update.{hint}", file=sys.stderr)
+            dropped = f"every group of step {step} was filtered out by selection.bounds"
+            reward = f"Its mean reward is {mean_reward(samples):.3g}."
+            print(f"Warning: {dropped}, so it makes no update. {reward}{hint}", file=sys.stderr)
 
     def see_update(self, step: int, metrics: Metrics) -> None:
         """Warn at once if a mask leaves nothing to learn from, and again now and then."""

@@ -115,5 +115,6 @@ def _reply_finding(play: Play, played: Played) -> Finding | None:
     for number, (turn, outcome) in enumerate(zip(play.turns, played.outcomes, strict=True), 1):
         if outcome != (turn.replies, turn.errors):
             message = f"To turn {number}, the environment replies {outcome[0]!r:.200}, not {turn.replies!r:.200}."
-            return Finding("reply", f"{message} The record is false, unless a reply depends on the host or the date.")
+            excuse = "the class has changed since the run, or a reply depends on the host or the date"
+            return Finding("reply", f"{message} The record is false, unless {excuse}.")
     return None
