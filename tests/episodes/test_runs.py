@@ -14,7 +14,6 @@ from reasoning_grpo.output.checkpoints import read_manifest
 from reasoning_grpo.output.folder import RunFolder
 from reasoning_grpo.output.source import custom_source
 from reasoning_grpo.output.token_records import SEGMENTED_FORMAT
-from reasoning_grpo.records import Status
 from tests import comparing
 from tests.conftest import ranks_in_this_process
 from tests.episodes.chat import ENVIRONMENTS
@@ -43,7 +42,7 @@ def made(job, made_once):
 
 @pytest.fixture(scope="module")
 def honest(made):
-    return made("honest", *SEGMENTED)
+    return made("honest", *SEGMENTED, "system.checkpoint_last=true")
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +64,11 @@ def test_a_run_with_segments_is_confirmed_by_its_seeds(quick_cli, honest):
     assert max(step["grad_norm_error"] for step in replayed["steps"]) < 1e-3
     rows = comparing.metrics(honest)
     assert (min(row["turns"] for row in rows) > 3, sum(row["cut_off"] for row in rows) > 0) == (True, True)
+
+
+def episodes_in_flight(run):
+    samples = read_manifest(RunFolder(run).checkpoints.published()[-1]).progress.samples
+    return {sample.id: (sample.completion.token_ids, sample.turns, sample.pending_reply) for sample in samples}
 
 
 def first_long_episode(rows):
@@ -204,12 +208,11 @@ def test_a_killed_run_resumes_to_the_episodes_of_an_unbroken_one_in_another_layo
     stalling = last_of_each_key(*apart, "system.engine=tests.rollout.faulty_engines:Stalling")
     with running("run", "guess", *stalling, until="Checkpoint") as (launcher, ranks):
         kill_all(launcher, ranks)
-    samples = read_manifest(RunFolder(tmp_path).checkpoints.published()[-1]).progress.samples
-    unfinished = [sample for sample in samples if sample.status is Status.UNFINISHED]
-    assert any(sample.pending_reply for sample in unfinished)
+    assert any(pending_reply for *_, pending_reply in episodes_in_flight(tmp_path).values())
     process = command("run", "guess", *apart, "resume=true")
     assert process.returncode == 0, process.stderr
     assert comparing.records(tmp_path) == comparing.records(honest)
+    assert episodes_in_flight(tmp_path) == episodes_in_flight(honest)  # those with a pending reply reach no record
     for step in range(1, 5):
         resumed, unbroken = (load_file(RunFolder(run).rollout_tokens(step)) for run in (tmp_path, honest))
         assert resumed["logprobs"] == pytest.approx(unbroken["logprobs"], abs=1e-3)
