@@ -22,20 +22,24 @@ ENDLESS = ["max_steps=9000", "eval.first_samples=9999999"]
 FAULTY = "system.engine=tests.rollout.faulty_engines"
 
 
-def freeze(launcher, rank):
-    process = rank_process(launcher, rank)
-    # A frozen rank's stack is that of its last heartbeat, which may be older than the first step.
-    heartbeat = Path(process.cmdline()[-3], f"rank_{rank}.json")
+def freeze(process):
+    os.kill(fork_of(process.pid), signal.SIGSTOP)
+
+
+def wait_for_a_heartbeat_from_the_loop(process):
+    """A frozen rank's stack is that of its last heartbeat, which may be older than the first step."""
+    heartbeat = Path(process.cmdline()[-3], f"rank_{process.environ()['RANK']}.json")
     while "in train_to_target" not in heartbeat.read_text():
         time.sleep(0.1)
-    os.kill(fork_of(process.pid), signal.SIGSTOP)
 
 
 @pytest.mark.usefixtures("warm_start")
 def test_a_frozen_rank_is_named_and_the_job_ends_in_time(benchmark_file, tmp_path):
     settings = [*ENDLESS, "system.ranks=2", "system.stall_seconds=8", f"output_dir={tmp_path}"]
     with running("run", benchmark_file, *settings) as (launcher, _):
-        freeze(launcher, 1)
+        rank = rank_process(launcher, 1)
+        wait_for_a_heartbeat_from_the_loop(rank)
+        freeze(rank)
         _, err = launcher.communicate(timeout=DEADLINE)
     warning, _, error = err.partition("error: ")
     who = f"Rank 1 (trainer and rollout worker) on {socket.gethostname()} has been frozen"
@@ -68,7 +72,7 @@ def test_slow_but_healthy_work_trips_nothing(benchmark_file, tmp_path):
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 3), (signal.SIGKILL, -signal.SIGKILL)])
 def test_a_signal_leaves_no_success_and_no_process_even_a_frozen_one(benchmark_file, tmp_path, number, status):
     with running("run", benchmark_file, *ENDLESS, f"output_dir={tmp_path}") as (launcher, _):
-        freeze(launcher, 0)
+        freeze(rank_process(launcher, 0))
         launcher.send_signal(number)
         _, err = launcher.communicate(timeout=120)  # the watchdog would take minutes more
     assert (launcher.returncode, "Stopped by SIGINT" in err, "Traceback" in err) == (status, status == 3, False), err
