@@ -148,11 +148,14 @@ def forking_python_with_vllm():
 @pytest.fixture
 def warm_start(request, monkeypatch):
     """Launchers and ranks skip their imports. See warm_python.py."""
-    if request.node.get_closest_marker("vllm"):
-        monkeypatch.setenv("PYTHON_EXEC", request.getfixturevalue("forking_python_with_vllm"))
+    import torch
+
+    uses_vllm = request.node.get_closest_marker("vllm")
+    monkeypatch.setenv(
+        "PYTHON_EXEC", request.getfixturevalue("forking_python_with_vllm" if uses_vllm else "forking_python")
+    )
+    if uses_vllm and not torch.accelerator.is_available():
         monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # each rank would spend up to a minute on two small kernels
-    else:
-        monkeypatch.setenv("PYTHON_EXEC", request.getfixturevalue("forking_python"))
 
 
 @pytest.fixture(scope="session")

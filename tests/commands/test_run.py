@@ -81,7 +81,7 @@ def test_a_published_recipe_runs_on_vllm_in_bfloat16(
     cli, job, models, benchmark_file, tmp_path, monkeypatch, benchmark
 ):
     if benchmark == "deepscaler":  # once, vLLM compiles its sampler as it does for a user
-        monkeypatch.delenv("TORCH_COMPILE_DISABLE")
+        monkeypatch.delenv("TORCH_COMPILE_DISABLE", raising=False)
     small = miniature.shrunk(benchmark_file, models(ON_VLLM[benchmark]))
     small += ["verifier.reward=tests.verifier.own_rewards:like_a_coin"]  # a right answer would be too rare
     small += ["system.engine=vllm", "system.precision=bfloat16", "data.question_column=null"]
