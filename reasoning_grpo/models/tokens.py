@@ -69,9 +69,11 @@ class Tokens:
         ]
 
     def can_spell(self, question: str) -> bool:
-        """Test that no part of a question becomes the unknown token, as it may with a vocabulary of whole words."""
-        text = self._prompt.template.replace("{question}", question)
-        return self.tokenizer.unk_token_id not in self._encode(text, as_text=True)
+        """Test that no letter or digit becomes the unknown token, as it may with a vocabulary of whole words."""
+        encoded = self.tokenizer(question, split_special_tokens=True, return_offsets_mapping=True, verbose=False)
+        spans = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        lost = (question[start:end] for token, (start, end) in spans if token == self.tokenizer.unk_token_id)
+        return not re.search(r"\w", "".join(lost))
 
     def decode(self, token_ids: list[int], special: bool = False) -> str:
         """Decode a completion. Ids in the embedding's padding rows have no token, and decode to nothing."""

@@ -80,9 +80,16 @@ def test_only_a_simple_fraction_counts_as_rounded(gold, fraction):
     assert rounded_fraction(gold) == (fraction and Fraction(fraction))
 
 
-@pytest.mark.parametrize(("question", "warns"), [("Find the number from 2 to 40.", False), ("Drop an egg.", True)])
-def test_words_that_the_tokenizer_lacks(tmp_path, capsys, question, warns):
-    rows = [{"question": f"Game {game}. {question}", "answer": "7"} for game in range(1, 5)]
+@pytest.mark.parametrize(
+    ("model", "question", "warns"),
+    [
+        ("guess", "Game {}. Find the number from 2 to 40.", False),
+        ("puzzle", "Find n from 1 to 6 so that n - {} = 0.", False),  # only its full stop is unknown
+        ("guess", "Game {}. Drop an egg.", True),
+    ],
+)
+def test_words_that_the_tokenizer_lacks(tmp_path, capsys, model, question, warns):
+    rows = [{"question": question.format(number), "answer": str(number)} for number in range(1, 5)]
     data = [f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}", "data.eval=null", "data.holdout=1"]
-    ready_data(load_config("guess", ["division=open", *data]), ROOT / "configs/models/reasoning-grpo/guess")
+    ready_data(load_config(model, ["division=open", *data]), ROOT / "configs/models/reasoning-grpo" / model)
     assert ("tokenizer lacks" in capsys.readouterr().err) == warns
