@@ -1,4 +1,4 @@
-"""As a program: what `replay` says of full-length runs, honest and forged. docs/reviewing.md has the results.
+"""As a program: what `replay` says of full-length runs, honest and forged. See docs/reference/replay.md.
 
 python -m tests.replay.trials FOLDER                 # every honest run
 python -m tests.replay.trials FOLDER 'forged_*'      # the cases whose names match

@@ -1,4 +1,4 @@
-"""The grading contract of docs/data.md, on hard cases and on public data."""
+"""The grading contract of docs/reference/grading.md, on hard cases and on public data."""
 
 import json
 import re
