@@ -1,4 +1,3 @@
-import fcntl
 import gc
 import importlib.util
 import logging
@@ -16,6 +15,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
+from reasoning_grpo.files import locked
 from tests import miniature
 from tests.processes import command, warm_python_of
 
@@ -94,8 +94,7 @@ def made_once(tmp_path_factory):
 
     def result_of(name, make):
         folder, result = root / name, root / f"{name}.pickle"
-        with (root / f"{name}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(root / f"{name}.lock", wait=True):
             if not result.exists():
                 shutil.rmtree(folder, ignore_errors=True)  # that of an attempt that failed
                 folder.mkdir()

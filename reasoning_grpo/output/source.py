@@ -91,8 +91,12 @@ def _imports(source: bytes) -> list[str]:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):  # importing it gives the better message
         return []
-    modules = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
-    modules += [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level]
+    modules = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            modules.append(node.module)
     return [module.partition(".")[0] for module in modules]
 
 
